@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(fastrl LANGUAGES CXX)
+
+option(FASTRL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FASTRL_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "fastrl's kernels use vector extensions: build with GCC or Clang.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimisation could move code between instruction sets.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+include_directories(csrc)
+# Never -ffast-math: it deletes the NaN checks.
+add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno)
+if(FASTRL_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(FASTRL_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+file(GLOB portable_sources CONFIGURE_DEPENDS
+     csrc/core/*.cpp csrc/cpu/*.cpp csrc/rollout/*.cpp csrc/bindings/*.cpp)
+pybind11_add_module(_core ${portable_sources})
+target_link_libraries(_core PRIVATE Threads::Threads)
+
+# Compiles every SIMD kernel once more, for one instruction set. Add them oldest first: of an
+# inline function that several objects define, the linker keeps the first copy.
+function(add_isa name vector_bytes)
+  add_library(simd_${name} OBJECT csrc/cpu/simd/table.cpp)
+  target_compile_definitions(simd_${name} PRIVATE
+                             FASTRL_ISA=${name} FASTRL_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(_core PRIVATE $<TARGET_OBJECTS:simd_${name}>)
+  add_dependencies(_core simd_${name})
+  string(TOUPPER ${name} upper)
+  target_compile_definitions(_core PRIVATE FASTRL_HAS_${upper})
+endfunction()
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" targets_x86_64)
+check_cxx_symbol_exists(__aarch64__ "" targets_arm64)
+if(targets_arm64)
+  add_isa(neon 16)
+else()
+  add_isa(baseline 16)
+endif()
+if(FASTRL_SANITIZE)
+  # AVX-512's vector width and tiling in portable instructions, so that any machine can check them.
+  add_isa(portable512 64)
+endif()
+if(targets_x86_64)
+  add_isa(avx2 32 -mavx2 -mfma)
+  add_isa(avx512 64 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION fastrl)

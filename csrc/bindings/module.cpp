@@ -1,0 +1,27 @@
+#include "bindings/bindings.h"
+#include "cpu/isa.h"
+#include "cpu/kernels.h"
+
+PYBIND11_MODULE(_core, module) {
+  using namespace fastrl;
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const InputError& error) {
+      py::set_error(py::module_::import("fastrl._errors").attr("FastRLError"), error.what());
+    }
+  });
+#ifdef __clang__
+  module.attr("compiler") = "Clang " __clang_version__;
+#else
+  module.attr("compiler") = "GCC " __VERSION__;
+#endif
+  module.def("available_isas", &available_isas);
+  module.def("select_isa", &select_isa);
+  module.def("isa", [] { return kernels().name; });
+  bind_scan(module);
+  bind_ppo(module);
+  bind_mlp(module);
+  bind_learning(module);
+  bind_rollout(module);
+}

@@ -1,0 +1,137 @@
+// The table of SIMD kernels, one per instruction set. They run on one thread, allocate nothing and
+// trust their arguments; the files beside this one cut the work up and hand it to them.
+#pragma once
+
+#include "core/common.h"
+#include "math/activation.h"
+#include "math/adam.h"
+
+namespace fastrl {
+
+// A tile holds up to kTileRows rows transposed: feature f of row r is tile[f * kTileStride + r].
+// With rows along the SIMD lanes, layers of any width need no padding, weights need no packing,
+// and the loss vectorises across rows. Tiles are aligned to 64 bytes.
+constexpr Index kTileRows = 64;
+// An odd number of cache lines, so that a tile's features spread over all of the cache's sets.
+constexpr Index kTileStride = 80;
+constexpr Index kMaxLanes = 16;
+
+// The most columns that one call of a scan kernel takes.
+constexpr Index kScanColumns = 4096;
+
+// Time-major [steps, width] arrays. A discounted sum has no values and no returns, and only
+// `terminated`, if any flags.
+template <class T>
+struct Scan {
+  Index steps, width;
+  const T *rewards, *values, *next_values;
+  const Flag *terminated, *truncated;
+  T gamma, decay;
+  T *sums, *returns;
+};
+
+// The recorded side of PPO's loss, row-major. Null pointers are the parts that are left out.
+template <class T>
+struct PpoBatch {
+  Index action_size = 0;  // Classes or dimensions.
+  const Index* classes = nullptr;
+  const T* actions = nullptr;
+  const Flag* action_masks = nullptr;
+  const T *old_log_probs = nullptr, *advantages = nullptr;
+  const T *returns = nullptr, *old_values = nullptr;
+  const T* weights = nullptr;
+  double clip_range = 0, clip_range_vf = 0, vf_coef = 0, ent_coef = 0;
+  bool normalize_advantage = false;
+};
+
+// What PPO's loss must know of the whole minibatch before it sees a row.
+struct PpoScale {
+  double inverse_weight = 0, advantage_mean = 0, advantage_scale = 1;
+};
+
+// The network's side of the loss for one tile. Masked logits are overwritten.
+template <class T>
+struct PpoTiles {
+  T *policy = nullptr, *log_std = nullptr, *value = nullptr;
+  T *d_policy = nullptr, *d_log_std = nullptr, *d_value = nullptr;
+  T* scratch = nullptr;  // A tile of action_size features.
+};
+
+struct PpoSums {
+  double policy_loss = 0, value_loss = 0, entropy = 0, approx_kl = 0, clip_fraction = 0;
+  bool illegal_action = false;
+};
+
+struct WeightedSums {
+  double weight = 0, weight_squared = 0, value = 0, value_squared = 0;
+};
+
+template <class T>
+struct TypedKernels {
+  void (*scan)(const Scan<T>& scan, Index first_column, Index columns);
+  // Rows are `stride` apart in the table. Lanes past the last row are set to zero.
+  void (*rows_to_tile)(const T* table, Index stride, Index width, Rows rows, T* tile);
+  void (*tile_to_rows)(const T* tile, Index width, Index count, T* table, Index stride);
+  // Adds each feature's sum over the rows to `sums`.
+  void (*sum_tile)(const T* tile, Index width, Index count, double* sums);
+  // Sums of weight * (value - origin)^k over the rows; without weights, each counts once.
+  WeightedSums (*weighted_sums)(const T* values, const T* weights, Rows rows, double origin);
+  void (*ppo_tile)(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                   const PpoTiles<T>& tiles, PpoSums& sums);
+  // Per column, adds (x - origin) to `sums` and its square to `squares`.
+  void (*column_sums)(const T* table, Index width, Rows rows, const double* origin, double* sums,
+                      double* squares);
+};
+
+// One dense layer on one tile. The bias follows the [outputs, inputs] weights in `parameters`.
+struct DenseTile {
+  Index inputs, outputs, count;
+  Activation activation;
+  const float *parameters, *x;
+  float* y;
+};
+
+struct DenseGradients {
+  float* d_y;  // Overwritten.
+  float* d_parameters;
+  bool add_to_parameters;
+  float* d_x;  // May be null.
+  bool add_to_x;
+  float* scratch;  // dense_scratch_size floats.
+};
+
+FASTRL_INLINE constexpr Index dense_scratch_size(Index inputs, Index outputs) {
+  return kTileRows * (round_up(inputs, kMaxLanes) + kMaxLanes) + outputs * kMaxLanes;
+}
+
+struct Kernels {
+  const char* name;
+  TypedKernels<float> f32;
+  TypedKernels<double> f64;
+  // clamp((x - shift) * scale, -clip, clip) per feature, in place.
+  void (*scale_tile)(float* tile, Index width, Index count, const float* shift, const float* scale,
+                     float clip);
+  void (*dense_forward)(const DenseTile& layer);
+  void (*dense_backward)(const DenseTile& layer, const DenseGradients& gradients);
+  // `draws` arrives as uniform (one feature) or normal noise and leaves as the actions.
+  void (*sample_tile)(const float* policy, const float* log_std, Index size, Index count,
+                      float* draws, float* log_probs, float* scratch);
+  void (*add)(float* target, const float* source, Index size);
+  double (*sum_squares)(const float* values, Index size);
+  void (*adam)(const math::AdamStep& step, const float* gradients, float* parameters, float* means,
+               float* squares, Index size);
+};
+
+// The table in use: the best that this processor runs, unless another was selected.
+const Kernels& kernels();
+
+template <class T>
+const TypedKernels<T>& typed_kernels() {
+  if constexpr (std::is_same_v<T, float>) {
+    return kernels().f32;
+  } else {
+    return kernels().f64;
+  }
+}
+
+}  // namespace fastrl

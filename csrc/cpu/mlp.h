@@ -1,0 +1,87 @@
+// The native network: a tree of dense layers over one flat parameter buffer. Rows go through it a
+// tile at a time, so that gather, forward, loss and backward all find their data in cache.
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <vector>
+
+#include "core/aligned_buffer.h"
+#include "cpu/kernels.h"
+#include "cpu/ppo_loss.h"
+
+namespace fastrl {
+
+struct LayerSpec {
+  static constexpr int kInput = -1;
+  static constexpr int kNothing = -2;  // A layer of biases alone, such as a learned log-std.
+
+  int source;  // An earlier layer, or one of the above.
+  Index outputs;
+  Activation activation;
+};
+
+enum Head { kPolicyHead, kLogStdHead, kValueHead, kHeadCount };
+constexpr int kNoHead = -1;
+constexpr const char* kHeadNames[kHeadCount] = {"policy", "log_std", "value"};
+
+template <class T>
+using PerHead = std::array<T, kHeadCount>;
+
+// Applied to the inputs on their way in: clamp((x - shift) * scale, -clip, clip).
+struct InputScaling {
+  const float *shift = nullptr, *scale = nullptr;
+  float clip = 0;
+};
+
+class Mlp {
+ public:
+  // `heads` gives the layer of each output. The parameters are, layer after layer, the weights as
+  // [outputs, inputs] and then the biases.
+  Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads);
+
+  void bind(const float* parameters, float* gradients, InputScaling scaling);
+
+  Index input_size() const { return input_size_; }
+  Index parameter_count() const { return parameter_count_; }
+  // Zero for a head that the network lacks.
+  Index head_size(int head) const;
+
+  // Evaluates the heads whose outputs are not null, and only the layers that they need.
+  void forward(const float* inputs, Index count, PerHead<float*> outputs, int threads) const;
+
+  // Sets the gradients from those of the outputs. `d_inputs` may be null; with input scaling, it
+  // is the gradient of the scaled inputs.
+  void backward(const float* inputs, Index count, PerHead<const float*> d_outputs, float* d_inputs,
+                int threads);
+
+  // Sets the gradients to those of PPO's loss on the given rows.
+  PpoResult ppo_gradient(const float* inputs, const PpoBatch<float>& batch, Rows rows, int threads);
+
+  // How many copies of the gradient a pass over `rows` rows holds at once.
+  static Index gradient_parts(Index rows, Index parameter_count);
+
+ private:
+  struct Layer : LayerSpec {
+    Index inputs;
+    Index first_parameter;
+    Index first_feature;  // Where its output lies among the workspace's features.
+    unsigned heads;       // A bit for each head that depends on it.
+  };
+  class Pass;
+
+  template <class Seed>
+  void differentiate(const float* inputs, Rows rows, unsigned heads, float* d_inputs, int threads,
+                     const Seed& seed);
+
+  Index input_size_, parameter_count_ = 0, feature_count_ = 0, scratch_size_ = 0;
+  std::vector<Layer> layers_;
+  PerHead<int> heads_;
+  const float* parameters_ = nullptr;
+  float* gradients_ = nullptr;
+  InputScaling scaling_;
+  std::mutex gradient_mutex_;
+  AlignedBuffer<float> partial_gradients_;
+};
+
+}  // namespace fastrl

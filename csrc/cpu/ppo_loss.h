@@ -1,0 +1,34 @@
+// PPO's loss over a minibatch: the steps before and after its tiles, and the whole of it for
+// network outputs that are already in memory.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace fastrl {
+
+struct PpoResult {
+  double loss;
+  PpoSums stats;
+};
+
+template <class T>
+PpoScale ppo_scale(const PpoBatch<T>& batch, Rows rows);
+
+// Adds the parts in order. Throws if any of them met an illegal action.
+template <class T>
+PpoResult ppo_result(const PpoBatch<T>& batch, Rows rows, const std::vector<PpoSums>& parts);
+
+// Row-major network outputs, and room for their gradients.
+template <class T>
+struct PpoOutputs {
+  const T *policy = nullptr, *log_std = nullptr, *values = nullptr;
+  T *d_policy = nullptr, *d_log_std = nullptr, *d_values = nullptr;
+  bool shared_log_std = false;  // One row that serves all.
+};
+
+template <class T>
+PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& outputs, Index rows, int threads);
+
+}  // namespace fastrl

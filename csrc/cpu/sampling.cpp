@@ -1,0 +1,70 @@
+#include "cpu/sampling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/aligned_buffer.h"
+#include "core/rng.h"
+#include "core/threads.h"
+#include "cpu/kernels.h"
+
+namespace fastrl {
+namespace {
+
+constexpr Index kRowsPerTask = 8 * kTileRows;
+
+void draw_noise(std::uint64_t key, std::uint64_t step, Rows rows, Index normals, float* tile) {
+  for (Index i = 0; i < std::max<Index>(normals, 1); ++i) {
+    std::fill(tile + i * kTileStride + rows.count,
+              tile + i * kTileStride + round_up(rows.count, kMaxLanes), 0.0f);
+  }
+  for (Index r = 0; r < rows.count; ++r) {
+    const auto stream = std::uint32_t(rows[r]);
+    if (normals == 0) tile[r] = to_uniform(philox(key, step, stream, 0).word[0]);
+    for (Index first = 0; first < normals; first += 4) {
+      const RandomWords bits = philox(key, step, stream, std::uint32_t(first / 4));
+      const Index wanted = least(4, normals - first);
+      float noise[4] = {};
+      for (Index i = 0; i < wanted; i += 2) to_normals(bits.word[i], bits.word[i + 1], noise + i);
+      for (Index i = 0; i < wanted; ++i) tile[(first + i) * kTileStride + r] = noise[i];
+    }
+  }
+}
+
+}  // namespace
+
+bool sample_actions(const PolicyOutputs& outputs, std::uint64_t key, std::uint64_t step,
+                    const SampledActions& sampled, int threads) {
+  const Kernels& simd = kernels();
+  const Index size = outputs.size;
+  const bool gaussian = outputs.log_std;
+  const Rows all{nullptr, 0, outputs.count};
+  parallel_for(ceil_div(all.count, kRowsPerTask), threads, [&](Index task) {
+    thread_local AlignedBuffer<float> memory;
+    float* next = memory.reserve((4 * size + 1) * kTileStride);
+    const auto tile = [&](Index width) { return std::exchange(next, next + width * kTileStride); };
+    float *policy = tile(size), *log_std = tile(size), *draws = tile(size), *scratch = tile(size);
+    float* log_probs = tile(1);
+
+    const Rows share = all.slice(task * kRowsPerTask, kRowsPerTask);
+    for (Index start = 0; start < share.count; start += kTileRows) {
+      const Rows rows = share.slice(start, kTileRows);
+      simd.f32.rows_to_tile(outputs.policy, size, size, rows, policy);
+      if (gaussian) simd.f32.rows_to_tile(outputs.log_std, size, size, rows, log_std);
+      draw_noise(key, step, rows, gaussian ? size : 0, draws);
+      simd.sample_tile(policy, gaussian ? log_std : nullptr, size, rows.count, draws, log_probs,
+                       scratch);
+      std::copy_n(log_probs, rows.count, sampled.log_probs + rows.first);
+      if (gaussian) {
+        simd.f32.tile_to_rows(draws, size, rows.count, sampled.actions + rows.first * size, size);
+      } else {
+        for (Index r = 0; r < rows.count; ++r) sampled.classes[rows[r]] = Index(draws[r]);
+      }
+    }
+  });
+  return std::all_of(sampled.log_probs, sampled.log_probs + all.count,
+                     [](float log_prob) { return std::isfinite(log_prob); });
+}
+
+}  // namespace fastrl

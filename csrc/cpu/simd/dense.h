@@ -1,0 +1,94 @@
+// A dense layer on one tile. Fused: the bias into the product, and the bias gradient into the
+// activation's.
+#pragma once
+
+#include "cpu/simd/gemm.h"
+#include "cpu/simd/tile.h"
+
+namespace fastrl::FASTRL_ISA {
+
+template <class Body>
+FASTRL_INLINE void with_activation(Activation kind, const Body& body) {
+  switch (kind) {
+    case Activation::kNone:
+      return body(std::integral_constant<Activation, Activation::kNone>{});
+    case Activation::kTanh:
+      return body(std::integral_constant<Activation, Activation::kTanh>{});
+    case Activation::kRelu:
+      return body(std::integral_constant<Activation, Activation::kRelu>{});
+    case Activation::kElu:
+      return body(std::integral_constant<Activation, Activation::kElu>{});
+  }
+}
+
+// y = activation(W x + b)
+inline void dense_forward(const DenseTile& layer) {
+  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  const float *weights = layer.parameters, *bias = weights + outputs * inputs;
+  float* const y = layer.y;
+  multiply({inputs, weights, inputs, 1, layer.x, kTileStride, y, kTileStride, bias, false}, outputs,
+           ceil_div(count, kLanes));
+  if (layer.activation == Activation::kNone) return;
+  with_activation(layer.activation, [=](auto kind) {
+    for (Index row = 0; row < count; row += kLanes) {
+      const auto values = features(y, row);
+      for (Index i = 0; i < outputs; ++i) values[i] = math::activate<kind()>(values[i]);
+    }
+  });
+}
+
+// Takes d_y back through the activation, in place, and sums it over the rows.
+inline void bias_gradient(const DenseTile& layer, const DenseGradients& g) {
+  const Index outputs = layer.outputs, count = layer.count;
+  const float* const y = layer.y;
+  float *const d_y = g.d_y, *const d_bias = g.d_parameters + outputs * layer.inputs;
+  const bool add = g.add_to_parameters;
+  with_activation(layer.activation, [=](auto kind) {
+    for (Index i = 0; i < outputs; ++i) {
+      Floats sum{};
+      for (Index at = i * kTileStride, end = at + count; at < end; at += kLanes) {
+        const Floats gradient = math::activation_gradient<kind()>(load(y + at), load(d_y + at));
+        store(d_y + at, gradient);
+        sum += gradient;
+      }
+      d_bias[i] = sum_lanes<float>(sum) + (add ? d_bias[i] : 0.0f);
+    }
+  });
+}
+
+// d_W = d_y x^T. This product sums over rows, so it needs x with its features along the lanes.
+inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
+  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  const Index whole = inputs / kLanes * kLanes, stride = round_up(inputs, kMaxLanes) | kMaxLanes;
+  float *x_rows = g.scratch, *ragged = x_rows + kTileRows * stride;
+  for (Index row = 0; whole < inputs && row < count; ++row) {
+    store(x_rows + row * stride + whole, Floats{});
+  }
+  tile_to_rows(layer.x, inputs, count, x_rows, stride);
+  multiply({count, g.d_y, kTileStride, 1, x_rows, stride, g.d_parameters, inputs, nullptr,
+            g.add_to_parameters},
+           outputs, whole / kLanes);
+  if (whole == inputs) return;
+  // A vector store of the last columns would run into the next row of weights.
+  multiply({count, g.d_y, kTileStride, 1, x_rows + whole, stride, ragged, kLanes, nullptr, false},
+           outputs, 1);
+  for (Index column = whole; column < inputs; ++column) {
+    for (Index i = 0; i < outputs; ++i) {
+      float& target = g.d_parameters[i * inputs + column];
+      target = ragged[i * kLanes + column - whole] + (g.add_to_parameters ? target : 0.0f);
+    }
+  }
+}
+
+// Lanes of d_y past the last row must be zero.
+inline void dense_backward(const DenseTile& layer, const DenseGradients& g) {
+  bias_gradient(layer, g);
+  if (layer.inputs == 0) return;
+  weight_gradient(layer, g);
+  if (!g.d_x) return;
+  multiply({layer.outputs, layer.parameters, 1, layer.inputs, g.d_y, kTileStride, g.d_x,
+            kTileStride, nullptr, g.add_to_x},
+           layer.inputs, ceil_div(layer.count, kLanes));
+}
+
+}  // namespace fastrl::FASTRL_ISA

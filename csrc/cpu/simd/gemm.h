@@ -1,0 +1,99 @@
+// C = start + A B, where A is read one broadcast element at a time and so may have any strides.
+// All three products of a dense layer take this form on tiles.
+#pragma once
+
+#include "core/simd.h"
+
+namespace fastrl::FASTRL_ISA {
+
+// The block of C that is held in registers: 16 of them on SSE and AVX2, 32 on AVX-512 and NEON.
+#if FASTRL_VECTOR_BYTES == 64 || defined(__aarch64__)
+constexpr int kBlockRows = 6, kBlockVectors = 4;
+#elif defined(__FMA__)
+constexpr int kBlockRows = 6, kBlockVectors = 2;
+#else
+constexpr int kBlockRows = 4, kBlockVectors = 2;
+#endif
+
+struct Product {
+  Index depth;
+  const float* a;
+  Index a_row_stride, a_depth_stride;
+  const float* b;
+  Index b_stride;
+  float* c;
+  Index c_stride;
+  const float* row_bias;  // If set, each row of C starts from its entry.
+  bool add;               // Otherwise C starts from itself, or from zero.
+};
+
+#define FASTRL_UNROLLED _Pragma("GCC unroll 8")
+
+template <int Height, int Vectors>
+FASTRL_INLINE void multiply_block(const Product& p, Index row, Index column) {
+  Floats sums[Height][Vectors];
+  float* c = p.c + row * p.c_stride + column;
+  const Index c_stride = p.c_stride;
+  if (p.row_bias) {
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = broadcast(p.row_bias[row + i]);
+    }
+  } else {
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = Floats{};
+    }
+  }
+  const Index a_row_stride = p.a_row_stride, a_depth_stride = p.a_depth_stride;
+  const Index b_stride = p.b_stride;
+  const float *a = p.a + row * a_row_stride, *b = p.b + column;
+  for (Index left = p.depth; left > 0; --left, a += a_depth_stride, b += b_stride) {
+    Floats b_row[Vectors];
+    FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) b_row[j] = load(b + j * kLanes);
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      const Floats a_value = broadcast(a[i * a_row_stride]);
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] += a_value * b_row[j];
+    }
+  }
+  if (p.add) {
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
+        sums[i][j] += load(c + i * c_stride + j * kLanes);
+      }
+    }
+  }
+  FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+    FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
+      store(c + i * c_stride + j * kLanes, sums[i][j]);
+    }
+  }
+}
+
+#undef FASTRL_UNROLLED
+
+// One strip of rows, across `vectors` vectors of columns, in the widest blocks that fit.
+template <int Height, int Vectors = kBlockVectors>
+FASTRL_INLINE void multiply_strip(const Product& p, Index row, Index column, Index vectors) {
+  for (; vectors >= Vectors; vectors -= Vectors, column += Vectors * kLanes) {
+    multiply_block<Height, Vectors>(p, row, column);
+  }
+  if constexpr (Vectors > 1) multiply_strip<Height, Vectors / 2>(p, row, column, vectors);
+}
+
+template <int Height = kBlockRows>
+__attribute__((noinline)) void multiply_rows(const Product& p, Index row, Index rows, Index column,
+                                             Index vectors) {
+  for (; rows - row >= Height; row += Height) multiply_strip<Height>(p, row, column, vectors);
+  if constexpr (Height > 1) {
+    if (row < rows) multiply_rows<(Height > 4 ? 4 : Height / 2)>(p, row, rows, column, vectors);
+  }
+}
+
+// Goes through B in panels of 64 columns, which stay in the first-level cache.
+inline void multiply(const Product& p, Index rows, Index vectors) {
+  constexpr Index panel = 64 / kLanes;
+  for (Index first = 0; first < vectors; first += panel) {
+    multiply_rows(p, 0, rows, first * kLanes, least(panel, vectors - first));
+  }
+}
+
+}  // namespace fastrl::FASTRL_ISA

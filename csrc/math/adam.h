@@ -1,0 +1,30 @@
+// Adam (Kingma and Ba 2015) with decoupled weight decay (Loshchilov and Hutter 2019).
+#pragma once
+
+#include "math/elementary.h"
+
+namespace fastrl::math {
+
+// What is the same for every parameter in one step.
+struct AdamStep {
+  float gradient_scale;  // From clipping.
+  float mean_rate;       // 1 - beta1
+  float square_rate;     // 1 - beta2
+  float step_size;       // Both bias corrections are folded into this and epsilon.
+  float epsilon;
+  float decay;  // learning rate * weight decay
+};
+
+template <class V>
+FASTRL_INLINE void adam_update(const AdamStep& step, V gradient, V& parameter, V& mean, V& square) {
+  gradient *= step.gradient_scale;
+  mean += step.mean_rate * (gradient - mean);
+  square += step.square_rate * (gradient * gradient - square);
+  // A dead unit's moments would decay into denormals, which many processors handle very slowly.
+  const V tiny = constant<V>(1e-30);
+  mean = ((mean < tiny) & (mean > -tiny)) ? V{} : mean;
+  square = square < tiny ? V{} : square;
+  parameter -= step.decay * parameter + step.step_size * mean / (sqrt(square) + step.epsilon);
+}
+
+}  // namespace fastrl::math

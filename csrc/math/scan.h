@@ -1,0 +1,20 @@
+// One step of the reverse scan y[t] = a[t] + b[t] * y[t + 1]. Episode ends select rather than
+// multiply by zero, so a NaN on the far side of one stays there.
+#pragma once
+
+#include "core/common.h"
+
+namespace fastrl::math {
+
+template <class V, class M>
+FASTRL_INLINE V scan_step(V term, V decay, M cut, V later) {
+  return cut ? term : term + decay * later;
+}
+
+// r + gamma * V(next) - V. A termination removes the bootstrap; a truncation does not.
+template <class V, class M>
+FASTRL_INLINE V td_error(V reward, V value, V next_value, M terminated, V gamma) {
+  return scan_step(reward - value, gamma, terminated, next_value);
+}
+
+}  // namespace fastrl::math

@@ -1,0 +1,41 @@
+"""Reinforcement learning on a compiled core.
+
+What `__all__` lists is public. Modules and attributes with a leading underscore are not.
+"""
+
+from importlib import import_module as _import_module
+from pkgutil import extend_path as _extend_path
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from fastrl._errors import FastRLError
+
+__version__ = "0.1.0"
+__all__ = ["PPO", "FastRLError", "RolloutBuffer", "evaluate", "load", "ops"]
+
+# In a checkout's root this folder shadows the installed one, which alone has the compiled module.
+__path__ = _extend_path(__path__, __name__)
+
+if _TYPE_CHECKING:
+    from fastrl import ops
+    from fastrl._agents import PPO
+    from fastrl._evaluation import evaluate
+    from fastrl._loading import load
+    from fastrl._storage import RolloutBuffer
+else:
+    # Loaded on first use, so that `fastrl --help` and environment workers do without torch.
+    _HOMES = {
+        "PPO": "_agents",
+        "load": "_loading",
+        "evaluate": "_evaluation",
+        "RolloutBuffer": "_storage",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "ops":
+            return _import_module("fastrl.ops")
+        if name in _HOMES:
+            return getattr(_import_module(f"fastrl.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'fastrl' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,199 @@
+"""What every agent offers, whatever its algorithm."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor, nn
+
+import fastrl
+from fastrl._algos.base import Algorithm
+from fastrl._backends import choose_backends
+from fastrl._checkpoint import cpu_copies, restore, write_checkpoint
+from fastrl._envs.registry import require_registered, resolve
+from fastrl._envs.source import EnvSource
+from fastrl._errors import FastRLError, log
+from fastrl._nets.modules import Parts
+from fastrl._policy import Policy
+from fastrl._seeds import Purpose, stream_key
+from fastrl._settings.agent import AgentSettings
+from fastrl._settings.kinds import COUNT, NATURAL
+from fastrl._settings.presets import find_preset
+from fastrl._settings.schema import parse_settings, plain_settings
+from fastrl._spaces import Array, Space, require_same_spaces, space_to_json
+from fastrl._training import Report, Trainer
+
+AgentT = TypeVar("AgentT", bound="Agent")
+
+_ALGORITHM_PREFIX = "algorithm."
+
+
+class Agent(ABC):
+    _name: ClassVar[str]
+    _settings_type: ClassVar[type[AgentSettings]]
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        encoder: nn.Module | None = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        **settings: Any,
+    ) -> None:
+        given = parse_settings(settings, self._settings_type)
+        own = Parts(encoder, actor, critic)
+        env = resolve(env, strict=given.get("strict", False))
+        preset = find_preset(self._name, env if isinstance(env, str) else None, given).settings
+        values = {**parse_settings(preset, self._settings_type), **given}
+        source = EnvSource(env, values.get("env_kwargs", {}), values.get("max_episode_steps"))
+        self._assemble(source.spaces, own, {**values, **source.count_setting(given.get("n_envs"))})
+        self._warn_of_unused(given, own)
+        self._source: EnvSource | None = source
+        self._env_id = source.id
+        self._trainer.open(source)
+
+    def _assemble(self, spaces: tuple[Space, Space], own: Parts, values: Mapping[str, Any]) -> None:
+        self._settings = self._settings_type(**values)
+        self._backends = choose_backends(self._settings, own_modules=bool(own.present()))
+        self._own_modules = list(own.present())
+        self._policy = Policy(spaces, own, self._settings, self._backends)
+        self._trainer = Trainer(
+            self._policy, self._make_algorithm(), self._settings, self._backends
+        )
+        self._prediction_key = stream_key(self._settings.seed, Purpose.PREDICTED_ACTIONS)
+        self._predictions = 0
+
+    def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
+        reasons = {}
+        if not self._policy.distribution.gaussian:
+            reasons["log_std_init"] = "the actions are discrete"
+        if own.critic is not None:
+            reasons["critic_net_arch"] = "the critic is your own module"
+        if own.critic is not None and own.actor is not None:
+            reasons |= dict.fromkeys(
+                ("net_arch", "activation"), "the networks are your own modules"
+            )
+        for name, reason in reasons.items():
+            if name in given and given[name] != getattr(AgentSettings, name):
+                log.warning("%s has no effect, since %s", name, reason)
+
+    @abstractmethod
+    def _make_algorithm(self) -> Algorithm: ...
+
+    @property
+    def observation_space(self) -> Space:
+        return self._policy.observations.space
+
+    @property
+    def action_space(self) -> Space:
+        return self._policy.actions.space
+
+    @property
+    def num_timesteps(self) -> int:
+        """The environment steps collected so far."""
+        return self._trainer.experience.timesteps
+
+    def learn(self: AgentT, total_timesteps: float) -> AgentT:
+        """Trains for that many more steps, rounded up to whole rollouts. Returns the agent."""
+        for _ in self.iterate(total_timesteps):
+            pass
+        return self
+
+    def iterate(self, total_timesteps: float) -> Iterator[Report]:
+        """`learn` as a generator, which yields a dict of metrics after each update."""
+        timesteps = COUNT.parse("total_timesteps", total_timesteps)
+        return self._trainer.run(self._env_source(), timesteps)
+
+    def predict(
+        self,
+        observation: Any,
+        state: None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: None = None,
+    ) -> tuple[Any, None]:
+        """(action, state) for one observation, or (actions, state) for a batch.
+
+        Actions are NumPy values in the action space. These policies have no memory, so the state
+        is None and `episode_start` makes no difference.
+        """
+        if state is not None:
+            raise FastRLError("this policy has no memory, so state must be None")
+        if action_masks is not None:
+            raise FastRLError("agents do not support action_masks in this release")
+        rows, batched = self._policy.encode(observation)
+        noise = None
+        if not deterministic:
+            noise = (self._prediction_key, self._predictions)
+            self._predictions += 1
+        actions = self._policy.act(rows, noise)
+        if batched:
+            return actions, None
+        return (actions[0, ...] if self._policy.actions.continuous else actions[0]), None
+
+    def value(self, observation: Any) -> Any:
+        """The critic's estimate in the environment's reward units: a NumPy scalar, or an array."""
+        rows, batched = self._policy.encode(observation)
+        values: Array = self._policy.values(rows).numpy()
+        return values if batched else values[0]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the weights and the normalisers' statistics, on the CPU."""
+        return cpu_copies(self._policy.tensors())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes all that `fastrl.load` needs to act or to train on, atomically."""
+        settings, env_id = plain_settings(self._settings), self._env_id
+        try:
+            json.dumps(settings["env_kwargs"])
+        except (TypeError, ValueError):
+            log.warning("env_kwargs are not JSON values, so %s will need env= to train", path)
+            settings["env_kwargs"], env_id = {}, None
+        record = {
+            "version": fastrl.__version__,
+            "algo": self._name,
+            "env": env_id,
+            "observation_space": space_to_json(self.observation_space),
+            "action_space": space_to_json(self.action_space),
+            "own_modules": self._own_modules,
+            "settings": settings,
+            "counters": {**self._trainer.counters(), "predictions": self._predictions},
+        }
+        write_checkpoint(Path(path), record, self._tensors())
+
+    def close(self) -> None:
+        """Closes the environments that the agent made. Training again makes new ones."""
+        self._trainer.close()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        algorithm = self._trainer.algorithm.tensors()
+        return self._policy.tensors() | {_ALGORITHM_PREFIX + n: t for n, t in algorithm.items()}
+
+    def _restore(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        """The inverse of `save`, for an agent that is assembled from the same record."""
+        restore(self._tensors(), tensors)
+        self._policy.refresh()
+        self._trainer.restore_counters(record["counters"])
+        self._predictions = NATURAL.parse("predictions", record["counters"]["predictions"])
+        self._source = None
+        self._env_id = None if record["env"] is None else str(record["env"])
+
+    def _attach(self, source: EnvSource) -> EnvSource:
+        policy = self._policy
+        require_same_spaces(policy.observations, policy.actions, source.name, source.spaces)
+        self._source, self._env_id = source, source.id
+        return source
+
+    def _env_source(self) -> EnvSource:
+        """A loaded agent makes its recorded environment here, when it first needs one."""
+        if self._source is not None:
+            return self._source
+        if self._env_id is None:
+            raise FastRLError("the checkpoint names no environment id: pass env= to fastrl.load")
+        require_registered(self._env_id)
+        s = self._settings
+        return self._attach(EnvSource(self._env_id, s.env_kwargs, s.max_episode_steps))

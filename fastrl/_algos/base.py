@@ -1,0 +1,25 @@
+"""What an agent asks of an algorithm."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from fastrl._rollout import Rollout
+from fastrl._storage import Fields
+
+Metrics = dict[str, float | None]
+
+
+class Algorithm(Protocol):
+    @property
+    def rollout_steps(self) -> int: ...
+
+    @property
+    def fields(self) -> Fields:
+        """What it adds to the collected rollout."""
+
+    def update(self, rollout: Rollout, progress: float) -> Metrics:
+        """Learns from one rollout. `progress`, from 0 to 1, is where the schedules stand."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Its live state by name, beyond the policy's."""

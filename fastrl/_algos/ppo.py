@@ -1,0 +1,118 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from fastrl._algos.base import Metrics
+from fastrl._algos.minibatches import Minibatches
+from fastrl._algos.targets import TARGET_FIELDS, Targets
+from fastrl._errors import log
+from fastrl._nets.base import Network
+from fastrl._objectives import PpoObjective
+from fastrl._optim import Adam
+from fastrl._policy import Policy
+from fastrl._rollout import Rollout
+from fastrl._settings.ppo import PPOSettings
+from fastrl._settings.schedule import value_at
+
+_KL_MARGIN = 1.5
+_KL = PpoObjective.stat_names.index("approx_kl")
+
+
+class PPOAlgorithm:
+    fields = TARGET_FIELDS
+
+    def __init__(self, policy: Policy, settings: PPOSettings, threads: int) -> None:
+        self._policy, self._settings = policy, settings
+        self.rollout_steps = settings.rollout_steps
+        self._targets = Targets(policy, reward_to_go=settings.value_target == "reward_to_go")
+        self._minibatches = Minibatches(settings.seed, settings.minibatch_rows)
+        self._optimizers = {n: Adam(n.parameters, n.gradients, threads) for n in policy.networks}
+        if (settings.batch_size or 0) > settings.minibatch_rows:
+            log.warning(
+                "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
+                settings.batch_size,
+                settings.minibatch_rows,
+            )
+
+    def update(self, rollout: Rollout, progress: float) -> Metrics:
+        s, policy = self._settings, self._policy
+        gamma, gae_lambda = value_at(s.gamma, progress), value_at(s.gae_lambda, progress)
+        explained_variance = self._targets.compute(rollout, gamma, gae_lambda)
+
+        objective = PpoObjective(
+            distribution=policy.distribution,
+            trains_critic=not s.separate_critic,
+            clip_range=value_at(s.clip_range, progress),
+            clip_range_vf=value_at(s.clip_range_vf, progress),
+            vf_coef=value_at(s.vf_coef, progress),
+            ent_coef=value_at(s.ent_coef, progress),
+            normalize_advantage=s.normalize_advantage,
+        )
+        rate = value_at(s.learning_rate, progress)
+        target_kl = value_at(s.target_kl, progress)
+        metrics = self._fit(policy.actor, objective, rollout, s.n_epochs, rate, progress, target_kl)
+
+        if s.separate_critic:
+            if s.critic_learning_rate is not None:
+                rate = value_at(s.critic_learning_rate, progress)
+            value_only = replace(objective, trains_actor=False, trains_critic=True)
+            epochs = s.n_critic_updates or s.n_epochs
+            critic = self._fit(policy.critic, value_only, rollout, epochs, rate, progress, None)
+            metrics["loss"] += critic["loss"]
+            metrics["value_loss"] = critic["value_loss"]
+            for name in ("learning_rate", "grad_norm", "gradient_steps"):
+                metrics[f"critic_{name}"] = critic[name]
+
+        return {
+            **metrics,
+            "explained_variance": explained_variance,
+            "clip_range": objective.clip_range,
+            "ent_coef": objective.ent_coef,
+        }
+
+    def _fit(
+        self,
+        network: Network,
+        objective: PpoObjective,
+        rollout: Rollout,
+        epochs: int,
+        learning_rate: float,
+        progress: float,
+        target_kl: float | None,
+    ) -> dict[str, float]:
+        """Descends the objective until the epochs are done or the policy has moved too far."""
+        optimizer = self._optimizers[network]
+        max_grad_norm = value_at(self._settings.max_grad_norm, progress)
+        optimizer.learning_rate = learning_rate
+        optimizer.max_grad_norm = math.inf if max_grad_norm is None else max_grad_norm
+        optimizer.weight_decay = value_at(self._settings.weight_decay, progress)
+
+        order = rollout.rows.clone()
+        accumulate = network.bind_objective(objective, rollout.buffer, order)
+        history, norms = [], []
+        for start, stop in self._minibatches.ranges(order, epochs):
+            stats = accumulate(start, stop)
+            history.append(stats)
+            if target_kl is not None and stats[_KL] > _KL_MARGIN * target_kl:
+                break
+            norms.append(optimizer.step())
+
+        return {
+            **dict(zip(objective.stat_names, np.mean(history, axis=0).tolist(), strict=True)),
+            "grad_norm": sum(norms) / max(len(norms), 1),
+            "gradient_steps": len(norms),
+            "learning_rate": learning_rate,
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {"shuffles": self._minibatches.shuffles}
+        names = ("optimizer", "critic_optimizer")
+        for prefix, (network, optimizer) in zip(names, self._optimizers.items(), strict=False):
+            tensors[f"{prefix}.steps"] = optimizer.steps
+            for moment, flat in (("mean", optimizer.means), ("square", optimizer.squares)):
+                tensors |= {f"{prefix}.{moment}.{n}": v for n, v in network.by_name(flat).items()}
+        return tensors

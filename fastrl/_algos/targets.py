@@ -1,0 +1,61 @@
+"""Advantages and value targets for a rollout."""
+
+import torch
+from torch import Tensor
+
+from fastrl import ops
+from fastrl._normalize import RewardScaler, RunningMoments
+from fastrl._policy import Policy
+from fastrl._rollout import Rollout
+from fastrl._storage import Fields
+from fastrl.ops._scan import forward_cumsum
+
+TARGET_FIELDS: Fields = dict.fromkeys(("values", "advantages", "returns"), ((), torch.float32))
+
+
+class Targets:
+    """Fills TARGET_FIELDS. `values` and `returns` are in the units that the critic outputs."""
+
+    def __init__(self, policy: Policy, *, reward_to_go: bool) -> None:
+        self._policy = policy
+        self._reward_to_go = reward_to_go
+        self._running_returns: Tensor | None = None
+
+    def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> float | None:
+        """Returns the share of the targets' variance that the critic explains, if they vary."""
+        policy, buffer = self._policy, rollout.buffer
+        rewards, advantages, returns = buffer["rewards"], buffer["advantages"], buffer["returns"]
+        if policy.reward_scaler is not None:
+            rewards = self._scale_rewards(policy.reward_scaler, rollout, gamma)
+
+        def estimate(observations: Tensor) -> Tensor:
+            return policy.to_returns(policy.critic_outputs(observations))
+
+        buffer["values"].view(-1).copy_(policy.critic_outputs(buffer["observations"].flatten(0, 1)))
+        values = policy.to_returns(buffer["values"])
+        next_values = torch.cat([values[1:], estimate(rollout.last_observations)[None]])
+        next_values.view(-1)[rollout.truncated_rows] = estimate(rollout.final_observations)
+
+        steps = (rewards, values, next_values, buffer["terminated"], buffer["truncated"])
+        ops.gae(*steps, gamma, gae_lambda, out=(advantages, returns))
+        if self._reward_to_go:
+            returns.copy_(ops.gae(*steps, gamma, gae_lambda=1.0)[1])
+
+        spreads = RunningMoments(2)
+        spreads.update(torch.stack([returns, returns - values], -1).view(-1, 2), rollout.rows)
+        total, unexplained = spreads.variance.tolist()
+        if policy.value_scaler is not None:
+            policy.value_scaler.update(returns.view(-1, 1), rollout.rows)
+            returns.copy_(policy.value_scaler.standardize(returns))
+        return 1 - unexplained / total if total > 0 else None
+
+    def _scale_rewards(self, scaler: RewardScaler, rollout: Rollout, gamma: float) -> Tensor:
+        rewards = rollout.buffer["rewards"]
+        ended = rollout.buffer["terminated"] | rollout.buffer["truncated"]
+        terms = rewards.double()
+        if rollout.continues and self._running_returns is not None:
+            terms[0] += gamma * self._running_returns
+        discounted = forward_cumsum(terms, gamma, ended)
+        self._running_returns = discounted[-1].masked_fill(ended[-1], 0)
+        scaler.update(discounted.view(-1, 1), rollout.rows)
+        return rewards / scaler.divisor

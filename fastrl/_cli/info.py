@@ -1,0 +1,51 @@
+"""`fastrl info`: what this installation has."""
+
+import platform
+from importlib import metadata
+
+import gymnasium
+import numpy as np
+import torch
+
+import fastrl
+from fastrl._backends import default_threads, why_no_gpu
+from fastrl._compiled import core
+from fastrl._machine import format_bytes, usable_memory
+
+
+def versions() -> dict[str, str]:
+    return {
+        "fastrl": fastrl.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "gymnasium": gymnasium.__version__,
+    }
+
+
+def _installed(*distributions: str) -> str:
+    """Read from the metadata: importing mpi4py's MPI would start it."""
+    for name in distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def print_info() -> None:
+    no_gpu = why_no_gpu()
+    rows = {
+        **versions(),
+        "Box2D": _installed("box2d", "box2d-py"),
+        "mpi4py": _installed("mpi4py"),
+        "compiler": core.compiler,
+        "SIMD": f"{core.isa()} (available: {', '.join(core.available_isas())})",
+        "threads": str(default_threads()),
+        "memory": f"{format_bytes(usable_memory())} available",
+        "CUDA": f"no usable GPU: {no_gpu}"
+        if no_gpu
+        else f"{torch.cuda.get_device_name()}, through torch and the reference ops",
+    }
+    for name, value in rows.items():
+        print(f"{name:<10} {value}")

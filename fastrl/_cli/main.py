@@ -1,0 +1,94 @@
+"""Picks the subcommand, and turns how it ends into an exit status."""
+
+import logging
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+from fastrl import __version__
+from fastrl._errors import FastRLError, RunError, log, suggest
+
+_USAGE = """\
+usage: fastrl COMMAND [OPTIONS]
+
+Reinforcement learning on a compiled core.
+
+commands:
+  train   train an agent: fastrl train --algo ppo --env LunarLander-v3
+  info    show the versions, kernels and devices of this installation
+
+`fastrl train --help` lists the settings."""
+
+
+class _Signalled(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise _Signalled(number)
+
+
+@contextmanager
+def _ending_with_the_pipe() -> Iterator[None]:
+    """`fastrl train --help | head` should end as quietly as any other command does."""
+    before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        signal.signal(signal.SIGPIPE, before)
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    """Imports as late as it can: torch takes seconds, and help and wrong flags do without it."""
+    match arguments:
+        case ["-h" | "--help", *_] | ["info", "-h" | "--help"]:
+            print(_USAGE)
+        case ["--version"]:
+            print(f"fastrl {__version__}")
+        case ["train", *flags]:
+            from fastrl._cli.flags import read_train_flags
+
+            with _ending_with_the_pipe():
+                run, settings = read_train_flags(flags)
+            from fastrl._cli.train import train
+
+            train(run, settings)
+        case ["info"]:
+            from fastrl._cli.info import print_info
+
+            with _ending_with_the_pipe():
+                print_info()
+        case ["info", extra, *_]:
+            raise FastRLError(f"info takes no arguments, not {extra}")
+        case [command, *_]:
+            hint = suggest(command, ("train", "info")) or "; the commands are train and info"
+            raise FastRLError(f"unknown command {command!r}{hint}")
+        case _:
+            raise FastRLError(f"no command given\n{_USAGE}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0 done, 1 a failure while running, 2 a wrong call or input, 128 + n for signal n."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("fastrl: %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False
+    previous = {n: signal.signal(n, _interrupt) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except FastRLError as error:
+        log.error("error: %s", error)
+        return 1 if isinstance(error, RunError) else 2
+    except _Signalled as stop:
+        log.error("stopped by %s", signal.Signals(stop.number).name)
+        return 128 + stop.number
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
+        log.removeHandler(handler)
+        log.propagate = True
+    return 0

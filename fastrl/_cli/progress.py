@@ -1,0 +1,69 @@
+"""What a run shows on standard output: a bar on a terminal, and plain lines elsewhere."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastrl._errors import log
+
+Show = Callable[[Mapping[str, Any]], None]
+_SECONDS_BETWEEN_LINES = 2
+
+
+def _status(report: Mapping[str, Any]) -> str:
+    mean = report["episode_return"]
+    shown = "-" if mean is None else f"{mean:.1f}" if abs(mean) >= 10 else f"{mean:.3g}"
+    return f"return {shown:>7}  {report['steps_per_second']:>9,.0f} steps/s"
+
+
+class Display:
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet = quiet
+
+    def say(self, line: str) -> None:
+        if self._quiet:
+            return
+        try:
+            print(line, flush=True)
+        except BrokenPipeError:
+            # A reader that has seen enough, such as `head`, is no reason to lose the run.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            log.warning("standard output was closed; the run goes on")
+
+    @contextmanager
+    def progress(self, total: int) -> Iterator[Show]:
+        if self._quiet or not sys.stdout.isatty():
+            yield self._lines(total)
+            return
+        from rich import progress
+
+        columns = (
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.completed:,.0f}/{task.total:,.0f}"),
+            progress.TextColumn("{task.description}"),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+        )
+        # Each redraw takes the GIL from the environments for a few milliseconds.
+        with progress.Progress(*columns, expand=True, refresh_per_second=2) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda report: bar.update(
+                task,
+                completed=report["timesteps"],
+                total=max(total, report["timesteps"]),
+                description=_status(report),
+            )
+
+    def _lines(self, total: int) -> Show:
+        due = 0.0
+
+        def show(report: Mapping[str, Any]) -> None:
+            nonlocal due
+            done = report["timesteps"]
+            if time.monotonic() >= due or done >= total:
+                due = time.monotonic() + _SECONDS_BETWEEN_LINES
+                self.say(f"{done:>{len(f'{total:,}')},}/{total:,} steps  {_status(report)}")
+
+        return show

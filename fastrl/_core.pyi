@@ -1,0 +1,155 @@
+# Tensors are contiguous and on the CPU; csrc/bindings checks them. Objects keep theirs alive.
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+compiler: str
+INPUT: int
+NOTHING: int
+
+def available_isas() -> list[str]: ...
+def select_isa(name: str, /) -> None: ...
+def isa() -> str: ...
+def discount_cumsum(
+    x: Tensor, gamma: float, dones: Tensor | None, out: Tensor, threads: int, /
+) -> None: ...
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+    advantages: Tensor,
+    returns: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def update_moments(
+    count: Tensor, mean: Tensor, variance: Tensor, values: Tensor, rows: Tensor | None, /
+) -> None: ...
+def record(field: Tensor, step: int, value: Tensor, name: str, /) -> None: ...
+def gather(table: Tensor, rows: Tensor, out: Tensor, threads: int, /) -> None: ...
+def shuffle(rows: Tensor, key: int, step: int, /) -> None: ...
+def gradient_parts(rows: int, parameter_count: int, /) -> int: ...
+
+class PpoBatch:
+    def __init__(
+        self,
+        action_size: int,
+        gaussian: bool,
+        actions: Tensor | None,
+        old_log_probs: Tensor | None,
+        advantages: Tensor | None,
+        returns: Tensor | None,
+        old_values: Tensor | None,
+        action_masks: Tensor | None,
+        weights: Tensor | None,
+        clip_range: float,
+        clip_range_vf: float,
+        vf_coef: float,
+        ent_coef: float,
+        normalize_advantage: bool,
+        /,
+    ) -> None: ...
+    def loss(
+        self,
+        policy: Tensor | None,
+        log_std: Tensor | None,
+        values: Tensor | None,
+        d_policy: Tensor | None,
+        d_log_std: Tensor | None,
+        d_values: Tensor | None,
+        loss: Tensor,
+        stats: Tensor,
+        threads: int,
+        /,
+    ) -> None: ...
+
+class Mlp:
+    def __init__(
+        self,
+        inputs: int,
+        layers: Sequence[tuple[int, int, str]],
+        heads: Mapping[str, int],
+        parameters: Tensor,
+        gradients: Tensor,
+        shift: Tensor | None,
+        scale: Tensor | None,
+        clip: float,
+        threads: int,
+        /,
+    ) -> None: ...
+    def backward(
+        self,
+        inputs: Tensor,
+        output_gradients: Mapping[str, Tensor],
+        input_gradients: Tensor | None,
+        /,
+    ) -> None: ...
+
+class MlpForward:
+    def __init__(self, mlp: Mlp, inputs: Tensor, outputs: Mapping[str, Tensor], /) -> None: ...
+    def run(self) -> None: ...
+
+class MlpPpoGradient:
+    def __init__(self, mlp: Mlp, inputs: Tensor, batch: PpoBatch, order: Tensor, /) -> None: ...
+    def run(self, start: int, stop: int, /) -> list[float]: ...
+
+class Adam:
+    def __init__(
+        self,
+        parameters: Tensor,
+        gradients: Tensor,
+        means: Tensor,
+        squares: Tensor,
+        steps: Tensor,
+        beta1: float,
+        beta2: float,
+        epsilon: float,
+        threads: int,
+        /,
+    ) -> None: ...
+    def step(self, learning_rate: float, max_norm: float, weight_decay: float, /) -> float: ...
+
+class Sampler:
+    def __init__(
+        self,
+        policy: Tensor,
+        log_std: Tensor | None,
+        actions: Tensor,
+        log_probs: Tensor,
+        key: int,
+        threads: int,
+        /,
+    ) -> None: ...
+    def sample(self, step: int, noise_step: int, /) -> bool: ...
+
+class EnvBuffers:
+    def __init__(
+        self,
+        observations: Tensor,
+        final_observations: Tensor,
+        rewards: Tensor,
+        terminated: Tensor,
+        truncated: Tensor,
+        valid: Tensor,
+        /,
+    ) -> None: ...
+    def not_finite(self) -> tuple[int, str, float] | None: ...
+
+class Recorder:
+    def __init__(
+        self,
+        envs: EnvBuffers,
+        observations: Tensor,
+        rewards: Tensor,
+        terminated: Tensor,
+        truncated: Tensor,
+        valid: Tensor,
+        /,
+    ) -> None: ...
+    def begin(self) -> None: ...
+    def record(self, step: int, /) -> None: ...
+    def take_endings(self) -> tuple[list[tuple[float, int]], list[int], bytearray]: ...

@@ -1,0 +1,1 @@
+"""Environments of every origin behind one vector interface. Only `checked` imports torch."""

@@ -1,0 +1,80 @@
+"""A caller's own gymnasium VectorEnv, in any autoreset mode."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from fastrl._envs.base import StepBuffers, VecEnv
+from fastrl._errors import FastRLError, RunError
+from fastrl._spaces import Array, ObservationCodec
+
+AnyVectorEnv = VectorEnv[Any, Any, Any]
+
+
+def _autoreset_mode(name: str, env: AnyVectorEnv) -> AutoresetMode:
+    # The attribute comes first: some releases share one metadata dict among all instances.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    try:
+        return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+    except ValueError:
+        raise FastRLError(f"{name} has the unknown autoreset mode {mode!r}") from None
+
+
+class AdaptedEnvs(VecEnv):
+    def __init__(self, name: str, env: AnyVectorEnv) -> None:
+        self._codec = ObservationCodec(env.single_observation_space)
+        super().__init__(name, StepBuffers.carve(env.num_envs, self._codec.size))
+        self._env = env
+        self._mode = _autoreset_mode(name, env)
+        self._write_final = self._codec.writer(self.buffers.final_observations)
+
+    def reset(self, seed: int, *, one_episode: bool = False) -> None:
+        self.buffers.clear_outcomes()
+        self.buffers.observations[:] = self._rows(self._env.reset(seed=seed)[0])
+
+    def step(self, actions: Array) -> None:
+        b = self.buffers
+        observations, rewards, terminated, truncated, info = self._env.step(actions)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            b.valid[:] = ~(b.terminated | b.truncated)
+        b.observations[:] = self._rows(observations)
+        b.rewards[:] = np.where(b.valid, self._column("rewards", rewards), 0)
+        np.logical_and(self._column("terminated", terminated), b.valid, out=b.terminated)
+        np.logical_and(self._column("truncated", truncated), b.valid, out=b.truncated)
+        ended = b.terminated | b.truncated
+        if not ended.any():
+            return
+        b.final_observations[ended] = b.observations[ended]
+        if self._mode is AutoresetMode.SAME_STEP:
+            self._take_final_observations(ended, info)
+        elif self._mode is AutoresetMode.DISABLED:
+            fresh, _ = self._env.reset(options={"reset_mask": ended.copy()})
+            b.observations[ended] = self._rows(fresh)[ended]
+
+    def _take_final_observations(self, ended: Array, info: dict[str, Any]) -> None:
+        if "final_obs" not in info:
+            raise RunError(f'{self.name} resets in the same step, but gives no info["final_obs"]')
+        for index in np.flatnonzero(ended).tolist():
+            try:
+                self._write_final(index, info["final_obs"][index])
+            except FastRLError as error:
+                raise RunError(f"{self.name}, environment {index}, final_obs: {error}") from None
+
+    def _rows(self, observations: Any) -> Array:
+        try:
+            rows, _ = self._codec.encode(observations)
+        except FastRLError as error:
+            raise RunError(f"{self.name}: {error}") from None
+        if len(rows) != self.count:
+            raise RunError(f"{self.name} gave {len(rows)} observations, not {self.count}")
+        return rows
+
+    def _column(self, field: str, values: Any) -> Array:
+        column = np.asarray(values)
+        if column.size != self.count or column.dtype.kind not in "biuf":
+            raise RunError(
+                f"{self.name}: {field} must be {self.count} numbers, not {column.dtype} of shape"
+                f" {column.shape}"
+            )
+        return column.reshape(self.count)

@@ -1,0 +1,102 @@
+"""Environment ids: what each one means, and what to say when it does not load."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+
+from fastrl._envs.local import Env
+from fastrl._errors import FastRLError, substitute, suggest
+
+_SUCCESSORS = {
+    "LunarLander-v2": "LunarLander-v3",
+    "LunarLanderContinuous-v2": "LunarLanderContinuous-v3",
+    "Pendulum-v0": "Pendulum-v1",
+}
+_GYMNASIUM_EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
+
+
+def _newest_id(env_id: str) -> str | None:
+    try:
+        namespace, name, _ = parse_env_id(env_id)
+    except gymnasium.error.Error:
+        return None
+    version = find_highest_version(namespace, name)
+    return None if version is None else get_env_id(namespace, name, version)
+
+
+def _import_registrar(module: str, env: str) -> None:
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise FastRLError(f"{env}: {module!r} is not the name of a module")
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise FastRLError(f"{env}: cannot import {module}: {error}") from None
+
+
+def resolve(env: Any, *, strict: bool) -> Any:
+    """The registered id that an id stands for, with any `module:` prefix. Other things pass."""
+    if not isinstance(env, str):
+        return env
+    module, colon, env_id = env.rpartition(":")
+    if colon:
+        _import_registrar(module, env)
+    if env_id in gymnasium.registry:
+        return env
+    newest = _newest_id(env_id)
+    if env_id in _SUCCESSORS:
+        problem, successor = f"Gymnasium has retired {env_id}", _SUCCESSORS[env_id]
+    elif newest is not None and parse_env_id(env_id)[2] is None:
+        problem, successor = f"{env_id} names no version", newest
+    else:
+        hint = f"; did you mean {newest}?" if newest else suggest(env_id, gymnasium.registry)
+        hint = hint or "; for an id that a package registers, type package:Id"
+        raise FastRLError(f"unknown environment id {env_id!r}{hint}")
+    substitute(problem, successor, strict=strict)
+    return module + colon + successor
+
+
+def require_registered(recorded_id: str) -> None:
+    """For an id from a file, which must not get to import a module."""
+    if recorded_id.rpartition(":")[2] not in gymnasium.registry:
+        raise FastRLError(
+            f"the checkpoint's environment {recorded_id} is not registered: import what registers"
+            " it, or pass env= to fastrl.load"
+        )
+
+
+def find_spec(resolved_id: str) -> EnvSpec:
+    return gymnasium.registry[resolved_id.rpartition(":")[2]]
+
+
+def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps: int | None) -> Env:
+    """From the spec, not the id, so that a worker process need not have it registered."""
+    # The vector loop checks what environments return, at every step and not just the first.
+    options: dict[str, Any] = {"disable_env_checker": True, **kwargs}
+    if max_episode_steps is not None:
+        options["max_episode_steps"] = max_episode_steps
+    try:
+        return gymnasium.make(spec, **options)
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise FastRLError(_why_missing(spec, error)) from None
+    except TypeError as error:
+        if not kwargs or "unexpected keyword argument" not in str(error):
+            raise
+        cause = str(error).partition(" was raised from")[0]
+        raise FastRLError(f"env_kwargs do not fit {spec.id}: {cause}") from None
+
+
+def _why_missing(spec: EnvSpec, error: Exception) -> str:
+    for extra, package in _GYMNASIUM_EXTRAS.items():
+        if str(spec.entry_point).startswith(f"gymnasium.envs.{extra}"):
+            return f'{spec.id} needs {package}: pip install "gymnasium[{extra}]"'
+    newest = _newest_id(spec.id)
+    if newest not in (None, spec.id):
+        return f"{spec.id} does not load ({_one_line(error)}); try {newest}"
+    return f"{spec.id} does not load: {_one_line(error)}"
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -1,0 +1,31 @@
+"""How fastrl refuses things, and how it says what it changed."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("fastrl")
+
+
+class FastRLError(ValueError):
+    """Input that fastrl cannot use. The message names the cause."""
+
+    __module__ = "fastrl"
+
+
+class RunError(FastRLError):
+    """A failure that showed only while running, such as NaN from an environment."""
+
+
+def substitute(problem: str, replacement: str, *, strict: bool) -> None:
+    """Announces that one thing stands in for another, or refuses it when `strict`."""
+    if strict:
+        raise FastRLError(f"{problem}, and strict rules out using {replacement} instead")
+    log.warning("%s; using %s instead", problem, replacement)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A "did you mean" to end a message with, or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[close[0]]}?" if close else ""

@@ -1,0 +1,114 @@
+"""Scoring an agent on whole episodes."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastrl._agent import Agent
+from fastrl._envs.checked import CheckedEnvs
+from fastrl._envs.registry import resolve
+from fastrl._envs.source import EnvSource
+from fastrl._errors import FastRLError, log
+from fastrl._seeds import Purpose, first_env_seed, stream_key
+from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
+from fastrl._spaces import Array, require_same_spaces
+
+# Without a time limit, a policy that goes in circles would be evaluated for ever.
+_UNLIMITED_EPISODE_STEPS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Each episode's undiscounted return in the environment's own units, and its length."""
+
+    returns: Array
+    lengths: Array
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std())
+
+    def __repr__(self) -> str:
+        return f"Evaluation(mean={self.mean:.6g}, std={self.std:.6g}, episodes={len(self.returns)})"
+
+
+def evaluate(
+    agent: Agent,
+    env: Any = None,
+    episodes: int = 100,
+    n_envs: int = 8,
+    seed: int = 0,
+    *,
+    deterministic: bool = True,
+    max_episode_steps: int | None = None,
+) -> Evaluation:
+    """Plays `episodes` episodes, and changes nothing that the agent has learnt.
+
+    Episodes run in rounds, each from a seed of its own and each to its end, so that short ones are
+    not favoured.
+
+    Args:
+        env: anything that an agent takes. None is the agent's own, with its settings.
+        n_envs: at most this many copies of an id or a function run side by side.
+        max_episode_steps: cuts episodes at this length. Without it, an environment that declares
+            no time limit is cut at 10,000 steps, with a warning.
+    """
+    if not isinstance(agent, Agent):
+        raise FastRLError(f"agent must be a fastrl agent, not {type(agent).__name__}")
+    episodes, n_envs = COUNT.parse("episodes", episodes), COUNT.parse("n_envs", n_envs)
+    seed, deterministic = NATURAL.parse("seed", seed), BOOLEAN.parse("deterministic", deterministic)
+    asked_limit = optional(COUNT).parse("max_episode_steps", max_episode_steps)
+    source = _source_for(agent, env)
+    limit = asked_limit or (None if source.has_time_limit else _UNLIMITED_EPISODE_STEPS)
+
+    first_seed = first_env_seed(seed, Purpose.EVALUATION_ENVS)
+    rounds = []
+    with closing(source.open(min(n_envs, episodes))) as envs, agent._backends.torch_threads():
+        checked = CheckedEnvs(envs)
+        for first in range(0, episodes, envs.count):
+            checked.reset(first_seed + first, one_episode=True)
+            key = None if deterministic else stream_key(seed, Purpose.EVALUATION_ACTIONS, first)
+            rounds.append(_play(agent, checked, min(envs.count, episodes - first), key, limit))
+    returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*rounds, strict=True))
+    if asked_limit is None and unfinished.any():
+        log.warning(
+            f"{source.name} declares no time limit, so {unfinished.sum()} of {episodes} episodes"
+            f" were cut at {limit:,} steps; set max_episode_steps to choose another length"
+        )
+    return Evaluation(returns, lengths)
+
+
+def _source_for(agent: Agent, env: Any) -> EnvSource:
+    if env is None:
+        source = agent._env_source()
+    else:
+        source = EnvSource(resolve(env, strict=agent._settings.strict), {}, None)
+    policy = agent._policy
+    require_same_spaces(policy.observations, policy.actions, source.name, source.spaces)
+    if agent._source is not None and source.shares_object_with(agent._source):
+        agent._trainer.restart_episodes()
+    return source
+
+
+def _play(
+    agent: Agent, envs: CheckedEnvs, count: int, noise_key: int | None, limit: int | None
+) -> tuple[Array, Array, Array]:
+    """An episode in each of the first `count` environments: returns, lengths, which were cut."""
+    returns, lengths = np.zeros(count), np.zeros(count, np.int64)
+    running = np.ones(count, bool)
+    outcome = envs.buffers
+    step = 0
+    while running.any() and step != limit:
+        noise = None if noise_key is None else (noise_key, step)
+        envs.step(agent._policy.act(envs.observations, noise))
+        returns += outcome.rewards[:count] * running
+        lengths += running
+        running &= ~(outcome.terminated | outcome.truncated)[:count]
+        step += 1
+    return returns, lengths, running

@@ -1,0 +1,1 @@
+"""Networks: one interface, over the compiled MLP or any torch module."""

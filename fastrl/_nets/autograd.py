@@ -1,0 +1,76 @@
+"""Any torch module, on any device, as a Network."""
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from fastrl._errors import FastRLError
+from fastrl._nets.base import Accumulate, Network, Pullback
+from fastrl._objectives import Objective, Tensors
+from fastrl._storage import RolloutBuffer
+
+# Bounds the activations held at once when a whole rollout is evaluated.
+_ROWS_PER_FORWARD = 2048
+
+
+class TorchNetwork(Network):
+    """Runs the module in training mode for gradients, and in evaluation mode otherwise."""
+
+    def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
+        pieces = [
+            slice(at, at + _ROWS_PER_FORWARD) for at in range(0, len(inputs), _ROWS_PER_FORWARD)
+        ]
+        views = [(inputs[rows], {h: out[rows] for h, out in outputs.items()}) for rows in pieces]
+        self.module.eval()
+
+        def run() -> None:
+            if self.module.training:
+                self.module.eval()
+            with torch.no_grad():
+                for rows, targets in views:
+                    for head, output in self.module(self._scaled(rows), targets).items():
+                        targets[head].copy_(output)
+
+        return run
+
+    def linearize(
+        self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
+    ) -> tuple[Tensors, Pullback]:
+        if not self.module.training:
+            self.module.train()
+        scaled = self._scaled(inputs).requires_grad_(to_inputs)
+        with torch.enable_grad():
+            outputs = self.module(scaled, heads)
+
+        def backward(output_gradients: Tensors) -> Tensor | None:
+            # Not `.grad`, which a caller's zero_grad() would disconnect from the flat buffer.
+            live = [head for head in output_gradients if outputs[head].requires_grad]
+            gradients = torch.autograd.grad(
+                [outputs[head] for head in live],
+                [*self._trainable.values(), *[scaled] * to_inputs],
+                [output_gradients[head] for head in live],
+                materialize_grads=True,
+            )
+            of_parameters = gradients[: len(self._trainable)]
+            torch.cat([g.to_dense().reshape(-1) for g in of_parameters], out=self.gradients)
+            return gradients[-1] if to_inputs else None
+
+        return outputs, backward
+
+    def bind_objective(
+        self, objective: Objective, rollout: RolloutBuffer, order: Tensor
+    ) -> Accumulate:
+        current = dict(self.module.named_parameters())
+        for name, view in self.by_name(self.parameters).items():
+            if name not in current or current[name].data_ptr() != view.data_ptr():
+                raise FastRLError(
+                    f"the parameter {name} no longer lies in the agent's buffer, so training would"
+                    " not reach it: its module was moved, cast or given to another agent"
+                )
+        return super().bind_objective(objective, rollout, order)
+
+    def _scaled(self, inputs: Tensor) -> Tensor:
+        """Always a copy: a module that works in place must not reach the stored observations."""
+        inputs = inputs.to(self.parameters.device, copy=True)
+        return inputs if self._scaler is None else self._scaler.apply(inputs)

@@ -1,0 +1,97 @@
+"""The torch modules that give a network its shape, its first weights and their names."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastrl._errors import FastRLError
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+HIDDEN_GAIN = math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """`encoder` feeds both `actor` and `critic`. None is a part that is absent, or not chosen."""
+
+    encoder: nn.Module | None = None
+    actor: nn.Module | None = None
+    critic: nn.Module | None = None
+
+    def __post_init__(self) -> None:
+        for name, part in self.present().items():
+            if not isinstance(part, nn.Module):
+                raise FastRLError(f"{name} must be a torch.nn.Module instance, not {part!r}")
+
+    def present(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in vars(self).items() if part is not None}
+
+
+class ActorCritic(nn.Module):
+    """Maps rows of observations to the heads policy, log_std and value, each [rows, size]."""
+
+    def __init__(self, input_shape: Sequence[int], parts: Parts, log_std: Tensor | None) -> None:
+        super().__init__()
+        self.input_shape = tuple(input_shape)
+        self.log_std = None if log_std is None else nn.Parameter(log_std)
+        self.encoder, self.actor, self.critic = parts.encoder, parts.actor, parts.critic
+
+    def forward(self, rows: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+        features = rows.unflatten(1, self.input_shape)
+        if self.encoder is not None:
+            features = self.encoder(features)
+        outputs = {}
+        if "policy" in heads and self.actor is not None:
+            outputs["policy"] = self.actor(features)
+        if "log_std" in heads and self.log_std is not None:
+            outputs["log_std"] = self.log_std.expand(len(rows), -1)
+        if "value" in heads and self.critic is not None:
+            outputs["value"] = self.critic(features).reshape(len(rows), 1)
+        return outputs
+
+
+class Mlp(nn.Module):
+    """Dense layers on flattened inputs, each followed by the activation unless it is a head."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        head_gain: float | None,
+        rng: np.random.Generator,
+    ) -> None:
+        super().__init__()
+        gains = [HIDDEN_GAIN] * (len(sizes) - 1)
+        self.activations = [activation] * len(gains)
+        if head_gain is not None:
+            gains[-1], self.activations[-1] = head_gain, "none"
+        self.nonlinearity = ACTIVATIONS[activation]()
+        self.layers = nn.ModuleList(
+            _orthogonal_layer(*shape, gain, rng)
+            for shape, gain in zip(pairwise(sizes), gains, strict=True)
+        )
+        self.sizes = tuple(sizes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(len(x), self.sizes[0])
+        for layer, activation in zip(self.layers, self.activations, strict=True):
+            x = layer(x) if activation == "none" else self.nonlinearity(layer(x))
+        return x
+
+
+def _orthogonal_layer(
+    inputs: int, outputs: int, gain: float, rng: np.random.Generator
+) -> nn.Linear:
+    """Orthogonal weights and zero biases, which leave torch's global generator as it was."""
+    q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
+    q *= gain * np.sign(np.diag(r))
+    weight = np.ascontiguousarray(q if outputs >= inputs else q.T, np.float32)
+    with torch.random.fork_rng(devices=[]):
+        layer = nn.Linear(inputs, outputs, device="cpu", dtype=torch.float32)
+    layer.load_state_dict({"weight": torch.from_numpy(weight), "bias": torch.zeros(outputs)})
+    return layer

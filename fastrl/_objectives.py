@@ -1,0 +1,101 @@
+"""Objectives turn a network's outputs on some rows of a rollout into a loss and statistics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastrl._compiled import core
+from fastrl._distributions import Distribution
+from fastrl.ops._arguments import STAT_NAMES, PpoArguments
+from fastrl.ops._loss import bind_batch, ppo_loss
+
+Tensors = Mapping[str, Tensor]
+
+
+class Objective(ABC):
+    """Any torch expression of the outputs will do, whichever kind of network made them."""
+
+    stat_names: tuple[str, ...]
+    """The loss's name, then those of the statistics."""
+
+    @property
+    @abstractmethod
+    def heads(self) -> tuple[str, ...]:
+        """The network outputs that it reads."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> tuple[str, ...]:
+        """The rollout fields that it reads."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """The loss, and a vector of statistics."""
+
+    def compiled(self, tables: Tensors) -> core.PpoBatch | None:
+        """The same loss over all rows of `fields`, in a form that the native network can fuse."""
+        return None
+
+    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, list[float]]:
+        """The loss's gradient for each output, and the values of `stat_names`."""
+        leaves = {head: output.detach().requires_grad_() for head, output in outputs.items()}
+        with torch.enable_grad():
+            loss, stats = self.loss(leaves, batch)
+        gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+        values = torch.cat([loss.detach()[None], stats]).tolist()
+        return dict(zip(leaves, gradients, strict=True)), values
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoObjective(Objective):
+    """The clipped surrogate with its entropy bonus, the value loss, or their sum."""
+
+    distribution: Distribution
+    trains_actor: bool = True
+    trains_critic: bool = True
+    clip_range: float
+    clip_range_vf: float | None
+    vf_coef: float
+    ent_coef: float
+    normalize_advantage: bool
+
+    stat_names = ("loss", *STAT_NAMES)
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return self.distribution.heads * self.trains_actor + ("value",) * self.trains_critic
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        actor = ("actions", "log_probs", "advantages")
+        critic = ("returns",) if self.clip_range_vf is None else ("returns", "values")
+        return actor * self.trains_actor + critic * self.trains_critic
+
+    def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
+        return ppo_loss(self._arguments(outputs, batch))
+
+    def compiled(self, tables: Tensors) -> core.PpoBatch:
+        actions = self.distribution
+        return bind_batch(self._arguments({}, tables), actions.size, gaussian=actions.gaussian)
+
+    def _arguments(self, outputs: Tensors, batch: Tensors) -> PpoArguments:
+        return PpoArguments(
+            policy=outputs.get("policy"),
+            log_std=outputs.get("log_std"),
+            values=outputs["value"].squeeze(1) if "value" in outputs else None,
+            actions=batch.get("actions"),
+            old_log_probs=batch.get("log_probs"),
+            advantages=batch.get("advantages"),
+            returns=batch.get("returns"),
+            old_values=batch.get("values"),
+            action_masks=None,
+            weights=None,
+            clip_range=self.clip_range,
+            clip_range_vf=self.clip_range_vf,
+            vf_coef=self.vf_coef,
+            ent_coef=self.ent_coef,
+            normalize_advantage=self.normalize_advantage,
+        )

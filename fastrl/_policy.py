@@ -1,0 +1,89 @@
+"""A policy is all that acting needs: spaces, networks and normalisers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._backends import Backends
+from fastrl._distributions import Distribution
+from fastrl._errors import FastRLError
+from fastrl._nets.base import Network
+from fastrl._nets.build import build_networks
+from fastrl._nets.modules import Parts
+from fastrl._normalize import ObservationScaler, RewardScaler, RunningMoments, ValueScaler
+from fastrl._settings.agent import AgentSettings
+from fastrl._spaces import ActionCodec, Array, ObservationCodec, Space
+
+
+class Policy:
+    def __init__(
+        self, spaces: tuple[Space, Space], own: Parts, settings: AgentSettings, backends: Backends
+    ) -> None:
+        self.observations, self.actions = ObservationCodec(spaces[0]), ActionCodec(spaces[1])
+        self.distribution = Distribution(self.actions.size, self.actions.continuous)
+        size = self.observations.size
+        self.observation_scaler = ObservationScaler(size) if settings.normalize_obs else None
+        self.reward_scaler = RewardScaler() if settings.normalize_reward else None
+        self.value_scaler = ValueScaler() if settings.normalize_value else None
+        self.actor, self.critic = build_networks(
+            self.observations.input_shape,
+            self.distribution,
+            own,
+            settings,
+            self.observation_scaler,
+            backends,
+        )
+
+    @property
+    def networks(self) -> list[Network]:
+        return [self.actor] if self.actor is self.critic else [self.actor, self.critic]
+
+    def encode(self, observations: Any) -> tuple[Tensor, bool]:
+        """Rows for a caller's observation or batch, and whether it was a batch."""
+        rows, batched = self.observations.encode(observations)
+        if not np.isfinite(rows).all():
+            raise FastRLError("the observation holds NaN, or a value too large for float32")
+        return torch.from_numpy(rows), batched
+
+    def act(self, rows: Tensor, noise: tuple[int, int] | None) -> Array:
+        """Actions in the space: the likeliest, or a sample for `noise`, a (key, step) pair."""
+        outputs = self.actor.forward(rows, self.distribution.heads)
+        if noise is None:
+            return self.actions.decode(self.distribution.mode(outputs).numpy())
+        return self.actions.decode(self.distribution.sample(outputs, *noise).numpy())
+
+    def critic_outputs(self, rows: Tensor) -> Tensor:
+        return self.critic.forward(rows, ("value",))["value"][:, 0]
+
+    def to_returns(self, critic_outputs: Tensor) -> Tensor:
+        """In the units of the rewards that training sees."""
+        scaler = self.value_scaler
+        return critic_outputs if scaler is None else scaler.restore(critic_outputs)
+
+    def values(self, rows: Tensor) -> Tensor:
+        """In the units of the environment's own rewards."""
+        returns = self.to_returns(self.critic_outputs(rows))
+        return returns if self.reward_scaler is None else returns * self.reward_scaler.divisor
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live weights and statistics by name. Call `refresh` after writing to them."""
+        tensors: dict[str, Tensor] = {}
+        for network in self.networks:
+            tensors |= network.module.state_dict()
+        for prefix, moments in self._moments().items():
+            tensors |= {f"{prefix}.{name}": value for name, value in moments.tensors().items()}
+        return tensors
+
+    def refresh(self) -> None:
+        for moments in self._moments().values():
+            moments.refresh()
+
+    def _moments(self) -> dict[str, RunningMoments]:
+        scalers = {
+            "obs_normalizer": self.observation_scaler,
+            "reward_normalizer": self.reward_scaler,
+            "value_normalizer": self.value_scaler,
+        }
+        return {name: scaler for name, scaler in scalers.items() if scaler is not None}

@@ -1,0 +1,28 @@
+"""Independent random streams from one seed. Hashed, since `seed + i` makes runs share streams."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    """These numbers decide what a seed gives: add to them, but never change one."""
+
+    WEIGHTS = 0
+    TRAINING_ENVS = 1
+    TRAINING_ACTIONS = 2
+    SHUFFLING = 3
+    PREDICTED_ACTIONS = 4
+    EVALUATION_ENVS = 5
+    EVALUATION_ACTIONS = 6
+
+
+def stream_key(seed: int, purpose: Purpose, index: int = 0) -> int:
+    """A 64-bit key."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(int(purpose), index))
+    return int(sequence.generate_state(1, np.uint64)[0])
+
+
+def first_env_seed(seed: int, purpose: Purpose, index: int = 0) -> int:
+    """Environment i takes this plus i, which stays in the int32 range that some simulators need."""
+    return stream_key(seed, purpose, index) % (2**31 - 2**24)

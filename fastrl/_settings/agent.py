@@ -1,0 +1,97 @@
+"""The settings that every algorithm has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastrl._errors import FastRLError
+from fastrl._settings.kinds import (
+    BOOLEAN,
+    COUNT,
+    DEVICE,
+    KEYWORDS,
+    NATURAL,
+    SIZES,
+    choice,
+    integer,
+    number,
+    optional,
+)
+from fastrl._settings.schema import setting
+
+DEFAULT_N_ENVS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings:
+    total_timesteps: int | None = setting(
+        None, optional(COUNT), "Environment steps of the whole run, which schedules span."
+    )
+    seed: int = setting(
+        0, NATURAL, "Decides the weights, the episodes, the actions and the shuffling."
+    )
+    preset: bool = setting(
+        True, BOOLEAN, "Start from the built-in settings for this environment id, if it has any."
+    )
+    strict: bool = setting(
+        False, BOOLEAN, "Make a retired environment id or a missing GPU an error."
+    )
+
+    n_envs: int = setting(
+        DEFAULT_N_ENVS,
+        COUNT,
+        "Copies of the environment. An environment object brings its own count.",
+    )
+    env_kwargs: dict[str, Any] = setting({}, KEYWORDS, "Keyword arguments for an environment id.")
+    env_backend: str = setting(
+        "auto",
+        choice("auto", "native", "gymnasium", "envpool"),
+        "What simulates the environment. Only gymnasium is available.",
+    )
+    env_workers: int = setting(
+        0, integer(0, 1024), "Processes that step the environments; 0 steps them in this one."
+    )
+    max_episode_steps: int | None = setting(
+        None, optional(COUNT), "Truncate episodes at this length. It replaces an id's own limit."
+    )
+
+    device: str = setting("auto", DEVICE, "Where the networks run.")
+    threads: int | None = setting(
+        None, optional(integer(1, 1024)), "Compute threads; none takes the usable processors."
+    )
+    net_backend: str = setting(
+        "auto", choice("auto", "native", "torch"), "The compiled MLP, or torch with autograd."
+    )
+    net_arch: tuple[int, ...] = setting((64, 64), SIZES, "Hidden layer sizes.")
+    critic_net_arch: tuple[int, ...] | None = setting(
+        None, optional(SIZES), "The critic's hidden layer sizes, if not net_arch."
+    )
+    shared_trunk: bool = setting(
+        False, BOOLEAN, "Actor and critic share the hidden layers and have linear heads."
+    )
+    activation: str = setting("tanh", choice("tanh", "relu", "elu"), "Of the hidden layers.")
+    log_std_init: float = setting(
+        0.0, number(-20, 20), "The learned log standard deviation of Box actions, at the start."
+    )
+
+    normalize_obs: bool = setting(
+        False, BOOLEAN, "Standardise observations by running statistics, and clip them to 10."
+    )
+    normalize_reward: bool = setting(
+        False, BOOLEAN, "Divide rewards by the running spread of the discounted return."
+    )
+    normalize_value: bool = setting(
+        False, BOOLEAN, "Fit the critic to targets standardised by running statistics."
+    )
+
+    def __post_init__(self) -> None:
+        if self.shared_trunk and self.critic_net_arch is not None:
+            raise FastRLError("critic_net_arch needs a critic of its own: turn shared_trunk off")
+        if self.env_workers > self.n_envs:
+            raise FastRLError(
+                f"env_workers ({self.env_workers}) is more than n_envs ({self.n_envs})"
+            )
+
+    @property
+    def separate_critic(self) -> bool:
+        """Whether the critic has an optimiser of its own."""
+        return False

@@ -1,0 +1,170 @@
+"""The kinds of value that a setting can have. Each reads Python values and typed text alike."""
+
+import json
+import numbers
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastrl._errors import FastRLError
+from fastrl._settings.schedule import Linear
+
+_LARGEST_INTEGER = 2**63 - 1
+_LARGEST_FLOAT32 = 3.4e38
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`convert` raises ValueError or TypeError for what `expected` does not describe."""
+
+    metavar: str
+    expected: str
+    convert: Callable[[Any], Any]
+    takes_many_words: bool = False
+
+    def parse(self, name: str, value: Any) -> Any:
+        try:
+            return self.convert(value)
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            shown = repr(value)
+            shown = shown if len(shown) <= 80 else shown[:77] + "..."
+            raise FastRLError(f"{name} must be {self.expected}, not {shown}") from None
+
+
+def _checked(value: Any, holds: bool) -> Any:
+    if not holds:
+        raise ValueError
+    return value
+
+
+def _to_float(value: Any) -> float:
+    is_number = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
+    return float(_checked(value, is_number))
+
+
+def _to_integer(value: Any) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d+\s*", value):
+        return int(value)
+    real = _to_float(value)
+    return int(_checked(real, real.is_integer()))
+
+
+def _word(value: Any) -> str:
+    return str(_checked(value, isinstance(value, str))).strip().lower()
+
+
+def integer(low: int, high: int = _LARGEST_INTEGER) -> Kind:
+    bounds = f"of at least {low}" if high == _LARGEST_INTEGER else f"from {low} to {high:,}"
+
+    def convert(value: Any) -> Any:
+        whole = _to_integer(value)
+        return _checked(whole, low <= whole <= high)
+
+    return Kind("INT", f"a whole number {bounds}", convert)
+
+
+def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
+    bounds = f"above {low:g}" if above_low else f"of at least {low:g}"
+    if high < _LARGEST_FLOAT32:
+        bounds = f"from {low:g} to {high:g}"
+
+    def convert(value: Any) -> Any:
+        real = _to_float(value)
+        return _checked(real, low <= real <= high and not (above_low and real == low))
+
+    return Kind("FLOAT", f"a finite number {bounds}", convert)
+
+
+def coefficient(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
+    """A number, or a linear schedule. A schedule may end on `low`, which it never quite reaches."""
+    start, end = number(low, high, above_low=above_low), number(low, high)
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, str | Linear) and (text := _word(str(value))).startswith("lin_"):
+            first, *rest = text.split("_")[1:]
+            (last,) = rest or ["0"]
+            return Linear(start.convert(first), end.convert(last))
+        return start.convert(value)
+
+    return Kind("COEF", f"{start.expected}, or a schedule lin_START or lin_START_END", convert)
+
+
+def choice(*names: str) -> Kind:
+    def convert(value: Any) -> Any:
+        return _checked(_word(value), _word(value) in names)
+
+    return Kind("{" + ",".join(names) + "}", "one of " + ", ".join(names), convert)
+
+
+def optional(kind: Kind) -> Kind:
+    def convert(value: Any) -> Any:
+        is_none = value is None or (isinstance(value, str) and _word(value) in ("none", "null"))
+        return None if is_none else kind.convert(value)
+
+    return Kind(f"{kind.metavar}|none", f"{kind.expected}, or none", convert, kind.takes_many_words)
+
+
+def _to_boolean(value: Any) -> bool:
+    if isinstance(value, str):
+        return _TRUTH[_checked(_word(value), _word(value) in _TRUTH)]
+    return bool(_checked(value, value in (True, False)))
+
+
+def _to_sizes(value: Any) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = value.strip("[]() ").replace(",", " ").split()
+    _checked(value, not isinstance(value, Mapping | set | bytes))
+    sizes = tuple(integer(1, 2**24).convert(size) for size in value)
+    _checked(sizes, len(sizes) <= 1000)
+    return sizes
+
+
+def _to_device(value: Any) -> Any:
+    name = _word(str(value))  # A torch.device prints as its name.
+    return _checked(name, re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name) is not None)
+
+
+def _to_literal(text: str) -> Any:
+    """What a typed value means: a JSON value, Python's spelling of one, or else the text."""
+    spelled = {"true": "true", "false": "false", "none": "null"}.get(text.lower(), text)
+    for read in (json.loads, float):
+        try:
+            return read(spelled)
+        except ValueError:
+            continue
+    return text
+
+
+def _to_keywords(value: Any) -> dict[str, Any]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    elif isinstance(value, str):
+        pairs = (pair.split("=", 1) for pair in re.split(r"\s+(?=\w+=)", value.strip()) if pair)
+        value = {key: _to_literal(text) for key, text in pairs}
+    _checked(value, isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    return dict(value)
+
+
+def _to_text(value: Any) -> Any:
+    return _checked(value, isinstance(value, str) and value.strip() != "" and "\0" not in value)
+
+
+BOOLEAN = Kind("BOOL", "true or false", _to_boolean)
+SIZES = Kind("[INT ...]", "a list of positive layer sizes", _to_sizes, takes_many_words=True)
+DEVICE = Kind("{auto,cpu,cuda[:N]}", "auto, cpu, cuda or cuda:N", _to_device)
+KEYWORDS = Kind(
+    "[KEY=VALUE ...]",
+    "a table, KEY=VALUE pairs or a JSON object",
+    _to_keywords,
+    takes_many_words=True,
+)
+NATURAL = integer(0)
+COUNT = integer(1)
+
+
+def text(metavar: str) -> Kind:
+    return Kind(metavar, "a non-empty string", _to_text)

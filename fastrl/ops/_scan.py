@@ -1,0 +1,194 @@
+"""Discounted sums and GAE as torch ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrl._compiled import core
+from fastrl.ops import reference
+from fastrl.ops._arguments import check_discount_cumsum, check_gae, spread_flags
+from fastrl.ops._library import define, dense, has_kernel, is_unobserved, needs_gradient
+
+_GAE_TENSORS = (
+    "Tensor rewards, Tensor values, Tensor next_values, Tensor terminated, Tensor truncated"
+)
+
+
+def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
+    """y[t] = x[t] + gamma * y[t + 1], where the sum stops after a step with dones[t].
+
+    `x` is time-major: [T], [T, N] or [T, N, V]. `dones` has its shape, or [T, N] beside
+    [T, N, V]; any non-zero entry is true. Differentiable in `x`.
+    """
+    check_discount_cumsum(x, gamma, dones)
+    if is_unobserved(x, dones) and not needs_gradient(x):
+        return _compute_discount_cumsum(x, gamma, dones)
+    sums: Tensor = _discount_cumsum_op(x, gamma, dones)
+    return sums
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Generalised advantage estimation (Schulman et al. 2016). Returns (advantages, returns).
+
+        delta[t]      = rewards[t] + gamma * next_values[t] * (not terminated[t]) - values[t]
+        advantages[t] = delta[t] + gamma * gae_lambda * advantages[t + 1] * (neither flag at t)
+        returns[t]    = advantages[t] + values[t]
+
+    Shapes are those of `discount_cumsum`. Differentiable in the first three arguments.
+
+    Args:
+        values: V of the observation that step t started from.
+        next_values: V of the observation that step t produced, before any reset.
+        terminated: step t ended its episode, which has no future.
+        truncated: step t was cut short, and next_values[t] stands for its future.
+        out: two tensors to write into, which share no memory with the inputs.
+    """
+    inputs = (rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
+    check_gae(*inputs, out)
+    if is_unobserved(*inputs[:5], *(out or ())) and not needs_gradient(*inputs[:3]):
+        return _compute_gae(*inputs, out)
+    if out is None:
+        results: tuple[Tensor, Tensor] = _gae_op(*inputs)
+        return results
+    _gae_into_op(*inputs, *out)
+    return out[0], out[1]
+
+
+def forward_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> Tensor:
+    """y[t] = x[t] + gamma * y[t - 1], starting afresh after dones: `discount_cumsum`'s adjoint."""
+    starts = None if dones is None else dones.roll(1, 0).flip(0)
+    return discount_cumsum(x.flip(0), gamma, starts).flip(0)
+
+
+def _dense_flags(flags: Tensor, like: Tensor) -> Tensor:
+    return dense(spread_flags(flags, like))
+
+
+def _empty_sums(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
+    check_discount_cumsum(x, gamma, dones)
+    return x.new_empty(x.shape)
+
+
+def _compute_discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> Tensor:
+    if not has_kernel(x):
+        return reference.discount_cumsum(x, gamma, dones)
+    x = dense(x)
+    sums = torch.empty_like(x)
+    cuts = None if dones is None else _dense_flags(dones, x)
+    core.discount_cumsum(x, gamma, cuts, sums, torch.get_num_threads())
+    return sums
+
+
+def _run_discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
+    check_discount_cumsum(x, gamma, dones)
+    return _compute_discount_cumsum(x, gamma, dones)
+
+
+def _save_discount_cumsum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.gamma = inputs[1]
+    ctx.save_for_backward(inputs[2])
+
+
+def _discount_cumsum_backward(ctx: Any, d_sums: Tensor) -> tuple[Tensor | None, ...]:
+    return forward_cumsum(d_sums, ctx.gamma, *ctx.saved_tensors), None, None
+
+
+def _gae_inputs(*given: Any) -> tuple[Any, ...]:
+    """The dispatcher drops trailing arguments that equal their defaults."""
+    inputs = (*given, *(0.99, 0.95)[len(given) - 5 :])
+    check_gae(*inputs)
+    return inputs
+
+
+def _empty_gae(*given: Any) -> tuple[Tensor, Tensor]:
+    rewards = _gae_inputs(*given)[0]
+    return rewards.new_empty(rewards.shape), rewards.new_empty(rewards.shape)
+
+
+def _compute_gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    if not has_kernel(rewards):
+        return reference.gae(
+            rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out
+        )
+    in_place = out is not None and all(t.is_contiguous() and not t.is_neg() for t in out)
+    rewards = dense(rewards)
+    results = out if out and in_place else (torch.empty_like(rewards), torch.empty_like(rewards))
+    core.gae(
+        rewards,
+        dense(values),
+        dense(next_values),
+        _dense_flags(terminated, rewards),
+        _dense_flags(truncated, rewards),
+        gamma,
+        gae_lambda,
+        *results,
+        torch.get_num_threads(),
+    )
+    if out is None:
+        return results
+    # Nothing else tells autograd that these tensors changed.
+    torch.autograd.graph.increment_version(out)
+    return (out[0], out[1]) if in_place else (out[0].copy_(results[0]), out[1].copy_(results[1]))
+
+
+def _run_gae(*given: Any) -> tuple[Tensor, Tensor]:
+    return _compute_gae(*_gae_inputs(*given))
+
+
+def _run_gae_into(*given: Any) -> None:
+    arguments: tuple[Any, ...] = (*given[:-2], given[-2:])
+    _compute_gae(*arguments)
+
+
+def _save_gae(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.gamma, ctx.gae_lambda = inputs[5:]
+    ctx.save_for_backward(*inputs[3:5])
+
+
+def _gae_backward(ctx: Any, d_advantages: Tensor, d_returns: Tensor) -> tuple[Tensor | None, ...]:
+    terminated, truncated = (spread_flags(flags, d_returns) for flags in ctx.saved_tensors)
+    decay = ctx.gamma * ctx.gae_lambda
+    d_errors = forward_cumsum(d_advantages + d_returns, decay, terminated | truncated)
+    d_next_values = ctx.gamma * d_errors.masked_fill(terminated, 0)
+    return d_errors, d_returns - d_errors, d_next_values, None, None, None, None
+
+
+_discount_cumsum_op = define(
+    "discount_cumsum(Tensor x, float gamma, Tensor? dones=None) -> Tensor",
+    _run_discount_cumsum,
+    _empty_sums,
+    setup_context=_save_discount_cumsum,
+    backward=_discount_cumsum_backward,
+)
+_gae_op = define(
+    f"gae({_GAE_TENSORS}, float gamma=0.99, float gae_lambda=0.95) -> (Tensor, Tensor)",
+    _run_gae,
+    _empty_gae,
+    setup_context=_save_gae,
+    backward=_gae_backward,
+)
+_gae_into_op = define(
+    f"_gae_into({_GAE_TENSORS}, float gamma, float gae_lambda,"
+    " Tensor(a!) advantages, Tensor(b!) returns) -> ()",
+    _run_gae_into,
+    lambda *given: None,
+)

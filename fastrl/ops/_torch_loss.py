@@ -1,0 +1,98 @@
+"""PPO's loss as a torch expression, for any device and dtype."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastrl._errors import FastRLError
+from fastrl.ops._arguments import PpoArguments
+
+_ADVANTAGE_EPSILON = 1e-8
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def _refuse(rows: Tensor, message: str) -> None:
+    """Only where looking at values is free: elsewhere it would wait for the device."""
+    if rows.is_cpu and not torch.compiler.is_compiling() and rows.any():
+        raise FastRLError(message.format(row=int(rows.nonzero()[0, 0])))
+
+
+def _categorical(logits: Tensor, actions: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
+    _refuse((actions < 0) | (actions >= logits.shape[1]), "actions[{row}] is outside the logits")
+    if masks is not None:
+        _refuse(~masks.any(1), "action_masks[{row}] allows no action")
+        _refuse(
+            ~masks.gather(1, actions[:, None]), "actions[{row}] is one that action_masks forbids"
+        )
+        logits = logits.masked_fill(~masks, -math.inf)
+    log_probs = logits.log_softmax(1)
+    finite_log_probs = log_probs.masked_fill(log_probs == -math.inf, 0)
+    return log_probs.gather(1, actions[:, None])[:, 0], -(log_probs.exp() * finite_log_probs).sum(1)
+
+
+def _gaussian(mean: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    z = (actions - mean) * (-log_std).exp()
+    log_prob = (-0.5 * z * z - log_std - _HALF_LOG_TWO_PI).sum(1)
+    return log_prob, (log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
+
+
+def _standardized(advantages: Tensor, shares: Tensor) -> Tensor:
+    """By the unbiased spread. A single row has none, and is left as it is."""
+    centred = advantages - advantages[shares.argmax()[None]]  # Makes a constant exactly zero.
+    centred = centred - (shares * centred).sum()
+    spread = ((shares * centred * centred).sum() / (1 - (shares * shares).sum())).sqrt()
+    return torch.where((shares > 0).sum() > 1, centred / (spread + _ADVANTAGE_EPSILON), advantages)
+
+
+def torch_ppo_loss(a: PpoArguments) -> tuple[Tensor, Tensor]:
+    """The loss, and the statistics in the order of STAT_NAMES."""
+    leading = a.values if a.policy is None else a.policy
+    assert leading is not None
+    dtype = torch.promote_types(leading.dtype, torch.float32)
+    weights = leading.new_ones(len(leading)) if a.weights is None else a.weights.detach()
+    _refuse(~weights.isfinite() | (weights < 0), "weights[{row}] must be finite and not negative")
+    counted = weights > 0
+    shares = torch.where(counted, weights.to(dtype) / weights.to(dtype).sum(), 0)
+
+    def rows(tensor: Tensor | None, filler: int = 0) -> Tensor:
+        """Rows of weight zero may hold anything, even NaN, so they are replaced."""
+        assert tensor is not None
+        if a.weights is not None:
+            tensor = tensor.masked_fill(
+                ~(counted if tensor.ndim == 1 else counted[:, None]), filler
+            )
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def mean(per_row: Tensor) -> Tensor:
+        return (shares * per_row).sum()
+
+    policy_loss = value_loss = entropy = approx_kl = clip_fraction = shares.new_zeros(())
+    if a.policy is not None:
+        actions = rows(a.actions).detach()
+        if a.log_std is None:
+            masks = None if a.action_masks is None else rows(a.action_masks, filler=1)
+            log_probs, entropies = _categorical(rows(a.policy), actions, masks)
+        else:
+            log_std = rows(a.log_std.expand(a.policy.shape))
+            log_probs, entropies = _gaussian(rows(a.policy), log_std, actions)
+        advantages = rows(a.advantages).detach()
+        if a.normalize_advantage:
+            advantages = _standardized(advantages, shares)
+        log_ratio = log_probs - rows(a.old_log_probs).detach()
+        ratio = log_ratio.exp()
+        bounded = ratio.clamp(1 - a.clip_range, 1 + a.clip_range)
+        policy_loss = -mean(torch.minimum(ratio * advantages, bounded * advantages))
+        entropy = mean(entropies)
+        approx_kl = mean(log_ratio.expm1() - log_ratio)
+        clip_fraction = mean(bounded != ratio)
+    if a.values is not None:
+        values = rows(a.values)
+        if a.clip_range_vf is not None:
+            old_values = rows(a.old_values).detach()
+            values = old_values + (values - old_values).clamp(-a.clip_range_vf, a.clip_range_vf)
+        value_loss = mean((values - rows(a.returns).detach()).square())
+
+    loss = policy_loss + a.vf_coef * value_loss - a.ent_coef * entropy
+    stats = torch.stack([policy_loss, value_loss, entropy, approx_kl, clip_fraction]).detach()
+    return loss.to(leading.dtype), stats.to(leading.dtype)

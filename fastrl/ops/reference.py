@@ -1,0 +1,55 @@
+"""Each op's twin in plain PyTorch: the same arguments and results, on any device and dtype."""
+
+import torch
+from torch import Tensor
+
+from fastrl.ops import _arguments, _ppo_signatures, _torch_loss
+
+__all__ = ["discount_cumsum", "gae", "ppo_loss_categorical", "ppo_loss_gaussian"]
+
+_losses = _ppo_signatures.PpoLosses(_torch_loss.torch_ppo_loss)
+ppo_loss_categorical = _losses.ppo_loss_categorical
+ppo_loss_gaussian = _losses.ppo_loss_gaussian
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A long sum in half precision would lose most of its terms."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
+    """See `fastrl.ops.discount_cumsum`."""
+    _arguments.check_discount_cumsum(x, gamma, dones)
+    if len(x) == 0:
+        return x.clone()
+    cuts = None if dones is None else _arguments.spread_flags(dones, x)
+    terms = _widened(x).unbind()
+    sums = [terms[-1]]
+    for t in reversed(range(len(x) - 1)):
+        later = sums[-1] if cuts is None else sums[-1].masked_fill(cuts[t], 0)
+        sums.append(terms[t] + gamma * later)
+    return torch.stack(sums[::-1]).to(x.dtype)
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """See `fastrl.ops.gae`."""
+    _arguments.check_gae(
+        rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out
+    )
+    terminated = _arguments.spread_flags(terminated, rewards)
+    ended = terminated | _arguments.spread_flags(truncated, rewards)
+    errors = _widened(rewards) - values + gamma * _widened(next_values).masked_fill(terminated, 0)
+    advantages = discount_cumsum(errors, gamma * gae_lambda, ended)
+    returns = (advantages + values).contiguous()
+    if out is None:
+        return advantages.to(rewards.dtype), returns.to(rewards.dtype)
+    return out[0].copy_(advantages), out[1].copy_(returns)
