@@ -8,8 +8,8 @@ from pkgutil import extend_path as _extend_path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fastrl._errors import FastRLError
+from fastrl._version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = ["PPO", "FastRLError", "RolloutBuffer", "evaluate", "load", "ops"]
 
 # In a checkout's root this folder shadows the installed one, which alone has the compiled module.

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
-import fastrl
 from fastrl._algos.base import Algorithm
 from fastrl._backends import choose_backends
 from fastrl._checkpoint import cpu_copies, restore, write_checkpoint
@@ -25,6 +24,7 @@ from fastrl._settings.presets import find_preset
 from fastrl._settings.schema import parse_settings, plain_settings
 from fastrl._spaces import Array, Space, require_same_spaces, space_to_json
 from fastrl._training import Report, Trainer
+from fastrl._version import __version__
 
 AgentT = TypeVar("AgentT", bound="Agent")
 
@@ -154,7 +154,7 @@ class Agent(ABC):
             log.warning("env_kwargs are not JSON values, so %s will need env= to train", path)
             settings["env_kwargs"], env_id = {}, None
         record = {
-            "version": fastrl.__version__,
+            "version": __version__,
             "algo": self._name,
             "env": env_id,
             "observation_space": space_to_json(self.observation_space),

@@ -47,7 +47,7 @@ class PpoBatch:
         action_masks: Tensor | None,
         weights: Tensor | None,
         clip_range: float,
-        clip_range_vf: float,
+        clip_range_vf: float | None,
         vf_coef: float,
         ent_coef: float,
         normalize_advantage: bool,

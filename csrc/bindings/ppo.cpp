@@ -1,6 +1,7 @@
 #include "bindings/ppo.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "bindings/bindings.h"
 
@@ -11,8 +12,10 @@ namespace {
 BoundPpoBatch bind_batch(Index action_size, bool gaussian, py::handle actions,
                          py::handle old_log_probs, py::handle advantages, py::handle returns,
                          py::handle old_values, py::handle action_masks, py::handle weights,
-                         double clip_range, double clip_range_vf, double vf_coef, double ent_coef,
-                         bool normalize_advantage) {
+                         double clip_range, std::optional<double> clip_range_vf, double vf_coef,
+                         double ent_coef, bool normalize_advantage) {
+  require(clip_range >= 0 && clip_range_vf.value_or(0) >= 0, "clip ranges must not be negative");
+  require(!std::isnan(vf_coef) && !std::isnan(ent_coef), "vf_coef and ent_coef must not be NaN");
   const bool has_policy = !actions.is_none();
   const Tensor leading = has_policy ? Tensor(advantages, "advantages") : Tensor(returns, "returns");
   BoundPpoBatch bound;
@@ -36,10 +39,12 @@ BoundPpoBatch bind_batch(Index action_size, bool gaussian, py::handle actions,
       batch.advantages = args.read<T>(advantages, "advantages", column);
     }
     batch.returns = args.read_optional<T>(returns, "returns", column);
-    batch.old_values = args.read_optional<T>(old_values, "old_values", column);
+    const T* old = args.read_optional<T>(old_values, "old_values", column);
+    require(old || !clip_range_vf, "clip_range_vf needs old_values");
+    batch.old_values = clip_range_vf ? old : nullptr;
     batch.weights = args.read_optional<T>(weights, "weights", column);
     batch.clip_range = clip_range;
-    batch.clip_range_vf = clip_range_vf;
+    batch.clip_range_vf = clip_range_vf.value_or(0);
     batch.vf_coef = vf_coef;
     batch.ent_coef = ent_coef;
     batch.normalize_advantage = normalize_advantage;

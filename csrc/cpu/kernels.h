@@ -54,7 +54,8 @@ template <class T>
 struct PpoTiles {
   T *policy = nullptr, *log_std = nullptr, *value = nullptr;
   T *d_policy = nullptr, *d_log_std = nullptr, *d_value = nullptr;
-  T* scratch = nullptr;  // A tile of action_size features.
+  T* scratch = nullptr;         // A tile of 2 * action_size features.
+  bool shared_log_std = false;  // Every row has the same.
 };
 
 struct PpoSums {
@@ -114,6 +115,7 @@ struct Kernels {
   void (*dense_forward)(const DenseTile& layer);
   void (*dense_backward)(const DenseTile& layer, const DenseGradients& gradients);
   // `draws` arrives as uniform (one feature) or normal noise and leaves as the actions.
+  // `scratch` is a tile of 2 * size features.
   void (*sample_tile)(const float* policy, const float* log_std, Index size, Index count,
                       float* draws, float* log_probs, float* scratch);
   void (*add)(float* target, const float* source, Index size);

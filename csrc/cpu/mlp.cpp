@@ -109,9 +109,9 @@ Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads)
     layers_.push_back({spec, width, parameter_count_, feature_count_, 0});
     parameter_count_ += spec.outputs * (width + 1);
     feature_count_ += spec.outputs;
-    // The loss borrows the scratch for a tile of actions.
+    // The loss borrows the scratch for two tiles of the policy's width.
     scratch_size_ = std::max(
-        {scratch_size_, dense_scratch_size(width, spec.outputs), spec.outputs * kTileStride});
+        {scratch_size_, dense_scratch_size(width, spec.outputs), 2 * spec.outputs * kTileStride});
   }
   for (int head = 0; head < kHeadCount; ++head) {
     const int last = heads[head];
@@ -219,6 +219,7 @@ PpoResult Mlp::ppo_gradient(const float* inputs, const PpoBatch<float>& batch, R
   const PpoScale scale = ppo_scale(batch, rows);
   const unsigned heads =
       heads_of(PerHead<const void*>{batch.advantages, batch.actions, batch.returns});
+  const bool shared_log_std = batch.actions && layers_[heads_[kLogStdHead]].inputs == 0;
   std::vector<PpoSums> sums(gradient_parts(rows.count, parameter_count_));
   differentiate(inputs, rows, heads, nullptr, threads,
                 [&](const Pass& pass, const Kernels& simd, Index part, Rows tile_rows) {
@@ -228,7 +229,8 @@ PpoResult Mlp::ppo_gradient(const float* inputs, const PpoBatch<float>& batch, R
                                               pass.output_gradient(kPolicyHead),
                                               pass.output_gradient(kLogStdHead),
                                               pass.output_gradient(kValueHead),
-                                              pass.scratch()};
+                                              pass.scratch(),
+                                              shared_log_std};
                   simd.f32.ppo_tile(batch, scale, tile_rows, tiles, sums[part]);
                 });
   return ppo_result(batch, rows, sums);

@@ -90,10 +90,10 @@ PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& out, Index cou
 
   parallel_for(tasks, threads, [&](Index task) {
     thread_local AlignedBuffer<T> memory;
-    T* next = memory.reserve((5 * size + 2) * kTileStride);
+    T* next = memory.reserve((6 * size + 2) * kTileStride);
     const auto tile = [&](Index width) { return std::exchange(next, next + width * kTileStride); };
-    const PpoTiles<T> tiles{tile(size), tile(size), tile(1),   tile(size),
-                            tile(size), tile(1),    tile(size)};
+    const PpoTiles<T> tiles{tile(size), tile(size), tile(1),        tile(size),
+                            tile(size), tile(1),    tile(2 * size), out.shared_log_std};
 
     const Rows share = all.slice(task * kRowsPerTask, kRowsPerTask);
     if (out.shared_log_std) {

@@ -42,9 +42,10 @@ bool sample_actions(const PolicyOutputs& outputs, std::uint64_t key, std::uint64
   const Rows all{nullptr, 0, outputs.count};
   parallel_for(ceil_div(all.count, kRowsPerTask), threads, [&](Index task) {
     thread_local AlignedBuffer<float> memory;
-    float* next = memory.reserve((4 * size + 1) * kTileStride);
+    float* next = memory.reserve((5 * size + 1) * kTileStride);
     const auto tile = [&](Index width) { return std::exchange(next, next + width * kTileStride); };
-    float *policy = tile(size), *log_std = tile(size), *draws = tile(size), *scratch = tile(size);
+    float *policy = tile(size), *log_std = tile(size), *draws = tile(size),
+          *scratch = tile(2 * size);
     float* log_probs = tile(1);
 
     const Rows share = all.slice(task * kRowsPerTask, kRowsPerTask);

@@ -18,8 +18,9 @@ struct Strided {
 template <class V>
 class Categorical {
  public:
+  Categorical() = default;
   FASTRL_INLINE Categorical(Strided<const V> logits, Strided<V> scratch, Index size)
-      : logits_(logits), weights_(scratch), size_(size), peak_(logits[0]) {
+      : logits_(logits), weights_(scratch), size_(size), peak_(logits[0]), total_{} {
     for (Index i = 1; i < size; ++i) peak_ = at_least(logits[i], peak_);
     V weighted_logits{};
     for (Index i = 0; i < size; ++i) {
@@ -71,16 +72,22 @@ class Categorical {
   Strided<const V> logits_;
   Strided<V> weights_;
   Index size_;
-  V peak_, total_{}, inverse_total_, log_total_, mean_logit_;
+  V peak_, total_, inverse_total_, log_total_, mean_logit_;
 };
 
-// Independent normals over `size` dimensions.
+// Independent normals over `size` dimensions. `inverse_std` is filled by `invert`, once for all
+// the rows that share a log_std.
 template <class V>
 struct Gaussian {
   Strided<const V> mean, log_std;
+  Strided<V> inverse_std;
   Index size;
 
   static constexpr double kHalfLogTwoPi = 0.91893853320467274;
+
+  FASTRL_INLINE void invert() const {
+    for (Index i = 0; i < size; ++i) inverse_std[i] = exp(-log_std[i]);
+  }
 
   FASTRL_INLINE V entropy() const {
     V total = constant<V>(size * (0.5 + kHalfLogTwoPi));
@@ -92,16 +99,16 @@ struct Gaussian {
   FASTRL_INLINE V log_prob(Strided<const V> action, Strided<V> slope) const {
     V total = constant<V>(-size * kHalfLogTwoPi);
     for (Index i = 0; i < size; ++i) {
-      const V inverse_std = exp(-log_std[i]), z = (action[i] - mean[i]) * inverse_std;
-      slope[i] = z * inverse_std;
+      const V z = (action[i] - mean[i]) * inverse_std[i];
       total -= Lane<V>(0.5) * z * z + log_std[i];
+      slope[i] = z * inverse_std[i];
     }
     return total;
   }
 
   // Turns standard normal noise into an action, in place.
   FASTRL_INLINE void sample(Strided<V> noise) const {
-    for (Index i = 0; i < size; ++i) noise[i] = mean[i] + exp(log_std[i]) * noise[i];
+    for (Index i = 0; i < size; ++i) noise[i] = mean[i] + noise[i] / inverse_std[i];
   }
 
   // Gradients of d_log_prob * log_prob + d_entropy * entropy. `d_mean` arrives holding the slope.

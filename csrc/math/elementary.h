@@ -8,6 +8,10 @@
 
 #include "core/common.h"
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace fastrl::math {
 
 template <class V, bool = std::is_arithmetic_v<V>>
@@ -40,13 +44,20 @@ FASTRL_INLINE V each_lane(V x, const Function& function) {
   }
 }
 
-// NaN in x stays; NaN in the bound is ignored.
+// NaN in x stays; NaN in the bound is ignored. These are exactly x86's max and min, which GCC
+// does not see when the bound is a constant.
 template <class V>
 FASTRL_INLINE V at_least(V x, V bound) {
+#ifdef __AVX2__
+  if constexpr (kIsFloatVector<V> && sizeof(V) == 32) return _mm256_max_ps(bound, x);
+#endif
   return bound > x ? bound : x;
 }
 template <class V>
 FASTRL_INLINE V at_most(V x, V bound) {
+#ifdef __AVX2__
+  if constexpr (kIsFloatVector<V> && sizeof(V) == 32) return _mm256_min_ps(bound, x);
+#endif
   return bound < x ? bound : x;
 }
 template <class V>
@@ -80,8 +91,11 @@ FASTRL_INLINE void split_exp(V x, V& power, V& excess) {
   const V n = shifted - rounder;
   const V rest = x - n * 0.693145751953125f - n * 1.42860682e-6f;  // ln 2 in two parts
   power = (V)((Bits)shifted << 23);
-  excess =
-      rest * polynomial(rest, 1.0, 1 / 2.0, 1 / 6.0, 1 / 24.0, 1 / 120.0, 1 / 720.0, 1 / 5040.0);
+  // In pairs of terms (Estrin's scheme), which halves the latency.
+  const V square = rest * rest;
+  const V low = polynomial(rest, 1 / 2.0, 1 / 6.0), middle = polynomial(rest, 1 / 24.0, 1 / 120.0);
+  const V high = polynomial(rest, 1 / 720.0, 1 / 5040.0);
+  excess = (rest + square * low) + square * square * (middle + square * high);
 }
 
 template <class V>

@@ -7,15 +7,15 @@ import gymnasium
 import numpy as np
 import torch
 
-import fastrl
 from fastrl._backends import default_threads, why_no_gpu
 from fastrl._compiled import core
 from fastrl._machine import format_bytes, usable_memory
+from fastrl._version import __version__
 
 
 def versions() -> dict[str, str]:
     return {
-        "fastrl": fastrl.__version__,
+        "fastrl": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "numpy": np.__version__,

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-from fastrl import __version__
 from fastrl._errors import FastRLError, RunError, log, suggest
+from fastrl._version import __version__
 
 _USAGE = """\
 usage: fastrl COMMAND [OPTIONS]

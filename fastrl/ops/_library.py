@@ -19,7 +19,7 @@ def dense(tensor: Tensor) -> Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
-def is_unobserved(*tensors: Tensor | None) -> bool:
+def is_unobserved(*tensors: object) -> bool:
     """Whether no compiler, tracer, mode or tensor subclass expects to see the op.
 
     A call may then skip the dispatcher, which costs more than the kernel does on small inputs.

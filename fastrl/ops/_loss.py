@@ -1,5 +1,6 @@
 """PPO's loss as torch ops. The kernel gives the gradients with the loss; backward scales them."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -7,62 +8,115 @@ from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._errors import FastRLError
-from fastrl.ops._arguments import STAT_NAMES, PpoArguments
+from fastrl.ops._arguments import STAT_NAMES, PpoArguments, checked_ppo_arguments
 from fastrl.ops._library import LIBRARY, define, dense, has_kernel, is_unobserved
 from fastrl.ops._ppo_signatures import PpoLosses
 from fastrl.ops._torch_loss import torch_ppo_loss
 
 _OUTPUT_COUNT = 3  # policy, log_std and values lead the arguments.
 _TENSOR_COUNT = PpoArguments._fields.index("clip_range")
+# empty_like is the quickest of torch's ways to allocate.
+_LOSS_LIKE = {t: torch.empty((), dtype=t, device="cpu") for t in (torch.float32, torch.float64)}
+_STATS_LIKE = {dtype: like.new_empty(len(STAT_NAMES)) for dtype, like in _LOSS_LIKE.items()}
 
 
 def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
     """The loss and the vector of statistics, for arguments that are already checked."""
-    leading = arguments.values if arguments.policy is None else arguments.policy
-    assert leading is not None
+    leading = _leading(arguments)
     if not has_kernel(leading):
         return torch_ppo_loss(arguments)
     if is_unobserved(*arguments[:_TENSOR_COUNT]):
-        loss, stats = _DirectLoss.apply(*arguments[:_OUTPUT_COUNT], arguments)
-    else:
-        loss, stats, *_ = _fused_op(*arguments)
+        return _call_directly(_dense_arguments(arguments), arguments.log_std is not None)
+    loss, stats, *_ = _fused_op(*arguments)
     return loss, stats
+
+
+def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Tensor]:
+    """The core checks too, and far faster, so it is asked first.
+
+    What it refuses goes the long way, to be converted or to get a fuller message.
+    """
+    is_whole = given.actions is not None and given.returns is not None
+    if is_whole and is_unobserved(*given[:_TENSOR_COUNT]):
+        try:
+            return _call_directly(given, gaussian)
+        except (ValueError, TypeError, AttributeError, LookupError, RuntimeError):
+            pass
+    return ppo_loss(checked_ppo_arguments(given, gaussian=gaussian))
 
 
 def bind_batch(a: PpoArguments, action_size: int, *, gaussian: bool) -> core.PpoBatch:
     """The recorded side of the loss, which must be contiguous. The network's side is not read."""
-    return core.PpoBatch(
-        action_size,
-        gaussian,
-        a.actions,
-        a.old_log_probs,
-        a.advantages,
-        a.returns,
-        a.old_values,
-        a.action_masks,
-        a.weights,
-        a.clip_range,
-        a.clip_range_vf or 0.0,
-        a.vf_coef,
-        a.ent_coef,
-        a.normalize_advantage,
-    )
+    recorded: tuple[Any, ...] = a[_OUTPUT_COUNT:]
+    return core.PpoBatch(action_size, gaussian, *recorded)
+
+
+def _leading(arguments: Sequence[Any]) -> Tensor:
+    leading: Tensor = arguments[2] if arguments[0] is None else arguments[0]
+    return leading
+
+
+def _dense_arguments(given: Sequence[Any]) -> PpoArguments:
+    return PpoArguments._make([dense(x) if isinstance(x, Tensor) else x for x in given])
+
+
+def _run_kernel(
+    a: PpoArguments, gaussian: bool, gradients: Sequence[Tensor | None], loss: Tensor, stats: Tensor
+) -> None:
+    batch = bind_batch(a, 0 if a.policy is None else a.policy.shape[-1], gaussian=gaussian)
+    d_policy, d_log_std, d_values = gradients
+    threads = torch.get_num_threads()
+    batch.loss(a.policy, a.log_std, a.values, d_policy, d_log_std, d_values, loss, stats, threads)
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise FastRLError(
+            "the compiled PPO loss has no second derivative: with create_graph=True,"
+            " use its twin in fastrl.ops.reference"
+        )
+
+
+def _call_directly(a: PpoArguments, gaussian: bool) -> tuple[Tensor, Tensor]:
+    stats = torch.empty_like(_STATS_LIKE[_leading(a).dtype])
+    apply: Callable[..., Tensor] = _DirectLoss.apply
+    return apply(a.policy, a.log_std, a.values, (a, gaussian, stats)), stats
+
+
+class _DirectLoss(torch.autograd.Function):
+    """The op `_ppo_loss` without the dispatcher, and with fewer tensors for autograd to track."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> Tensor:
+        policy, log_std, values, (arguments, gaussian, stats) = given
+        gradients = (
+            None if policy is None else torch.empty_like(policy),
+            None if log_std is None else torch.empty_like(log_std),
+            None if values is None else torch.empty_like(values),
+        )
+        loss = torch.empty_like(_LOSS_LIKE[stats.dtype])
+        _run_kernel(arguments, gaussian, gradients, loss, stats)
+        ctx.save_for_backward(*gradients)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        if is_unobserved(d_loss) and d_loss.item() == 1:
+            return *ctx.saved_tensors, None
+        return *(None if saved is None else saved * d_loss for saved in ctx.saved_tensors), None
 
 
 def _empty_results(*given: Any) -> tuple[Tensor, ...]:
     """Loss, statistics, and a gradient for each network output; an absent one's is empty."""
-    leading = given[2] if given[0] is None else given[0]
     shapes = [(0,) if output is None else output.shape for output in given[:_OUTPUT_COUNT]]
-    return tuple(leading.new_empty(shape) for shape in [(), (len(STAT_NAMES),), *shapes])
+    return tuple(_leading(given).new_empty(shape) for shape in [(), (len(STAT_NAMES),), *shapes])
 
 
 def _run_fused(*given: Any) -> tuple[Tensor, ...]:
-    a = PpoArguments._make([dense(x) if isinstance(x, Tensor) else x for x in given])
-    results = loss, stats, d_policy, d_log_std, d_values = _empty_results(*given)
-    action_size = 0 if a.policy is None else a.policy.shape[-1]
-    batch = bind_batch(a, action_size, gaussian=a.log_std is not None)
-    threads = torch.get_num_threads()
-    batch.loss(a.policy, a.log_std, a.values, d_policy, d_log_std, d_values, loss, stats, threads)
+    arguments = _dense_arguments(given)
+    results = loss, stats, *gradients = _empty_results(*given)
+    _run_kernel(arguments, arguments.log_std is not None, gradients, loss, stats)
     return results
 
 
@@ -73,30 +127,12 @@ def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
 
 
 def _scale_gradients(ctx: Any, d_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if torch.is_grad_enabled():
-        raise FastRLError(
-            "the compiled PPO loss has no second derivative: with create_graph=True,"
-            " use its twin in fastrl.ops.reference"
-        )
+    _refuse_second_derivative()
     gradients = [
         gradient * d_loss if needed and d_loss is not None else None
         for gradient, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
     ]
     return *gradients, *[None] * (len(ctx.needs_input_grad) - _OUTPUT_COUNT)
-
-
-class _DirectLoss(torch.autograd.Function):
-    """The op `_ppo_loss` without the dispatcher, and with fewer tensors for autograd to track."""
-
-    @staticmethod
-    def forward(ctx: Any, *given: Any) -> tuple[Tensor, Tensor]:
-        loss, stats, *gradients = _run_fused(*given[-1])
-        ctx.save_for_backward(*gradients)
-        ctx.mark_non_differentiable(stats)
-        ctx.set_materialize_grads(False)
-        return loss, stats
-
-    backward = staticmethod(_scale_gradients)  # type: ignore[assignment]
 
 
 _fused_op = define(
@@ -111,7 +147,7 @@ _fused_op = define(
     backward=_scale_gradients,
 )
 
-_losses = PpoLosses(ppo_loss)
+_losses = PpoLosses(_check_and_evaluate)
 ppo_loss_categorical = _losses.ppo_loss_categorical
 ppo_loss_gaussian = _losses.ppo_loss_gaussian
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fastrl.ops._arguments import PpoArguments, checked_ppo_arguments, named_stats
+from fastrl.ops._arguments import PpoArguments, named_stats
 
 
 class PpoLosses:
-    """`evaluate` takes checked arguments, and returns the loss and the vector of statistics."""
+    """`evaluate(arguments, gaussian)` checks, and returns the loss and the vector of statistics."""
 
-    def __init__(self, evaluate: Callable[[PpoArguments], tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, evaluate: Callable[[PpoArguments, bool], tuple[Tensor, Tensor]]) -> None:
         self._evaluate = evaluate
 
     def ppo_loss_categorical(
@@ -58,7 +58,7 @@ class PpoLosses:
             normalize_advantage,
         )
         # fmt: on
-        loss, stats = self._evaluate(checked_ppo_arguments(given, gaussian=False))
+        loss, stats = self._evaluate(given, False)
         return loss, named_stats(stats)
 
     def ppo_loss_gaussian(
@@ -92,5 +92,5 @@ class PpoLosses:
             normalize_advantage,
         )
         # fmt: on
-        loss, stats = self._evaluate(checked_ppo_arguments(given, gaussian=True))
+        loss, stats = self._evaluate(given, True)
         return loss, named_stats(stats)

@@ -7,7 +7,12 @@ from fastrl.ops import _arguments, _ppo_signatures, _torch_loss
 
 __all__ = ["discount_cumsum", "gae", "ppo_loss_categorical", "ppo_loss_gaussian"]
 
-_losses = _ppo_signatures.PpoLosses(_torch_loss.torch_ppo_loss)
+
+def _ppo_loss(given: _arguments.PpoArguments, gaussian: bool) -> tuple[Tensor, Tensor]:
+    return _torch_loss.torch_ppo_loss(_arguments.checked_ppo_arguments(given, gaussian=gaussian))
+
+
+_losses = _ppo_signatures.PpoLosses(_ppo_loss)
 ppo_loss_categorical = _losses.ppo_loss_categorical
 ppo_loss_gaussian = _losses.ppo_loss_gaussian
 

@@ -11,8 +11,26 @@ namespace fastrl::FASTRL_ISA {
 template <class T>
 struct alignas(64) Column {
   T values[kTileRows];
-  FASTRL_INLINE void gather(const T* field, Rows rows) { rows_to_tile(field, 1, 1, rows, values); }
   FASTRL_INLINE Vec<T> operator[](Index row) const { return load(values + row); }
+  FASTRL_INLINE void set(Index row, Vec<T> value) { store(values + row, value); }
+};
+
+// A recorded field's rows: in place where they fill a tile in order, and otherwise gathered.
+template <class T>
+class Field {
+ public:
+  FASTRL_INLINE Field(const T* field, Rows rows) : values_(gathered_.values) {
+    if (!rows.indices && rows.count == kTileRows) {
+      values_ = field + rows.first;
+    } else {
+      rows_to_tile(field, 1, 1, rows, gathered_.values);
+    }
+  }
+  FASTRL_INLINE Vec<T> operator[](Index row) const { return load(values_ + row); }
+
+ private:
+  Column<T> gathered_;
+  const T* values_;
 };
 
 // Weighted sums over a tile's rows. A row of weight zero adds nothing, whatever it holds.
@@ -59,53 +77,32 @@ bool gather_classes(const PpoBatch<T>& batch, Rows rows, const Column<T>& weight
   return legal;
 }
 
-template <bool Discrete, class T>
-void policy_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
-                 const PpoTiles<T> tiles, const Column<T>& weights, PpoSums& sums) {
-  using V = Vec<T>;
-  const Index size = batch.action_size;
-  Column<T> old_log_probs, advantages, classes;
-  old_log_probs.gather(batch.old_log_probs, rows);
-  advantages.gather(batch.advantages, rows);
-  if constexpr (Discrete) {
-    sums.illegal_action |= !gather_classes(batch, rows, weights, tiles.policy, classes);
-  } else {
-    rows_to_tile(batch.actions, size, size, rows, tiles.scratch);
-  }
+// Between a distribution's forward pass and its backward pass. Each of the three is its own loop
+// over the tile: one long chain per vector would leave the processor waiting on latencies.
+template <class T>
+struct PolicyColumns {
+  Column<T> log_probs, entropies, d_log_probs;
+};
 
+template <class T>
+void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                    const Column<T>& weights, PolicyColumns<T>& columns, PpoSums& sums) {
+  using V = Vec<T>;
+  const Field<T> old_log_probs(batch.old_log_probs, rows), advantages(batch.advantages, rows);
   // The mean is taken off in two parts, or its rounding would swamp a small spread.
   const T mean = T(scale.advantage_mean), mean_rest = T(scale.advantage_mean - mean);
-  const T advantage_scale = T(scale.advantage_scale), ent_coef = T(batch.ent_coef);
+  const T advantage_scale = T(scale.advantage_scale);
   const V clip_range = broadcast(T(batch.clip_range));
   WeightedTotal<T> loss, entropy, approx_kl, clipped;
   for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
-    const V weight = weights[row], d_entropy = -ent_coef * weight;
-    const auto d_log_prob = [&](V log_prob, V row_entropy) __attribute__((always_inline)) {
-      const V advantage = (advantages[row] - mean - mean_rest) * advantage_scale;
-      const auto term =
-          math::clipped_surrogate(log_prob - old_log_probs[row], advantage, clip_range);
-      loss.add(weight, term.loss);
-      entropy.add(weight, row_entropy);
-      approx_kl.add(weight, term.approx_kl);
-      clipped.add(weight, term.clipped);
-      return weight * term.d_log_prob;
-    };
-    const auto outputs = read_features(tiles.policy, row);
-    const auto d_outputs = features(tiles.d_policy, row);
-    if constexpr (Discrete) {
-      const math::Categorical<V> policy(outputs, d_outputs, size);
-      const V action = classes[row];
-      policy.backward(action, d_log_prob(policy.log_prob(action), policy.entropy()), d_entropy);
-    } else {
-      const math::Gaussian<V> policy{outputs, read_features(tiles.log_std, row), size};
-      const auto action = read_features(tiles.scratch, row);
-      policy.backward(action, d_log_prob(policy.log_prob(action, d_outputs), policy.entropy()),
-                      d_entropy, d_outputs, features(tiles.d_log_std, row));
-    }
-  }
-  if (batch.weights || rows.count % kLanesOf<T>) {
-    clear_unweighted_rows(tiles.d_policy, size, rows.count, weights);
-    if (!Discrete) clear_unweighted_rows(tiles.d_log_std, size, rows.count, weights);
+    const V weight = weights[row], log_ratio = columns.log_probs[row] - old_log_probs[row];
+    const V advantage = (advantages[row] - mean - mean_rest) * advantage_scale;
+    const auto term = math::clipped_surrogate(log_ratio, advantage, clip_range);
+    loss.add(weight, term.loss);
+    entropy.add(weight, columns.entropies[row]);
+    approx_kl.add(weight, term.approx_kl);
+    clipped.add(weight, term.clipped);
+    columns.d_log_probs.set(row, weight * term.d_log_prob);
   }
   sums.policy_loss += loss.total();
   sums.entropy += entropy.total();
@@ -114,12 +111,66 @@ void policy_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
 }
 
 template <class T>
+void categorical_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                      const PpoTiles<T> tiles, const Column<T>& weights, PpoSums& sums) {
+  constexpr Index lanes = kLanesOf<T>;
+  const Index size = batch.action_size;
+  const T ent_coef = T(batch.ent_coef);
+  Column<T> classes;
+  sums.illegal_action |= !gather_classes(batch, rows, weights, tiles.policy, classes);
+  PolicyColumns<T> columns;
+  math::Categorical<Vec<T>> policies[kTileRows / lanes];
+  for (Index row = 0; row < rows.count; row += lanes) {
+    auto& policy = policies[row / lanes];
+    policy = {read_features(tiles.policy, row), features(tiles.d_policy, row), size};
+    columns.log_probs.set(row, policy.log_prob(classes[row]));
+    columns.entropies.set(row, policy.entropy());
+  }
+  surrogate_loss(batch, scale, rows, weights, columns, sums);
+  for (Index row = 0; row < rows.count; row += lanes) {
+    const auto policy = policies[row / lanes];
+    policy.backward(classes[row], columns.d_log_probs[row], -ent_coef * weights[row]);
+  }
+}
+
+template <class T>
+void gaussian_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                   const PpoTiles<T> tiles, const Column<T>& weights, PpoSums& sums) {
+  const Index size = batch.action_size;
+  const T ent_coef = T(batch.ent_coef);
+  T *actions = tiles.scratch, *inverse_std = actions + size * kTileStride;
+  rows_to_tile(batch.actions, size, size, rows, actions);
+  const auto policy_at = [&](Index row) {
+    const Index own = tiles.shared_log_std ? 0 : row;
+    return math::Gaussian<Vec<T>>{read_features(tiles.policy, row),
+                                  read_features(tiles.log_std, own), features(inverse_std, own),
+                                  size};
+  };
+  PolicyColumns<T> columns;
+  Vec<T> entropy{};
+  for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
+    const auto policy = policy_at(row);
+    if (row == 0 || !tiles.shared_log_std) {
+      policy.invert();
+      entropy = policy.entropy();
+    }
+    columns.entropies.set(row, entropy);
+    columns.log_probs.set(
+        row, policy.log_prob(read_features(actions, row), features(tiles.d_policy, row)));
+  }
+  surrogate_loss(batch, scale, rows, weights, columns, sums);
+  for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
+    policy_at(row).backward(read_features(actions, row), columns.d_log_probs[row],
+                            -ent_coef * weights[row], features(tiles.d_policy, row),
+                            features(tiles.d_log_std, row));
+  }
+}
+
+template <class T>
 void value_loss(const PpoBatch<T>& batch, Rows rows, const PpoTiles<T> tiles,
                 const Column<T>& weights, PpoSums& sums) {
-  Column<T> returns, old_values;
-  returns.gather(batch.returns, rows);
   const bool clip = batch.old_values;
-  if (clip) old_values.gather(batch.old_values, rows);
+  const Field<T> returns(batch.returns, rows), old_values(batch.old_values, clip ? rows : Rows{});
   const Vec<T> clip_range = broadcast(T(batch.clip_range_vf));
   const T vf_coef = T(batch.vf_coef);
   WeightedTotal<T> loss;
@@ -140,15 +191,18 @@ void ppo_tile(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const 
   // Each row's share of the minibatch.
   Column<T> weights;
   if (batch.weights) {
-    weights.gather(batch.weights, rows);
+    rows_to_tile(batch.weights, 1, 1, rows, weights.values);
     for (Index r = 0; r < rows.count; ++r) weights.values[r] *= scale.inverse_weight;
   } else {
     for (T& weight : weights.values) weight = T(scale.inverse_weight);
     for (Index r = rows.count; r < kTileRows; ++r) weights.values[r] = 0;
   }
-  if (batch.classes) policy_loss<true>(batch, scale, rows, tiles, weights, sums);
-  if (batch.actions) policy_loss<false>(batch, scale, rows, tiles, weights, sums);
+  if (batch.classes) categorical_loss(batch, scale, rows, tiles, weights, sums);
+  if (batch.actions) gaussian_loss(batch, scale, rows, tiles, weights, sums);
   if (batch.returns) value_loss(batch, rows, tiles, weights, sums);
+  if (!batch.weights && rows.count % kLanesOf<T> == 0) return;
+  clear_unweighted_rows(tiles.d_policy, batch.action_size, rows.count, weights);
+  if (batch.actions) clear_unweighted_rows(tiles.d_log_std, batch.action_size, rows.count, weights);
 }
 
 }  // namespace fastrl::FASTRL_ISA

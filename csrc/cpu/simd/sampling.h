@@ -11,7 +11,9 @@ inline void sample_tile(const float* policy, const float* log_std, Index size, I
     const auto outputs = read_features(policy, row);
     const auto actions = features(draws, row);
     if (log_std) {
-      const math::Gaussian<Floats> gaussian{outputs, read_features(log_std, row), size};
+      const math::Gaussian<Floats> gaussian{outputs, read_features(log_std, row),
+                                            features(scratch + size * kTileStride, row), size};
+      gaussian.invert();
       gaussian.sample(actions);
       store(log_probs + row, gaussian.log_prob(read_features(draws, row), features(scratch, row)));
     } else {

@@ -47,6 +47,7 @@ FASTRL_INLINE void transpose_in(const RowAt& row_at, Index width, Index count, T
 
 template <class T>
 void rows_to_tile(const T* table, Index stride, Index width, Rows rows, T* tile) {
+  if (rows.count == 0) return;
   if (rows.indices) {
     const Index* indices = rows.indices + rows.first;
     transpose_in([=](Index r) { return table + indices[r] * stride; }, width, rows.count, tile);

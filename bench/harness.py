@@ -1,0 +1,86 @@
+"""Timing and reporting for the benchmarks.
+
+Contenders take turns in short rounds, so that a noisy moment falls on all of them, and each is
+judged by its best round.
+"""
+
+import importlib
+import math
+import platform
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from fastrl._compiled import core
+
+Work = Callable[[], object]
+_ROUND_SECONDS = 0.05
+
+
+def start(title: str) -> None:
+    """Holds torch to one thread, and prints what the figures are measured on."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    print(f"{title}\n{_processor()}, {core.isa()} kernels, torch {torch.__version__}")
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def peer(module: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        print(f"skipped: {module} is missing ({error}); pip install '.[bench]' brings the peers")
+        return None
+
+
+def check(name: str, actual: object, expected: object, tolerance: float) -> None:
+    """A fast wrong answer is not a result. The tolerance is relative to the largest entry."""
+    found, wanted = (torch.as_tensor(x).detach().double() for x in (actual, expected))
+    error = float((found - wanted).abs().max() / wanted.abs().max())
+    if not error <= tolerance:
+        raise SystemExit(f"{name} is wrong: its error is {error:.3g}, above {tolerance:g}")
+
+
+def race(contenders: Mapping[str, Work], rounds: int = 15) -> dict[str, float]:
+    """Seconds per call of each contender."""
+
+    def seconds_per_call(work: Work, calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            work()
+        return (time.perf_counter() - started) / calls
+
+    calls = {}
+    for name, work in contenders.items():
+        seconds_per_call(work, 2)
+        calls[name] = math.ceil(_ROUND_SECONDS / seconds_per_call(work, 2))
+    best = dict.fromkeys(contenders, math.inf)
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            best[name] = min(best[name], seconds_per_call(work, calls[name]))
+    return best
+
+
+def verdict(value: float, bar: float | None, *, at_most: bool = False, unit: str = "x") -> str:
+    if bar is None:
+        return ""
+    met = value <= bar if at_most else value >= bar
+    return f"  bar: {'at most ' * at_most}{bar:g}{unit}, {'met' if met else 'MISSED'}"
+
+
+def report(title: str, seconds: Mapping[str, float], bars: Mapping[str, float]) -> None:
+    """The first contender is fastrl. `bars` holds the speed-up wanted over each of the others."""
+    print(f"\n{title}")
+    ours = next(iter(seconds.values()))
+    for index, (name, theirs) in enumerate(seconds.items()):
+        ratio = f"{theirs / ours:8.2f}x{verdict(theirs / ours, bars.get(name))}" if index else ""
+        print(f"  {name:<28}{theirs * 1e6:12,.1f} us {ratio}")
