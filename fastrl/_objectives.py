@@ -94,7 +94,7 @@ class PpoObjective(Objective):
             action_masks=None,
             weights=None,
             clip_range=self.clip_range,
-            clip_range_vf=self.clip_range_vf,
+            clip_range_vf=self.clip_range_vf if self.trains_critic else None,
             vf_coef=self.vf_coef,
             ent_coef=self.ent_coef,
             normalize_advantage=self.normalize_advantage,

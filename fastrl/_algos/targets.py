@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastrl import ops
+from fastrl._errors import RunError
 from fastrl._normalize import RewardScaler, RunningMoments
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
@@ -41,6 +42,11 @@ class Targets:
         if self._reward_to_go:
             returns.copy_(ops.gae(*steps, gamma, gae_lambda=1.0)[1])
 
+        if not (returns.isfinite().all() and advantages.isfinite().all()):
+            raise RunError(
+                "training diverged: the returns overflow float32 or the critic's outputs are NaN."
+                " Lower learning_rate, or scale large rewards with normalize_reward"
+            )
         spreads = RunningMoments(2)
         spreads.update(torch.stack([returns, returns - values], -1).view(-1, 2), rollout.rows)
         total, unexplained = spreads.variance.tolist()

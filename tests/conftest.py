@@ -1,0 +1,34 @@
+import importlib.util
+import os
+import sys
+
+import pytest
+
+# .ci/sanitize points the tests at a build of its own.
+if path := os.environ.get("FASTRL_TEST_CORE"):
+    import fastrl
+
+    spec = importlib.util.spec_from_file_location("fastrl._core", path)
+    fastrl._core = sys.modules["fastrl._core"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(fastrl._core)
+
+import torch
+
+from fastrl._compiled import core
+
+
+@pytest.fixture(params=core.available_isas())
+def isa(request):
+    """Runs the test once on each instruction set that this machine has."""
+    before = core.isa()
+    core.select_isa(request.param)
+    yield request.param
+    core.select_isa(before)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_torch():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)

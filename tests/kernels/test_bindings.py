@@ -1,0 +1,170 @@
+"""Every binding, with each argument spoilt in turn: always an exception, never a crash."""
+
+import numpy as np
+import pytest
+import torch
+
+from fastrl import FastRLError
+from fastrl._compiled import core
+
+
+def floats(*shape):
+    return torch.zeros(shape)
+
+
+def doubles(*shape):
+    return torch.zeros(shape, dtype=torch.float64)
+
+
+def longs(*shape):
+    return torch.zeros(shape, dtype=torch.int64)
+
+
+def flags(*shape):
+    return torch.ones(shape, dtype=torch.bool)
+
+
+LAYERS = [(core.NOTHING, 2, "none"), (core.INPUT, 4, "tanh"), (1, 2, "none"), (1, 1, "none")]
+HEADS = {"log_std": 0, "policy": 2, "value": 3}
+COEFFICIENTS = (0.2, 0.2, 0.5, 0.0, True)
+
+
+def mlp_arguments():
+    return [3, LAYERS, HEADS, floats(33), floats(33), floats(3), floats(3), 10.0, 1]
+
+
+def batch_arguments(gaussian):
+    actions, masks = (floats(6, 2), None) if gaussian else (longs(6), flags(6, 2))
+    return [2, gaussian, actions, *floats(4, 6), masks, floats(6) + 1, *COEFFICIENTS]
+
+
+def env_arguments():
+    return [floats(4, 3), floats(4, 3), doubles(4), *flags(3, 4)]
+
+
+def recorder_arguments():
+    return [core.EnvBuffers(*env_arguments()), floats(5, 4, 3), floats(5, 4), *flags(3, 5, 4)]
+
+
+def sampler_arguments():
+    return [floats(4, 2), floats(4, 2), floats(5, 4, 2), floats(5, 4), 0, 1]
+
+
+def valid_calls():
+    mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
+    outputs = [[floats(6, 2), floats(2), floats(6)] for _ in range(2)]
+    return {
+        "discount_cumsum": (
+            core.discount_cumsum,
+            [floats(5, 3), 0.9, flags(5, 3), floats(5, 3), 1],
+        ),
+        "gae": (core.gae, [*floats(3, 5, 3), *flags(2, 5, 3), 0.9, 0.9, *floats(2, 5, 3), 1]),
+        "categorical batch": (core.PpoBatch, batch_arguments(False)),
+        "gaussian batch": (core.PpoBatch, batch_arguments(True)),
+        "loss": (batch.loss, [*outputs[0], *outputs[1], floats(), floats(5), 1]),
+        "mlp": (core.Mlp, mlp_arguments()),
+        "forward": (
+            lambda x, y: core.MlpForward(mlp, x, {"policy": y}),
+            [floats(6, 3), floats(6, 2)],
+        ),
+        "backward": (
+            lambda x, d_y, d_x: mlp.backward(x, {"policy": d_y}, d_x),
+            [floats(6, 3), floats(6, 2), floats(6, 3)],
+        ),
+        "fused gradient": (
+            lambda x, order: core.MlpPpoGradient(mlp, x, batch, order).run(0, 4),
+            [floats(6, 3), longs(4)],
+        ),
+        "adam": (core.Adam, [*floats(4, 7), longs(), 0.9, 0.999, 1e-5, 1]),
+        "moments": (core.update_moments, [doubles(), doubles(3), doubles(3), floats(5, 3), None]),
+        "sampler": (core.Sampler, sampler_arguments()),
+        "env buffers": (core.EnvBuffers, env_arguments()),
+        "recorder": (core.Recorder, recorder_arguments()),
+        "record": (core.record, [floats(5, 4, 3), 2, floats(4, 3), "x"]),
+        "gather": (core.gather, [floats(5, 3), longs(4), floats(4, 3), 1]),
+    }
+
+
+def spoilt(tensor):
+    yield from (tensor.numpy(), "text", tensor.to("meta"), tensor.to_sparse())
+    yield from (tensor.to(torch.int16), tensor.to(torch.complex64), tensor[None, None])
+    if tensor.ndim:
+        yield tensor[..., :-1].contiguous()
+        yield tensor[..., :1].expand(tensor.shape)
+        yield torch.stack([tensor, tensor], -1)[..., 0]
+    if tensor.is_floating_point():
+        yield tensor._neg_view()
+        yield tensor.half()
+        memory = bytearray(tensor.nbytes + 1)
+        yield torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@pytest.mark.parametrize("name", valid_calls())
+def test_each_spoilt_tensor_is_refused(name):
+    function, arguments = valid_calls()[name]
+    function(*arguments)
+    for index, argument in enumerate(arguments):
+        for wrong in spoilt(argument) if isinstance(argument, torch.Tensor) else ():
+            with pytest.raises(FastRLError):
+                function(*arguments[:index], wrong, *arguments[index + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("layers", "heads", "message"),
+    [
+        ([(0, 2, "none")], {}, "does not come before"),
+        ([(-3, 2, "none")], {}, "does not come before"),
+        ([(core.INPUT, 0, "none")], {}, "units"),
+        ([(core.INPUT, 2**62, "none")], {}, "units"),
+        ([(core.INPUT, 2, "swish")], {}, "unknown activation"),
+        (LAYERS, {"policy": 9}, "last layer"),
+        (LAYERS, {"policy": 1}, "last layer"),
+        (LAYERS, {"policy": 2, "value": 2}, "last layer"),
+        (LAYERS, {"q": 2}, "unknown head"),
+    ],
+)
+def test_impossible_networks_are_refused(layers, heads, message):
+    with pytest.raises(FastRLError, match=message):
+        core.Mlp(3, layers, heads, *mlp_arguments()[3:])
+
+
+@pytest.mark.parametrize("index", [-1, 6, 2**62])
+def test_indices_are_checked(index):
+    mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
+    rows = torch.tensor([0, index])
+    for call in (
+        lambda: core.gather(floats(6, 3), rows, floats(2, 3), 1),
+        lambda: core.update_moments(doubles(), doubles(3), doubles(3), floats(6, 3), rows),
+        lambda: core.MlpPpoGradient(mlp, floats(6, 3), batch, rows).run(0, 2),
+        lambda: core.MlpPpoGradient(mlp, floats(6, 3), batch, longs(4)).run(0, index),
+        lambda: core.record(floats(6, 3), index, floats(3), "x"),
+        lambda: core.Sampler(*sampler_arguments()).sample(index, 0),
+        lambda: core.Recorder(*recorder_arguments()).record(index),
+    ):
+        with pytest.raises(FastRLError, match=str(index)):
+            call()
+
+
+def test_a_batch_must_fit_the_network():
+    no_value = core.Mlp(3, LAYERS, {"log_std": 0, "policy": 2}, *mlp_arguments()[3:])
+    with pytest.raises(FastRLError, match="no value head"):
+        core.MlpPpoGradient(no_value, floats(6, 3), core.PpoBatch(*batch_arguments(True)), longs(4))
+    wide = core.PpoBatch(5, False, longs(6), *floats(4, 6), None, None, *COEFFICIENTS)
+    with pytest.raises(FastRLError, match="2 outputs where the batch needs 5"):
+        core.MlpPpoGradient(core.Mlp(*mlp_arguments()), floats(6, 3), wide, longs(4))
+
+
+def test_bound_objects_keep_their_memory_alive():
+    arguments = mlp_arguments()
+    arguments[3].fill_(1)
+    values = floats(6, 1)
+    forward = core.MlpForward(core.Mlp(*arguments), floats(6, 3), {"value": values})
+    del arguments
+    _reusing_the_heap = [torch.full((33,), torch.nan) for _ in range(100)]
+    forward.run()
+    np.testing.assert_allclose(values, 4 * np.tanh(1) + 1, rtol=1e-6)
+
+
+def test_an_unknown_instruction_set_lists_the_known_ones():
+    with pytest.raises(FastRLError, match=core.available_isas()[-1]):
+        core.select_isa("mmx")

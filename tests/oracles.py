@@ -1,0 +1,107 @@
+"""float64 references, written from the definitions. They share no code with fastrl."""
+
+import numpy as np
+import torch
+from torch.distributions import Categorical, Independent, Normal
+
+
+def assert_close(actual, expected, tolerance, least_scale=1e-3):
+    """The tolerance is relative to the largest expected entry, or to `least_scale` if larger."""
+    actual, expected = (torch.as_tensor(x).detach().double() for x in (actual, expected))
+    scale = max(float(expected.abs().max()), least_scale) if expected.numel() else 1.0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def discounted_sums(terms, decay, ends):
+    """Adds the terms k steps ahead for k = 0, 1, ...: forwards, where the kernel goes backwards."""
+    terms, ends = np.asarray(terms, np.float64), np.asarray(ends) != 0
+    sums, alive = np.zeros_like(terms), np.ones(terms.shape, bool)
+    for k in range(len(terms)):
+        starts = len(terms) - k
+        sums[:starts] += np.where(alive[:starts], decay**k * terms[k:], 0)
+        alive[:starts] &= ~ends[k:]
+    return sums
+
+
+def gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda):
+    rewards, values, next_values = (x.double().numpy() for x in (rewards, values, next_values))
+    terminated, truncated = terminated.numpy() != 0, truncated.numpy() != 0
+    errors = rewards + gamma * np.where(terminated, 0, next_values) - values
+    advantages = discounted_sums(errors, gamma * gae_lambda, terminated | truncated)
+    return advantages, advantages + values
+
+
+def distribution(policy, log_std=None, masks=None):
+    if log_std is not None:
+        return Independent(Normal(policy, log_std.exp()), 1)
+    return Categorical(logits=policy if masks is None else torch.where(masks, policy, -1e30))
+
+
+def ppo_loss(
+    policy,
+    values,
+    actions,
+    old_log_probs,
+    advantages,
+    returns,
+    *,
+    clip_range=0.2,
+    vf_coef=0.5,
+    ent_coef=0.0,
+    normalize_advantage=True,
+    old_values=None,
+    clip_range_vf=None,
+    weights=None,
+):
+    """`policy` is a torch distribution, and every tensor is float64."""
+    weights = torch.ones_like(values) if weights is None else weights
+
+    def mean(x):
+        return (weights * x).sum() / weights.sum()
+
+    if normalize_advantage and weights.count_nonzero() > 1:
+        spread = np.sqrt(np.cov(advantages.numpy(), aweights=weights.numpy()))
+        advantages = (advantages - mean(advantages)) / (spread + 1e-8)
+    ratio = (policy.log_prob(actions) - old_log_probs).exp()
+    bounded = ratio.clip(1 - clip_range, 1 + clip_range)
+    if clip_range_vf is not None:
+        values = values.clip(old_values - clip_range_vf, old_values + clip_range_vf)
+    stats = {
+        "policy_loss": mean(torch.maximum(-advantages * ratio, -advantages * bounded)),
+        "value_loss": mean((returns - values) ** 2),
+        "entropy": mean(policy.entropy()),
+        "approx_kl": mean(ratio - 1 - ratio.log()),
+        "clip_fraction": mean((ratio - 1).abs() > clip_range),
+    }
+    return stats["policy_loss"] + vf_coef * stats["value_loss"] - ent_coef * stats["entropy"], stats
+
+
+def mlp_outputs(weights, inputs, activation):
+    """The heads of an agent's MLPs, from float64 tensors under the names of its state_dict."""
+    function = {"tanh": torch.tanh, "relu": torch.relu, "elu": torch.nn.functional.elu}[activation]
+
+    def run(part, x, *, is_head):
+        depth = sum(name.startswith(part) for name in weights) // 2
+        for i in range(depth):
+            x = x @ weights[f"{part}.layers.{i}.weight"].T + weights[f"{part}.layers.{i}.bias"]
+            x = x if is_head and i == depth - 1 else function(x)
+        return x
+
+    features = run("encoder", inputs, is_head=False)
+    outputs = {
+        "policy": run("actor", features, is_head=True),
+        "value": run("critic", features, is_head=True),
+    }
+    if "log_std" in weights:
+        outputs["log_std"] = weights["log_std"].expand(len(inputs), -1)
+    return outputs
+
+
+def philox(counter, key):
+    """Philox4x32-10 on Python integers."""
+    (a, b, c, d), (k0, k1) = counter, key
+    for _ in range(10):
+        (high0, low0), (high1, low1) = divmod(0xD2511F53 * a, 2**32), divmod(0xCD9E8D57 * c, 2**32)
+        a, b, c, d = high1 ^ b ^ k0, low1, high0 ^ d ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    return a, b, c, d
