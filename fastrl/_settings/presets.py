@@ -15,18 +15,7 @@ class Preset:
 
 NO_PRESET = Preset(1_000_000, {})
 
-_PPO_CARTPOLE = Preset(
-    102_400,
-    {
-        "n_envs": 8,
-        "n_steps": 64,
-        "batch_size": 128,
-        "learning_rate": "lin_1e-3",
-        "gamma": 0.98,
-        "gae_lambda": 0.9,
-        "normalize_value": True,
-    },
-)
+_PPO_CARTPOLE = Preset(102_400, {"n_envs": 8, "n_steps": 256, "learning_rate": "lin_5e-4"})
 _PPO_PENDULUM = Preset(
     102_400,
     {
