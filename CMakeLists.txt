@@ -3,6 +3,7 @@ project(fastrl LANGUAGES CXX)
 
 option(FASTRL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FASTRL_WERROR "Treat compiler warnings as errors" OFF)
+set(FASTRL_ENV_DIR "" CACHE PATH "A folder of more environments, one header each")
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "fastrl's kernels use vector extensions: build with GCC or Clang.")
@@ -31,14 +32,36 @@ if(FASTRL_SANITIZE)
 endif()
 
 file(GLOB portable_sources CONFIGURE_DEPENDS
-     csrc/core/*.cpp csrc/cpu/*.cpp csrc/rollout/*.cpp csrc/bindings/*.cpp)
+     csrc/core/*.cpp csrc/cpu/*.cpp csrc/envs/*.cpp csrc/rollout/*.cpp csrc/bindings/*.cpp)
 pybind11_add_module(_core ${portable_sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
+
+# Lists the environments: NAME.h defines fastrl::envs::NAME::Env.
+file(GLOB task_headers CONFIGURE_DEPENDS csrc/envs/tasks/*.h)
+if(FASTRL_ENV_DIR)
+  get_filename_component(env_dir "${FASTRL_ENV_DIR}" ABSOLUTE)
+  file(GLOB own_headers CONFIGURE_DEPENDS "${env_dir}/*.h")
+  if(NOT own_headers)
+    message(FATAL_ERROR "FASTRL_ENV_DIR is ${env_dir}, which holds no header.")
+  endif()
+  list(APPEND task_headers ${own_headers})
+endif()
+foreach(header IN LISTS task_headers)
+  get_filename_component(task "${header}" NAME_WE)
+  string(APPEND task_includes "#include \"${header}\"\n")
+  string(APPEND task_visits " visit(${task})")
+endforeach()
+file(CONFIGURE OUTPUT generated/all_tasks.h
+     CONTENT "${task_includes}#define FASTRL_EACH_TASK(visit)${task_visits}\n")
+include_directories(${CMAKE_CURRENT_BINARY_DIR}/generated)
+# The C library's sincos may round otherwise than the sin and cos that NumPy calls.
+set_source_files_properties(csrc/cpu/simd/env_table.cpp PROPERTIES
+                            COMPILE_OPTIONS "-ffp-contract=off;-fno-builtin-sin;-fno-builtin-cos")
 
 # Compiles every SIMD kernel once more, for one instruction set. Add them oldest first: of an
 # inline function that several objects define, the linker keeps the first copy.
 function(add_isa name vector_bytes)
-  add_library(simd_${name} OBJECT csrc/cpu/simd/table.cpp)
+  add_library(simd_${name} OBJECT csrc/cpu/simd/table.cpp csrc/cpu/simd/env_table.cpp)
   target_compile_definitions(simd_${name} PRIVATE
                              FASTRL_ISA=${name} FASTRL_VECTOR_BYTES=${vector_bytes})
   target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})

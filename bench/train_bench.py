@@ -17,7 +17,9 @@ LEARNT_RETURN = 100
 
 def fastrl_trainer() -> Callable[[], float]:
     """A function that trains on one more rollout, and returns the recent mean return."""
-    agent = fastrl.PPO(ENV, n_envs=N_ENVS, threads=1, preset=False, **SETTINGS)
+    agent = fastrl.PPO(
+        ENV, n_envs=N_ENVS, threads=1, preset=False, env_backend="gymnasium", **SETTINGS
+    )
     return lambda: next(agent.iterate(ROLLOUT_STEPS))["episode_return"]
 
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from fastrl._errors import FastRLError
 from fastrl._version import __version__ as __version__
 
-__all__ = ["PPO", "FastRLError", "RolloutBuffer", "evaluate", "load", "ops"]
+__all__ = ["PPO", "FastRLError", "RolloutBuffer", "envs", "evaluate", "load", "ops"]
 
 # In a checkout's root this folder shadows the installed one, which alone has the compiled module.
 __path__ = _extend_path(__path__, __name__)
 
 if _TYPE_CHECKING:
-    from fastrl import ops
+    from fastrl import envs, ops
     from fastrl._agents import PPO
     from fastrl._evaluation import evaluate
     from fastrl._loading import load
@@ -31,8 +31,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "ops":
-            return _import_module("fastrl.ops")
+        if name in ("envs", "ops"):
+            return _import_module(f"fastrl.{name}")
         if name in _HOMES:
             return getattr(_import_module(f"fastrl.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'fastrl' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastrl._algos.base import Algorithm
 from fastrl._backends import choose_backends
 from fastrl._checkpoint import cpu_copies, restore, write_checkpoint
+from fastrl._envs.choice import choose_source
 from fastrl._envs.registry import require_registered, resolve
 from fastrl._envs.source import EnvSource
 from fastrl._errors import FastRLError, log
@@ -46,10 +47,10 @@ class Agent(ABC):
     ) -> None:
         given = parse_settings(settings, self._settings_type)
         own = Parts(encoder, actor, critic)
-        env = resolve(env, strict=given.get("strict", False))
+        env = resolve(env, given)
         preset = find_preset(self._name, env if isinstance(env, str) else None, given).settings
         values = {**parse_settings(preset, self._settings_type), **given}
-        source = EnvSource(env, values.get("env_kwargs", {}), values.get("max_episode_steps"))
+        source = choose_source(env, values)
         self._assemble(source.spaces, own, {**values, **source.count_setting(given.get("n_envs"))})
         self._warn_of_unused(given, own)
         self._source: EnvSource | None = source
@@ -194,6 +195,6 @@ class Agent(ABC):
             return self._source
         if self._env_id is None:
             raise FastRLError("the checkpoint names no environment id: pass env= to fastrl.load")
-        require_registered(self._env_id)
-        s = self._settings
-        return self._attach(EnvSource(self._env_id, s.env_kwargs, s.max_episode_steps))
+        if self._settings.env_backend != "envpool":
+            require_registered(self._env_id)
+        return self._attach(choose_source(self._env_id, vars(self._settings)))

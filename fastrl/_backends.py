@@ -18,7 +18,6 @@ _CPU = torch.device("cpu")
 class Backends:
     device: torch.device
     threads: int
-    env: str
     net: str
     net_reason: str
 
@@ -66,10 +65,6 @@ def _choose_device(settings: AgentSettings, wants_torch: bool) -> torch.device:
 
 
 def choose_backends(settings: AgentSettings, *, own_modules: bool) -> Backends:
-    if settings.env_backend not in ("auto", "gymnasium"):
-        raise FastRLError(
-            f"env_backend {settings.env_backend} is not available in this release: use gymnasium"
-        )
     device = _choose_device(settings, wants_torch=own_modules or settings.net_backend == "torch")
     needs_torch = None
     if own_modules:
@@ -82,4 +77,4 @@ def choose_backends(settings: AgentSettings, *, own_modules: bool) -> Backends:
         net, reason = "torch", needs_torch or "as asked"
     else:
         net, reason = "native", f"an MLP on the CPU, with {core.isa()} kernels"
-    return Backends(device, settings.threads or default_threads(), "gymnasium", net, reason)
+    return Backends(device, settings.threads or default_threads(), net, reason)

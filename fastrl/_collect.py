@@ -1,13 +1,19 @@
-"""Runs a policy in Python environments. It knows nothing of the algorithm."""
+"""Runs a policy in environments. It knows nothing of the algorithm."""
 
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
 from fastrl._compiled import core
+from fastrl._distributions import POLICY_NOT_FINITE
 from fastrl._envs.base import VecEnv
 from fastrl._envs.checked import CheckedEnvs
+from fastrl._envs.native import NativeEnvs
+from fastrl._errors import RunError
+from fastrl._nets.native import NativeNetwork
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
 from fastrl._seeds import Purpose, first_env_seed, stream_key
@@ -57,12 +63,18 @@ class Collector:
         self._decode = policy.actions.decode
         distribution = policy.distribution
         outputs = {head: allocate((envs.count, distribution.size)) for head in distribution.heads}
-        self._forward = policy.actor.bind_forward(self._envs.observations, outputs)
         key = stream_key(seed, Purpose.TRAINING_ACTIONS)
-        self._sample = distribution.bind_sampler(
+        self._sampler = distribution.sampler(
             outputs, buffer["actions"], buffer["log_probs"], key, threads
         )
         self._recorder: core.Recorder | None = None
+        actor, observations = policy.actor, self._envs.observations
+        if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
+            forward = actor.compiled_forward(observations, outputs)
+            self._drive = partial(Collector._drive_natively, forward=forward, envs=envs.compiled)
+        else:
+            bound = actor.bind_forward(observations, outputs)
+            self._drive = partial(Collector._drive_from_python, forward=bound)
 
     def restart_episodes(self) -> None:
         """The next rollout begins with a reset."""
@@ -77,13 +89,7 @@ class Collector:
             envs.reset(first_env_seed(self._seed, Purpose.TRAINING_ENVS, experience.vector_steps))
             recorder = core.Recorder(envs.compiled, *(buffer[name] for name in _RECORDED))
 
-        forward, sample, decode, record = self._forward, self._sample, self._decode, recorder.record
-        recorder.begin()
-        for step, actions in enumerate(buffer["actions"].numpy()):
-            forward()
-            sample(step, experience.vector_steps + step)
-            envs.step(decode(actions))
-            record(step)
+        self._drive(self, recorder)
         self._recorder = recorder
 
         episodes, truncated_rows, final_bytes = recorder.take_endings()
@@ -101,3 +107,25 @@ class Collector:
             torch.from_numpy(final_observations.reshape(-1, envs.observations.shape[1])),
             continues,
         )
+
+    def _drive_from_python(self, recorder: core.Recorder, forward: Callable[[], None]) -> None:
+        sample, decode, record = self._sampler.sample, self._decode, recorder.record
+        envs, first_step = self._envs, self._experience.vector_steps
+        recorder.begin()
+        for step, actions in enumerate(self._buffer["actions"].numpy()):
+            forward()
+            if not sample(step, first_step + step):
+                raise RunError(POLICY_NOT_FINITE)
+            envs.step(decode(actions))
+            record(step)
+
+    def _drive_natively(
+        self, recorder: core.Recorder, forward: core.MlpForward, envs: core.Envs
+    ) -> None:
+        fault = core.collect(forward, self._sampler, envs, recorder, self._experience.vector_steps)
+        if fault is None:
+            self._envs.steps += self._buffer.n_steps
+            return
+        step, in_envs = fault
+        self._envs.steps += step + 1
+        raise RunError(POLICY_NOT_FINITE) if in_envs is None else self._envs.fault(in_envs)

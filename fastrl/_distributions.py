@@ -1,6 +1,6 @@
 """Action distributions: which network outputs they read, and how actions are drawn from them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,9 @@ from fastrl._compiled import core
 from fastrl._errors import RunError
 from fastrl._storage import Fields, allocate
 
-_NOT_FINITE = "the policy's outputs hold NaN or an infinity: its weights or inputs are too large"
+POLICY_NOT_FINITE = (
+    "the policy's outputs hold NaN or an infinity: its weights or inputs are too large"
+)
 
 
 @dataclass(frozen=True)
@@ -30,36 +32,30 @@ class Distribution:
         actions = ((self.size,), torch.float32) if self.gaussian else ((), torch.int64)
         return {"actions": actions, "log_probs": ((), torch.float32)}
 
-    def bind_sampler(
+    def sampler(
         self,
         outputs: Mapping[str, Tensor],
         actions: Tensor,
         log_probs: Tensor,
         key: int,
         threads: int,
-    ) -> Callable[[int, int], None]:
-        """sample(step, noise_step) draws from what `outputs` then hold, into time-major fields.
+    ) -> core.Sampler:
+        """Its sample(step, noise_step) draws from what `outputs` then hold, into time-major fields.
 
-        Row i's noise depends on (key, noise_step, i) alone.
+        Row i's noise depends on (key, noise_step, i) alone. It returns whether all were finite.
         """
-        draw = core.Sampler(
-            outputs["policy"], outputs.get("log_std"), actions, log_probs, key, threads
-        ).sample
-
-        def sample(step: int, noise_step: int) -> None:
-            if not draw(step, noise_step):
-                raise RunError(_NOT_FINITE)
-
-        return sample
+        policy, log_std = outputs["policy"], outputs.get("log_std")
+        return core.Sampler(policy, log_std, actions, log_probs, key, threads)
 
     def sample(self, outputs: Mapping[str, Tensor], key: int, noise_step: int) -> Tensor:
         rows = len(outputs["policy"])
         actions, log_probs = (allocate((1, rows, *shape), t) for shape, t in self.fields.values())
-        self.bind_sampler(outputs, actions, log_probs, key, 1)(0, noise_step)
+        if not self.sampler(outputs, actions, log_probs, key, 1).sample(0, noise_step):
+            raise RunError(POLICY_NOT_FINITE)
         return actions[0]
 
     def mode(self, outputs: Mapping[str, Tensor]) -> Tensor:
         policy = outputs["policy"]
         if policy.isnan().any():
-            raise RunError(_NOT_FINITE)
+            raise RunError(POLICY_NOT_FINITE)
         return policy if self.gaussian else policy.argmax(1)

@@ -9,7 +9,7 @@ import numpy as np
 from fastrl._agent import Agent
 from fastrl._envs.checked import CheckedEnvs
 from fastrl._envs.registry import resolve
-from fastrl._envs.source import EnvSource
+from fastrl._envs.source import EnvSource, GymnasiumSource
 from fastrl._errors import FastRLError, log
 from fastrl._seeds import Purpose, first_env_seed, stream_key
 from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
@@ -54,7 +54,8 @@ def evaluate(
     not favoured.
 
     Args:
-        env: anything that an agent takes. None is the agent's own, with its settings.
+        env: anything that an agent takes. None is the agent's own, with its settings. An id runs on
+            Gymnasium's implementation, whichever backend trained the agent.
         n_envs: at most this many copies of an id or a function run side by side.
         max_episode_steps: cuts episodes at this length. Without it, an environment that declares
             no time limit is cut at 10,000 steps, with a warning.
@@ -86,9 +87,9 @@ def evaluate(
 
 def _source_for(agent: Agent, env: Any) -> EnvSource:
     if env is None:
-        source = agent._env_source()
+        source = agent._env_source().original
     else:
-        source = EnvSource(resolve(env, strict=agent._settings.strict), {}, None)
+        source = GymnasiumSource(resolve(env, {"strict": agent._settings.strict}), {}, None)
     policy = agent._policy
     require_same_spaces(policy.observations, policy.actions, source.name, source.spaces)
     if agent._source is not None and source.shares_object_with(agent._source):

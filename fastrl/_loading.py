@@ -11,8 +11,8 @@ from torch import nn
 from fastrl._agent import Agent
 from fastrl._agents import AGENTS
 from fastrl._checkpoint import read_checkpoint
+from fastrl._envs.choice import choose_source
 from fastrl._envs.registry import resolve
-from fastrl._envs.source import EnvSource
 from fastrl._errors import FastRLError
 from fastrl._nets.modules import Parts
 from fastrl._run_folder import LAST_CHECKPOINT
@@ -70,14 +70,16 @@ def load(
         recorded_id = record["env"]
 
     given = parse_settings(settings, agent_type._settings_type)
-    env = resolve(env, strict=given.get("strict", False))
     values = {name: value for name, value in stored.items() if name not in _MACHINE_SETTINGS}
+    env = resolve(env, values | given)
     if env is not None and env != recorded_id:
         values["env_kwargs"] = {}
+        if values.get("env_backend") != "envpool" or not isinstance(env, str):
+            values["env_backend"] = "auto"
     values |= given
     source = None
     if env is not None:
-        source = EnvSource(env, values.get("env_kwargs", {}), values.get("max_episode_steps"))
+        source = choose_source(env, values)
         values |= source.count_setting(given.get("n_envs"))
 
     agent = agent_type.__new__(agent_type)

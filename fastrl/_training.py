@@ -47,7 +47,8 @@ class Trainer:
             f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)",
         )
         buffer = RolloutBuffer(steps, s.n_envs, fields)
-        self._envs = source.open(s.n_envs, s.env_workers)
+        self._envs = source.open(s.n_envs, s.env_workers, self._backends.threads)
+        log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
         self._collector = Collector(
             self._policy, self._envs, buffer, self.experience, s.seed, self._backends.threads
         )

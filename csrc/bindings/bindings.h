@@ -9,6 +9,8 @@ void bind_ppo(py::module_& module);
 void bind_mlp(py::module_& module);
 void bind_learning(py::module_& module);
 void bind_rollout(py::module_& module);
+void bind_envs(py::module_& module);
+void bind_collector(py::module_& module);
 
 // Actions travel through the kernels as floats, which count exactly up to here.
 constexpr Index kMaxActionSize = Index(1) << 24;

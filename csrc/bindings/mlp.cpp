@@ -1,9 +1,5 @@
-#include "cpu/mlp.h"
+#include "bindings/mlp.h"
 
-#include <map>
-#include <memory>
-
-#include "bindings/bindings.h"
 #include "bindings/ppo.h"
 
 namespace fastrl {
@@ -23,77 +19,6 @@ int parse_head(const std::string& name) {
   }
   fail("unknown head '", name, "'");
 }
-
-using LayerTuples = std::vector<std::tuple<int, Index, std::string>>;
-using HeadTensors = std::map<std::string, py::object>;
-
-struct BoundMlp {
-  Arguments tensors;
-  std::unique_ptr<Mlp> mlp;
-  int threads;
-
-  BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::string, int>& heads,
-           py::handle parameters, py::handle gradients, py::handle shift, py::handle scale,
-           float clip, Index thread_count)
-      : threads(checked_threads(thread_count)) {
-    std::vector<LayerSpec> specs;
-    for (const auto& [source, outputs, activation] : layers) {
-      specs.push_back({source, outputs, parse_activation(activation)});
-    }
-    PerHead<int> head_layers{kNoHead, kNoHead, kNoHead};
-    for (const auto& [name, layer] : heads) head_layers[parse_head(name)] = layer;
-    mlp = std::make_unique<Mlp>(inputs, specs, head_layers);
-    InputScaling scaling;
-    if (!shift.is_none()) {
-      scaling = {tensors.read<float>(shift, "shift", {inputs}),
-                 tensors.read<float>(scale, "scale", {inputs}), clip};
-    }
-    const Shape flat{mlp->parameter_count()};
-    const float* weights = tensors.read<float>(parameters, "parameters", flat);
-    mlp->bind(weights, tensors.write<float>(gradients, "gradients", flat), scaling);
-  }
-
-  Index required_head_size(int head) const {
-    require(mlp->head_size(head) > 0, "the network has no ", kHeadNames[head], " head");
-    return mlp->head_size(head);
-  }
-};
-
-// A table of inputs, bound to the network that it feeds.
-struct BoundInputs {
-  const BoundMlp& network;
-  Arguments tensors;
-  Index rows;
-  const float* inputs;
-
-  BoundInputs(const BoundMlp& bound, py::handle table) : network(bound) {
-    const Tensor& tensor = tensors.hold(Tensor(table, "inputs"), false);
-    rows = tensor.length(0, 2);
-    inputs = tensor.data<float>({rows, bound.mlp->input_size()});
-  }
-
-  PerHead<float*> hold_heads(const HeadTensors& tables, bool written) {
-    PerHead<float*> data{};
-    for (const auto& [name, table] : tables) {
-      const int head = parse_head(name);
-      const Shape shape{rows, network.required_head_size(head)};
-      data[head] = tensors.hold(Tensor(table, kHeadNames[head]), written).data<float>(shape);
-    }
-    return data;
-  }
-};
-
-struct BoundForward : BoundInputs {
-  PerHead<float*> outputs;
-
-  BoundForward(const BoundMlp& bound, py::handle table, const HeadTensors& heads)
-      : BoundInputs(bound, table), outputs(hold_heads(heads, true)) {}
-
-  void run() const {
-    const py::gil_scoped_release release;
-    network.mlp->forward(inputs, rows, outputs, network.threads);
-  }
-};
 
 struct BoundPpoGradient : BoundInputs {
   const PpoBatch<float>* batch;
@@ -138,6 +63,48 @@ void backward(const BoundMlp& network, py::handle table, const HeadTensors& outp
 }
 
 }  // namespace
+
+BoundMlp::BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::string, int>& heads,
+                   py::handle parameters, py::handle gradients, py::handle shift, py::handle scale,
+                   float clip, Index thread_count)
+    : threads(checked_threads(thread_count)) {
+  std::vector<LayerSpec> specs;
+  for (const auto& [source, outputs, activation] : layers) {
+    specs.push_back({source, outputs, parse_activation(activation)});
+  }
+  PerHead<int> head_layers{kNoHead, kNoHead, kNoHead};
+  for (const auto& [name, layer] : heads) head_layers[parse_head(name)] = layer;
+  mlp = std::make_unique<Mlp>(inputs, specs, head_layers);
+  InputScaling scaling;
+  if (!shift.is_none()) {
+    scaling = {tensors.read<float>(shift, "shift", {inputs}),
+               tensors.read<float>(scale, "scale", {inputs}), clip};
+  }
+  const Shape flat{mlp->parameter_count()};
+  const float* weights = tensors.read<float>(parameters, "parameters", flat);
+  mlp->bind(weights, tensors.write<float>(gradients, "gradients", flat), scaling);
+}
+
+Index BoundMlp::required_head_size(int head) const {
+  require(mlp->head_size(head) > 0, "the network has no ", kHeadNames[head], " head");
+  return mlp->head_size(head);
+}
+
+BoundInputs::BoundInputs(const BoundMlp& bound, py::handle table) : network(bound) {
+  const Tensor& tensor = tensors.hold(Tensor(table, "inputs"), false);
+  rows = tensor.length(0, 2);
+  inputs = tensor.data<float>({rows, bound.mlp->input_size()});
+}
+
+PerHead<float*> BoundInputs::hold_heads(const HeadTensors& tables, bool written) {
+  PerHead<float*> data{};
+  for (const auto& [name, table] : tables) {
+    const int head = parse_head(name);
+    const Shape shape{rows, network.required_head_size(head)};
+    data[head] = tensors.hold(Tensor(table, kHeadNames[head]), written).data<float>(shape);
+  }
+  return data;
+}
 
 void bind_mlp(py::module_& module) {
   py::class_<BoundMlp>(module, "Mlp")

@@ -24,4 +24,6 @@ PYBIND11_MODULE(_core, module) {
   bind_mlp(module);
   bind_learning(module);
   bind_rollout(module);
+  bind_envs(module);
+  bind_collector(module);
 }

@@ -1,9 +1,8 @@
 // Filling a rollout and reading it back: sampling, recording, shuffling and gathering.
+#include "bindings/rollout.h"
+
 #include <cstring>
 
-#include "bindings/bindings.h"
-#include "cpu/sampling.h"
-#include "rollout/recorder.h"
 #include "rollout/rows.h"
 
 namespace fastrl {
@@ -13,68 +12,7 @@ void check_step(Index step, Index steps) {
   require(step >= 0 && step < steps, "step ", step, " is outside the rollout's ", steps);
 }
 
-// Reads one step's policy outputs and writes into time-major [steps, count, ...] fields.
-struct BoundSampler {
-  Arguments tensors;
-  PolicyOutputs outputs;
-  SampledActions fields{};
-  Index steps;
-  std::uint64_t key;
-  int threads;
-
-  BoundSampler(py::handle policy, py::handle log_std, py::handle actions, py::handle log_probs,
-               std::uint64_t noise_key, Index thread_count)
-      : steps(Tensor(log_probs, "log_probs").length(0, 2)),
-        key(noise_key),
-        threads(checked_threads(thread_count)) {
-    const Tensor table(policy, "policy");
-    const Index count = table.length(0, 2), size = checked_action_size(table.length(1, 2));
-    outputs = {count, size, tensors.read<float>(policy, "policy", {count, size}),
-               tensors.read_optional<float>(log_std, "log_std", {count, size})};
-    if (outputs.log_std) {
-      fields.actions = tensors.write<float>(actions, "actions", {steps, count, size});
-    } else {
-      fields.classes = tensors.write<Index>(actions, "actions", {steps, count});
-    }
-    fields.log_probs = tensors.write<float>(log_probs, "log_probs", {steps, count});
-  }
-
-  bool sample(Index step, std::uint64_t noise_step) const {
-    check_step(step, steps);
-    const Index row = step * outputs.count;
-    const SampledActions target{fields.classes ? fields.classes + row : nullptr,
-                                fields.actions ? fields.actions + row * outputs.size : nullptr,
-                                fields.log_probs + row};
-    const py::gil_scoped_release release;
-    return sample_actions(outputs, key, noise_step, target, threads);
-  }
-};
-
-struct BoundEnvBuffers {
-  Arguments tensors;
-  EnvBuffers buffers;
-
-  BoundEnvBuffers(py::handle observations, py::handle final_observations, py::handle rewards,
-                  py::handle terminated, py::handle truncated, py::handle valid) {
-    const Tensor table(observations, "observations");
-    const Shape shape{table.length(0, 2), table.length(1, 2)}, column{shape[0]};
-    require(table.numel() > 0, "observations is empty");
-    buffers = {shape[0],
-               shape[1],
-               tensors.read<float>(observations, "observations", shape),
-               tensors.read<float>(final_observations, "final_observations", shape),
-               tensors.read<double>(rewards, "rewards", column),
-               tensors.read<Flag>(terminated, "terminated", column),
-               tensors.read<Flag>(truncated, "truncated", column),
-               tensors.read<Flag>(valid, "valid", column)};
-  }
-
-  py::object not_finite() const {
-    const NotFinite found = find_not_finite(buffers);
-    if (found.env < 0) return py::none();
-    return py::make_tuple(found.env, found.field, found.value);
-  }
-};
+Rows all_envs(const EnvBuffers& buffers) { return {nullptr, 0, buffers.envs}; }
 
 RolloutFields hold_fields(Arguments& args, const EnvBuffers& source, py::handle observations,
                           py::handle rewards, py::handle terminated, py::handle truncated,
@@ -88,39 +26,6 @@ RolloutFields hold_fields(Arguments& args, const EnvBuffers& source, py::handle 
           args.write<Flag>(truncated, "truncated", shape),
           args.write<Flag>(valid, "valid", shape)};
 }
-
-// Keeps the GIL: a step is a short copy, and the GIL guards the lists of endings.
-struct BoundRecorder {
-  Arguments tensors;
-  Recorder recorder;
-
-  BoundRecorder(const BoundEnvBuffers& envs, py::handle observations, py::handle rewards,
-                py::handle terminated, py::handle truncated, py::handle valid)
-      : recorder(envs.buffers, hold_fields(tensors, envs.buffers, observations, rewards, terminated,
-                                           truncated, valid)) {}
-
-  void begin() {
-    check_step(0, recorder.steps());
-    recorder.record_observations(0);
-  }
-
-  void record(Index step) {
-    check_step(step, recorder.steps());
-    recorder.record_outcome(step);
-  }
-
-  py::tuple take_endings() {
-    const Endings endings = recorder.take_endings();
-    py::list episodes;
-    for (const Episode& e : endings.episodes) {
-      episodes.append(py::make_tuple(e.total_reward, e.length));
-    }
-    const std::vector<float>& last = endings.final_observations;
-    return py::make_tuple(
-        episodes, endings.truncated_rows,
-        py::bytearray(reinterpret_cast<const char*>(last.data()), last.size() * sizeof(float)));
-  }
-};
 
 // The shape of one entry along the first axis.
 Shape entry_shape(const Tensor& table) {
@@ -160,6 +65,82 @@ void shuffle_rows(py::handle rows, std::uint64_t key, std::uint64_t step) {
 
 }  // namespace
 
+BoundSampler::BoundSampler(py::handle policy, py::handle log_std, py::handle actions,
+                           py::handle log_probs, std::uint64_t noise_key, Index thread_count)
+    : steps(Tensor(log_probs, "log_probs").length(0, 2)),
+      key(noise_key),
+      threads(checked_threads(thread_count)) {
+  const Tensor table(policy, "policy");
+  rows = table.length(0, 2);
+  const Index size = checked_action_size(table.length(1, 2));
+  outputs = {size, tensors.read<float>(policy, "policy", {rows, size}),
+             tensors.read_optional<float>(log_std, "log_std", {rows, size})};
+  if (outputs.log_std) {
+    fields.actions = tensors.write<float>(actions, "actions", {steps, rows, size});
+  } else {
+    fields.classes = tensors.write<Index>(actions, "actions", {steps, rows});
+  }
+  fields.log_probs = tensors.write<float>(log_probs, "log_probs", {steps, rows});
+}
+
+bool BoundSampler::sample(Index step, std::uint64_t noise_step) const {
+  check_step(step, steps);
+  const py::gil_scoped_release release;
+  return sample_actions(outputs, {nullptr, 0, rows}, key, noise_step,
+                        fields.from_row(step * rows, outputs.size), threads);
+}
+
+BoundEnvBuffers::BoundEnvBuffers(py::handle observations, py::handle final_observations,
+                                 py::handle rewards, py::handle terminated, py::handle truncated,
+                                 py::handle valid) {
+  const Tensor table(observations, "observations");
+  const Shape shape{table.length(0, 2), table.length(1, 2)}, column{shape[0]};
+  require(table.numel() > 0, "observations is empty");
+  buffers = {shape[0],
+             shape[1],
+             tensors.write<float>(observations, "observations", shape),
+             tensors.write<float>(final_observations, "final_observations", shape),
+             tensors.write<double>(rewards, "rewards", column),
+             tensors.write<Flag>(terminated, "terminated", column),
+             tensors.write<Flag>(truncated, "truncated", column),
+             tensors.write<Flag>(valid, "valid", column)};
+}
+
+py::object cast(const NotFinite& found) {
+  if (found.env < 0) return py::none();
+  return py::make_tuple(found.env, found.field, found.value);
+}
+
+BoundRecorder::BoundRecorder(const BoundEnvBuffers& envs, py::handle observations,
+                             py::handle rewards, py::handle terminated, py::handle truncated,
+                             py::handle valid)
+    : recorder(envs.buffers, hold_fields(tensors, envs.buffers, observations, rewards, terminated,
+                                         truncated, valid)) {}
+
+void BoundRecorder::begin() {
+  check_step(0, recorder.steps());
+  recorder.record_observations(0, all_envs(recorder.buffers()));
+}
+
+void BoundRecorder::record(Index step) {
+  check_step(step, recorder.steps());
+  recorder.record_outcome(step, all_envs(recorder.buffers()), endings);
+}
+
+py::tuple BoundRecorder::take_endings() {
+  py::list episodes, truncated_rows;
+  std::vector<float> last;
+  for (const Ending& ending : std::exchange(endings, {})) {
+    episodes.append(py::make_tuple(ending.episode.total_reward, ending.episode.length));
+    if (ending.final_observation.empty()) continue;
+    truncated_rows.append(ending.row);
+    last.insert(last.end(), ending.final_observation.begin(), ending.final_observation.end());
+  }
+  return py::make_tuple(
+      episodes, truncated_rows,
+      py::bytearray(reinterpret_cast<const char*>(last.data()), last.size() * sizeof(float)));
+}
+
 void bind_rollout(py::module_& module) {
   using Object = py::handle;
   py::class_<BoundSampler>(module, "Sampler")
@@ -167,7 +148,9 @@ void bind_rollout(py::module_& module) {
       .def("sample", &BoundSampler::sample);
   py::class_<BoundEnvBuffers>(module, "EnvBuffers")
       .def(py::init<Object, Object, Object, Object, Object, Object>())
-      .def("not_finite", &BoundEnvBuffers::not_finite);
+      .def("not_finite", [](const BoundEnvBuffers& bound) {
+        return cast(find_not_finite(bound.buffers, all_envs(bound.buffers)));
+      });
   py::class_<BoundRecorder>(module, "Recorder")
       .def(py::init<const BoundEnvBuffers&, Object, Object, Object, Object, Object>(),
            py::keep_alive<1, 2>())

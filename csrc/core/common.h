@@ -4,11 +4,14 @@
 #include <sstream>
 #include <stdexcept>
 
-// Forced inlining keeps code built for one instruction set out of another's callers.
+// Forced inlining keeps code built for one instruction set out of another's callers. For a
+// function that is too large to inline, a copy of its own in each object does the same.
 #ifdef __CUDACC__
 #define FASTRL_INLINE __host__ __device__ __forceinline__
+#define FASTRL_LOCAL static __host__ __device__ inline
 #else
 #define FASTRL_INLINE inline __attribute__((always_inline))
+#define FASTRL_LOCAL static inline
 #endif
 
 namespace fastrl {

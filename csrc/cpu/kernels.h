@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/common.h"
+#include "envs/kind.h"
 #include "math/activation.h"
 #include "math/adam.h"
 
@@ -122,6 +123,7 @@ struct Kernels {
   double (*sum_squares)(const float* values, Index size);
   void (*adam)(const math::AdamStep& step, const float* gradients, float* parameters, float* means,
                float* squares, Index size);
+  const envs::Kinds* envs;
 };
 
 // The table in use: the best that this processor runs, unless another was selected.

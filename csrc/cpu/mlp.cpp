@@ -136,12 +136,11 @@ Index Mlp::head_size(int head) const {
   return heads_[head] == kNoHead ? 0 : layers_[heads_[head]].outputs;
 }
 
-void Mlp::forward(const float* inputs, Index count, PerHead<float*> outputs, int threads) const {
+void Mlp::forward(const float* inputs, Rows range, PerHead<float*> outputs, int threads) const {
   const Kernels& simd = kernels();
-  const Rows all{nullptr, 0, count};
-  parallel_for(ceil_div(count, kForwardRowsPerTask), threads, [&](Index task) {
+  parallel_for(ceil_div(range.count, kForwardRowsPerTask), threads, [&](Index task) {
     Pass pass(*this, simd, heads_of(outputs));
-    const Rows share = all.slice(task * kForwardRowsPerTask, kForwardRowsPerTask);
+    const Rows share = range.slice(task * kForwardRowsPerTask, kForwardRowsPerTask);
     for (Index start = 0; start < share.count; start += kTileRows) {
       const Rows rows = share.slice(start, kTileRows);
       pass.forward(inputs, rows);

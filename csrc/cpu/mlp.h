@@ -48,7 +48,7 @@ class Mlp {
   Index head_size(int head) const;
 
   // Evaluates the heads whose outputs are not null, and only the layers that they need.
-  void forward(const float* inputs, Index count, PerHead<float*> outputs, int threads) const;
+  void forward(const float* inputs, Rows range, PerHead<float*> outputs, int threads) const;
 
   // Sets the gradients from those of the outputs. `d_inputs` may be null; with input scaling, it
   // is the gradient of the scaled inputs.

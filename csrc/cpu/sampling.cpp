@@ -34,13 +34,12 @@ void draw_noise(std::uint64_t key, std::uint64_t step, Rows rows, Index normals,
 
 }  // namespace
 
-bool sample_actions(const PolicyOutputs& outputs, std::uint64_t key, std::uint64_t step,
+bool sample_actions(const PolicyOutputs& outputs, Rows range, std::uint64_t key, std::uint64_t step,
                     const SampledActions& sampled, int threads) {
   const Kernels& simd = kernels();
   const Index size = outputs.size;
   const bool gaussian = outputs.log_std;
-  const Rows all{nullptr, 0, outputs.count};
-  parallel_for(ceil_div(all.count, kRowsPerTask), threads, [&](Index task) {
+  parallel_for(ceil_div(range.count, kRowsPerTask), threads, [&](Index task) {
     thread_local AlignedBuffer<float> memory;
     float* next = memory.reserve((5 * size + 1) * kTileStride);
     const auto tile = [&](Index width) { return std::exchange(next, next + width * kTileStride); };
@@ -48,7 +47,7 @@ bool sample_actions(const PolicyOutputs& outputs, std::uint64_t key, std::uint64
           *scratch = tile(2 * size);
     float* log_probs = tile(1);
 
-    const Rows share = all.slice(task * kRowsPerTask, kRowsPerTask);
+    const Rows share = range.slice(task * kRowsPerTask, kRowsPerTask);
     for (Index start = 0; start < share.count; start += kTileRows) {
       const Rows rows = share.slice(start, kTileRows);
       simd.f32.rows_to_tile(outputs.policy, size, size, rows, policy);
@@ -64,7 +63,8 @@ bool sample_actions(const PolicyOutputs& outputs, std::uint64_t key, std::uint64
       }
     }
   });
-  return std::all_of(sampled.log_probs, sampled.log_probs + all.count,
+  const float* first = sampled.log_probs + range.first;
+  return std::all_of(first, first + range.count,
                      [](float log_prob) { return std::isfinite(log_prob); });
 }
 

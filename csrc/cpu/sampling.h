@@ -6,18 +6,23 @@ namespace fastrl {
 
 // Row-major policy outputs: logits, or with `log_std`, means.
 struct PolicyOutputs {
-  Index count, size;
+  Index size;
   const float *policy, *log_std;
 };
 
-// Room for `count` actions: `classes` for logits, otherwise `actions`.
+// Room for each row's action: `classes` for logits, otherwise `actions`.
 struct SampledActions {
   Index* classes;
   float *actions, *log_probs;
+
+  SampledActions from_row(Index row, Index size) const {
+    return {classes ? classes + row : nullptr, actions ? actions + row * size : nullptr,
+            log_probs + row};
+  }
 };
 
 // Row r's noise depends on (key, step, r) alone. Returns false if an output was NaN or infinite.
-bool sample_actions(const PolicyOutputs& outputs, std::uint64_t key, std::uint64_t step,
+bool sample_actions(const PolicyOutputs& outputs, Rows range, std::uint64_t key, std::uint64_t step,
                     const SampledActions& sampled, int threads);
 
 }  // namespace fastrl

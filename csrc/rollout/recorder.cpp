@@ -21,10 +21,11 @@ float first_not_finite(const float* values, Index size) {
 
 }  // namespace
 
-NotFinite find_not_finite(const EnvBuffers& b) {
+NotFinite find_not_finite(const EnvBuffers& b, Rows envs) {
   const Index size = b.observation_size;
-  const bool observations_finite = all_finite(b.observations, b.envs * size);
-  for (Index env = 0; env < b.envs; ++env) {
+  const bool observations_finite =
+      all_finite(b.observations + envs.first * size, envs.count * size);
+  for (Index env = envs.first; env < envs.first + envs.count; ++env) {
     const float *current = b.observations + env * size, *last = b.final_observations + env * size;
     const bool ended = b.terminated[env] || b.truncated[env];
     if (!(std::fabs(b.rewards[env]) <= FLT_MAX)) return {env, "reward", b.rewards[env]};
@@ -36,34 +37,33 @@ NotFinite find_not_finite(const EnvBuffers& b) {
   return {};
 }
 
-void Recorder::record_observations(Index step) {
-  const Index size = buffers_.envs * buffers_.observation_size;
-  std::copy_n(buffers_.observations, size, rollout_.observations + step * size);
+void Recorder::record_observations(Index step, Rows envs) {
+  const Index size = buffers_.observation_size;
+  std::copy_n(buffers_.observations + envs.first * size, envs.count * size,
+              rollout_.observations + (step * buffers_.envs + envs.first) * size);
 }
 
-void Recorder::record_outcome(Index step) {
-  const EnvBuffers& b = buffers_;
-  for (Index env = 0, row = step * b.envs; env < b.envs; ++env, ++row) {
+void Recorder::record_outcome(Index step, Rows envs, std::vector<Ending>& endings) {
+  const EnvBuffers b = buffers_;
+  const RolloutFields rollout = rollout_;
+  for (Index env = envs.first; env < envs.first + envs.count; ++env) {
+    const Index row = step * b.envs + env;
     const bool terminated = b.terminated[env], truncated = b.truncated[env], valid = b.valid[env];
-    rollout_.rewards[row] = valid ? float(b.rewards[env]) : 0.0f;
+    rollout.rewards[row] = valid ? float(b.rewards[env]) : 0.0f;
     // As a termination, a reset row passes nothing on to its neighbours in a scan.
-    rollout_.terminated[row] = terminated || !valid;
-    rollout_.truncated[row] = truncated;
-    rollout_.valid[row] = valid;
+    rollout.terminated[row] = terminated || !valid;
+    rollout.truncated[row] = truncated;
+    rollout.valid[row] = valid;
     if (!valid) continue;
     running_[env].total_reward += b.rewards[env];
     running_[env].length += 1;
-    if (terminated || truncated) endings_.episodes.push_back(std::exchange(running_[env], {}));
-    if (truncated && !terminated) {
-      const float* last = b.final_observations + env * b.observation_size;
-      std::vector<float>& kept = endings_.final_observations;
-      kept.insert(kept.end(), last, last + b.observation_size);
-      endings_.truncated_rows.push_back(row);
-    }
+    if (!terminated && !truncated) continue;
+    const float* last = b.final_observations + env * b.observation_size;
+    endings.push_back({row,
+                       std::exchange(running_[env], {}),
+                       {last, terminated ? last : last + b.observation_size}});
   }
-  if (step + 1 < rollout_.steps) record_observations(step + 1);
+  if (step + 1 < rollout.steps) record_observations(step + 1, envs);
 }
-
-Endings Recorder::take_endings() { return std::exchange(endings_, {}); }
 
 }  // namespace fastrl

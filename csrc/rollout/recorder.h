@@ -4,17 +4,9 @@
 
 #include <vector>
 
-#include "core/common.h"
+#include "envs/buffers.h"
 
 namespace fastrl {
-
-// The latest step of `envs` environments. A row that is not valid only reset its environment.
-struct EnvBuffers {
-  Index envs, observation_size;
-  const float *observations, *final_observations;
-  const double* rewards;
-  const Flag *terminated, *truncated, *valid;
-};
 
 // Time-major [steps, envs, ...] fields.
 struct RolloutFields {
@@ -28,12 +20,11 @@ struct Episode {
   Index length;
 };
 
-// What has ended since it was last taken.
-struct Endings {
-  std::vector<Episode> episodes;
-  // Where a time limit cut an episode: the flat row, and the observation to bootstrap from.
-  std::vector<Index> truncated_rows;
-  std::vector<float> final_observations;
+struct Ending {
+  Index row;  // In the flattened rollout.
+  Episode episode;
+  // Where a time limit cut the episode, the observation to bootstrap from. Otherwise empty.
+  std::vector<float> final_observation;
 };
 
 // Names the first environment whose latest step holds NaN or an infinity, and where.
@@ -42,7 +33,8 @@ struct NotFinite {
   const char* field = nullptr;
   double value = 0;
 };
-NotFinite find_not_finite(const EnvBuffers& buffers);
+// Here and below, `envs` is a range. Calls on different ranges may run at the same time.
+NotFinite find_not_finite(const EnvBuffers& buffers, Rows envs);
 
 class Recorder {
  public:
@@ -50,18 +42,17 @@ class Recorder {
       : buffers_(buffers), rollout_(rollout), running_(buffers.envs) {}
 
   Index steps() const { return rollout_.steps; }
+  const EnvBuffers& buffers() const { return buffers_; }
 
   // Stores the current observations as those of `step`.
-  void record_observations(Index step);
+  void record_observations(Index step, Rows envs);
   // Stores the outcome of `step`, and the observations of the next one if the rollout has it.
-  void record_outcome(Index step);
-  Endings take_endings();
+  void record_outcome(Index step, Rows envs, std::vector<Ending>& endings);
 
  private:
-  EnvBuffers buffers_;
+  const EnvBuffers& buffers_;
   RolloutFields rollout_;
   std::vector<Episode> running_;
-  Endings endings_;
 };
 
 }  // namespace fastrl

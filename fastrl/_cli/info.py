@@ -9,6 +9,7 @@ import torch
 
 from fastrl._backends import default_threads, why_no_gpu
 from fastrl._compiled import core
+from fastrl._envs.native_tasks import KINDS, TWINS
 from fastrl._machine import format_bytes, usable_memory
 from fastrl._version import __version__
 
@@ -38,9 +39,11 @@ def print_info() -> None:
     rows = {
         **versions(),
         "Box2D": _installed("box2d", "box2d-py"),
+        "EnvPool": _installed("envpool"),
         "mpi4py": _installed("mpi4py"),
         "compiler": core.compiler,
         "SIMD": f"{core.isa()} (available: {', '.join(core.available_isas())})",
+        "native": ", ".join({**TWINS, **KINDS}),
         "threads": str(default_threads()),
         "memory": f"{format_bytes(usable_memory())} available",
         "CUDA": f"no usable GPU: {no_gpu}"

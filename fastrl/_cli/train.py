@@ -31,32 +31,34 @@ def train(run: RunSettings, settings: dict[str, Any]) -> None:
     # `module:Id` should find a module in the working folder, as it does under `python -m`.
     if ":" in str(run.env):
         sys.path.append(os.getcwd())
-    env_id = resolve(run.env, strict=settings.get("strict", False))
+    env_id = resolve(run.env, settings)
     preset = find_preset(run.algo, env_id, settings)
     timesteps = settings.get("total_timesteps") or preset.timesteps
     display = Display(quiet=run.quiet)
 
     with closing(AGENTS[run.algo](env_id, **{**settings, "total_timesteps": timesteps})) as agent:
+        envs = agent._env_source()
+        # Found now, so that a missing simulator does not come to light after the training.
+        judge = envs.original if run.eval_episodes else None
         path = None if run.run_dir is None else Path(run.run_dir).expanduser()
         folder = RunFolder(path, f"{run.algo}_{env_id}", agent.save)
         folder.write_config(_resolved_config(agent, run, env_id))
         backends = agent._backends
         source = "default settings" if preset is NO_PRESET else "its preset"
         display.say(f"{run.algo} on {env_id} for {timesteps:,} steps, starting from {source}")
-        display.say(
-            f"device {backends.device}, threads {backends.threads}, env_backend {backends.env}"
-        )
+        display.say(f"device {backends.device}, threads {backends.threads}")
+        display.say(f"env_backend {envs.backend}: {envs.reason}")
         display.say(f"net_backend {backends.net}: {backends.net_reason}")
         display.say(f"run folder: {folder.path}")
 
         evaluation = None
         try:
             _learn(agent, timesteps, folder, display)
-            if run.eval_episodes:
+            if judge is not None:
                 evaluation = evaluate(agent, episodes=run.eval_episodes, seed=agent._settings.seed)
                 display.say(
-                    f"evaluation: mean return {evaluation.mean:.1f}, std {evaluation.std:.1f},"
-                    f" over {run.eval_episodes} episodes"
+                    f"evaluation on {judge.backend}: mean return {evaluation.mean:.1f},"
+                    f" std {evaluation.std:.1f}, over {run.eval_episodes} episodes"
                 )
         finally:
             folder.write_summary(_summary(agent, run, env_id, evaluation))
@@ -86,7 +88,7 @@ def _resolved_config(agent: Agent, run: RunSettings, env_id: str) -> dict[str, A
         "n_steps": agent._trainer.algorithm.rollout_steps,
         "device": str(backends.device),
         "threads": backends.threads,
-        "env_backend": backends.env,
+        "env_backend": agent._env_source().backend,
         "net_backend": backends.net,
     }
 
@@ -98,7 +100,7 @@ def _summary(
     return {
         "algo": run.algo,
         "env": env_id,
-        "env_backend": backends.env,
+        "env_backend": agent._env_source().backend,
         "net_backend": backends.net,
         "device": str(backends.device),
         "threads": backends.threads,
@@ -110,6 +112,6 @@ def _summary(
         "eval_return_mean": evaluation and evaluation.mean,
         "eval_return_std": evaluation and evaluation.std,
         "eval_episodes": len(evaluation.returns) if evaluation else 0,
-        "eval_env_backend": evaluation and "gymnasium",
+        "eval_env_backend": evaluation and agent._env_source().original.backend,
         "versions": versions(),
     }

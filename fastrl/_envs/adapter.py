@@ -22,10 +22,10 @@ def _autoreset_mode(name: str, env: AnyVectorEnv) -> AutoresetMode:
 
 
 class AdaptedEnvs(VecEnv):
-    def __init__(self, name: str, env: AnyVectorEnv) -> None:
+    def __init__(self, name: str, env: AnyVectorEnv, *, owned: bool = False) -> None:
         self._codec = ObservationCodec(env.single_observation_space)
         super().__init__(name, StepBuffers.carve(env.num_envs, self._codec.size))
-        self._env = env
+        self._env, self._owned = env, owned
         self._mode = _autoreset_mode(name, env)
         self._write_final = self._codec.writer(self.buffers.final_observations)
 
@@ -51,6 +51,10 @@ class AdaptedEnvs(VecEnv):
         elif self._mode is AutoresetMode.DISABLED:
             fresh, _ = self._env.reset(options={"reset_mask": ended.copy()})
             b.observations[ended] = self._rows(fresh)[ended]
+
+    def close(self) -> None:
+        if self._owned:
+            self._env.close()
 
     def _take_final_observations(self, ended: Array, info: dict[str, Any]) -> None:
         if "final_obs" not in info:

@@ -8,6 +8,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from fastrl._envs.local import Env
+from fastrl._envs.native_tasks import KINDS, OWN_ENTRY_POINT, TWINS, NativeTask
+from fastrl._envs.pool import pool_ids
 from fastrl._errors import FastRLError, substitute, suggest
 
 _SUCCESSORS = {
@@ -15,6 +17,7 @@ _SUCCESSORS = {
     "LunarLanderContinuous-v2": "LunarLanderContinuous-v3",
     "Pendulum-v0": "Pendulum-v1",
 }
+_PENDULUM_LIMITS = ("max_torque", "max_speed")
 _GYMNASIUM_EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 
 
@@ -36,14 +39,26 @@ def _import_registrar(module: str, env: str) -> None:
         raise FastRLError(f"{env}: cannot import {module}: {error}") from None
 
 
-def resolve(env: Any, *, strict: bool) -> Any:
+def _is_registered(env_id: str) -> bool:
+    """An environment that only the core has joins Gymnasium's registry when it is first named."""
+    if env_id in KINDS and env_id not in TWINS and env_id not in gymnasium.registry:
+        limit = KINDS[env_id].max_episode_steps or None
+        kwargs = {"kind_id": env_id}
+        gymnasium.register(env_id, OWN_ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs)
+    return env_id in gymnasium.registry
+
+
+def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     """The registered id that an id stands for, with any `module:` prefix. Other things pass."""
     if not isinstance(env, str):
+        return env
+    pooled = pool_ids() if settings.get("env_backend") == "envpool" else []
+    if env in pooled and env not in _SUCCESSORS:
         return env
     module, colon, env_id = env.rpartition(":")
     if colon:
         _import_registrar(module, env)
-    if env_id in gymnasium.registry:
+    if _is_registered(env_id):
         return env
     newest = _newest_id(env_id)
     if env_id in _SUCCESSORS:
@@ -51,16 +66,17 @@ def resolve(env: Any, *, strict: bool) -> Any:
     elif newest is not None and parse_env_id(env_id)[2] is None:
         problem, successor = f"{env_id} names no version", newest
     else:
-        hint = f"; did you mean {newest}?" if newest else suggest(env_id, gymnasium.registry)
+        known = pooled or [*gymnasium.registry, *KINDS]
+        hint = f"; did you mean {newest}?" if newest else suggest(env_id, known)
         hint = hint or "; for an id that a package registers, type package:Id"
         raise FastRLError(f"unknown environment id {env_id!r}{hint}")
-    substitute(problem, successor, strict=strict)
+    substitute(problem, successor, strict=settings.get("strict", False))
     return module + colon + successor
 
 
 def require_registered(recorded_id: str) -> None:
     """For an id from a file, which must not get to import a module."""
-    if recorded_id.rpartition(":")[2] not in gymnasium.registry:
+    if not _is_registered(recorded_id.rpartition(":")[2]):
         raise FastRLError(
             f"the checkpoint's environment {recorded_id} is not registered: import what registers"
             " it, or pass env= to fastrl.load"
@@ -77,8 +93,11 @@ def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps:
     options: dict[str, Any] = {"disable_env_checker": True, **kwargs}
     if max_episode_steps is not None:
         options["max_episode_steps"] = max_episode_steps
+    limits = {}
+    if spec.entry_point == TWINS["Pendulum-v1"]:
+        limits = {name: options.pop(name) for name in _PENDULUM_LIMITS if name in options}
     try:
-        return gymnasium.make(spec, **options)
+        env = gymnasium.make(spec, **options)
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise FastRLError(_why_missing(spec, error)) from None
     except TypeError as error:
@@ -86,6 +105,17 @@ def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps:
             raise
         cause = str(error).partition(" was raised from")[0]
         raise FastRLError(f"env_kwargs do not fit {spec.id}: {cause}") from None
+    if limits:
+        _set_pendulum_limits(env.unwrapped, limits)
+    return env
+
+
+def _set_pendulum_limits(pendulum: Any, limits: Mapping[str, Any]) -> None:
+    """Gymnasium's pendulum has them as attributes, but takes no argument for them."""
+    task = NativeTask.build("Pendulum-v1", KINDS["Pendulum-v1"], limits, None)
+    pendulum.observation_space, pendulum.action_space = task.spaces()
+    for name in limits:
+        setattr(pendulum, name, task.values[name])
 
 
 def _why_missing(spec: EnvSpec, error: Exception) -> str:

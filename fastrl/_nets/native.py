@@ -58,7 +58,10 @@ class NativeNetwork(Network):
         )
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
-        return core.MlpForward(self._mlp, inputs, outputs).run
+        return self.compiled_forward(inputs, outputs).run
+
+    def compiled_forward(self, inputs: Tensor, outputs: Tensors) -> core.MlpForward:
+        return core.MlpForward(self._mlp, inputs, outputs)
 
     def linearize(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False

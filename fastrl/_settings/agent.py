@@ -19,6 +19,7 @@ from fastrl._settings.kinds import (
 from fastrl._settings.schema import setting
 
 DEFAULT_N_ENVS = 8
+ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +44,7 @@ class AgentSettings:
     )
     env_kwargs: dict[str, Any] = setting({}, KEYWORDS, "Keyword arguments for an environment id.")
     env_backend: str = setting(
-        "auto",
-        choice("auto", "native", "gymnasium", "envpool"),
-        "What simulates the environment. Only gymnasium is available.",
+        "auto", ENV_BACKEND, "What simulates an id; auto takes the native version if there is one."
     )
     env_workers: int = setting(
         0, integer(0, 1024), "Processes that step the environments; 0 steps them in this one."

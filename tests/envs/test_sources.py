@@ -20,7 +20,7 @@ from fastrl._envs.registry import resolve
     ],
 )
 def test_a_stand_in_is_announced_or_refused(typed, meant, caplog):
-    assert resolve(typed, strict=False) == meant
+    assert resolve(typed, {}) == meant
     (line,) = caplog.messages
     assert typed in line and meant in line
     with pytest.raises(FastRLError, match=meant):

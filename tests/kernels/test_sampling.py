@@ -16,7 +16,7 @@ def sample(policy, log_std=None, threads=2, step=STEP):
     distribution = Distribution(policy.shape[1], log_std is not None)
     outputs = {"policy": policy} if log_std is None else {"policy": policy, "log_std": log_std}
     fields = [torch.zeros(2, len(policy), *s, dtype=t) for s, t in distribution.fields.values()]
-    distribution.bind_sampler(outputs, *fields, KEY, threads)(1, step)
+    assert distribution.sampler(outputs, *fields, KEY, threads).sample(1, step)
     assert all((field[0] == 0).all() for field in fields)
     return fields[0][1], fields[1][1]
 
@@ -80,4 +80,4 @@ def test_a_row_does_not_depend_on_the_batch_or_the_threads(isa):
 @pytest.mark.parametrize("row", [[0, math.nan], [math.inf, 0], [-math.inf, -math.inf]])
 def test_outputs_that_make_no_distribution_are_refused(isa, row):
     with pytest.raises(FastRLError, match="NaN or an infinity"):
-        sample(torch.tensor([[0.0, 0.0], row]))
+        Distribution(2, False).sample({"policy": torch.tensor([[0.0, 0.0], row])}, KEY, STEP)

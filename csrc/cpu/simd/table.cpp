@@ -13,6 +13,8 @@
 
 namespace fastrl::FASTRL_ISA {
 
+extern const envs::Kinds env_kinds;
+
 template <class T>
 constexpr TypedKernels<T> typed_table{scan<T>,       rows_to_tile<T>,  tile_to_rows<T>,
                                       sum_tile<T>,   weighted_sums<T>, ppo_tile<T>,
@@ -27,6 +29,7 @@ extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
                                sample_tile,
                                add,
                                sum_squares,
-                               adam};
+                               adam,
+                               &env_kinds};
 
 }  // namespace fastrl::FASTRL_ISA

@@ -1,0 +1,56 @@
+// The native collector, put together from the objects that the Python driver would call.
+#include "rollout/collector.h"
+
+#include <cstring>
+
+#include "bindings/envs.h"
+#include "bindings/mlp.h"
+
+namespace fastrl {
+namespace {
+
+void require_one_pipeline(const BoundForward& forward, const BoundSampler& sampler,
+                          const envs::Batch& batch, const Recorder& recorder) {
+  const EnvBuffers& buffers = batch.buffers();
+  const envs::Kind& kind = batch.kind();
+  require(forward.inputs == buffers.observations && forward.rows == buffers.envs &&
+              forward.network.mlp->input_size() == buffers.observation_size,
+          "the network does not read these environments' observations");
+  require(sampler.outputs.policy == forward.outputs[kPolicyHead] &&
+              sampler.outputs.log_std == forward.outputs[kLogStdHead] &&
+              sampler.rows == forward.rows &&
+              sampler.outputs.size == forward.network.mlp->head_size(kPolicyHead),
+          "the sampler does not read this network's outputs");
+  require(bool(sampler.outputs.log_std) == !kind.classes &&
+              sampler.outputs.size == (kind.classes ? kind.classes : kind.action_size),
+          "the policy's outputs do not fit the actions of ", kind.id);
+  require(std::memcmp(&recorder.buffers(), &buffers, sizeof(buffers)) == 0 &&
+              recorder.steps() == sampler.steps,
+          "the recorder is for other environments, or another number of steps");
+}
+
+// None, or the step of a fault and where the environments hold it (None for the policy).
+py::object collect_rollout(const BoundForward& forward, const BoundSampler& sampler,
+                           BoundEnvs& bound, BoundRecorder& recorded, std::uint64_t noise_step) {
+  const BoundEnvs::Claim claim(bound);
+  require_one_pipeline(forward, sampler, bound.batch, recorded.recorder);
+  const Actor actor{*forward.network.mlp, forward.outputs, sampler.fields, sampler.key, noise_step};
+  Collection collection;
+  {
+    const py::gil_scoped_release release;
+    collection = collect(actor, bound.batch, recorded.recorder, sampler.threads, [] {
+      const py::gil_scoped_acquire acquire;
+      return PyErr_CheckSignals() != 0;
+    });
+  }
+  if (collection.interrupted) throw py::error_already_set();
+  if (const auto& fault = collection.fault) return py::make_tuple(fault->step, cast(fault->in_env));
+  recorded.endings = std::move(collection.endings);
+  return py::none();
+}
+
+}  // namespace
+
+void bind_collector(py::module_& module) { module.def("collect", &collect_rollout); }
+
+}  // namespace fastrl

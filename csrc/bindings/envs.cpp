@@ -1,0 +1,139 @@
+// The native environments: what there is, and stepping a batch of one.
+#include "bindings/envs.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "core/threads.h"
+#include "cpu/kernels.h"
+
+namespace fastrl {
+namespace {
+
+using envs::Autoreset;
+using envs::Kind;
+using Values = std::vector<double>;
+
+// The place of the kind that takes these parameters.
+int find_kind(const std::string& id, const Values& parameters) {
+  const envs::Kinds& kinds = *kernels().envs;
+  for (int place = 0; place < kinds.count; ++place) {
+    const Kind& kind = kinds.first[place];
+    if (id != kind.id) continue;
+    require(int(parameters.size()) == kind.parameter_count, id, " takes ", kind.parameter_count,
+            " parameters, not ", parameters.size());
+    return place;
+  }
+  fail("there is no native ", id);
+}
+
+py::list describe_kinds() {
+  static const char* const uses[] = {"number", "switch", "reset option"};
+  const envs::Kinds& kinds = *kernels().envs;
+  py::list described;
+  for (const Kind* kind = kinds.first; kind < kinds.first + kinds.count; ++kind) {
+    py::list parameters;
+    for (int i = 0; i < kind->parameter_count; ++i) {
+      const envs::Parameter& p = kind->parameters[i];
+      parameters.append(
+          py::make_tuple(p.name, p.fallback, uses[p.use], p.allowed.low, p.allowed.high));
+    }
+    described.append(py::make_tuple(kind->id, kind->classes, kind->max_episode_steps,
+                                    kind->record_bytes / sizeof(Index), py::tuple(parameters)));
+  }
+  return described;
+}
+
+py::tuple describe_bounds(const std::string& id, const Values& parameters) {
+  const Kind& kind = kernels().envs->first[find_kind(id, parameters)];
+  const auto pairs = [](const std::vector<envs::Interval>& intervals) {
+    py::list list;
+    for (const auto [low, high] : intervals) list.append(py::make_tuple(low, high));
+    return list;
+  };
+  const envs::Bounds bounds = envs::bounds_of(kind, parameters.data());
+  return py::make_tuple(pairs(bounds.observations), pairs(bounds.actions));
+}
+
+envs::Batch make_batch(Arguments& tensors, int place, const Values& parameters, Index limit,
+                       py::handle records, const EnvBuffers& buffers) {
+  const Kind& kind = kernels().envs->first[place];
+  require(buffers.observation_size == kind.observation_size, kind.id, " has ",
+          kind.observation_size, " observations, not ", buffers.observation_size);
+  require(limit >= 0, "max_episode_steps is negative");
+  const Shape shape{buffers.envs, kind.record_bytes / Index(sizeof(Index))};
+  return {place, parameters, limit,
+          reinterpret_cast<char*>(tensors.write<Index>(records, "records", shape)), buffers};
+}
+
+template <class Body>
+void for_shares(const BoundEnvs& bound, Rows rows, const Body& body) {
+  const py::gil_scoped_release release;
+  parallel_for(ceil_div(rows.count, envs::kMostCopies), bound.threads,
+               [&](Index task) { body(rows.slice(task * envs::kMostCopies, envs::kMostCopies)); });
+}
+
+Rows distinct_rows(const BoundEnvs& bound, const std::vector<Index>& rows) {
+  require(std::adjacent_find(rows.begin(), rows.end(), std::greater_equal<>()) == rows.end(),
+          "rows must be in rising order");
+  return checked_rows(rows.data(), 0, Index(rows.size()), bound.batch.buffers().envs);
+}
+
+void seed(BoundEnvs& bound, const std::vector<Index>& rows, py::handle words) {
+  const BoundEnvs::Claim claim(bound);
+  const Tensor table(words, "words");
+  const auto* first = reinterpret_cast<std::uint64_t*>(table.data<Index>({Index(rows.size()), 4}));
+  const Rows chosen = distinct_rows(bound, rows);
+  for (Index r = 0; r < chosen.count; ++r) bound.batch.header(chosen[r]).random.seed(first + 4 * r);
+}
+
+void reset(BoundEnvs& bound, const std::vector<Index>& rows, const Values& parameters) {
+  const BoundEnvs::Claim claim(bound);
+  find_kind(bound.batch.kind().id, parameters);
+  for_shares(bound, distinct_rows(bound, rows),
+             [&](Rows share) { bound.batch.reset(share, parameters.data()); });
+}
+
+Autoreset parse_autoreset(const std::string& name) {
+  if (name == "SameStep") return Autoreset::kSameStep;
+  if (name == "NextStep") return Autoreset::kNextStep;
+  if (name == "Disabled") return Autoreset::kDisabled;
+  fail("unknown autoreset mode '", name, "'");
+}
+
+void step(BoundEnvs& bound, const std::string& autoreset) {
+  const BoundEnvs::Claim claim(bound);
+  const Autoreset mode = parse_autoreset(autoreset);
+  const Rows all{nullptr, 0, bound.batch.buffers().envs};
+  for (Index env = 0; mode == Autoreset::kDisabled && env < all.count; ++env) {
+    require(bound.batch.header(env).running, "environment ", env,
+            ": its episode has ended, and autoreset is disabled, so reset it first");
+  }
+  bound.batch.check_actions(bound.actions);
+  for_shares(bound, all, [&](Rows share) { bound.batch.step(share, mode); });
+}
+
+}  // namespace
+
+BoundEnvs::BoundEnvs(const std::string& id, const Values& parameters, Index max_episode_steps,
+                     py::handle records, py::handle action_table, const BoundEnvBuffers& buffers,
+                     Index thread_count)
+    : batch(make_batch(tensors, find_kind(id, parameters), parameters, max_episode_steps, records,
+                       buffers.buffers)),
+      actions(tensors.read<double>(action_table, "actions",
+                                   {buffers.buffers.envs, batch.kind().action_size})),
+      threads(checked_threads(thread_count)) {}
+
+void bind_envs(py::module_& module) {
+  module.def("env_kinds", &describe_kinds);
+  module.def("env_bounds", &describe_bounds);
+  py::class_<BoundEnvs>(module, "Envs")
+      .def(py::init<const std::string&, const Values&, Index, py::handle, py::handle,
+                    const BoundEnvBuffers&, Index>(),
+           py::keep_alive<1, 7>())
+      .def("seed", &seed)
+      .def("reset", &reset)
+      .def("step", &step);
+}
+
+}  // namespace fastrl

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "bindings/rollout.h"
+#include "envs/batch.h"
+
+namespace fastrl {
+
+struct BoundEnvs {
+  Arguments tensors;
+  envs::Batch batch;
+  const double* actions;
+  int threads;
+  bool busy = false;
+
+  BoundEnvs(const std::string& id, const std::vector<double>& parameters, Index max_episode_steps,
+            py::handle records, py::handle action_table, const BoundEnvBuffers& buffers,
+            Index thread_count);
+
+  // Held, with the GIL, around any use of the environments, since that goes on without it.
+  class Claim {
+   public:
+    explicit Claim(BoundEnvs& envs) : busy_(envs.busy) {
+      require(!busy_, "these environments are in use by another thread");
+      busy_ = true;
+    }
+    ~Claim() { busy_ = false; }
+
+   private:
+    bool& busy_;
+  };
+};
+
+}  // namespace fastrl

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "bindings/bindings.h"
+#include "cpu/mlp.h"
+
+namespace fastrl {
+
+using LayerTuples = std::vector<std::tuple<int, Index, std::string>>;
+using HeadTensors = std::map<std::string, py::object>;
+
+struct BoundMlp {
+  Arguments tensors;
+  std::unique_ptr<Mlp> mlp;
+  int threads;
+
+  BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::string, int>& heads,
+           py::handle parameters, py::handle gradients, py::handle shift, py::handle scale,
+           float clip, Index thread_count);
+  Index required_head_size(int head) const;
+};
+
+// A table of inputs, bound to the network that it feeds.
+struct BoundInputs {
+  const BoundMlp& network;
+  Arguments tensors;
+  Index rows;
+  const float* inputs;
+
+  BoundInputs(const BoundMlp& bound, py::handle table);
+  PerHead<float*> hold_heads(const HeadTensors& tables, bool written);
+};
+
+struct BoundForward : BoundInputs {
+  PerHead<float*> outputs;
+
+  BoundForward(const BoundMlp& bound, py::handle table, const HeadTensors& heads)
+      : BoundInputs(bound, table), outputs(hold_heads(heads, true)) {}
+
+  void run() const {
+    const py::gil_scoped_release release;
+    network.mlp->forward(inputs, {nullptr, 0, rows}, outputs, network.threads);
+  }
+};
+
+}  // namespace fastrl

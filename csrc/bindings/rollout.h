@@ -1,0 +1,47 @@
+#pragma once
+
+#include "bindings/bindings.h"
+#include "cpu/sampling.h"
+#include "rollout/recorder.h"
+
+namespace fastrl {
+
+// Reads one step's policy outputs and writes into time-major [steps, rows, ...] fields.
+struct BoundSampler {
+  Arguments tensors;
+  PolicyOutputs outputs;
+  SampledActions fields{};
+  Index steps, rows;
+  std::uint64_t key;
+  int threads;
+
+  BoundSampler(py::handle policy, py::handle log_std, py::handle actions, py::handle log_probs,
+               std::uint64_t noise_key, Index thread_count);
+  bool sample(Index step, std::uint64_t noise_step) const;
+};
+
+struct BoundEnvBuffers {
+  Arguments tensors;
+  EnvBuffers buffers;
+
+  BoundEnvBuffers(py::handle observations, py::handle final_observations, py::handle rewards,
+                  py::handle terminated, py::handle truncated, py::handle valid);
+};
+
+// None, or (environment, field, value).
+py::object cast(const NotFinite& found);
+
+// Keeps the GIL: a step is a short copy, and the GIL guards the endings.
+struct BoundRecorder {
+  Arguments tensors;
+  Recorder recorder;
+  std::vector<Ending> endings;
+
+  BoundRecorder(const BoundEnvBuffers& envs, py::handle observations, py::handle rewards,
+                py::handle terminated, py::handle truncated, py::handle valid);
+  void begin();
+  void record(Index step);
+  py::tuple take_endings();
+};
+
+}  // namespace fastrl

@@ -1,0 +1,41 @@
+// Every environment, compiled once per instruction set. Without fused multiply-adds, which NumPy
+// and Box2D do not use, so that all of them give the same bits.
+#include <iterator>
+
+#include "all_tasks.h"
+#include "envs/run.h"
+
+namespace fastrl::FASTRL_ISA {
+namespace {
+
+template <class Env, bool Resets>
+void run(const envs::CopyTables& tables, Rows rows) {
+  envs::run_rows<Env, FASTRL_VECTOR_BYTES, envs::kMostCopies, Resets>(tables, rows);
+}
+
+template <class Env>
+void bounds(const double* parameters, envs::Interval* observations, envs::Interval* actions) {
+  Env::bounds(envs::read_parameters<Env>(parameters), observations, actions);
+}
+
+template <class Env>
+constexpr envs::Kind kind{Env::kId,
+                          Env::kObservationSize,
+                          Env::kActionSize,
+                          Env::kClasses,
+                          Env::kMaxEpisodeSteps,
+                          sizeof(envs::Record<Env>),
+                          Env::kParameters,
+                          int(std::size(Env::kParameters)),
+                          bounds<Env>,
+                          run<Env, true>,
+                          run<Env, false>};
+
+#define FASTRL_KIND(name) kind<envs::name::Env>,
+constexpr envs::Kind kinds[] = {FASTRL_EACH_TASK(FASTRL_KIND)};
+
+}  // namespace
+
+extern constexpr envs::Kinds env_kinds{kinds, int(std::size(kinds))};
+
+}  // namespace fastrl::FASTRL_ISA

@@ -1,0 +1,55 @@
+// Copies of one environment, with their time limit and their resets. Calls on different rows may
+// run at the same time.
+#pragma once
+
+#include <vector>
+
+#include "envs/buffers.h"
+#include "envs/kind.h"
+
+namespace fastrl::envs {
+
+enum class Autoreset { kSameStep, kNextStep, kDisabled };
+
+struct Bounds {
+  std::vector<Interval> observations, actions;
+};
+Bounds bounds_of(const Kind& kind, const double* parameters);
+
+class Batch {
+ public:
+  // `kind` is a place in the kernels' table. A limit of zero is none.
+  Batch(int kind, std::vector<double> parameters, Index max_episode_steps, char* records,
+        const EnvBuffers& buffers);
+
+  const Kind& kind() const;
+  const EnvBuffers& buffers() const { return buffers_; }
+  RecordHeader& header(Index env) const {
+    return *reinterpret_cast<RecordHeader*>(records_ + env * record_bytes_);
+  }
+
+  // These set the next step's actions from a table with a row for every copy. The first refuses
+  // what is outside the space, and the others take a policy's samples.
+  void check_actions(const double* actions);
+  void clip_actions(const float* actions, Rows rows);
+  void take_classes(const Index* classes, Rows rows);
+
+  // Both take at most kMostCopies rows. `parameters` replaces the batch's own for this reset.
+  void reset(Rows rows, const double* parameters);
+  void step(Rows rows, Autoreset mode);
+
+ private:
+  CopyTables tables(const double* parameters) const;
+  void begin_episodes(Rows rows, const double* parameters);
+
+  int kind_;
+  std::vector<double> parameters_;
+  Index max_episode_steps_;
+  char* records_;
+  Index record_bytes_;
+  const EnvBuffers& buffers_;
+  std::vector<Interval> action_bounds_;
+  std::vector<float> actions_;
+};
+
+}  // namespace fastrl::envs

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/common.h"
+
+namespace fastrl {
+
+// The latest step of `envs` environments. A row that is not valid only reset its environment.
+struct EnvBuffers {
+  Index envs, observation_size;
+  float *observations, *final_observations;
+  double* rewards;
+  Flag *terminated, *truncated, *valid;
+};
+
+}  // namespace fastrl

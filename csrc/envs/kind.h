@@ -1,0 +1,63 @@
+// An environment as the rest of the core sees it, whichever header it came from.
+#pragma once
+
+#include <limits>
+
+#include "envs/pcg64.h"
+
+namespace fastrl::envs {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Interval {
+  double low, high;
+};
+
+// A keyword argument, or an entry of reset's `options`. Its bounds are exclusive.
+struct Parameter {
+  enum Use { kNumber, kSwitch, kResetOption };
+
+  const char* name;
+  double fallback;
+  Use use = kNumber;
+  Interval allowed = {-kInfinity, kInfinity};
+};
+
+// Each copy is one record of plain data: this, and then the environment's own state. Users store
+// records, so a change to any layout needs a new state version in fastrl/_envs/native_vector.py.
+struct RecordHeader {
+  Pcg64 random;
+  std::uint64_t steps;
+  std::uint64_t running;  // Zero before the first reset, and from an episode's end to the next.
+};
+
+// The most rows that one call of a Kind takes.
+constexpr int kMostCopies = 64;
+
+// Tables with a row for each copy.
+struct CopyTables {
+  const double* parameters;
+  void* records;
+  const float* actions;
+  float* observations;
+  double* rewards;
+  Flag* terminated;
+};
+
+struct Kind {
+  const char* id;
+  int observation_size, action_size, classes;
+  Index max_episode_steps, record_bytes;
+  const Parameter* parameters;
+  int parameter_count;
+  void (*bounds)(const double* parameters, Interval* observations, Interval* actions);
+  void (*reset)(const CopyTables& tables, Rows rows);
+  void (*step)(const CopyTables& tables, Rows rows);
+};
+
+struct Kinds {
+  const Kind* first;
+  int count;
+};
+
+}  // namespace fastrl::envs

@@ -1,0 +1,125 @@
+// What an environment's header builds on. docs/native-environments.md walks through one.
+#pragma once
+
+#include "envs/kind.h"
+#include "math/lanes.h"
+
+namespace fastrl::envs {
+
+constexpr double kPi = 3.14159265358979323846;
+
+// One copy of an environment, during one call.
+template <class State>
+struct Copy {
+  State* state;
+  Pcg64* random;
+  const float* action;  // Within its space. A class is a whole number.
+  double reward;
+  bool terminated;
+};
+
+// The facts that most environments share. A header hides those that differ.
+struct Task {
+  static constexpr int kClasses = 0;  // Zero for continuous actions.
+  static constexpr int kActionSize = 1;
+  static constexpr Index kMaxEpisodeSteps = 0;  // Zero for none, or for Gymnasium's.
+};
+
+template <class V>
+struct Outcome {
+  V reward;
+  decltype(V{} < V{}) terminated;
+};
+
+// The `terminated` of an episode that only a time limit ends.
+template <class V>
+FASTRL_INLINE auto never() {
+  return V{} < V{};
+}
+
+// A draw for each lane, from that copy's own generator.
+template <class V>
+struct LaneRandom {
+  Pcg64* generators[math::kWidth<V>];
+  int count;
+
+  FASTRL_INLINE V uniform(double low, double high) {
+    V draws = math::constant<V>(low);
+    for (int lane = 0; lane < count; ++lane) {
+      math::set_lane(draws, lane, generators[lane]->uniform(low, high));
+    }
+    return draws;
+  }
+};
+
+// For an environment whose state is a few doubles and whose step has no branches. It writes `reset`
+// for one copy and `step` over a V; this runs them on up to `Most` copies, in vectors of `Bytes`.
+template <class Env, template <class> class Fields>
+struct Lanewise : Task {
+  using State = Fields<double>;
+
+  template <int Bytes, int Most, class Parameters>
+  static FASTRL_INLINE void reset_copies(const Parameters& p, Copy<State>* copies, int count) {
+    for (int i = 0; i < count; ++i) *copies[i].state = Env::reset(p, *copies[i].random);
+  }
+
+  template <int Bytes, int Most, class Parameters>
+  static FASTRL_INLINE void step_copies(const Parameters& p, Copy<State>* copies, int count) {
+    using V = math::Lanes<double, Bytes>;
+    constexpr int width = math::kWidth<V>;
+    for (; count > 0; count -= width, copies += width) {
+      Fields<V> state{};
+      double actions[Env::kActionSize][width];
+      LaneRandom<V> random{{}, int(least(count, width))};
+      for (int lane = 0; lane < width; ++lane) {
+        const Copy<State>& copy = copies[lane < count ? lane : 0];
+        math::put_lane(state, lane, *copy.state);
+        for (int i = 0; i < Env::kActionSize; ++i) actions[i][lane] = copy.action[i];
+        random.generators[lane] = copy.random;
+      }
+      V action[Env::kActionSize];
+      memcpy(action, actions, sizeof(action));
+      const Outcome<V> outcome = Env::step(p, state, action, random);
+      for (int lane = 0; lane < random.count; ++lane) {
+        math::take_lane(state, lane, *copies[lane].state);
+        copies[lane].reward = math::lane_of(outcome.reward, lane);
+        copies[lane].terminated = math::lane_of(outcome.terminated, lane);
+      }
+    }
+  }
+};
+
+// The C library's, which NumPy calls too. An unstable system doubles a last-bit difference every
+// few steps, so nothing less keeps a whole episode the same as Gymnasium's.
+template <class V>
+FASTRL_INLINE V sin(V x) {
+  return math::each_lane(x, [](double lane) { return ::sin(lane); });
+}
+template <class V>
+FASTRL_INLINE V cos(V x) {
+  return math::each_lane(x, [](double lane) { return ::cos(lane); });
+}
+
+// Rounds to float32's 24 bits, where NumPy would have computed in it. Not by a cast there and back,
+// which GCC 12's vectoriser deletes.
+template <class V>
+FASTRL_INLINE V narrow(V x) {
+  constexpr std::uint64_t dropped = (1 << 29) - 1;
+  math::Lanes<std::uint64_t, std::is_arithmetic_v<V> ? 0 : sizeof(V)> bits;
+  memcpy(&bits, &x, sizeof(x));
+  bits = (bits + dropped / 2 + (bits >> 29 & 1)) & ~dropped;
+  memcpy(&x, &bits, sizeof(x));
+  return x;
+}
+
+template <class... Values>
+FASTRL_INLINE void write(float* observation, Values... values) {
+  ((*observation++ = float(values)), ...);
+}
+
+template <class... Limits>
+inline void symmetric(Interval* bounds, Limits... limits) {
+  ((*bounds++ = {-double(limits), double(limits)}), ...);
+}
+
+}  // namespace fastrl::envs

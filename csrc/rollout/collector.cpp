@@ -1,0 +1,101 @@
+#include "rollout/collector.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <iterator>
+#include <thread>
+
+#include "core/threads.h"
+
+namespace fastrl {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kPollInterval{50};
+// The threads meet this often, so that a caller with no task left still gets to poll.
+constexpr Index kStepsPerLeg = 128;
+// With fewer, a step takes no less time: it is all latency.
+constexpr Index kFewestEnvsPerTask = 16;
+
+// As few tasks as fit in tiles, but one for each thread, and all alike.
+Index envs_per_task(Index envs, int threads) {
+  const Index tasks = round_up(ceil_div(envs, envs::kMostCopies), threads);
+  return round_up(ceil_div(envs, tasks), kFewestEnvsPerTask);
+}
+
+std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& batch,
+                                            Recorder& recorder, Index step, Rows envs,
+                                            std::vector<Ending>& endings) {
+  const EnvBuffers& buffers = batch.buffers();
+  const PolicyOutputs outputs{actor.network.head_size(kPolicyHead), actor.outputs[kPolicyHead],
+                              actor.outputs[kLogStdHead]};
+  const SampledActions sampled = actor.fields.from_row(step * buffers.envs, outputs.size);
+  actor.network.forward(buffers.observations, envs, actor.outputs, 1);
+  if (!sample_actions(outputs, envs, actor.noise_key, actor.first_noise_step + step, sampled, 1)) {
+    return CollectionFault{step, {}};
+  }
+  if (sampled.classes) {
+    batch.take_classes(sampled.classes, envs);
+  } else {
+    batch.clip_actions(sampled.actions, envs);
+  }
+  batch.step(envs, envs::Autoreset::kSameStep);
+  if (const NotFinite found = find_not_finite(buffers, envs); found.env >= 0) {
+    return CollectionFault{step, found};
+  }
+  recorder.record_outcome(step, envs, endings);
+  return std::nullopt;
+}
+
+}  // namespace
+
+Collection collect(const Actor& actor, envs::Batch& batch, Recorder& recorder, int threads,
+                   const std::function<bool()>& interrupted) {
+  const Rows all{nullptr, 0, batch.buffers().envs};
+  const Index share = envs_per_task(all.count, threads), tasks = ceil_div(all.count, share);
+  std::vector<Collection> parts(tasks);
+  Collection whole;
+  std::atomic<bool> stopped{false};
+  const std::thread::id caller = std::this_thread::get_id();
+  Clock::time_point next_poll = Clock::now() + kPollInterval;
+  const auto poll = [&] {
+    if (stopped || std::this_thread::get_id() != caller || Clock::now() < next_poll) return;
+    stopped = interrupted();
+    next_poll = Clock::now() + kPollInterval;
+  };
+
+  recorder.record_observations(0, all);
+  for (Index first = 0; first < recorder.steps() && !stopped && !whole.fault;
+       first += kStepsPerLeg) {
+    const Index last = least(first + kStepsPerLeg, recorder.steps());
+    parallel_for(tasks, threads, [&](Index task) {
+      const Rows envs = all.slice(task * share, share);
+      Collection& part = parts[task];
+      for (Index step = first; step < last && !stopped; ++step) {
+        if (const auto fault = collect_step(actor, batch, recorder, step, envs, part.endings)) {
+          part.fault = fault;
+          return;
+        }
+        poll();
+      }
+    });
+    poll();
+    for (const Collection& part : parts) {
+      if (part.fault && (!whole.fault || part.fault->step < whole.fault->step)) {
+        whole.fault = part.fault;
+      }
+    }
+  }
+
+  whole.interrupted = stopped;
+  for (Collection& part : parts) {
+    std::move(part.endings.begin(), part.endings.end(), std::back_inserter(whole.endings));
+  }
+  std::sort(whole.endings.begin(), whole.endings.end(),
+            [](const Ending& a, const Ending& b) { return a.row < b.row; });
+  return whole;
+}
+
+}  // namespace fastrl

@@ -1,0 +1,38 @@
+// A whole rollout of a native network in native environments. It calls the routines that the Python
+// driver calls, and none of them mixes rows, so the rollout is the same. Each thread takes some
+// environments through many steps without waiting for the others.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cpu/mlp.h"
+#include "cpu/sampling.h"
+#include "envs/batch.h"
+#include "rollout/recorder.h"
+
+namespace fastrl {
+
+struct Actor {
+  const Mlp& network;
+  PerHead<float*> outputs;  // For one step.
+  SampledActions fields;    // For all steps.
+  std::uint64_t noise_key, first_noise_step;
+};
+
+struct CollectionFault {
+  Index step;
+  NotFinite in_env;  // Without an environment, the fault is in the policy's outputs.
+};
+
+struct Collection {
+  std::vector<Ending> endings;  // By row.
+  std::optional<CollectionFault> fault;
+  bool interrupted = false;
+};
+
+// The calling thread asks `interrupted` every few hundredths of a second.
+Collection collect(const Actor& actor, envs::Batch& batch, Recorder& recorder, int threads,
+                   const std::function<bool()>& interrupted);
+
+}  // namespace fastrl
