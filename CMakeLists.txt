@@ -54,9 +54,9 @@ endforeach()
 file(CONFIGURE OUTPUT generated/all_tasks.h
      CONTENT "${task_includes}#define FASTRL_EACH_TASK(visit)${task_visits}\n")
 include_directories(${CMAKE_CURRENT_BINARY_DIR}/generated)
-# The C library's sincos may round otherwise than the sin and cos that NumPy calls.
-set_source_files_properties(csrc/cpu/simd/env_table.cpp PROPERTIES
-                            COMPILE_OPTIONS "-ffp-contract=off;-fno-builtin-sin;-fno-builtin-cos")
+# What compilers put in place of these calls rounds otherwise than NumPy does.
+set_source_files_properties(csrc/cpu/simd/env_table.cpp PROPERTIES COMPILE_OPTIONS
+                            "-ffp-contract=off;-fno-builtin-sin;-fno-builtin-cos;-fno-builtin-pow")
 
 # Compiles every SIMD kernel once more, for one instruction set. Add them oldest first: of an
 # inline function that several objects define, the linker keeps the first copy.

@@ -9,15 +9,19 @@ import math
 import platform
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 
 from fastrl._compiled import core
 
 Work = Callable[[], object]
 _ROUND_SECONDS = 0.05
+_SGEMM_SIZE = 1024
+SGEMM_FLOPS = 2 * _SGEMM_SIZE**3
 
 
 def start(title: str) -> None:
@@ -68,6 +72,16 @@ def race(contenders: Mapping[str, Work], rounds: int = 15) -> dict[str, float]:
         for name, work in contenders.items():
             best[name] = min(best[name], seconds_per_call(work, calls[name]))
     return best
+
+
+def sgemm_contenders() -> dict[str, Work]:
+    """torch and NumPy bring different BLAS libraries. The faster one sets the rate."""
+    a, b, c = torch.randn(3, _SGEMM_SIZE, _SGEMM_SIZE)
+    contenders: dict[str, Work] = {"torch": partial(torch.mm, a, b, out=c)}
+    if threadpoolctl := peer("threadpoolctl"):
+        threadpoolctl.threadpool_limits(1, "blas")
+        contenders["NumPy"] = partial(np.matmul, a.numpy(), b.numpy(), out=c.numpy())
+    return contenders
 
 
 def verdict(value: float, bar: float | None, *, at_most: bool = False, unit: str = "x") -> str:

@@ -6,7 +6,6 @@ Against eager torch, against this core's sgemm rate, and on two threads against 
 import copy
 import itertools
 from collections.abc import Iterator
-from functools import partial
 
 import gymnasium
 import harness
@@ -26,7 +25,6 @@ from fastrl._settings.ppo import PPOSettings
 
 OBSERVATIONS, ACTIONS, ROLLOUT_ROWS = 8, 4, 16384
 LEARNING_RATE, MAX_GRAD_NORM = 3e-4, 0.5
-SGEMM_SIZE = 1024
 
 
 def ranges(rows: int) -> Iterator[tuple[int, int]]:
@@ -110,20 +108,10 @@ def checked_pair(width: int, rows: int) -> tuple[NativeStep, EagerStep]:
     return native, eager
 
 
-def sgemm_contenders() -> dict[str, harness.Work]:
-    """torch and NumPy bring different BLAS libraries. The faster one sets the rate."""
-    a, b, c = torch.randn(3, SGEMM_SIZE, SGEMM_SIZE)
-    contenders: dict[str, harness.Work] = {"torch": partial(torch.mm, a, b, out=c)}
-    if threadpoolctl := harness.peer("threadpoolctl"):
-        threadpoolctl.threadpool_limits(1, "blas")
-        contenders["NumPy"] = partial(np.matmul, a.numpy(), b.numpy(), out=c.numpy())
-    return contenders
-
-
 def against_sgemm(width: int, sgemms: dict[str, harness.Work]) -> None:
     native, eager = checked_pair(width, 512)
     seconds = harness.race({"fastrl": native, "eager torch": eager, **sgemms}, rounds=25)
-    rates = {name: 2 * SGEMM_SIZE**3 / seconds.pop(name) / 1e9 for name in sgemms}
+    rates = {name: harness.SGEMM_FLOPS / seconds.pop(name) / 1e9 for name in sgemms}
     harness.report(f"512 rows, width {width}", seconds, {})
     ours = native.flops / seconds["fastrl"] / 1e9
     share = 100 * ours / max(rates.values())
@@ -147,7 +135,7 @@ def main() -> None:
     native, eager = checked_pair(64, 64)
     seconds = harness.race({"fastrl": native, "eager torch": eager})
     harness.report("64 rows, width 64", seconds, {"eager torch": 15})
-    sgemms = sgemm_contenders()
+    sgemms = harness.sgemm_contenders()
     for width in (64, 256):
         against_sgemm(width, sgemms)
     on_two_threads()

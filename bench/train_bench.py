@@ -1,52 +1,39 @@
-"""Training on Gymnasium's Python CartPole against Stable-Baselines3, at the same settings."""
+"""Whole training runs on one thread: against Stable-Baselines3, and against the sgemm rate."""
 
-import time
-from collections.abc import Callable
+from itertools import pairwise
 
 import harness
-import numpy as np
+import trainers
 
 import fastrl
 
-ENV, N_ENVS, ROLLOUTS = "CartPole-v1", 16, 5
-SETTINGS = {"n_steps": 1024, "batch_size": 64, "n_epochs": 4, "seed": 0, "device": "cpu"}
-ROLLOUT_STEPS = N_ENVS * SETTINGS["n_steps"]
-# A random policy scores about 22.
-LEARNT_RETURN = 100
+CARTPOLE = {"n_steps": 1024, "batch_size": 64, "n_epochs": 4}
+PENDULUM = {"n_envs": 4, "n_steps": 1024, "batch_size": 256, "n_epochs": 2, "activation": "relu"}
 
 
-def fastrl_trainer() -> Callable[[], float]:
-    """A function that trains on one more rollout, and returns the recent mean return."""
-    agent = fastrl.PPO(
-        ENV, n_envs=N_ENVS, threads=1, preset=False, env_backend="gymnasium", **SETTINGS
+def pendulum_against_sgemm() -> None:
+    agent = fastrl.PPO("Pendulum-v1", threads=1, preset=False, env_backend="native", **PENDULUM)
+    rows = PENDULUM["n_envs"] * PENDULUM["n_steps"]
+    # Each of the two networks goes forward once to collect, and both ways in each epoch.
+    weights = sum(inputs * outputs for inputs, outputs in pairwise((3, 64, 64, 1)))
+    flops = 2 * 2 * weights * (1 + 3 * PENDULUM["n_epochs"])
+    sgemms = harness.sgemm_contenders()
+    seconds = harness.race({"fastrl": lambda: agent.learn(rows), **sgemms}, rounds=25)
+    rate = harness.SGEMM_FLOPS / min(seconds[name] for name in sgemms)
+    share = 100 * flops * rows / seconds["fastrl"] / rate
+    print(
+        f"\nPendulum-v1 on native, {PENDULUM}\n  {rows / seconds['fastrl']:,.0f} steps/s at"
+        f" {flops:,} flops a step: {share:.0f}% of sgemm's {rate / 1e9:.0f} GFLOP/s"
+        f"{harness.verdict(share, 50, unit='%')}"
     )
-    return lambda: next(agent.iterate(ROLLOUT_STEPS))["episode_return"]
 
 
 def main() -> None:
-    harness.start(f"PPO on {ENV}: {N_ENVS} environments, {SETTINGS}, one thread")
-    trainers = {"fastrl": fastrl_trainer()}
-    if sb3 := harness.peer("stable_baselines3"):
-        model = sb3.PPO("MlpPolicy", sb3.common.env_util.make_vec_env(ENV, N_ENVS), **SETTINGS)
-
-        def train_peer() -> float:
-            model.learn(ROLLOUT_STEPS, reset_num_timesteps=False)
-            return float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
-
-        trainers["Stable-Baselines3"] = train_peer
-
-    seconds, returns = dict.fromkeys(trainers, 0.0), {}
-    for _ in range(ROLLOUTS):
-        for name, train in trainers.items():
-            started = time.perf_counter()
-            returns[name] = train()
-            seconds[name] += (time.perf_counter() - started) / (ROLLOUTS * ROLLOUT_STEPS)
-    if min(returns.values()) < LEARNT_RETURN:
-        raise SystemExit(f"not everyone learnt: the returns are {returns}")
-    title = f"Time per environment step, over all {ROLLOUTS * ROLLOUT_STEPS:,}"
-    harness.report(title, seconds, {"Stable-Baselines3": 10})
-    for name, mean in returns.items():
-        print(f"  {name}: {1 / seconds[name]:,.0f} steps/s, and a return of {mean:.0f} at the end")
+    harness.start("PPO end to end, one thread")
+    pendulum_against_sgemm()
+    # Random policies score about 22 and -180.
+    trainers.race("CartPole-v1", "gymnasium", CARTPOLE, rollouts=5, learnt=100, bar=10)
+    trainers.race("LunarLander-v3", "native", trainers.ZOO_LANDER, rollouts=8, learnt=-120, bar=50)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "envs/kind.h"
-#include "math/lanes.h"
+#include "envs/libm.h"
 
 namespace fastrl::envs {
 
@@ -67,38 +67,30 @@ struct Lanewise : Task {
   static FASTRL_INLINE void step_copies(const Parameters& p, Copy<State>* copies, int count) {
     using V = math::Lanes<double, Bytes>;
     constexpr int width = math::kWidth<V>;
-    for (; count > 0; count -= width, copies += width) {
-      Fields<V> state{};
-      double actions[Env::kActionSize][width];
-      LaneRandom<V> random{{}, int(least(count, width))};
-      for (int lane = 0; lane < width; ++lane) {
-        const Copy<State>& copy = copies[lane < count ? lane : 0];
-        math::put_lane(state, lane, *copy.state);
-        for (int i = 0; i < Env::kActionSize; ++i) actions[i][lane] = copy.action[i];
-        random.generators[lane] = copy.random;
+    // Three passes, since a vector that is read straight after its lanes were written stalls.
+    Fields<V> states[ceil_div(Most, width)];
+    double actions[ceil_div(Most, width)][Env::kActionSize][width];
+    for (int i = 0; i < round_up(count, width); ++i) {
+      const Copy<State>& copy = copies[i < count ? i : 0];
+      math::put_lane(states[i / width], i % width, *copy.state);
+      for (int j = 0; j < Env::kActionSize; ++j) actions[i / width][j][i % width] = copy.action[j];
+    }
+    for (int first = 0; first < count; first += width) {
+      LaneRandom<V> random{{}, int(least(count - first, width))};
+      for (int lane = 0; lane < random.count; ++lane) {
+        random.generators[lane] = copies[first + lane].random;
       }
       V action[Env::kActionSize];
-      memcpy(action, actions, sizeof(action));
-      const Outcome<V> outcome = Env::step(p, state, action, random);
+      memcpy(action, actions[first / width], sizeof(action));
+      const Outcome<V> outcome = Env::step(p, states[first / width], action, random);
       for (int lane = 0; lane < random.count; ++lane) {
-        math::take_lane(state, lane, *copies[lane].state);
-        copies[lane].reward = math::lane_of(outcome.reward, lane);
-        copies[lane].terminated = math::lane_of(outcome.terminated, lane);
+        copies[first + lane].reward = math::lane_of(outcome.reward, lane);
+        copies[first + lane].terminated = math::lane_of(outcome.terminated, lane);
       }
     }
+    for (int i = 0; i < count; ++i) math::take_lane(states[i / width], i % width, *copies[i].state);
   }
 };
-
-// The C library's, which NumPy calls too. An unstable system doubles a last-bit difference every
-// few steps, so nothing less keeps a whole episode the same as Gymnasium's.
-template <class V>
-FASTRL_INLINE V sin(V x) {
-  return math::each_lane(x, [](double lane) { return ::sin(lane); });
-}
-template <class V>
-FASTRL_INLINE V cos(V x) {
-  return math::each_lane(x, [](double lane) { return ::cos(lane); });
-}
 
 // Rounds to float32's 24 bits, where NumPy would have computed in it. Not by a cast there and back,
 // which GCC 12's vectoriser deletes.

@@ -44,6 +44,9 @@ FASTRL_INLINE void set_lane(V& value, int lane, Lane<V> number) {
 // Of a comparison's result.
 template <class Mask>
 FASTRL_INLINE bool any(Mask mask) {
+#ifdef __AVX2__
+  if constexpr (sizeof(Mask) == 32) return _mm256_movemask_epi8((__m256i)mask);
+#endif
   Lane<Mask> found{};
   for (int lane = 0; lane < kWidth<Mask>; ++lane) found |= lane_of(mask, lane);
   return found;

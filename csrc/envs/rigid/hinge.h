@@ -55,18 +55,24 @@ struct Pin {
   }
 };
 
-// A hinge's part in one step's velocity iterations. The pin and the stop are solved together. With
-// the pin eliminated first, a stop that is met, released or out of reach is one clamp.
+// A hinge's part in one step's velocity iterations: the motor, and then the pin and the stop
+// together. The motor and the stop both only twist, so the pin's impulse and every change of
+// velocity are linear in two things: how far the limb's anchor lags, and the whole twist. With
+// those coefficients at hand, an iteration is two clamps and few operations that wait for another.
 template <class V>
 class HingeSolver {
  public:
   // Also applies the last step's impulses.
   FASTRL_INLINE void begin(const HingeDesign& d, Hinge<V>& hinge, Body<V>& base, Body<V>& limb) {
     pin_ = Pin<V>(d, base.pose.angular, limb.pose.angular);
-    const Vec2<V> lever =
-        (pin_.base_arm * d.base.inverse_moment + pin_.limb_arm * d.limb.inverse_moment).left();
-    pin_per_twist_ = pin_.impulse_for(lever);
-    stop_moment_ = 1.0f / (1 / d.moment() - pin_per_twist_.dot(lever));
+    const Vec2<V> base_lever = pin_.base_arm.left() * d.base.inverse_moment;
+    const Vec2<V> limb_lever = pin_.limb_arm.left() * d.limb.inverse_moment;
+    base_spin_per_lag_ = pin_.impulse_for(base_lever);
+    limb_spin_per_lag_ = pin_.impulse_for(limb_lever);
+    pin_per_twist_ = base_spin_per_lag_ + limb_spin_per_lag_;
+    base_spin_per_twist_ = d.base.inverse_moment - base_lever.dot(pin_per_twist_);
+    limb_spin_per_twist_ = d.limb.inverse_moment - limb_lever.dot(pin_per_twist_);
+    stop_moment_ = 1.0f / (base_spin_per_twist_ + limb_spin_per_twist_);
 
     const V angle = limb.pose.angular - base.pose.angular, one = constant<V>(1);
     const V side = angle <= d.lowest ? -one : angle >= d.highest ? one : V{};
@@ -79,28 +85,32 @@ class HingeSolver {
 
   FASTRL_INLINE void iterate(const HingeDesign& d, Hinge<V>& hinge, Freedoms<V>& base_velocity,
                              Freedoms<V>& limb_velocity) const {
-    Freedoms<V> base = base_velocity, limb = limb_velocity;
+    const Freedoms<V> base = base_velocity, limb = limb_velocity;
     const V wanted =
-        (hinge.motor + d.moment() * d.motor_speed) - d.moment() * (limb.angular - base.angular);
+        (hinge.motor + d.moment() * d.motor_speed) + d.moment() * (base.angular - limb.angular);
     const V motor = math::clamp(wanted, -d.motor_impulse, d.motor_impulse);
-    base.angular -= d.base.inverse_moment * (motor - hinge.motor);
-    limb.angular += d.limb.inverse_moment * (motor - hinge.motor);
+    const V unstopped = (motor - hinge.motor) - hinge.stop;
 
     const Vec2<V> drift = base.linear - limb.linear;
     const Vec2<V> lag{drift.x - pin_.base_arm.y * base.angular + pin_.limb_arm.y * limb.angular,
                       drift.y + pin_.base_arm.x * base.angular - pin_.limb_arm.x * limb.angular};
-    const V spin = (limb.angular - base.angular) + pin_per_twist_.dot(lag);
-    const V stop = at_most(at_least(hinge.stop - stop_moment_ * spin, least_stop_), most_stop_);
-    const V twist = stop - hinge.stop;
+    const V base_spin = base.angular - base_spin_per_lag_.dot(lag);
+    const V limb_spin = limb.angular + limb_spin_per_lag_.dot(lag);
+    const V locking = stop_moment_ * (base_spin - limb_spin);
+    const V twist = at_most(at_least(locking, unstopped + least_stop_), unstopped + most_stop_);
     const Vec2<V> impulse = pin_.impulse_for(lag) - pin_per_twist_ * twist;
-    pin_.apply(d, impulse, twist, base, limb);
-    base_velocity = base, limb_velocity = limb;
-    hinge.pin = hinge.pin + impulse, hinge.motor = motor, hinge.stop = stop;
+
+    base_velocity = {base.linear - impulse * d.base.inverse_mass,
+                     base_spin - base_spin_per_twist_ * twist};
+    limb_velocity = {limb.linear + impulse * d.limb.inverse_mass,
+                     limb_spin + limb_spin_per_twist_ * twist};
+    hinge.pin = hinge.pin + impulse, hinge.motor = motor, hinge.stop = twist - unstopped;
   }
 
  private:
   Pin<V> pin_;
-  Vec2<V> pin_per_twist_;
+  Vec2<V> base_spin_per_lag_, limb_spin_per_lag_, pin_per_twist_;
+  V base_spin_per_twist_, limb_spin_per_twist_;
   V stop_moment_, least_stop_, most_stop_;
 };
 

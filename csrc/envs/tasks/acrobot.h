@@ -1,5 +1,6 @@
 // The acrobot of Sutton and Barto's book (1998, section 11.3), with one Runge-Kutta step of 0.2 s.
 // Both links have unit mass, length and moment of inertia, which the coefficients below contain.
+// It is chaotic, so the order of its operations is Gymnasium's.
 #pragma once
 
 #include "envs/task.h"
@@ -24,25 +25,25 @@ struct Links {
 template <class V>
 struct Arm {
   Links<V> links;
-  V upper_cosine, lower_sine, lower_cosine;
+  SineCosine<V> upper, lower;
 };
 
 template <class V>
-FASTRL_INLINE Links<V> rates(const Links<V>& s, V sine, V cosine, V torque) {
+FASTRL_INLINE Links<V> rates(const Links<V>& s, SineCosine<V> bend, V torque) {
+  const auto [sine, cosine] = bend;
   const V inertia = 0.25 + (1.25 + cosine) + 1.0 + 1.0, coupling = (0.25 + 0.5 * cosine) + 1.0;
   const V lower_load = 0.5 * kGravity * cos(s.upper + s.lower - kPi / 2);
-  const V upper_load = -0.5 * (s.lower_spin * s.lower_spin) * sine -
-                       s.lower_spin * s.upper_spin * sine +
+  const V upper_load = -0.5 * squared(s.lower_spin) * sine - s.lower_spin * s.upper_spin * sine +
                        1.5 * kGravity * cos(s.upper - kPi / 2) + lower_load;
-  const V lower_rate = (torque + coupling / inertia * upper_load -
-                        0.5 * (s.upper_spin * s.upper_spin) * sine - lower_load) /
-                       (1.25 - coupling * coupling / inertia);
+  const V lower_rate =
+      (torque + coupling / inertia * upper_load - 0.5 * squared(s.upper_spin) * sine - lower_load) /
+      (1.25 - squared(coupling) / inertia);
   return {s.upper_spin, s.lower_spin, -(coupling * lower_rate + upper_load) / inertia, lower_rate};
 }
 
 template <class V>
 FASTRL_INLINE Links<V> rates(const Links<V>& s, V torque) {
-  return rates(s, sin(s.lower), cos(s.lower), torque);
+  return rates(s, sin_cos(s.lower), torque);
 }
 
 template <class V>
@@ -52,7 +53,7 @@ FASTRL_INLINE V wrap(V angle) {
 
 template <class V>
 FASTRL_INLINE Arm<V> arm(const Links<V>& s) {
-  return {s, cos(s.upper), sin(s.lower), cos(s.lower)};
+  return {s, sin_cos(s.upper), sin_cos(s.lower)};
 }
 
 struct Env : Lanewise<Env, Arm> {
@@ -78,7 +79,7 @@ struct Env : Lanewise<Env, Arm> {
   static FASTRL_INLINE Outcome<V> step(const Parameters&, Arm<V>& s, const V* action,
                                        LaneRandom<V>&) {
     const V torque = action[0] - 1.0;
-    const Links<V> k1 = rates(s.links, s.lower_sine, s.lower_cosine, torque);
+    const Links<V> k1 = rates(s.links, s.lower, torque);
     const Links<V> k2 = rates(s.links.plus(kTimeStep / 2, k1), torque);
     const Links<V> k3 = rates(s.links.plus(kTimeStep / 2, k2), torque);
     const Links<V> k4 = rates(s.links.plus(kTimeStep, k3), torque);
@@ -86,14 +87,13 @@ struct Env : Lanewise<Env, Arm> {
     s = arm(Links<V>{wrap(next.upper), wrap(next.lower),
                      math::clamp(next.upper_spin, -kMaxUpperSpin, kMaxUpperSpin),
                      math::clamp(next.lower_spin, -kMaxLowerSpin, kMaxLowerSpin)});
-    // The tip cannot be high enough while the upper link points down.
-    const V tip_cosine = math::any(s.upper_cosine < 0.0) ? cos(s.links.lower + s.links.upper) : V{};
-    const auto swung_up = -s.upper_cosine - tip_cosine > 1.0;
+    const auto swung_up =
+        s.upper.sine * s.lower.sine - s.upper.cosine * (1.0 + s.lower.cosine) > 1.0;
     return {swung_up ? V{} : math::constant<V>(-1), swung_up};
   }
 
   static FASTRL_INLINE void observe(const State& s, float* observation) {
-    write(observation, s.upper_cosine, sin(s.links.upper), s.lower_cosine, s.lower_sine,
+    write(observation, s.upper.cosine, s.upper.sine, s.lower.cosine, s.lower.sine,
           s.links.upper_spin, s.links.lower_spin);
   }
 };

@@ -38,7 +38,7 @@ struct Env : Lanewise<Env, Cart> {
   template <class V>
   static FASTRL_INLINE Outcome<V> step(const Parameters& p, Cart<V>& s, const V* action,
                                        LaneRandom<V>&) {
-    const V sine = sin(s.angle), cosine = cos(s.angle);
+    const auto [sine, cosine] = sin_cos(s.angle);
     const V push = action[0] * (2 * kPush) - kPush;
     const V drive = (push + kPoleMoment * (s.spin * s.spin) * sine) / kTotalMass;
     const V spin_rate = (kGravity * sine - cosine * drive) /

@@ -9,7 +9,8 @@ constexpr double kTimeStep = 0.05;
 
 template <class V>
 struct Rod {
-  V angle, spin, sine, cosine;
+  V angle, spin;
+  SineCosine<V> tip;
 };
 
 struct Env : Lanewise<Env, Rod> {
@@ -32,7 +33,7 @@ struct Env : Lanewise<Env, Rod> {
 
   static FASTRL_INLINE State reset(const Parameters& p, Pcg64& random) {
     const double angle = random.uniform(-p.start_angle, p.start_angle);
-    return {angle, random.uniform(-p.start_spin, p.start_spin), sin(angle), cos(angle)};
+    return {angle, random.uniform(-p.start_spin, p.start_spin), sin_cos(angle)};
   }
 
   template <class V>
@@ -42,15 +43,15 @@ struct Env : Lanewise<Env, Rod> {
     const V tilt = s.angle - 2 * kPi * math::round(s.angle * (0.5 / kPi));
     const V effort = narrow(double(0.001f) * narrow(torque * torque));
     const V cost = tilt * tilt + 0.1 * (s.spin * s.spin) + effort;
-    const V spin_rate = 1.5 * p.gravity * s.sine + narrow(3.0 * torque);
+    const V spin_rate = 1.5 * p.gravity * s.tip.sine + narrow(3.0 * torque);
     const V spin = math::clamp(s.spin + spin_rate * kTimeStep, -p.max_speed, p.max_speed);
     const V angle = s.angle + spin * kTimeStep;
-    s = {angle, spin, sin(angle), cos(angle)};
+    s = {angle, spin, sin_cos(angle)};
     return {-cost, never<V>()};
   }
 
   static FASTRL_INLINE void observe(const State& s, float* observation) {
-    write(observation, s.cosine, s.sine, s.spin);
+    write(observation, s.tip.cosine, s.tip.sine, s.spin);
   }
 };
 
