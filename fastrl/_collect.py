@@ -42,8 +42,9 @@ class Experience:
         self.recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
 
     def report(self) -> dict[str, float | None]:
-        means = np.mean(self.recent, axis=0).tolist() if self.recent else (None, None)
-        return {"episode_return": means[0], "episode_length": means[1], "episodes": self.episodes}
+        means = [sum(column) / len(column) for column in zip(*self.recent, strict=True)]
+        total, length = means or (None, None)
+        return {"episode_return": total, "episode_length": length, "episodes": self.episodes}
 
 
 class Collector:

@@ -1,5 +1,6 @@
 """Advantages and value targets for a rollout."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,7 +43,7 @@ class Targets:
         if self._reward_to_go:
             returns.copy_(ops.gae(*steps, gamma, gae_lambda=1.0)[1])
 
-        if not (returns.isfinite().all() and advantages.isfinite().all()):
+        if not (np.isfinite(returns.numpy()).all() and np.isfinite(advantages.numpy()).all()):
             raise RunError(
                 "training diverged: the returns overflow float32 or the critic's outputs are NaN."
                 " Lower learning_rate, or scale large rewards with normalize_reward"

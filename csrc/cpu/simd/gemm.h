@@ -70,8 +70,14 @@ FASTRL_INLINE void multiply_block(const Product& p, Index row, Index column) {
 
 #undef FASTRL_UNROLLED
 
+// A block needs eight independent sums to hide the multiply-add's latency.
+constexpr int kFewestSums = 8;
+constexpr int widest_block(int height) {
+  return height * kBlockVectors < kFewestSums ? kFewestSums / height : kBlockVectors;
+}
+
 // One strip of rows, across `vectors` vectors of columns, in the widest blocks that fit.
-template <int Height, int Vectors = kBlockVectors>
+template <int Height, int Vectors = widest_block(Height)>
 FASTRL_INLINE void multiply_strip(const Product& p, Index row, Index column, Index vectors) {
   for (; vectors >= Vectors; vectors -= Vectors, column += Vectors * kLanes) {
     multiply_block<Height, Vectors>(p, row, column);
@@ -88,8 +94,16 @@ __attribute__((noinline)) void multiply_rows(const Product& p, Index row, Index 
   }
 }
 
+// For as few rows as a rollout of a few environments has. Returns how many rows of C it did.
+__attribute__((noinline)) inline Index multiply_one_vector(const Product& p, Index rows) {
+  Index row = 0;
+  for (; rows - row >= kFewestSums; row += kFewestSums) multiply_block<kFewestSums, 1>(p, row, 0);
+  return row;
+}
+
 // Goes through B in panels of 64 columns, which stay in the first-level cache.
 inline void multiply(const Product& p, Index rows, Index vectors) {
+  if (vectors == 1) return multiply_rows(p, multiply_one_vector(p, rows), rows, 0, 1);
   constexpr Index panel = 64 / kLanes;
   for (Index first = 0; first < vectors; first += panel) {
     multiply_rows(p, 0, rows, first * kLanes, least(panel, vectors - first));
