@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.envs.box2d.lunar_lander import heuristic
 
 import fastrl
+from fastrl._settings.presets import find_preset
 
 # From a batch of observations to a batch of actions.
 Policy = Callable[[np.ndarray], np.ndarray]
@@ -40,8 +41,8 @@ def scraping_policy(env_id: str) -> Policy:
     return act
 
 
-def trained_policy(env_id: str, timesteps: int) -> Policy:
-    agent = fastrl.PPO(env_id, seed=0).learn(timesteps)
+def trained_policy(env_id: str) -> Policy:
+    agent = fastrl.PPO(env_id, seed=0).learn(find_preset("ppo", env_id, {}).timesteps)
     return lambda observations: agent.predict(observations)[0]
 
 

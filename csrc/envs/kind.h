@@ -24,7 +24,7 @@ struct Parameter {
 };
 
 // Each copy is one record of plain data: this, and then the environment's own state. Users store
-// records, so a change to any layout needs a new state version in fastrl/_envs/native_vector.py.
+// records, so a change to any layout needs a new state version in fastrl/_envs/native_state.py.
 struct RecordHeader {
   Pcg64 random;
   std::uint64_t steps;

@@ -14,10 +14,9 @@ struct Record {
 
 template <class Env>
 FASTRL_INLINE typename Env::Parameters read_parameters(const double* values) {
-  typename Env::Parameters parameters;
-  static_assert(sizeof(parameters) / sizeof(double) == std::extent_v<decltype(Env::kParameters)>,
-                "Parameters needs a double for each of kParameters, in the same order");
-  memcpy(&parameters, values, sizeof(parameters));
+  typename Env::Parameters parameters{};
+  if constexpr (!std::is_empty_v<typename Env::Parameters>)
+    memcpy(&parameters, values, sizeof(parameters));
   return parameters;
 }
 

@@ -1,6 +1,8 @@
 // What an environment's header builds on. docs/native-environments.md walks through one.
 #pragma once
 
+#include <array>
+
 #include "envs/kind.h"
 #include "envs/libm.h"
 
@@ -23,6 +25,9 @@ struct Task {
   static constexpr int kClasses = 0;  // Zero for continuous actions.
   static constexpr int kActionSize = 1;
   static constexpr Index kMaxEpisodeSteps = 0;  // Zero for none, or for Gymnasium's.
+
+  struct Parameters {};
+  static constexpr std::array<Parameter, 0> kParameters{};
 };
 
 template <class V>
@@ -58,13 +63,13 @@ template <class Env, template <class> class Fields>
 struct Lanewise : Task {
   using State = Fields<double>;
 
-  template <int Bytes, int Most, class Parameters>
-  static FASTRL_INLINE void reset_copies(const Parameters& p, Copy<State>* copies, int count) {
+  template <int Bytes, int Most, class Values>
+  static FASTRL_INLINE void reset_copies(const Values& p, Copy<State>* copies, int count) {
     for (int i = 0; i < count; ++i) *copies[i].state = Env::reset(p, *copies[i].random);
   }
 
-  template <int Bytes, int Most, class Parameters>
-  static FASTRL_INLINE void step_copies(const Parameters& p, Copy<State>* copies, int count) {
+  template <int Bytes, int Most, class Values>
+  static FASTRL_INLINE void step_copies(const Values& p, Copy<State>* copies, int count) {
     using V = math::Lanes<double, Bytes>;
     constexpr int width = math::kWidth<V>;
     // Three passes, since a vector that is read straight after its lanes were written stalls.

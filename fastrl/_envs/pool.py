@@ -59,12 +59,9 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         if max_episode_steps is not None:
             self._options["max_episode_steps"] = min(max_episode_steps, _NO_LIMIT)
         self._pool = self._make(int(np.random.default_rng().integers(2**30)))
+        self._has_begun = False
         self.has_time_limit = self._pool.config["max_episode_steps"] < _NO_LIMIT
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": []}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered by casting")
-            self.single_observation_space = self._pool.observation_space
-            self.single_action_space = _as_gymnasiums(self._pool.action_space)
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(self.single_action_space, count)
 
@@ -78,10 +75,13 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             self._pool.close()
             self._pool = self._make(first)
         observations, info = self._pool.reset()
+        self._has_begun = True
         return observations, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        # EnvPool trusts its actions: a bad one can end the process, and a missing one hangs it.
+        if not self._has_begun:
+            raise FastRLError("step needs a reset of all the environments first")
+        # EnvPool trusts its actions: it checks neither their number nor their range.
         batch = np.asarray(actions)
         if batch.shape != self.action_space.shape:
             raise FastRLError(
@@ -112,7 +112,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*precision lowered by casting")
-                return _envpool().make(self._id, env_type="gymnasium", seed=seed, **self._options)
+                pool = _envpool().make(self._id, env_type="gymnasium", seed=seed, **self._options)
+                # It builds them when first asked, and that is where it warns.
+                self.single_observation_space = pool.observation_space
+                self.single_action_space = _as_gymnasiums(pool.action_space)
         except TypeError as error:
             cause = str(error).partition(". The following")[0]
             raise FastRLError(f"env_kwargs do not fit EnvPool's {self._id}: {cause}") from None
+        return pool

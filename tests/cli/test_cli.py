@@ -48,6 +48,7 @@ def test_the_main_job_writes_a_whole_run_folder(capsys, monkeypatch):
     summary = read_json(run / "summary.json")
     expected = {"algo": "ppo", "env": "LunarLander-v3", "net_backend": "native", "device": "cpu"}
     expected |= {
+        "env_backend": "native",
         "workers": 1,
         "timesteps": 256,
         "eval_episodes": 2,

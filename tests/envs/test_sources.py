@@ -47,7 +47,6 @@ one_env = Counter()
         ("no_such_module:Thing-v0", {}, "cannot import no_such_module"),
         ("a:b:Thing-v0", {}, "not the name of a module"),
         ("CartPole-v1", {"env_kwargs": {"gravty": 1}}, "env_kwargs do not fit .*gravty"),
-        ("CartPole-v1", {"env_backend": "envpool"}, "env_backend envpool"),
         (42, {}, "env must be an id"),
         (lambda: 42, {}, "must return a gymnasium.Env, not int"),
         (lambda: one_env, {}, "returns the same environment each time"),
@@ -75,4 +74,4 @@ def test_a_missing_simulator_says_what_to_install(env, module, extra, monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     assert env in gymnasium.registry
     with pytest.raises(FastRLError, match=rf'pip install "gymnasium\[{extra}\]"'):
-        PPO(env)
+        PPO(env, env_backend="gymnasium")

@@ -6,6 +6,7 @@ import torch
 
 from fastrl import FastRLError
 from fastrl._compiled import core
+from fastrl._envs.native_tasks import KINDS
 
 
 def floats(*shape):
@@ -50,6 +51,12 @@ def sampler_arguments():
     return [floats(4, 2), floats(4, 2), floats(5, 4, 2), floats(5, 4), 0, 1]
 
 
+def pendulum_arguments():
+    kind = KINDS["Pendulum-v1"]
+    values, records = [p.default for p in kind.parameters], longs(4, kind.record_words)
+    return [kind.id, values, 0, records, doubles(4, 1), core.EnvBuffers(*env_arguments()), 1]
+
+
 def valid_calls():
     mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
     outputs = [[floats(6, 2), floats(2), floats(6)] for _ in range(2)]
@@ -80,6 +87,8 @@ def valid_calls():
         "sampler": (core.Sampler, sampler_arguments()),
         "env buffers": (core.EnvBuffers, env_arguments()),
         "recorder": (core.Recorder, recorder_arguments()),
+        "envs": (core.Envs, pendulum_arguments()),
+        "seed": (core.Envs(*pendulum_arguments()).seed, [[0, 3], longs(2, 4)]),
         "record": (core.record, [floats(5, 4, 3), 2, floats(4, 3), "x"]),
         "gather": (core.gather, [floats(5, 3), longs(4), floats(4, 3), 1]),
     }
@@ -90,7 +99,7 @@ def spoilt(tensor):
     yield from (tensor.to(torch.int16), tensor.to(torch.complex64), tensor[None, None])
     if tensor.ndim:
         yield tensor[..., :-1].contiguous()
-        yield tensor[..., :1].expand(tensor.shape)
+        yield tensor[:1].expand(tensor.shape)
         yield torch.stack([tensor, tensor], -1)[..., 0]
     if tensor.is_floating_point():
         yield tensor._neg_view()
@@ -140,6 +149,8 @@ def test_indices_are_checked(index):
         lambda: core.record(floats(6, 3), index, floats(3), "x"),
         lambda: core.Sampler(*sampler_arguments()).sample(index, 0),
         lambda: core.Recorder(*recorder_arguments()).record(index),
+        lambda: core.Envs(*pendulum_arguments()).seed([index], longs(1, 4)),
+        lambda: core.Envs(*pendulum_arguments()).reset([index], pendulum_arguments()[1]),
     ):
         with pytest.raises(FastRLError, match=str(index)):
             call()
@@ -152,6 +163,44 @@ def test_a_batch_must_fit_the_network():
     wide = core.PpoBatch(5, False, longs(6), *floats(4, 6), None, None, *COEFFICIENTS)
     with pytest.raises(FastRLError, match="2 outputs where the batch needs 5"):
         core.MlpPpoGradient(core.Mlp(*mlp_arguments()), floats(6, 3), wide, longs(4))
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "message"),
+    [(0, "Pong-v5", "no native Pong"), (0, "Acrobot-v1", "takes 2 param"), (2, -1, "negative")],
+)
+def test_environments_must_exist_and_fit(index, value, message):
+    arguments = pendulum_arguments()
+    arguments[index] = value
+    with pytest.raises(FastRLError, match=message):
+        core.Envs(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("stranger", "message"),
+    [(0, "does not read these"), (1, "sampler does not read"), (3, "other environments")],
+)
+def test_a_collector_takes_only_parts_that_belong_together(stranger, message):
+    def parts():
+        tables, means, log_stds = env_arguments(), floats(4, 1), floats(4, 1)
+        buffers, arguments = core.EnvBuffers(*tables), pendulum_arguments()
+        layers, heads = (
+            [(core.NOTHING, 1, "none"), (core.INPUT, 1, "none")],
+            {"log_std": 0, "policy": 1},
+        )
+        mlp = core.Mlp(3, layers, heads, floats(5), floats(5), None, None, 0.0, 1)
+        return [
+            core.MlpForward(mlp, tables[0], {"policy": means, "log_std": log_stds}),
+            core.Sampler(means, log_stds, floats(5, 4, 1), floats(5, 4), 0, 1),
+            core.Envs(*arguments[:5], buffers, 1),
+            core.Recorder(buffers, *recorder_arguments()[1:]),
+        ]
+
+    own = parts()
+    assert core.collect(*own, 0) is None
+    own[stranger] = parts()[stranger]
+    with pytest.raises(FastRLError, match=message):
+        core.collect(*own, 0)
 
 
 def test_bound_objects_keep_their_memory_alive():

@@ -15,6 +15,8 @@ void run(const envs::CopyTables& tables, Rows rows) {
 
 template <class Env>
 void bounds(const double* parameters, envs::Interval* observations, envs::Interval* actions) {
+  static_assert(sizeof(typename Env::Parameters) / sizeof(double) == std::size(Env::kParameters),
+                "Parameters needs a double for each of kParameters, in the same order");
   Env::bounds(envs::read_parameters<Env>(parameters), observations, actions);
 }
 
@@ -25,7 +27,7 @@ constexpr envs::Kind kind{Env::kId,
                           Env::kClasses,
                           Env::kMaxEpisodeSteps,
                           sizeof(envs::Record<Env>),
-                          Env::kParameters,
+                          std::data(Env::kParameters),
                           int(std::size(Env::kParameters)),
                           bounds<Env>,
                           run<Env, true>,

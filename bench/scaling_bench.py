@@ -1,0 +1,45 @@
+"""How time grows with the environments and the steps, and memory with the steps."""
+
+import resource
+import sys
+from functools import partial
+
+import harness
+
+import fastrl
+
+SETTINGS = {"preset": False, "n_steps": 64, "batch_size": 512, "n_epochs": 2, "threads": 1}
+
+
+def train(env: str, n_envs: int, rollouts: int) -> None:
+    """From construction on. Without learning, so that every rollout meets the same episodes."""
+    agent = fastrl.PPO(env, n_envs=n_envs, learning_rate=0, **SETTINGS)
+    agent.learn(rollouts * n_envs * SETTINGS["n_steps"])
+
+
+def peak_mebibytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def main() -> None:
+    harness.start(f"Scaling of native training, {SETTINGS}")
+    # First, while the peak is still this run's own.
+    agent = fastrl.PPO("CartPole-v1", n_envs=256, **SETTINGS)
+    for steps in (2**20, 9 * 2**20):
+        agent.learn(steps)
+        print(f"peak memory after {agent.num_timesteps:,} steps: {peak_mebibytes():.1f} MiB")
+
+    for env in ("CartPole-v1", "LunarLander-v3"):
+        sizes = {"256 environments, 4 rollouts": (256, 4), "environments": (2560, 4)}
+        sizes["steps"] = (256, 40)
+        seconds = harness.race({n: partial(train, env, *size) for n, size in sizes.items()}, 5)
+        (label, base), *others = seconds.items()
+        print(f"\n{env}, {label}: {base:.3f} s")
+        for name, time in others:
+            ratio = time / base
+            print(f"  10x the {name}: {ratio:.1f}x{harness.verdict(ratio, 11, at_most=True)}")
+
+
+if __name__ == "__main__":
+    main()
