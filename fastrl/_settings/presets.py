@@ -15,42 +15,40 @@ class Preset:
 
 NO_PRESET = Preset(1_000_000, {})
 
-_PPO_CARTPOLE = Preset(102_400, {"n_envs": 8, "n_steps": 256, "learning_rate": "lin_5e-4"})
-_PPO_PENDULUM = Preset(
-    102_400,
-    {
-        "n_envs": 8,
-        "n_steps": 128,
-        "batch_size": 128,
-        "learning_rate": "lin_2e-3",
-        "gamma": 0.95,
-        "gae_lambda": 0.9,
-        "normalize_obs": True,
-        "normalize_value": True,
-    },
+# From bench/preset_search.py, rounded: a column for each environment.
+# fmt: off
+_PPO_IDS = (
+    "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0",
+    "LunarLander-v3", "LunarLanderContinuous-v3",
 )
-_PPO_LANDER = Preset(
-    512_000,
-    {
-        "n_envs": 16,
-        "n_steps": 256,
-        "batch_size": 256,
-        "learning_rate": "lin_1e-3",
-        "gamma": 0.999,
-        "gae_lambda": 0.97,
-        "ent_coef": 0.01,
-        "normalize_obs": True,
-        "normalize_value": True,
-    },
-)
-
-_PRESETS = {
-    ("ppo", "CartPole-v0"): _PPO_CARTPOLE,
-    ("ppo", "CartPole-v1"): _PPO_CARTPOLE,
-    ("ppo", "Pendulum-v1"): _PPO_PENDULUM,
-    ("ppo", "LunarLander-v3"): _PPO_LANDER,
-    ("ppo", "LunarLanderContinuous-v3"): _PPO_LANDER,
+_PPO_TIMESTEPS =    (51_200, 204_800, 204_800, 409_600, 204_800, 491_520, 655_360)
+_PPO_TABLE: Mapping[str, tuple[float | None, ...]] = {
+    "n_envs":       (32,     32,      64,      32,      32,      32,      32),
+    "n_steps":      (64,     128,     32,      64,      256,     128,     256),
+    "batch_size":   (256,    128,     256,     128,     1024,    256,     256),
+    "n_epochs":     (4,      2,       2,       3,       4,       4,       3),
+    "first_rate":   (2e-3,   5e-3,    3e-3,    6e-3,    1.2e-3,  3e-3,    4e-3),
+    "gamma":        (0.998,  0.98,    0.996,   0.998,   0.998,   0.997,   0.997),
+    "gae_lambda":   (0.97,   0.82,    0.96,    0.86,    0.96,    0.96,    0.96),
+    "ent_coef":     (0.01,   0.02,    0.02,    0.02,    0.003,   0.007,   0.01),
+    "clip_range":   (0.2,    0.24,    0.2,     0.22,    0.2,     0.25,    0.22),
+    "vf_coef":      (1.3,    1.1,     1.2,     1.1,     0.5,     1.0,     0.7),
+    "log_std_init": (None,   0.5,     None,    None,    0.0,     None,    -0.3),
 }
+# fmt: on
+
+
+def _ppo_preset(column: int) -> Preset:
+    settings: dict[str, Any] = {
+        name: row[column] for name, row in _PPO_TABLE.items() if row[column] is not None
+    }
+    settings["learning_rate"] = f"lin_{settings.pop('first_rate')}"
+    settings["normalize_obs"] = settings["normalize_value"] = True
+    return Preset(_PPO_TIMESTEPS[column], settings)
+
+
+_PRESETS = {("ppo", env_id): _ppo_preset(column) for column, env_id in enumerate(_PPO_IDS)}
+_PRESETS["ppo", "CartPole-v0"] = _PRESETS["ppo", "CartPole-v1"]
 
 
 def find_preset(algo: str, env_id: str | None, given: Mapping[str, Any]) -> Preset:

@@ -7,6 +7,7 @@ from toys import Counter, Endless, collect, in_turn, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
+from fastrl._settings.presets import find_preset
 
 SMALL = {"preset": False, "n_envs": 4, "n_steps": 32, "batch_size": 48, "n_epochs": 2}
 NORMALIZED = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
@@ -120,9 +121,18 @@ def test_the_same_task_ended_by_termination_learns_less():
     assert agent.value(np.ones(1)) == pytest.approx(np.cumsum(0.8 ** np.arange(4)).mean(), rel=0.02)
 
 
-@pytest.mark.parametrize(("env", "solved"), [("CartPole-v1", 475), ("Pendulum-v1", -220)])
+@pytest.mark.parametrize(
+    ("env", "solved"),
+    [
+        ("CartPole-v1", 475),
+        ("Pendulum-v1", -220),
+        ("Acrobot-v1", -100),
+        ("MountainCar-v0", -120),
+        ("MountainCarContinuous-v0", 90),
+    ],
+)
 def test_presets_solve_their_tasks(env, solved):
-    agent = PPO(env).learn(102_400)
+    agent = PPO(env).learn(find_preset("ppo", env, {}).timesteps)
     assert fastrl.evaluate(agent, env, episodes=48, n_envs=48).mean > solved
 
 
