@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from fastrl._errors import FastRLError
 from fastrl._version import __version__ as __version__
 
-__all__ = ["PPO", "FastRLError", "RolloutBuffer", "envs", "evaluate", "load", "ops"]
+__all__ = [
+    "PPO",
+    "Callback",
+    "FastRLError",
+    "RolloutBuffer",
+    "envs",
+    "evaluate",
+    "export",
+    "load",
+    "ops",
+    "train",
+]
 
 # In a checkout's root this folder shadows the installed one, which alone has the compiled module.
 __path__ = _extend_path(__path__, __name__)
@@ -18,13 +29,19 @@ __path__ = _extend_path(__path__, __name__)
 if _TYPE_CHECKING:
     from fastrl import envs, ops
     from fastrl._agents import PPO
+    from fastrl._callbacks import Callback
     from fastrl._evaluation import evaluate
+    from fastrl._export import export
     from fastrl._loading import load
+    from fastrl._runs.training import train
     from fastrl._storage import RolloutBuffer
 else:
     # Loaded on first use, so that `fastrl --help` and environment workers do without torch.
     _HOMES = {
         "PPO": "_agents",
+        "Callback": "_callbacks",
+        "train": "_runs.training",
+        "export": "_export",
         "load": "_loading",
         "evaluate": "_evaluation",
         "RolloutBuffer": "_storage",

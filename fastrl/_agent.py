@@ -3,33 +3,47 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor, is_tensor, nn
 
 from fastrl._algos.base import Algorithm
 from fastrl._backends import choose_backends
-from fastrl._checkpoint import cpu_copies, restore, write_checkpoint
+from fastrl._callbacks import Hooks, Report
+from fastrl._checkpoint import Snapshot, cpu_copies, restore
 from fastrl._envs.choice import choose_source
 from fastrl._envs.registry import require_registered, resolve
 from fastrl._envs.source import EnvSource
 from fastrl._errors import FastRLError, log
+from fastrl._files import write_atomically
 from fastrl._nets.modules import Parts
 from fastrl._policy import Policy
 from fastrl._seeds import Purpose, stream_key
 from fastrl._settings.agent import AgentSettings
 from fastrl._settings.kinds import COUNT, NATURAL
 from fastrl._settings.presets import find_preset
-from fastrl._settings.schema import parse_settings, plain_settings
+from fastrl._settings.schema import parse_settings, plain_settings, require_functions
 from fastrl._spaces import Array, Space, require_same_spaces, space_to_json
-from fastrl._training import Report, Trainer
+from fastrl._training import Trainer
 from fastrl._version import __version__
 
 AgentT = TypeVar("AgentT", bound="Agent")
 
 _ALGORITHM_PREFIX = "algorithm."
+# What these hold depends on the settings and the environment, so an agent can do without them.
+_CARRIED_PREFIX, _EPISODES_PREFIX = "carried.", "episodes."
+TRAINING_PREFIXES = (_ALGORITHM_PREFIX, _CARRIED_PREFIX, _EPISODES_PREFIX)
+_STATELESS_CALLS_TO_WARN = 10
+
+
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _take(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {n.removeprefix(prefix): tensors.pop(n) for n in list(tensors) if n.startswith(prefix)}
 
 
 class Agent(ABC):
@@ -67,19 +81,23 @@ class Agent(ABC):
         )
         self._prediction_key = stream_key(self._settings.seed, Purpose.PREDICTED_ACTIONS)
         self._predictions = 0
+        self._stateless_calls = 0
+        self._has_said_kwargs_are_lost = False
 
     def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
         reasons = {}
         if not self._policy.distribution.gaussian:
             reasons["log_std_init"] = "the actions are discrete"
+        if given.get("desired_kl") is None:
+            reasons["adapt_every"] = "desired_kl is not set"
         if own.critic is not None:
             reasons["critic_net_arch"] = "the critic is your own module"
         if own.critic is not None and own.actor is not None:
             reasons |= dict.fromkeys(
-                ("net_arch", "activation"), "the networks are your own modules"
+                ("net_arch", "activation", "ortho_init"), "the networks are your own modules"
             )
         for name, reason in reasons.items():
-            if name in given and given[name] != getattr(AgentSettings, name):
+            if name in given and given[name] != getattr(self._settings_type, name):
                 log.warning("%s has no effect, since %s", name, reason)
 
     @abstractmethod
@@ -98,47 +116,61 @@ class Agent(ABC):
         """The environment steps collected so far."""
         return self._trainer.experience.timesteps
 
-    def learn(self: AgentT, total_timesteps: float) -> AgentT:
-        """Trains for that many more steps, rounded up to whole rollouts. Returns the agent."""
-        for _ in self.iterate(total_timesteps):
+    def learn(self: AgentT, total_timesteps: float, callback: Any = None) -> AgentT:
+        """Trains for that many more steps, rounded up to whole rollouts. Returns the agent.
+
+        `callback` is a `fastrl.Callback`, a function of (run, report), or a list of those.
+        """
+        for _ in self.iterate(total_timesteps, callback):
             pass
         return self
 
-    def iterate(self, total_timesteps: float) -> Iterator[Report]:
+    def iterate(
+        self, total_timesteps: float, callback: Any = None
+    ) -> Generator[Report, None, None]:
         """`learn` as a generator, which yields a dict of metrics after each update."""
         timesteps = COUNT.parse("total_timesteps", total_timesteps)
-        return self._trainer.run(self._env_source(), timesteps)
+        require_functions(self._settings)
+        return self._trainer.run(self._env_source(), timesteps, Hooks(self, callback))
 
     def predict(
         self,
         observation: Any,
-        state: None = None,
+        state: Any = None,
         episode_start: Any = None,
         deterministic: bool = True,
         action_masks: None = None,
-    ) -> tuple[Any, None]:
+    ) -> tuple[Any, Any]:
         """(action, state) for one observation, or (actions, state) for a batch.
 
-        Actions are NumPy values in the action space. These policies have no memory, so the state
-        is None and `episode_start` makes no difference.
+        Actions are NumPy values in the action space. The state is None unless the policy sees past
+        observations. Then pass it to the next call, and flag new episodes in `episode_start`.
         """
-        if state is not None:
-            raise FastRLError("this policy has no memory, so state must be None")
         if action_masks is not None:
             raise FastRLError("agents do not support action_masks in this release")
-        rows, batched = self._policy.encode(observation)
+        rows, batched, next_state = self._policy.encode(observation, state, episode_start)
+        if next_state is not None:
+            self._watch_for_dropped_state(state is None and episode_start is None)
         noise = None
         if not deterministic:
             noise = (self._prediction_key, self._predictions)
             self._predictions += 1
         actions = self._policy.act(rows, noise)
         if batched:
-            return actions, None
-        return (actions[0, ...] if self._policy.actions.continuous else actions[0]), None
+            return actions, next_state
+        return (actions[0, ...] if self._policy.actions.continuous else actions[0]), next_state
 
-    def value(self, observation: Any) -> Any:
+    def _watch_for_dropped_state(self, stateless: bool) -> None:
+        self._stateless_calls = self._stateless_calls + 1 if stateless else 0
+        if self._stateless_calls == _STATELESS_CALLS_TO_WARN:
+            log.warning(
+                "this policy sees past observations, but predict keeps being called without the"
+                " state that it returned, so each observation counts as an episode's first"
+            )
+
+    def value(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
         """The critic's estimate in the environment's reward units: a NumPy scalar, or an array."""
-        rows, batched = self._policy.encode(observation)
+        rows, batched, _ = self._policy.encode(observation, state, episode_start)
         values: Array = self._policy.values(rows).numpy()
         return values if batched else values[0]
 
@@ -146,14 +178,25 @@ class Agent(ABC):
         """Copies of the weights and the normalisers' statistics, on the CPU."""
         return cpu_copies(self._policy.tensors())
 
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Takes a like agent's `state_dict`. The optimiser and the counters stay as they are."""
+        if not isinstance(state_dict, Mapping) or not all(map(is_tensor, state_dict.values())):
+            raise FastRLError("state_dict must map names to tensors")
+        restore(self._policy.tensors(), state_dict, "state_dict")
+        self._policy.refresh()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that `fastrl.load` needs to act or to train on, atomically."""
+        write_atomically(Path(path), self._snapshot().to_bytes())
+
+    def _snapshot(self) -> Snapshot:
         settings, env_id = plain_settings(self._settings), self._env_id
         try:
             json.dumps(settings["env_kwargs"])
         except (TypeError, ValueError):
-            log.warning("env_kwargs are not JSON values, so %s will need env= to train", path)
-            settings["env_kwargs"], env_id = {}, None
+            if not self._has_said_kwargs_are_lost:
+                log.warning("env_kwargs are not JSON values, so its files will need env= to train")
+            settings["env_kwargs"], env_id, self._has_said_kwargs_are_lost = {}, None, True
         record = {
             "version": __version__,
             "algo": self._name,
@@ -164,7 +207,9 @@ class Agent(ABC):
             "settings": settings,
             "counters": {**self._trainer.counters(), "predictions": self._predictions},
         }
-        write_checkpoint(Path(path), record, self._tensors())
+        tensors = self._tensors() | _prefixed(_CARRIED_PREFIX, self._trainer.algorithm.carried())
+        tensors |= _prefixed(_EPISODES_PREFIX, self._trainer.episodes_in_progress())
+        return Snapshot(record, cpu_copies(tensors))
 
     def close(self) -> None:
         """Closes the environments that the agent made. Training again makes new ones."""
@@ -172,10 +217,15 @@ class Agent(ABC):
 
     def _tensors(self) -> dict[str, Tensor]:
         algorithm = self._trainer.algorithm.tensors()
-        return self._policy.tensors() | {_ALGORITHM_PREFIX + n: t for n, t in algorithm.items()}
+        return self._policy.tensors() | _prefixed(_ALGORITHM_PREFIX, algorithm)
 
     def _restore(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """The inverse of `save`, for an agent that is assembled from the same record."""
+        tensors = dict(tensors)
+        self._trainer.algorithm.resume(_take(_CARRIED_PREFIX, tensors))
+        episodes = _take(_EPISODES_PREFIX, tensors)
+        if self._settings.seed == record["settings"]["seed"]:  # Seeds share no stream.
+            self._trainer.stored_episodes = episodes
         restore(self._tensors(), tensors)
         self._policy.refresh()
         self._trainer.restore_counters(record["counters"])

@@ -1,45 +1,32 @@
 """Checkpoint files: safetensors with JSON metadata. docs/runs.md gives the format."""
 
 import json
-import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from fastrl._errors import FastRLError, RunError
+from fastrl._errors import FastRLError
 
 FORMAT_VERSION = 1
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whenever the process dies, `path` holds either what it held before or all of `content`."""
-    temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}") from None
+class Snapshot(NamedTuple):
+    """A checkpoint in memory."""
+
+    record: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def to_bytes(self) -> bytes:
+        metadata = {"fastrl_format": str(FORMAT_VERSION), "fastrl": json.dumps(self.record)}
+        return safetensors.torch.save(self.tensors, metadata)
 
 
-def write_checkpoint(path: Path, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    metadata = {"fastrl_format": str(FORMAT_VERSION), "fastrl": json.dumps(record)}
-    write_atomically(path, safetensors.torch.save(cpu_copies(tensors), metadata))
-
-
-def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_checkpoint(path: Path) -> Snapshot:
     if not path.is_file():
         raise FastRLError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     try:
@@ -58,7 +45,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             " it needs a newer release"
         )
     try:
-        return dict(json.loads(metadata["fastrl"])), tensors
+        return Snapshot(dict(json.loads(metadata["fastrl"])), tensors)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise FastRLError(f"{path} has damaged metadata: {error!r}") from None
 
@@ -70,16 +57,17 @@ def cpu_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def restore(live: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
-    """Copies `stored` into `live`. They must match in every name, shape and dtype."""
+def restore(live: Mapping[str, Tensor], stored: Mapping[str, Tensor], origin: str = "file") -> None:
+    """Copies `stored` into `live`, if they match in every name, shape and dtype."""
     for name in sorted(live.keys() ^ stored.keys()):
-        holder, other = ("agent", "file") if name in live else ("file", "agent")
+        holder, other = ("agent", origin) if name in live else (origin, "agent")
         raise FastRLError(f"the {holder} has the tensor {name}, and the {other} does not")
     for name, target in live.items():
         source = stored[name]
         if (source.shape, source.dtype) != (target.shape, target.dtype):
             raise FastRLError(
-                f"{name} is {source.dtype} of shape {list(source.shape)} in the file, but"
+                f"{name} is {source.dtype} of shape {list(source.shape)} in the {origin}, but"
                 f" {target.dtype} of shape {list(target.shape)} in the agent"
             )
-        target.copy_(source)
+    for name, target in live.items():
+        target.copy_(stored[name])

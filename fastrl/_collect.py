@@ -1,18 +1,20 @@
 """Runs a policy in environments. It knows nothing of the algorithm."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from fastrl._callbacks import Episode
 from fastrl._compiled import core
 from fastrl._distributions import POLICY_NOT_FINITE
-from fastrl._envs.base import VecEnv
+from fastrl._envs.base import Info, VecEnv
 from fastrl._envs.checked import CheckedEnvs
 from fastrl._envs.native import NativeEnvs
-from fastrl._errors import RunError
+from fastrl._errors import FastRLError, RunError
 from fastrl._nets.native import NativeNetwork
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
@@ -25,7 +27,7 @@ _RECORDED = ("observations", "rewards", "terminated", "truncated", "valid")
 
 def collected_fields(policy: Policy) -> Fields:
     return {
-        "observations": ((policy.observations.size,), torch.float32),
+        "observations": ((policy.input_size,), torch.float32),
         "rewards": ((), torch.float32),
         **dict.fromkeys(("terminated", "truncated", "valid"), ((), torch.bool)),
         **policy.distribution.fields,
@@ -59,7 +61,7 @@ class Collector:
         seed: int,
         threads: int,
     ) -> None:
-        self._envs = CheckedEnvs(envs)
+        self._unchecked, self._envs = envs, CheckedEnvs(envs)
         self._buffer, self._experience, self._seed = buffer, experience, seed
         self._decode = policy.actions.decode
         distribution = policy.distribution
@@ -68,6 +70,10 @@ class Collector:
         self._sampler = distribution.sampler(
             outputs, buffer["actions"], buffer["log_probs"], key, threads
         )
+        self._running = {
+            "returns": allocate((envs.count,), torch.float64),
+            "lengths": allocate((envs.count,), torch.int64),
+        }
         self._recorder: core.Recorder | None = None
         actor, observations = policy.actor, self._envs.observations
         if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
@@ -81,15 +87,43 @@ class Collector:
         """The next rollout begins with a reset."""
         self._recorder = None
 
-    def collect(self) -> Rollout:
+    def state(self) -> dict[str, Tensor]:
+        """The episodes in progress, or nothing if they cannot be stored."""
+        state = None if self._recorder is None else self._unchecked.state()
+        if state is None:
+            return {}
+        return {name: torch.from_numpy(array) for name, array in state.items()} | self._running
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        try:
+            self._unchecked.restore({name: tensor.numpy() for name, tensor in state.items()})
+            for name, tensor in self._running.items():
+                tensor.copy_(state[name])
+        except FastRLError:
+            raise
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise FastRLError(f"it is damaged: {error!r}") from None
+        self._envs.steps = self._experience.vector_steps
+        self._recorder = self._new_recorder()
+
+    def _new_recorder(self) -> core.Recorder:
+        fields = (self._buffer[name] for name in _RECORDED)
+        return core.Recorder(self._envs.compiled, *fields, *self._running.values())
+
+    def collect(self, ended: list[Episode] | None = None) -> Rollout:
+        """Adds the episodes that end to `ended`, if that is given."""
         buffer, envs, experience = self._buffer, self._envs, self._experience
         # If this rollout fails, the environments are in no known state, and the next one resets.
         recorder, self._recorder = self._recorder, None
         continues = recorder is not None
         if recorder is None:
             envs.reset(first_env_seed(self._seed, Purpose.TRAINING_ENVS, experience.vector_steps))
-            recorder = core.Recorder(envs.compiled, *(buffer[name] for name in _RECORDED))
+            for tensor in self._running.values():
+                tensor.zero_()
+            recorder = self._new_recorder()
 
+        infos: list[Info] = []
+        self._unchecked.keep_final_infos(None if ended is None else infos)
         self._drive(self, recorder)
         self._recorder = recorder
 
@@ -100,6 +134,8 @@ class Collector:
         experience.vector_steps += buffer.n_steps
         experience.episodes += len(episodes)
         experience.recent.extend(episodes)
+        if ended is not None:
+            ended += self._describe(episodes, infos)
         return Rollout(
             buffer,
             torch.from_numpy(rows),
@@ -108,6 +144,17 @@ class Collector:
             torch.from_numpy(final_observations.reshape(-1, envs.observations.shape[1])),
             continues,
         )
+
+    def _describe(self, totals: list[tuple[float, int]], infos: list[Info]) -> list[Episode]:
+        """The totals, the infos and the flags are all in the order of the rollout's rows."""
+        terminated, truncated, valid = (self._buffer[name].numpy() for name in _RECORDED[2:])
+        steps, indices = np.nonzero((terminated | truncated) & valid)
+        return [
+            Episode(int(index), *total, bool(terminated[step, index]), info)
+            for step, index, total, info in zip(
+                steps, indices, totals, infos or [{} for _ in totals], strict=True
+            )
+        ]
 
     def _drive_from_python(self, recorder: core.Recorder, forward: Callable[[], None]) -> None:
         sample, decode, record = self._sampler.sample, self._decode, recorder.record

@@ -148,6 +148,8 @@ class Recorder:
         terminated: Tensor,
         truncated: Tensor,
         valid: Tensor,
+        running_returns: Tensor,
+        running_lengths: Tensor,
         /,
     ) -> None: ...
     def begin(self) -> None: ...

@@ -9,11 +9,13 @@ import numpy as np
 from fastrl._agent import Agent
 from fastrl._envs.checked import CheckedEnvs
 from fastrl._envs.registry import resolve
+from fastrl._envs.remembering import with_history
 from fastrl._envs.source import EnvSource, GymnasiumSource
 from fastrl._errors import FastRLError, log
 from fastrl._seeds import Purpose, first_env_seed, stream_key
 from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
 from fastrl._spaces import Array, require_same_spaces
+from fastrl._statistics import margin_of_error
 
 # Without a time limit, a policy that goes in circles would be evaluated for ever.
 _UNLIMITED_EPISODE_STEPS = 10_000
@@ -34,8 +36,26 @@ class Evaluation:
     def std(self) -> float:
         return float(self.returns.std())
 
+    @property
+    def confidence_interval(self) -> tuple[float, float] | None:
+        """Student's 95% interval for the mean. One episode has none."""
+        if (count := len(self.returns)) < 2:
+            return None
+        margin = margin_of_error(float(self.returns.std(ddof=1)), count)
+        return self.mean - margin, self.mean + margin
+
     def __repr__(self) -> str:
         return f"Evaluation(mean={self.mean:.6g}, std={self.std:.6g}, episodes={len(self.returns)})"
+
+
+def describe(evaluation: Evaluation) -> str:
+    interval = evaluation.confidence_interval
+    bounds = f" (95% interval {interval[0]:.1f} to {interval[1]:.1f})" if interval else ""
+    count = len(evaluation.returns)
+    return (
+        f"mean return {evaluation.mean:.1f}{bounds}, std {evaluation.std:.1f},"
+        f" over {count} episode{'s' * (count != 1)}"
+    )
 
 
 def evaluate(
@@ -71,7 +91,7 @@ def evaluate(
     first_seed = first_env_seed(seed, Purpose.EVALUATION_ENVS)
     rounds = []
     with closing(source.open(min(n_envs, episodes))) as envs, agent._backends.torch_threads():
-        checked = CheckedEnvs(envs)
+        checked = CheckedEnvs(with_history(envs, agent._policy.history))
         for first in range(0, episodes, envs.count):
             checked.reset(first_seed + first, one_episode=True)
             key = None if deterministic else stream_key(seed, Purpose.EVALUATION_ACTIONS, first)
@@ -86,7 +106,9 @@ def evaluate(
 
 
 def _source_for(agent: Agent, env: Any) -> EnvSource:
-    if env is None:
+    if isinstance(env, EnvSource):
+        source = env
+    elif env is None:
         source = agent._env_source().original
     else:
         source = GymnasiumSource(resolve(env, {"strict": agent._settings.strict}), {}, None)

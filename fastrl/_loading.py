@@ -1,36 +1,44 @@
 """From a checkpoint file back to an agent."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from fastrl._agent import Agent
+from fastrl._agent import TRAINING_PREFIXES, Agent
 from fastrl._agents import AGENTS
-from fastrl._checkpoint import read_checkpoint
+from fastrl._checkpoint import read_checkpoint, restore
 from fastrl._envs.choice import choose_source
 from fastrl._envs.registry import resolve
-from fastrl._errors import FastRLError
+from fastrl._errors import FastRLError, log
 from fastrl._nets.modules import Parts
-from fastrl._run_folder import LAST_CHECKPOINT
+from fastrl._run_files import find_checkpoint
+from fastrl._settings.agent import MACHINE_SETTINGS
 from fastrl._settings.schema import parse_settings
 from fastrl._spaces import space_from_json
 
-# Where a checkpoint was written says nothing about where it is loaded.
-_MACHINE_SETTINGS = ("device", "threads", "env_workers", "strict")
-
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except FastRLError as error:
         raise FastRLError(f"cannot load {path}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError) as e:
         raise FastRLError(f"{path} has damaged metadata: {e!r}") from None
+
+
+def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[str, Any]:
+    """Those that still apply on another machine, and in `other_env` if that is given."""
+    values = {name: value for name, value in stored.items() if name not in MACHINE_SETTINGS}
+    if other_env is not None:
+        values["env_kwargs"] = {}
+        if values.get("env_backend") != "envpool" or not isinstance(other_env, str):
+            values["env_backend"] = "auto"
+    return values
 
 
 def load(
@@ -52,10 +60,10 @@ def load(
             receive the stored weights.
         settings: override the stored ones.
     """
-    file = Path(path) / LAST_CHECKPOINT if Path(path).is_dir() else Path(path)
+    file = find_checkpoint(Path(path))
     record, tensors = read_checkpoint(file)
     own = Parts(encoder, actor, critic)
-    with _reading(file):
+    with reading(file):
         if record["algo"] not in AGENTS:
             raise FastRLError(f"this release has no algorithm {record['algo']!r}")
         if list(own.present()) != record["own_modules"]:
@@ -70,13 +78,8 @@ def load(
         recorded_id = record["env"]
 
     given = parse_settings(settings, agent_type._settings_type)
-    values = {name: value for name, value in stored.items() if name not in _MACHINE_SETTINGS}
-    env = resolve(env, values | given)
-    if env is not None and env != recorded_id:
-        values["env_kwargs"] = {}
-        if values.get("env_backend") != "envpool" or not isinstance(env, str):
-            values["env_backend"] = "auto"
-    values |= given
+    env = resolve(env, {**portable_settings(stored), **given})
+    values = portable_settings(stored, other_env=None if env == recorded_id else env) | given
     source = None
     if env is not None:
         source = choose_source(env, values)
@@ -84,8 +87,39 @@ def load(
 
     agent = agent_type.__new__(agent_type)
     agent._assemble(spaces, own, values)
-    with _reading(file):
+    with reading(file):
         agent._restore(record, tensors)
     if source is not None:
         agent._attach(source)
     return agent
+
+
+def load_weights(agent: Agent, source: Path) -> None:
+    """The weights and normalisers of a checkpoint, for an agent that starts its own training."""
+    file = find_checkpoint(source)
+    record, tensors = read_checkpoint(file)
+    own = agent.state_dict()
+    with reading(file):
+        spaces = (space_from_json(record[f"{kind}_space"]) for kind in ("observation", "action"))
+        observations, actions = spaces
+        policy = agent._policy
+        # Bounds may differ: a stronger motor is a fair thing to fine-tune for.
+        if not policy.observations.accepts(observations) or (type(actions), actions.shape) != (
+            type(agent.action_space),
+            agent.action_space.shape,
+        ):
+            raise FastRLError(
+                f"its spaces are {observations} and {actions}, but the environment's are"
+                f" {agent.observation_space} and {agent.action_space}"
+            )
+        stored = {n: t for n, t in tensors.items() if not n.startswith(TRAINING_PREFIXES)}
+        # The policy does not depend on these, so they may come and go.
+        for scaler in ("reward_normalizer.", "value_normalizer."):
+            if (f"{scaler}mean" in own) != (f"{scaler}mean" in stored):
+                log.warning(
+                    "%s is on in only one of the runs, so the critic must adapt", scaler[:-1]
+                )
+                stored = {n: t for n, t in stored.items() if not n.startswith(scaler)}
+                stored |= {n: t for n, t in own.items() if n.startswith(scaler)}
+        restore(policy.tensors(), stored)
+    policy.refresh()

@@ -1,6 +1,7 @@
 """Running statistics, and the three things that are scaled by them."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -63,6 +64,22 @@ class ValueScaler(RunningMoments):
 
     def restore(self, outputs: Tensor) -> Tensor:
         return outputs * self.std + self.mean.item()
+
+
+@dataclass(frozen=True)
+class RewardShaping:
+    """Training sees clip(normalise((reward + shift) * scale))."""
+
+    shift: float
+    scale: float
+    clip: float | None
+
+    def before_normalizing(self, rewards: Tensor) -> Tensor:
+        changes = self.shift != 0 or self.scale != 1
+        return (rewards + self.shift) * self.scale if changes else rewards
+
+    def after_normalizing(self, rewards: Tensor) -> Tensor:
+        return rewards if self.clip is None else rewards.clamp(-self.clip, self.clip)
 
 
 class RewardScaler(RunningMoments):

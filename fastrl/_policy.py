@@ -1,5 +1,6 @@
 """A policy is all that acting needs: spaces, networks and normalisers."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,22 @@ from torch import Tensor
 from fastrl._backends import Backends
 from fastrl._distributions import Distribution
 from fastrl._errors import FastRLError
+from fastrl._history import History
+from fastrl._machine import require_memory
 from fastrl._nets.base import Network
 from fastrl._nets.build import build_networks
 from fastrl._nets.modules import Parts
-from fastrl._normalize import ObservationScaler, RewardScaler, RunningMoments, ValueScaler
+from fastrl._normalize import (
+    ObservationScaler,
+    RewardScaler,
+    RewardShaping,
+    RunningMoments,
+    ValueScaler,
+)
 from fastrl._settings.agent import AgentSettings
 from fastrl._spaces import ActionCodec, Array, ObservationCodec, Space
+
+_BYTES_PER_INPUT = 24  # A normaliser's.
 
 
 class Policy:
@@ -23,12 +34,19 @@ class Policy:
     ) -> None:
         self.observations, self.actions = ObservationCodec(spaces[0]), ActionCodec(spaces[1])
         self.distribution = Distribution(self.actions.size, self.actions.continuous)
-        size = self.observations.size
+        self.history = History(
+            settings.frame_stack, settings.obs_differences, self.observations.input_shape
+        )
+        size = self.input_size = math.prod(self.history.input_shape)
+        require_memory(_BYTES_PER_INPUT * size, f"{size:,} inputs (frame_stack)")
+        self.reward_shaping = RewardShaping(
+            settings.reward_shift, settings.reward_scale, settings.reward_clip
+        )
         self.observation_scaler = ObservationScaler(size) if settings.normalize_obs else None
         self.reward_scaler = RewardScaler() if settings.normalize_reward else None
         self.value_scaler = ValueScaler() if settings.normalize_value else None
         self.actor, self.critic = build_networks(
-            self.observations.input_shape,
+            self.history.input_shape,
             self.distribution,
             own,
             settings,
@@ -40,12 +58,19 @@ class Policy:
     def networks(self) -> list[Network]:
         return [self.actor] if self.actor is self.critic else [self.actor, self.critic]
 
-    def encode(self, observations: Any) -> tuple[Tensor, bool]:
-        """Rows for a caller's observation or batch, and whether it was a batch."""
+    def encode(
+        self, observations: Any, window: Any = None, episode_start: Any = None
+    ) -> tuple[Tensor, bool, Array | None]:
+        """Rows for a caller's observation or batch, whether it was a batch, and the next window."""
         rows, batched = self.observations.encode(observations)
+        if self.history.depth > 1:
+            window = self.history.advance(window, rows, episode_start)
+            rows = self.history.inputs(window)
+        elif window is not None:
+            raise FastRLError("this policy has no memory, so state must be None")
         if not np.isfinite(rows).all():
             raise FastRLError("the observation holds NaN, or a value too large for float32")
-        return torch.from_numpy(rows), batched
+        return torch.from_numpy(rows), batched, window
 
     def act(self, rows: Tensor, noise: tuple[int, int] | None) -> Array:
         """Actions in the space: the likeliest, or a sample for `noise`, a (key, step) pair."""
@@ -63,8 +88,11 @@ class Policy:
         return critic_outputs if scaler is None else scaler.restore(critic_outputs)
 
     def values(self, rows: Tensor) -> Tensor:
-        """In the units of the environment's own rewards."""
-        returns = self.to_returns(self.critic_outputs(rows))
+        return self.to_values(self.critic_outputs(rows))
+
+    def to_values(self, critic_outputs: Tensor) -> Tensor:
+        """In the units of the environment's own rewards. A shift or a clip cannot be undone."""
+        returns = self.to_returns(critic_outputs) / self.reward_shaping.scale
         return returns if self.reward_scaler is None else returns * self.reward_scaler.divisor
 
     def tensors(self) -> dict[str, Tensor]:

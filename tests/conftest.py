@@ -32,3 +32,11 @@ def _seeded_torch():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def scratch_folder(tmp_path, monkeypatch):
+    """An empty working folder, from which a new process finds what this one does."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setattr(sys, "path", sys.path.copy())

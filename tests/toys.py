@@ -46,6 +46,26 @@ class Endless(Counter):
         return np.ones(1, np.float32)
 
 
+class Squares(Counter):
+    """Observes 1, 4, 9 and 16, where a time limit cuts it."""
+
+    def __init__(self):
+        super().__init__(ending="truncated")
+
+    def observe(self):
+        return np.array([(self.count + 1) ** 2], np.float32)
+
+
+class Telling(Counter):
+    """Gives its first seed and its steps so far, in one info that it keeps changing."""
+
+    def step(self, action):
+        info = vars(self).setdefault("info", {"seed": self.seeds[0], "steps": {}})
+        *result, _ = super().step(action)
+        info["steps"]["taken"] = len(self.actions)
+        return *result, info
+
+
 class Faulty(Counter):
     """At its `at`-th step, passes what step() returns through `fault`."""
 

@@ -16,7 +16,8 @@ Rows all_envs(const EnvBuffers& buffers) { return {nullptr, 0, buffers.envs}; }
 
 RolloutFields hold_fields(Arguments& args, const EnvBuffers& source, py::handle observations,
                           py::handle rewards, py::handle terminated, py::handle truncated,
-                          py::handle valid) {
+                          py::handle valid, py::handle running_returns,
+                          py::handle running_lengths) {
   const Shape shape{Tensor(rewards, "rewards").length(0, 2), source.envs};
   return {shape[0],
           args.write<float>(observations, "observations",
@@ -24,7 +25,9 @@ RolloutFields hold_fields(Arguments& args, const EnvBuffers& source, py::handle 
           args.write<float>(rewards, "rewards", shape),
           args.write<Flag>(terminated, "terminated", shape),
           args.write<Flag>(truncated, "truncated", shape),
-          args.write<Flag>(valid, "valid", shape)};
+          args.write<Flag>(valid, "valid", shape),
+          args.write<double>(running_returns, "running_returns", {source.envs}),
+          args.write<Index>(running_lengths, "running_lengths", {source.envs})};
 }
 
 // The shape of one entry along the first axis.
@@ -113,9 +116,10 @@ py::object cast(const NotFinite& found) {
 
 BoundRecorder::BoundRecorder(const BoundEnvBuffers& envs, py::handle observations,
                              py::handle rewards, py::handle terminated, py::handle truncated,
-                             py::handle valid)
+                             py::handle valid, py::handle running_returns,
+                             py::handle running_lengths)
     : recorder(envs.buffers, hold_fields(tensors, envs.buffers, observations, rewards, terminated,
-                                         truncated, valid)) {}
+                                         truncated, valid, running_returns, running_lengths)) {}
 
 void BoundRecorder::begin() {
   check_step(0, recorder.steps());
@@ -152,7 +156,8 @@ void bind_rollout(py::module_& module) {
         return cast(find_not_finite(bound.buffers, all_envs(bound.buffers)));
       });
   py::class_<BoundRecorder>(module, "Recorder")
-      .def(py::init<const BoundEnvBuffers&, Object, Object, Object, Object, Object>(),
+      .def(py::init<const BoundEnvBuffers&, Object, Object, Object, Object, Object, Object,
+                    Object>(),
            py::keep_alive<1, 2>())
       .def("begin", &BoundRecorder::begin)
       .def("record", &BoundRecorder::record)

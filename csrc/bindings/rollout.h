@@ -38,7 +38,8 @@ struct BoundRecorder {
   std::vector<Ending> endings;
 
   BoundRecorder(const BoundEnvBuffers& envs, py::handle observations, py::handle rewards,
-                py::handle terminated, py::handle truncated, py::handle valid);
+                py::handle terminated, py::handle truncated, py::handle valid,
+                py::handle running_returns, py::handle running_lengths);
   void begin();
   void record(Index step);
   py::tuple take_endings();

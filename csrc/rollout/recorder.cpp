@@ -55,12 +55,13 @@ void Recorder::record_outcome(Index step, Rows envs, std::vector<Ending>& ending
     rollout.truncated[row] = truncated;
     rollout.valid[row] = valid;
     if (!valid) continue;
-    running_[env].total_reward += b.rewards[env];
-    running_[env].length += 1;
+    rollout.running_returns[env] += b.rewards[env];
+    rollout.running_lengths[env] += 1;
     if (!terminated && !truncated) continue;
     const float* last = b.final_observations + env * b.observation_size;
     endings.push_back({row,
-                       std::exchange(running_[env], {}),
+                       {std::exchange(rollout.running_returns[env], 0),
+                        std::exchange(rollout.running_lengths[env], 0)},
                        {last, terminated ? last : last + b.observation_size}});
   }
   if (step + 1 < rollout.steps) record_observations(step + 1, envs);

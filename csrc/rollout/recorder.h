@@ -13,6 +13,9 @@ struct RolloutFields {
   Index steps;
   float *observations, *rewards;
   Flag *terminated, *truncated, *valid;
+  // Of each environment's episode so far. These last from one rollout to the next.
+  double* running_returns;
+  Index* running_lengths;
 };
 
 struct Episode {
@@ -39,7 +42,7 @@ NotFinite find_not_finite(const EnvBuffers& buffers, Rows envs);
 class Recorder {
  public:
   Recorder(const EnvBuffers& buffers, const RolloutFields& rollout)
-      : buffers_(buffers), rollout_(rollout), running_(buffers.envs) {}
+      : buffers_(buffers), rollout_(rollout) {}
 
   Index steps() const { return rollout_.steps; }
   const EnvBuffers& buffers() const { return buffers_; }
@@ -52,7 +55,6 @@ class Recorder {
  private:
   const EnvBuffers& buffers_;
   RolloutFields rollout_;
-  std::vector<Episode> running_;
 };
 
 }  // namespace fastrl

@@ -1,5 +1,6 @@
 """What an agent asks of an algorithm."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from torch import Tensor
@@ -23,3 +24,9 @@ class Algorithm(Protocol):
 
     def tensors(self) -> dict[str, Tensor]:
         """Its live state by name, beyond the policy's."""
+
+    def carried(self) -> dict[str, Tensor]:
+        """What else one update hands to the next. Unlike `tensors`, it varies with the settings."""
+
+    def resume(self, carried: Mapping[str, Tensor]) -> None:
+        """Takes what applies to the present settings from a stored `carried`."""

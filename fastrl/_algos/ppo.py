@@ -1,11 +1,14 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from fastrl._algos.adaptive_rate import AdaptiveRate
 from fastrl._algos.base import Metrics
 from fastrl._algos.minibatches import Minibatches
 from fastrl._algos.targets import TARGET_FIELDS, Targets
@@ -31,6 +34,10 @@ class PPOAlgorithm:
         self._targets = Targets(policy, reward_to_go=settings.value_target == "reward_to_go")
         self._minibatches = Minibatches(settings.seed, settings.minibatch_rows)
         self._optimizers = {n: Adam(n.parameters, n.gradients, threads) for n in policy.networks}
+        self._adaptive = None
+        if settings.desired_kl is not None:
+            start = value_at(settings.learning_rate, 0)
+            self._adaptive = AdaptiveRate(start, per_epoch=settings.adapt_every == "epoch")
         if (settings.batch_size or 0) > settings.minibatch_rows:
             log.warning(
                 "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
@@ -52,21 +59,22 @@ class PPOAlgorithm:
             ent_coef=value_at(s.ent_coef, progress),
             normalize_advantage=s.normalize_advantage,
         )
-        rate = value_at(s.learning_rate, progress)
-        target_kl = value_at(s.target_kl, progress)
-        metrics = self._fit(policy.actor, objective, rollout, s.n_epochs, rate, progress, target_kl)
+        rate = self._adaptive.rate if self._adaptive else value_at(s.learning_rate, progress)
+        metrics = self._fit(policy.actor, objective, rollout, s.n_epochs, rate, progress)
 
         if s.separate_critic:
             if s.critic_learning_rate is not None:
                 rate = value_at(s.critic_learning_rate, progress)
             value_only = replace(objective, trains_actor=False, trains_critic=True)
             epochs = s.n_critic_updates or s.n_epochs
-            critic = self._fit(policy.critic, value_only, rollout, epochs, rate, progress, None)
+            critic = self._fit(policy.critic, value_only, rollout, epochs, rate, progress)
             metrics["loss"] += critic["loss"]
             metrics["value_loss"] = critic["value_loss"]
             for name in ("learning_rate", "grad_norm", "gradient_steps"):
                 metrics[f"critic_{name}"] = critic[name]
 
+        if (log_std := policy.actor.module.log_std) is not None:
+            metrics["std"] = float(log_std.detach().exp().mean())
         return {
             **metrics,
             "explained_variance": explained_variance,
@@ -82,7 +90,6 @@ class PPOAlgorithm:
         epochs: int,
         learning_rate: float,
         progress: float,
-        target_kl: float | None,
     ) -> dict[str, float]:
         """Descends the objective until the epochs are done or the policy has moved too far."""
         optimizer = self._optimizers[network]
@@ -90,6 +97,10 @@ class PPOAlgorithm:
         optimizer.learning_rate = learning_rate
         optimizer.max_grad_norm = math.inf if max_grad_norm is None else max_grad_norm
         optimizer.weight_decay = value_at(self._settings.weight_decay, progress)
+        target_kl = value_at(self._settings.target_kl, progress) if objective.trains_actor else None
+        desired_kl = value_at(self._settings.desired_kl, progress) or 0
+        if adaptive := self._adaptive if objective.trains_actor else None:
+            adaptive.begin_update()
 
         order = rollout.rows.clone()
         accumulate = network.bind_objective(objective, rollout.buffer, order)
@@ -99,13 +110,18 @@ class PPOAlgorithm:
             history.append(stats)
             if target_kl is not None and stats[_KL] > _KL_MARGIN * target_kl:
                 break
+            if adaptive:
+                adaptive.before_step(stats[_KL], desired_kl)
+                optimizer.learning_rate = adaptive.rate
             norms.append(optimizer.step())
+            if adaptive and stop == len(order):
+                adaptive.after_epoch(desired_kl)
 
         return {
             **dict(zip(objective.stat_names, np.mean(history, axis=0).tolist(), strict=True)),
             "grad_norm": sum(norms) / max(len(norms), 1),
             "gradient_steps": len(norms),
-            "learning_rate": learning_rate,
+            "learning_rate": adaptive.rate if adaptive else learning_rate,
         }
 
     def tensors(self) -> dict[str, Tensor]:
@@ -116,3 +132,19 @@ class PPOAlgorithm:
             for moment, flat in (("mean", optimizer.means), ("square", optimizer.squares)):
                 tensors |= {f"{prefix}.{moment}.{n}": v for n, v in network.by_name(flat).items()}
         return tensors
+
+    def carried(self) -> dict[str, Tensor]:
+        carried = {}
+        if self._targets.running_returns is not None:
+            carried["discounted_returns"] = self._targets.running_returns
+        if self._adaptive:
+            rates = [self._adaptive.start, self._adaptive.rate]
+            carried["adaptive_rate"] = torch.tensor(rates, dtype=torch.float64, device="cpu")
+        return carried
+
+    def resume(self, carried: Mapping[str, Tensor]) -> None:
+        self._targets.running_returns = carried.get("discounted_returns")
+        if self._adaptive and "adaptive_rate" in carried:
+            start, rate = carried["adaptive_rate"].tolist()
+            if start == self._adaptive.start:  # Another learning_rate asks for a new start.
+                self._adaptive.rate = float(rate)

@@ -21,14 +21,17 @@ class Targets:
     def __init__(self, policy: Policy, *, reward_to_go: bool) -> None:
         self._policy = policy
         self._reward_to_go = reward_to_go
-        self._running_returns: Tensor | None = None
+        self.running_returns: Tensor | None = None
+        """The discounted sum of each environment's episode so far, for normalising rewards."""
 
     def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> float | None:
         """Returns the share of the targets' variance that the critic explains, if they vary."""
         policy, buffer = self._policy, rollout.buffer
-        rewards, advantages, returns = buffer["rewards"], buffer["advantages"], buffer["returns"]
+        advantages, returns = buffer["advantages"], buffer["returns"]
+        rewards = policy.reward_shaping.before_normalizing(buffer["rewards"])
         if policy.reward_scaler is not None:
-            rewards = self._scale_rewards(policy.reward_scaler, rollout, gamma)
+            rewards = self._scale_rewards(policy.reward_scaler, rewards, rollout, gamma)
+        rewards = policy.reward_shaping.after_normalizing(rewards)
 
         def estimate(observations: Tensor) -> Tensor:
             return policy.to_returns(policy.critic_outputs(observations))
@@ -56,13 +59,14 @@ class Targets:
             returns.copy_(policy.value_scaler.standardize(returns))
         return 1 - unexplained / total if total > 0 else None
 
-    def _scale_rewards(self, scaler: RewardScaler, rollout: Rollout, gamma: float) -> Tensor:
-        rewards = rollout.buffer["rewards"]
+    def _scale_rewards(
+        self, scaler: RewardScaler, rewards: Tensor, rollout: Rollout, gamma: float
+    ) -> Tensor:
         ended = rollout.buffer["terminated"] | rollout.buffer["truncated"]
-        terms = rewards.double()
-        if rollout.continues and self._running_returns is not None:
-            terms[0] += gamma * self._running_returns
+        terms, earlier = rewards.double(), self.running_returns
+        if rollout.continues and earlier is not None and earlier.shape == terms[0].shape:
+            terms[0] += gamma * earlier
         discounted = forward_cumsum(terms, gamma, ended)
-        self._running_returns = discounted[-1].masked_fill(ended[-1], 0)
+        self.running_returns = discounted[-1].masked_fill(ended[-1], 0)
         scaler.update(discounted.view(-1, 1), rollout.rows)
         return rewards / scaler.divisor

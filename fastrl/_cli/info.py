@@ -1,27 +1,14 @@
 """`fastrl info`: what this installation has."""
 
-import platform
 from importlib import metadata
 
-import gymnasium
-import numpy as np
 import torch
 
 from fastrl._backends import default_threads, why_no_gpu
 from fastrl._compiled import core
 from fastrl._envs.native_tasks import KINDS, TWINS
 from fastrl._machine import format_bytes, usable_memory
-from fastrl._version import __version__
-
-
-def versions() -> dict[str, str]:
-    return {
-        "fastrl": __version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "numpy": np.__version__,
-        "gymnasium": gymnasium.__version__,
-    }
+from fastrl._runs.accounts import versions
 
 
 def _installed(*distributions: str) -> str:

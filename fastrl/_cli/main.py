@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from types import FrameType
 
 from fastrl._errors import FastRLError, RunError, log, suggest
@@ -17,9 +18,14 @@ Reinforcement learning on a compiled core.
 
 commands:
   train   train an agent: fastrl train --algo ppo --env LunarLander-v3
+  eval    score a run or a checkpoint
+  play    watch it in a window, or film it
+  plot    draw the learning curves of runs
+  export  write it as ONNX, .npz or .mat
   info    show the versions, kernels and devices of this installation
 
-`fastrl train --help` lists the settings."""
+`fastrl COMMAND --help` lists its settings."""
+_COMMANDS = ("train", "eval", "play", "plot", "export", "info")
 
 
 class _Signalled(KeyboardInterrupt):
@@ -50,13 +56,19 @@ def _dispatch(arguments: Sequence[str]) -> None:
         case ["--version"]:
             print(f"fastrl {__version__}")
         case ["train", *flags]:
-            from fastrl._cli.flags import read_train_flags
+            from fastrl._cli.train_flags import read_train_flags
 
             with _ending_with_the_pipe():
-                run, settings = read_train_flags(flags)
+                request = read_train_flags(flags)
             from fastrl._cli.train import train
 
-            train(run, settings)
+            train(request)
+        case [("eval" | "play" | "plot" | "export") as name, *flags]:
+            from fastrl._cli.commands import COMMANDS
+
+            with _ending_with_the_pipe():
+                operand, settings = COMMANDS[name].read(name, flags)
+            import_module(f"fastrl._cli.{name}").run(operand, settings)
         case ["info"]:
             from fastrl._cli.info import print_info
 
@@ -65,7 +77,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         case ["info", extra, *_]:
             raise FastRLError(f"info takes no arguments, not {extra}")
         case [command, *_]:
-            hint = suggest(command, ("train", "info")) or "; the commands are train and info"
+            hint = suggest(command, _COMMANDS) or f"; the commands are {', '.join(_COMMANDS)}"
             raise FastRLError(f"unknown command {command!r}{hint}")
         case _:
             raise FastRLError(f"no command given\n{_USAGE}")

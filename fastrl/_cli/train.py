@@ -1,117 +1,94 @@
-"""`fastrl train`: build the agent, train it into a run folder, and evaluate it."""
+"""`fastrl train`: makes the agent, afresh or from a run, and trains it into a run folder."""
 
 import os
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from fastrl._agent import Agent
 from fastrl._agents import AGENTS
-from fastrl._cli.info import versions
-from fastrl._cli.progress import Display
+from fastrl._checkpoint import read_checkpoint
+from fastrl._cli.stored import allow_local_modules, recorded_env
+from fastrl._cli.train_flags import Request, split_settings
 from fastrl._envs.registry import resolve
 from fastrl._errors import FastRLError, log
-from fastrl._evaluation import Evaluation, evaluate
-from fastrl._run_folder import LAST_CHECKPOINT, RunFolder
+from fastrl._loading import load, portable_settings, reading
+from fastrl._run_files import checkpoint_path, find_checkpoint, read_run_config
+from fastrl._runs.training import run_settings, run_training
+from fastrl._settings.agent import MACHINE_SETTINGS
 from fastrl._settings.presets import NO_PRESET, find_preset
-from fastrl._settings.run import RunSettings
-from fastrl._settings.schema import plain_settings
+from fastrl._settings.run import ALGORITHM_SETTINGS, TaskSettings
+from fastrl._settings.schema import parse_settings
 
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# Any other change would make the run's config a lie about its earlier part.
+_FREE_ON_RESUME = ("total_timesteps", *MACHINE_SETTINGS, "env_backend", "net_backend")
 
 
-def train(run: RunSettings, settings: dict[str, Any]) -> None:
+def train(request: Request) -> None:
     for variable in _LAUNCHER_SIZES:
         if os.environ.get(variable, "1") != "1":
             raise FastRLError(
                 f"{variable} shows an MPI launch, but this release cannot average gradients over"
                 " ranks: each would train alone. Start one process"
             )
-    # `module:Id` should find a module in the working folder, as it does under `python -m`.
-    if ":" in str(run.env):
-        sys.path.append(os.getcwd())
-    env_id = resolve(run.env, settings)
-    preset = find_preset(run.algo, env_id, settings)
+    run = run_settings(request.run)
+    if run.resume is not None:
+        agent, origin = _resumed(Path(run.resume).expanduser(), request)
+    elif run.init_from is not None:
+        agent, origin = _like(Path(run.init_from), request), f"starting from {run.init_from}"
+    else:
+        agent, origin = _new(request.task, request.agent)
+    with closing(agent):
+        run_training(agent, run, [], f", {origin}")
+
+
+def _new(task: dict[str, Any], settings: dict[str, Any]) -> tuple[Agent, str]:
+    algo = task.get("algo", TaskSettings.algo)
+    env_id = resolve(allow_local_modules(task["env"]), settings)
+    preset = find_preset(algo, env_id, settings)
     timesteps = settings.get("total_timesteps") or preset.timesteps
-    display = Display(quiet=run.quiet)
-
-    with closing(AGENTS[run.algo](env_id, **{**settings, "total_timesteps": timesteps})) as agent:
-        envs = agent._env_source()
-        # Found now, so that a missing simulator does not come to light after the training.
-        judge = envs.original if run.eval_episodes else None
-        path = None if run.run_dir is None else Path(run.run_dir).expanduser()
-        folder = RunFolder(path, f"{run.algo}_{env_id}", agent.save)
-        folder.write_config(_resolved_config(agent, run, env_id))
-        backends = agent._backends
-        source = "default settings" if preset is NO_PRESET else "its preset"
-        display.say(f"{run.algo} on {env_id} for {timesteps:,} steps, starting from {source}")
-        display.say(f"device {backends.device}, threads {backends.threads}")
-        display.say(f"env_backend {envs.backend}: {envs.reason}")
-        display.say(f"net_backend {backends.net}: {backends.net_reason}")
-        display.say(f"run folder: {folder.path}")
-
-        evaluation = None
-        try:
-            _learn(agent, timesteps, folder, display)
-            if judge is not None:
-                evaluation = evaluate(agent, episodes=run.eval_episodes, seed=agent._settings.seed)
-                display.say(
-                    f"evaluation on {judge.backend}: mean return {evaluation.mean:.1f},"
-                    f" std {evaluation.std:.1f}, over {run.eval_episodes} episodes"
-                )
-        finally:
-            folder.write_summary(_summary(agent, run, env_id, evaluation))
+    agent = AGENTS[algo](env_id, **{**settings, "total_timesteps": timesteps})
+    return agent, "starting from " + ("default settings" if preset is NO_PRESET else "its preset")
 
 
-def _learn(agent: Agent, timesteps: int, folder: RunFolder, display: Display) -> None:
-    try:
-        with display.progress(timesteps) as show:
-            for report in agent.iterate(timesteps):
-                folder.record(report)
-                show(report)
-        folder.checkpoint()
-    except KeyboardInterrupt:
-        agent.save(folder.path / LAST_CHECKPOINT)
-        log.warning("saved %s", folder.path / LAST_CHECKPOINT)
-        raise
-    display.say(f"trained {agent.num_timesteps:,} steps in {agent._trainer.seconds:.1f} s")
+def _like(source: Path, request: Request) -> Agent:
+    """A new agent with a checkpoint's settings, where the request has none."""
+    file = find_checkpoint(source)
+    record, _ = read_checkpoint(file)
+    with reading(file):
+        if record["own_modules"]:
+            raise FastRLError("it has modules of your own, so go on with it from Python")
+        algo, stored_env = record["algo"], record["env"]
+        stored = parse_settings(record["settings"], ALGORITHM_SETTINGS[algo])
+    env = request.task.get("env") or recorded_env(source, stored_env)
+    env = resolve(allow_local_modules(env), portable_settings(stored) | request.agent)
+    inherited = portable_settings(stored, None if env == stored_env else env)
+    return _new({"algo": algo, **request.task, "env": env}, inherited | request.agent)[0]
 
 
-def _resolved_config(agent: Agent, run: RunSettings, env_id: str) -> dict[str, Any]:
-    backends = agent._backends
-    return {
-        "algo": run.algo,
-        "env": env_id,
-        "eval_episodes": run.eval_episodes,
-        **plain_settings(agent._settings),
-        "n_steps": agent._trainer.algorithm.rollout_steps,
-        "device": str(backends.device),
-        "threads": backends.threads,
-        "env_backend": agent._env_source().backend,
-        "net_backend": backends.net,
-    }
-
-
-def _summary(
-    agent: Agent, run: RunSettings, env_id: str, evaluation: Evaluation | None
-) -> dict[str, Any]:
-    backends, seconds = agent._backends, agent._trainer.seconds
-    return {
-        "algo": run.algo,
-        "env": env_id,
-        "env_backend": agent._env_source().backend,
-        "net_backend": backends.net,
-        "device": str(backends.device),
-        "threads": backends.threads,
-        "workers": 1,
-        "seed": agent._settings.seed,
-        "timesteps": agent.num_timesteps,
-        "train_seconds": seconds,
-        "steps_per_second": agent.num_timesteps / seconds if seconds else None,
-        "eval_return_mean": evaluation and evaluation.mean,
-        "eval_return_std": evaluation and evaluation.std,
-        "eval_episodes": len(evaluation.returns) if evaluation else 0,
-        "eval_env_backend": evaluation and agent._env_source().original.backend,
-        "versions": versions(),
-    }
+def _resumed(run: Path, request: Request) -> tuple[Agent, str]:
+    stored = split_settings(read_run_config(run))
+    if "env" not in stored.task:
+        raise FastRLError(f"{run} has an environment with no id, so resume it with fastrl.train")
+    asked, had = request.task | request.agent, stored.task | stored.agent
+    if "env" in asked:
+        asked["env"] = resolve(allow_local_modules(asked["env"]), stored.agent)
+    for name, value in asked.items():
+        if name not in _FREE_ON_RESUME and value != had.get(name, value):
+            raise FastRLError(
+                f"the run's {name} is {had[name]}, and resuming cannot change it: start a new run"
+                f" from its weights with --init-from {run}"
+            )
+    # The count of threads was this run's by default, most likely, and changes no result.
+    carried = {n: stored.agent[n] for n in _FREE_ON_RESUME if n in stored.agent and n != "threads"}
+    if "device" in request.agent or "env_workers" in request.agent:
+        carried = {n: v for n, v in carried.items() if not n.endswith("_backend")}
+    changes = carried | {n: v for n, v in request.agent.items() if n in _FREE_ON_RESUME}
+    if not checkpoint_path(run, "last").exists():
+        log.warning("%s ended before its first checkpoint, so it starts again", run)
+        return _new(stored.task, {**stored.agent, "threads": None, **changes})
+    agent = load(run, allow_local_modules(stored.task["env"]), **changes)
+    if changes["total_timesteps"] != had["total_timesteps"] and agent._trainer.scheduled:
+        log.warning("schedules now span the new total: %s", ", ".join(agent._trainer.scheduled))
+    return agent, f"resuming at {agent.num_timesteps:,}"

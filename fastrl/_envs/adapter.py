@@ -1,11 +1,12 @@
 """A caller's own gymnasium VectorEnv, in any autoreset mode."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from fastrl._envs.base import StepBuffers, VecEnv
+from fastrl._envs.base import Info, StepBuffers, VecEnv, detached
 from fastrl._errors import FastRLError, RunError
 from fastrl._spaces import Array, ObservationCodec
 
@@ -19,6 +20,23 @@ def _autoreset_mode(name: str, env: AnyVectorEnv) -> AutoresetMode:
         return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
     except ValueError:
         raise FastRLError(f"{name} has the unknown autoreset mode {mode!r}") from None
+
+
+def _info_of(index: int, batch: Any) -> Info:
+    """One environment's part of a batched info, where `_key` says which of them have `key`."""
+    if not isinstance(batch, Mapping):
+        return dict(batch[index] or {})
+    info = {}
+    for key, values in batch.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in batch
+        if is_mask or (f"_{key}" in batch and not batch[f"_{key}"][index]):
+            continue
+        if isinstance(values, Mapping):
+            info[key] = _info_of(index, values)
+        else:
+            is_batched = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+            info[key] = values[index] if is_batched and index < len(values) else values
+    return info
 
 
 class AdaptedEnvs(VecEnv):
@@ -46,6 +64,9 @@ class AdaptedEnvs(VecEnv):
         if not ended.any():
             return
         b.final_observations[ended] = b.observations[ended]
+        if self._final_infos is not None:
+            batch = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
+            self._final_infos += [detached(_info_of(int(i), batch)) for i in np.flatnonzero(ended)]
         if self._mode is AutoresetMode.SAME_STEP:
             self._take_final_observations(ended, info)
         elif self._mode is AutoresetMode.DISABLED:

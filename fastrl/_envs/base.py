@@ -1,14 +1,17 @@
 """The vector interface that collection and evaluation use."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastrl._errors import FastRLError
 from fastrl._spaces import Array
 
+Info = dict[str, Any]
 _ALIGNMENT = 64
 
 
@@ -54,6 +57,18 @@ class StepBuffers(NamedTuple):
         self.valid[:] = True
 
 
+def detached(info: Mapping[str, Any]) -> Info:
+    """A copy that an environment cannot change later. What cannot be copied is shared."""
+
+    def copied(value: Any) -> Any:
+        try:
+            return copy.deepcopy(value)
+        except Exception:
+            return value
+
+    return {key: copied(value) for key, value in info.items()}
+
+
 class VecEnv(ABC):
     """`count` environments that reset themselves when their episodes end."""
 
@@ -61,6 +76,7 @@ class VecEnv(ABC):
         self.name = name
         self.buffers = buffers
         self.count = len(buffers.rewards)
+        self._final_infos: list[Info] | None = None
 
     @abstractmethod
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
@@ -71,6 +87,17 @@ class VecEnv(ABC):
 
     @abstractmethod
     def step(self, actions: Array) -> None: ...
+
+    def keep_final_infos(self, infos: list[Info] | None) -> None:
+        """Has each ended episode's last info appended to `infos`, unless there never are any."""
+        self._final_infos = infos
+
+    def state(self) -> dict[str, Array] | None:
+        """What `restore` needs in order to go on exactly from here, if that can be had."""
+        return None
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        raise FastRLError("only native environments can take it")
 
     def close(self) -> None:  # noqa: B027
         """Releases what was made for it. What the caller made stays open."""

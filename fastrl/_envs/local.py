@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from fastrl._envs.base import StepBuffers, VecEnv
+from fastrl._envs.base import StepBuffers, VecEnv, detached
 from fastrl._errors import FastRLError, RunError
 from fastrl._spaces import Array, ObservationCodec
 
@@ -67,7 +67,7 @@ class LocalEnvs(VecEnv):
             # Outside the try: an exception in the environment is the caller's own to see.
             result = step(actions[index])
             try:
-                observation, reward, ends, is_cut, _ = result
+                observation, reward, ends, is_cut, info = result
                 try:
                     rewards[index] = reward
                 except ValueError:
@@ -77,6 +77,8 @@ class LocalEnvs(VecEnv):
                     continue
                 terminated[index], truncated[index] = bool(ends), bool(is_cut)
                 self._write_final(index, observation)
+                if self._final_infos is not None:
+                    self._final_infos.append(detached(dict(info)))
             except (TypeError, ValueError) as error:
                 returns = "(observation, reward, terminated, truncated, info)"
                 raise self._malformed(index, "step", returns, error) from None

@@ -9,6 +9,7 @@ import torch
 
 from fastrl._compiled import core
 from fastrl._envs.base import StepBuffers, VecEnv
+from fastrl._envs.native_state import restore_state, save_state
 from fastrl._envs.native_tasks import NativeTask
 from fastrl._errors import FastRLError
 from fastrl._machine import require_memory
@@ -68,6 +69,18 @@ class NativeEnvs(VecEnv):
         """Changes nothing unless every action is in the space."""
         self._actions[:] = self._as_batch(actions)
         self.compiled.step(autoreset)
+
+    def state(self) -> dict[str, Array]:
+        saved = save_state(self.task, self.records, self.buffers.observations)
+        return {"state": np.frombuffer(bytearray(saved), np.uint8)}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.restore_bytes(state["state"].tobytes())
+        self.buffers.clear_outcomes()
+
+    def restore_bytes(self, state: bytes) -> None:
+        restore_state(self.task, self.records, self.buffers.observations, state)
+        self.has_begun = True
 
     def _seed(self, rows: Sequence[int], words: Array) -> None:
         self.compiled.seed(rows, torch.tensor(words.view(np.int64).reshape(-1, _SEED_WORDS)))

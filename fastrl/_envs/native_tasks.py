@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from fastrl._compiled import core
 from fastrl._errors import FastRLError
-from fastrl._settings.kinds import BOOLEAN, COUNT, number
+from fastrl._settings.kinds import BOOLEAN, COUNT, FINITE
 from fastrl._spaces import Space
 
 OWN_ENTRY_POINT = "fastrl._envs.native_single:NativeEnv"
@@ -28,7 +28,6 @@ TWINS = {
     "LunarLander-v3": _LANDER,
     "LunarLanderContinuous-v3": _LANDER,
 }
-_FINITE = number(-3.4e38)
 
 
 class NoNativeVersion(FastRLError):
@@ -45,7 +44,7 @@ class Parameter(NamedTuple):
     def parse(self, value: Any) -> float:
         if self.use == "switch":
             return float(BOOLEAN.parse(self.name, value))
-        real: float = _FINITE.parse(self.name, value)
+        real: float = FINITE.parse(self.name, value)
         if not self.low < real < self.high:
             bounds = f"above {self.low:g}" + f" and below {self.high:g}" * math.isfinite(self.high)
             raise FastRLError(f"{self.name} must be {bounds}, not {value!r}")
@@ -106,7 +105,7 @@ class NativeTask:
                 f"{self.name} has no reset option {', '.join(unknown)}"
                 f" (it has {', '.join(known) or 'none'})"
             )
-        values = {**self.values, **{key: _FINITE.parse(key, v) for key, v in options.items()}}
+        values = {**self.values, **{key: FINITE.parse(key, v) for key, v in options.items()}}
         if "low" in known and "high" in known and values["low"] > values["high"]:
             raise FastRLError(f"low ({values['low']:g}) is above high ({values['high']:g})")
         return list(values.values())

@@ -8,14 +8,13 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from fastrl._envs.base import Info
 from fastrl._envs.native import NativeEnvs
-from fastrl._envs.native_state import restore_state, save_state
 from fastrl._envs.native_tasks import NativeTask
 from fastrl._errors import FastRLError
 from fastrl._settings.kinds import integer
 from fastrl._spaces import Array
 
-Info = dict[str, Any]
 _SEED = integer(0, 2**128)
 
 
@@ -63,11 +62,11 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     def get_state(self) -> bytes:
         """All that decides what happens next, random generators included."""
         self._require_begun("get_state")
-        return save_state(self._envs)
+        return self._envs.state()["state"].tobytes()
 
     def set_state(self, state: bytes) -> Array:
         """Goes back to a state of these or of like environments, and returns its observations."""
-        restore_state(self._envs, state)
+        self._envs.restore_bytes(state)
         return self._envs.buffers.observations.copy()
 
     def render(self) -> None:

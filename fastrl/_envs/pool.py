@@ -1,9 +1,7 @@
 """EnvPool as a Gymnasium vector environment that a reset can seed."""
 
-import importlib
 import warnings
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from fastrl._errors import FastRLError, suggest
+from fastrl._extras import import_extra
 from fastrl._settings.kinds import integer
 from fastrl._spaces import Space
 
@@ -19,13 +18,8 @@ _NO_LIMIT = 2**31 - 1
 _OURS_TO_SET = ("num_envs", "batch_size", "num_threads", "seed", "env_seed", "env_type")
 
 
-def _envpool() -> ModuleType:
-    try:
-        return importlib.import_module("envpool")
-    except ImportError as error:
-        raise FastRLError(
-            f"the envpool backend needs EnvPool ({error}): pip install envpool"
-        ) from None
+def _envpool() -> Any:
+    return import_extra("envpool", "envpool", "envpool", "the envpool backend")
 
 
 def pool_ids() -> list[str]:

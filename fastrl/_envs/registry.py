@@ -11,12 +11,8 @@ from fastrl._envs.local import Env
 from fastrl._envs.native_tasks import KINDS, OWN_ENTRY_POINT, TWINS, NativeTask
 from fastrl._envs.pool import pool_ids
 from fastrl._errors import FastRLError, substitute, suggest
+from fastrl._settings.retired import SUCCESSORS
 
-_SUCCESSORS = {
-    "LunarLander-v2": "LunarLander-v3",
-    "LunarLanderContinuous-v2": "LunarLanderContinuous-v3",
-    "Pendulum-v0": "Pendulum-v1",
-}
 _PENDULUM_LIMITS = ("max_torque", "max_speed")
 _GYMNASIUM_EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}
 
@@ -39,7 +35,7 @@ def _import_registrar(module: str, env: str) -> None:
         raise FastRLError(f"{env}: cannot import {module}: {error}") from None
 
 
-def _is_registered(env_id: str) -> bool:
+def is_registered(env_id: str) -> bool:
     """An environment that only the core has joins Gymnasium's registry when it is first named."""
     if env_id in KINDS and env_id not in TWINS and env_id not in gymnasium.registry:
         limit = KINDS[env_id].max_episode_steps or None
@@ -53,16 +49,16 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     if not isinstance(env, str):
         return env
     pooled = pool_ids() if settings.get("env_backend") == "envpool" else []
-    if env in pooled and env not in _SUCCESSORS:
+    if env in pooled and env not in SUCCESSORS:
         return env
     module, colon, env_id = env.rpartition(":")
     if colon:
         _import_registrar(module, env)
-    if _is_registered(env_id):
+    if is_registered(env_id):
         return env
     newest = _newest_id(env_id)
-    if env_id in _SUCCESSORS:
-        problem, successor = f"Gymnasium has retired {env_id}", _SUCCESSORS[env_id]
+    if env_id in SUCCESSORS:
+        problem, successor = f"Gymnasium has retired {env_id}", SUCCESSORS[env_id]
     elif newest is not None and parse_env_id(env_id)[2] is None:
         problem, successor = f"{env_id} names no version", newest
     else:
@@ -76,7 +72,7 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
 
 def require_registered(recorded_id: str) -> None:
     """For an id from a file, which must not get to import a module."""
-    if not _is_registered(recorded_id.rpartition(":")[2]):
+    if not is_registered(recorded_id.rpartition(":")[2]):
         raise FastRLError(
             f"the checkpoint's environment {recorded_id} is not registered: import what registers"
             " it, or pass env= to fastrl.load"

@@ -20,7 +20,7 @@ import cloudpickle
 
 from fastrl._envs.base import StepBuffers, VecEnv
 from fastrl._envs.local import Env
-from fastrl._envs.worker_main import Assignment, Command
+from fastrl._envs.worker_main import Answer, Assignment, Command
 from fastrl._errors import FastRLError, RunError
 from fastrl._spaces import Array, ObservationCodec, Space
 
@@ -88,7 +88,8 @@ class WorkerEnvs(VecEnv):
         self._exchange(lambda rows: Command.RESET + str(seed + rows.start).encode())
 
     def step(self, actions: Array) -> None:
-        self._exchange(lambda rows: Command.STEP + actions[rows].tobytes())
+        command = Command.STEP if self._final_infos is None else Command.STEP_WITH_INFOS
+        self._exchange(lambda rows: command + actions[rows].tobytes())
 
     def close(self) -> None:
         self._close()
@@ -120,8 +121,10 @@ class WorkerEnvs(VecEnv):
                 f"the worker process for environments {worker.rows.start} to {worker.rows.stop - 1}"
                 f" of {self.name} died with status {worker.process.returncode}"
             ) from None
-        if answer:
-            raise _rebuilt_exception(*pickle.loads(answer))
+        if answer.startswith(Answer.FAILURE):
+            raise _rebuilt_exception(*pickle.loads(answer[1:]))
+        if answer and self._final_infos is not None:
+            self._final_infos += pickle.loads(answer[1:])
 
 
 def _start_worker(memory_fd: int, rows: slice) -> _Worker:

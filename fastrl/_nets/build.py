@@ -81,7 +81,7 @@ def _complete(
             f"a network of {parameters:,} parameters (net_arch)",
         )
         rng = np.random.default_rng(stream_key(settings.seed, Purpose.WEIGHTS, stream))
-        return Mlp(sizes, settings.activation, head_gain, rng)
+        return Mlp(sizes, settings.activation, head_gain, rng, orthogonal=settings.ortho_init)
 
     encoder, actor, critic = own.encoder, own.actor, own.critic
     actor_arch = settings.net_arch

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fastrl._errors import FastRLError
+from fastrl._spaces import Array
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 HIDDEN_GAIN = math.sqrt(2)
+_Weights = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class ActorCritic(nn.Module):
         if "log_std" in heads and self.log_std is not None:
             outputs["log_std"] = self.log_std.expand(len(rows), -1)
         if "value" in heads and self.critic is not None:
-            outputs["value"] = self.critic(features).reshape(len(rows), 1)
+            outputs["value"] = self.critic(features).reshape(-1, 1)
         return outputs
 
 
@@ -64,6 +66,8 @@ class Mlp(nn.Module):
         activation: str,
         head_gain: float | None,
         rng: np.random.Generator,
+        *,
+        orthogonal: bool = True,
     ) -> None:
         super().__init__()
         gains = [HIDDEN_GAIN] * (len(sizes) - 1)
@@ -72,26 +76,33 @@ class Mlp(nn.Module):
             gains[-1], self.activations[-1] = head_gain, "none"
         self.nonlinearity = ACTIVATIONS[activation]()
         self.layers = nn.ModuleList(
-            _orthogonal_layer(*shape, gain, rng)
+            _layer(*(_orthogonal(*shape, gain, rng) if orthogonal else _uniform(*shape, rng)))
             for shape, gain in zip(pairwise(sizes), gains, strict=True)
         )
         self.sizes = tuple(sizes)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(len(x), self.sizes[0])
+        x = x.reshape(-1, self.sizes[0])
         for layer, activation in zip(self.layers, self.activations, strict=True):
             x = layer(x) if activation == "none" else self.nonlinearity(layer(x))
         return x
 
 
-def _orthogonal_layer(
-    inputs: int, outputs: int, gain: float, rng: np.random.Generator
-) -> nn.Linear:
-    """Orthogonal weights and zero biases, which leave torch's global generator as it was."""
+def _orthogonal(inputs: int, outputs: int, gain: float, rng: np.random.Generator) -> _Weights:
     q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
     q *= gain * np.sign(np.diag(r))
-    weight = np.ascontiguousarray(q if outputs >= inputs else q.T, np.float32)
+    return q if outputs >= inputs else q.T, np.zeros(outputs)
+
+
+def _uniform(inputs: int, outputs: int, rng: np.random.Generator) -> _Weights:
+    """nn.Linear's own distribution."""
+    bound = 1 / math.sqrt(inputs)
+    return rng.uniform(-bound, bound, (outputs, inputs)), rng.uniform(-bound, bound, outputs)
+
+
+def _layer(weight: Array, bias: Array) -> nn.Linear:
+    """Leaves torch's global generator as it was."""
     with torch.random.fork_rng(devices=[]):
-        layer = nn.Linear(inputs, outputs, device="cpu", dtype=torch.float32)
-    layer.load_state_dict({"weight": torch.from_numpy(weight), "bias": torch.zeros(outputs)})
+        layer = nn.Linear(weight.shape[1], weight.shape[0], device="cpu", dtype=torch.float32)
+    layer.load_state_dict({"weight": torch.from_numpy(weight), "bias": torch.from_numpy(bias)})
     return layer

@@ -8,8 +8,10 @@ from fastrl._settings.kinds import (
     BOOLEAN,
     COUNT,
     DEVICE,
+    FINITE,
     KEYWORDS,
     NATURAL,
+    POSITIVE,
     SIZES,
     choice,
     integer,
@@ -19,6 +21,8 @@ from fastrl._settings.kinds import (
 from fastrl._settings.schema import setting
 
 DEFAULT_N_ENVS = 8
+# Where a checkpoint was written says nothing about where it is loaded.
+MACHINE_SETTINGS = ("device", "threads", "env_workers", "strict")
 ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool")
 
 
@@ -34,7 +38,7 @@ class AgentSettings:
         True, BOOLEAN, "Start from the built-in settings for this environment id, if it has any."
     )
     strict: bool = setting(
-        False, BOOLEAN, "Make a retired environment id or a missing GPU an error."
+        False, BOOLEAN, "Make any stand-in an error, such as for a retired id or a missing GPU."
     )
 
     n_envs: int = setting(
@@ -53,6 +57,18 @@ class AgentSettings:
         None, optional(COUNT), "Truncate episodes at this length. It replaces an id's own limit."
     )
 
+    frame_stack: int = setting(
+        1, integer(1, 1024), "How many of the latest observations the networks see."
+    )
+    obs_differences: int = setting(
+        0, integer(0, 2), "Append each observation's first, or first and second, differences."
+    )
+    reward_shift: float = setting(0.0, FINITE, "Added to the rewards that training sees.")
+    reward_scale: float = setting(1.0, POSITIVE, "Multiplies them, after the shift.")
+    reward_clip: float | None = setting(
+        None, optional(POSITIVE), "Limits their size, after the scale and any normalisation."
+    )
+
     device: str = setting("auto", DEVICE, "Where the networks run.")
     threads: int | None = setting(
         None, optional(integer(1, 1024)), "Compute threads; none takes the usable processors."
@@ -68,6 +84,9 @@ class AgentSettings:
         False, BOOLEAN, "Actor and critic share the hidden layers and have linear heads."
     )
     activation: str = setting("tanh", choice("tanh", "relu", "elu"), "Of the hidden layers.")
+    ortho_init: bool = setting(
+        True, BOOLEAN, "Start from orthogonal weights, or else from torch's uniform ones."
+    )
     log_std_init: float = setting(
         0.0, number(-20, 20), "The learned log standard deviation of Box actions, at the start."
     )

@@ -2,13 +2,15 @@
 
 import json
 import numbers
+import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from fastrl._errors import FastRLError
-from fastrl._settings.schedule import Linear
+from fastrl._settings.schedule import FUNCTION, Function, Linear
 
 _LARGEST_INTEGER = 2**63 - 1
 _LARGEST_FLOAT32 = 3.4e38
@@ -23,14 +25,20 @@ class Kind:
     expected: str
     convert: Callable[[Any], Any]
     takes_many_words: bool = False
+    results: "Kind | None" = None
+    """What a function that is given as the value must return."""
 
     def parse(self, name: str, value: Any) -> Any:
         try:
-            return self.convert(value)
+            parsed = self.convert(value)
         except (ValueError, TypeError, OverflowError, RecursionError):
             shown = repr(value)
             shown = shown if len(shown) <= 80 else shown[:77] + "..."
             raise FastRLError(f"{name} must be {self.expected}, not {shown}") from None
+        if isinstance(parsed, Function) and self.results is not None:
+            label = f"what the function for {name} returns"
+            return replace(parsed, check=partial(self.results.parse, label))
+        return parsed
 
 
 def _checked(value: Any, holds: bool) -> Any:
@@ -40,6 +48,8 @@ def _checked(value: Any, holds: bool) -> Any:
 
 
 def _to_float(value: Any) -> float:
+    if getattr(value, "shape", None) == ():  # NumPy's and torch's scalars
+        value = value.item()
     is_number = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
     return float(_checked(value, is_number))
 
@@ -68,19 +78,21 @@ def integer(low: int, high: int = _LARGEST_INTEGER) -> Kind:
 
 
 def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
-    bounds = f"above {low:g}" if above_low else f"of at least {low:g}"
+    bounds = f" above {low:g}" if above_low else f" of at least {low:g}"
+    if low <= -_LARGEST_FLOAT32:
+        bounds = ""
     if high < _LARGEST_FLOAT32:
-        bounds = f"from {low:g} to {high:g}"
+        bounds = f" from {low:g} to {high:g}"
 
     def convert(value: Any) -> Any:
         real = _to_float(value)
         return _checked(real, low <= real <= high and not (above_low and real == low))
 
-    return Kind("FLOAT", f"a finite number {bounds}", convert)
+    return Kind("FLOAT", f"a finite number{bounds}", convert)
 
 
 def coefficient(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
-    """A number, or a linear schedule. A schedule may end on `low`, which it never quite reaches."""
+    """A number or a schedule. A schedule may end on `low`, which it never quite reaches."""
     start, end = number(low, high, above_low=above_low), number(low, high)
 
     def convert(value: Any) -> Any:
@@ -88,9 +100,14 @@ def coefficient(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool =
             first, *rest = text.split("_")[1:]
             (last,) = rest or ["0"]
             return Linear(start.convert(first), end.convert(last))
+        if isinstance(value, Function):
+            return value
+        if callable(value) or (isinstance(value, str) and value == FUNCTION):
+            return Function(value if callable(value) else None)
         return start.convert(value)
 
-    return Kind("COEF", f"{start.expected}, or a schedule lin_START or lin_START_END", convert)
+    expected = f"{start.expected}, or a schedule lin_START or lin_START_END"
+    return Kind("COEF", expected, convert, results=end)
 
 
 def choice(*names: str) -> Kind:
@@ -105,7 +122,9 @@ def optional(kind: Kind) -> Kind:
         is_none = value is None or (isinstance(value, str) and _word(value) in ("none", "null"))
         return None if is_none else kind.convert(value)
 
-    return Kind(f"{kind.metavar}|none", f"{kind.expected}, or none", convert, kind.takes_many_words)
+    return replace(
+        kind, metavar=f"{kind.metavar}|none", expected=f"{kind.expected}, or none", convert=convert
+    )
 
 
 def _to_boolean(value: Any) -> bool:
@@ -150,6 +169,7 @@ def _to_keywords(value: Any) -> dict[str, Any]:
 
 
 def _to_text(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return _checked(value, isinstance(value, str) and value.strip() != "" and "\0" not in value)
 
 
@@ -162,6 +182,8 @@ KEYWORDS = Kind(
     _to_keywords,
     takes_many_words=True,
 )
+FINITE = number(-_LARGEST_FLOAT32)
+POSITIVE = number(0, above_low=True)
 NATURAL = integer(0)
 COUNT = integer(1)
 

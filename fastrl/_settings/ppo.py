@@ -48,6 +48,12 @@ class PPOSettings(AgentSettings):
     target_kl: Coefficient | None = setting(
         None, optional(_POSITIVE), "End an update when a minibatch's KL passes 1.5 times this."
     )
+    desired_kl: Coefficient | None = setting(
+        None, optional(_POSITIVE), "Adapt the learning rate, to keep the KL near this."
+    )
+    adapt_every: str = setting(
+        "minibatch", choice("minibatch", "epoch"), "How often desired_kl adapts the rate."
+    )
     critic_learning_rate: Coefficient | None = setting(
         None, optional(_NOT_NEGATIVE), "Gives the critic its own optimiser, with this step size."
     )
@@ -57,6 +63,13 @@ class PPOSettings(AgentSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.desired_kl is not None and not (
+            isinstance(self.learning_rate, float) and 1e-6 <= self.learning_rate <= 1e-2
+        ):
+            raise FastRLError(
+                "desired_kl adapts the learning rate, so learning_rate must be where it starts: a"
+                f" number from 1e-6 to 1e-2, not {self.learning_rate}"
+            )
         if self.shared_trunk and self.separate_critic:
             raise FastRLError(
                 "critic_learning_rate and n_critic_updates need a critic of its own:"

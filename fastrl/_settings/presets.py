@@ -55,4 +55,8 @@ def find_preset(algo: str, env_id: str | None, given: Mapping[str, Any]) -> Pres
     """The preset for a run whose caller has set `given`."""
     if env_id is None or not given.get("preset", True):
         return NO_PRESET
-    return _PRESETS.get((algo, env_id), NO_PRESET)
+    preset = _PRESETS.get((algo, env_id), NO_PRESET)
+    if given.get("desired_kl") is not None and "learning_rate" in preset.settings:
+        start = preset.settings["learning_rate"].removeprefix("lin_")  # It adapts from there.
+        return Preset(preset.timesteps, {**preset.settings, "learning_rate": start})
+    return preset

@@ -1,7 +1,10 @@
 """Coefficients that may change as training goes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import overload
+from typing import Any, overload
+
+FUNCTION = "function"
 
 
 @dataclass(frozen=True)
@@ -9,11 +12,33 @@ class Linear:
     start: float
     end: float
 
+    def __call__(self, progress: float) -> float:
+        return self.end if progress >= 1 else self.start + (self.end - self.start) * progress
+
     def __str__(self) -> str:
         return f"lin_{self.start!r}" + (f"_{self.end!r}" if self.end else "")
 
 
-Coefficient = float | Linear
+@dataclass(frozen=True)
+class Function:
+    """A caller's function of the progress that remains, from 1 to 0, as in Stable-Baselines3.
+
+    A file holds only the word for it, so after loading there is no `function`.
+    """
+
+    function: Callable[[float], Any] | None
+    check: Callable[[Any], float] = float
+
+    def __call__(self, progress: float) -> float:
+        assert self.function is not None
+        return self.check(self.function(1 - progress))
+
+    def __str__(self) -> str:
+        return FUNCTION
+
+
+Schedule = Linear | Function
+Coefficient = float | Schedule
 
 
 @overload
@@ -22,7 +47,4 @@ def value_at(coefficient: Coefficient, progress: float) -> float: ...
 def value_at(coefficient: Coefficient | None, progress: float) -> float | None: ...
 def value_at(coefficient: Coefficient | None, progress: float) -> float | None:
     """The value once the fraction `progress`, from 0 to 1, of the steps is done."""
-    if not isinstance(coefficient, Linear):
-        return coefficient
-    start, end = coefficient.start, coefficient.end
-    return end if progress >= 1 else start + (end - start) * progress
+    return coefficient(progress) if isinstance(coefficient, Schedule) else coefficient

@@ -6,11 +6,12 @@ from typing import Any
 
 from fastrl._errors import FastRLError, suggest
 from fastrl._settings.kinds import Kind
-from fastrl._settings.schedule import Linear
+from fastrl._settings.schedule import Function, Schedule
 
 
-def setting(default: Any, kind: Kind, help_text: str) -> Any:
-    metadata = {"kind": kind, "help": help_text}
+def setting(default: Any, kind: Kind, help_text: str, *, letter: str | None = None) -> Any:
+    """`letter` gives it a short flag too."""
+    metadata = {"kind": kind, "help": help_text, "letter": letter}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -25,11 +26,25 @@ def parse_settings(values: Mapping[str, Any], *schemas: type[Any]) -> dict[str, 
     return {name: kinds[name].parse(name, value) for name, value in values.items()}
 
 
+def names_of(schema: type[Any]) -> list[str]:
+    return [field.name for field in dataclasses.fields(schema)]
+
+
+def require_functions(settings: Any) -> None:
+    """Refuses to train on schedules that a file could not hold."""
+    values = vars(settings).items()
+    if lost := [n for n, v in values if isinstance(v, Function) and v.function is None]:
+        raise FastRLError(
+            f"a file cannot hold the Python function that {' and '.join(lost)} came from: to train,"
+            f" give it again, as in fastrl.load(path, {lost[0]}=...)"
+        )
+
+
 def plain_settings(settings: Any) -> dict[str, Any]:
     """A settings dataclass as JSON values, which `parse_settings` reads back."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, Linear):
+        if isinstance(value, Schedule):
             return str(value)
         return list(value) if isinstance(value, tuple) else value
 

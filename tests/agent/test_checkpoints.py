@@ -13,7 +13,7 @@ from toys import Counter, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._checkpoint import read_checkpoint, write_checkpoint
+from fastrl._checkpoint import read_checkpoint
 
 DATA = Path(__file__).parents[1] / "data"
 EVERYTHING = {
@@ -34,9 +34,9 @@ def saved(tmp_path):
 
 
 def rewrite(path, change):
-    record, tensors = read_checkpoint(path)
-    change(record, tensors)
-    write_checkpoint(path, record, tensors)
+    snapshot = read_checkpoint(path)
+    change(*snapshot)
+    path.write_bytes(snapshot.to_bytes())
 
 
 def test_a_new_process_acts_the_same_from_raw_observations(saved):

@@ -5,6 +5,7 @@ from toys import Counter, Faulty, in_turn, replacing, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
+from fastrl._evaluation import Evaluation
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
@@ -63,3 +64,13 @@ def test_endless_episodes_are_cut_aloud(caplog):
 def test_bad_input(options, message):
     with pytest.raises(FastRLError, match=message):
         fastrl.evaluate(PPO(Counter), **options)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 9, 100, 50_001])
+def test_the_confidence_interval_is_students(count):
+    stats = pytest.importorskip("scipy.stats")
+    returns = np.random.default_rng(count).normal(0, 30, count)
+    low, high = Evaluation(returns, np.ones(count)).confidence_interval
+    assert (low + high) / 2 == pytest.approx(returns.mean())
+    margin = stats.t.ppf(0.975, count - 1) * stats.sem(returns)
+    assert (high - low) / 2 == pytest.approx(margin, rel=1e-4)

@@ -53,7 +53,7 @@ def test_values_as_people_type_them(name, typed, meant):
         ("learning_rate", float("inf")),
         ("learning_rate", "lin_"),
         ("learning_rate", "lin_1_2_3"),
-        ("learning_rate", lambda progress: 1e-3),
+        ("n_epochs", lambda progress: 1),
         ("clip_range", 0),
         ("n_steps", 0),
         ("n_steps", 2.5),
@@ -119,29 +119,6 @@ def test_all_settings_survive_a_config_file(tmp_path):
     (tmp_path / "config.toml").write_text(format_config(plain_settings(settings)))
     values = parse_settings(read_config(tmp_path / "config.toml"), PPOSettings)
     assert len(values) == len(dataclasses.fields(settings)) and PPOSettings(**values) == settings
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_config_files_as_editors_save_them(tmp_path, encoding):
-    (tmp_path / "c.toml").write_bytes("# é\r\nN-Steps = 1e3\r\n".encode(encoding))
-    assert read_config(tmp_path / "c.toml") == {"n_steps": 1000}
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"n_steps = 1\nn-steps = 2", "sets n_steps twice"),
-        (b"n_steps: 1", "not valid TOML.*line 1"),
-        (b"\xff\x00", "not valid TOML"),
-        (b"a = " + b"[" * 100_000, "not valid TOML"),
-        (b"#" * 2**21, "larger than"),
-    ],
-    ids=range(5),
-)
-def test_bad_config_files(tmp_path, content, message):
-    (tmp_path / "c.toml").write_bytes(content)
-    with pytest.raises(FastRLError, match=message):
-        read_config(tmp_path / "c.toml")
 
 
 def test_a_missing_gpu_is_announced_or_refused(monkeypatch, caplog):

@@ -1,13 +1,12 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
+from commands import COMMAND, QUICK, read_json, train
 from toys import same_tensors
 
 import fastrl
@@ -16,23 +15,7 @@ from fastrl._compiled import core
 from fastrl._settings.files import read_config
 
 TESTS = Path(__file__).parents[1]
-COMMAND = [sys.executable, "-m", "fastrl"]
-QUICK = "--n-envs 2 --n-steps 64 --total-timesteps 256 --eval-episodes 2"
-
-
-@pytest.fixture(autouse=True)
-def _in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-
-
-def train(flags):
-    return main(["train", *flags.split()])
-
-
-def read_json(path):
-    return json.loads(Path(path).read_text())
+pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def test_the_main_job_writes_a_whole_run_folder(capsys, monkeypatch):
@@ -42,6 +25,7 @@ def test_the_main_job_writes_a_whole_run_folder(capsys, monkeypatch):
     out, err = capsys.readouterr()
     retired, no_gpu = err.splitlines()
     assert "LunarLander-v3" in retired and "using the CPU" in no_gpu
+    assert "actor 8-64-64-4 tanh, critic 8-64-64-1 tanh; 9,797 trainable" in out
     assert "net_backend native" in out and "steps/s" in out and "\x1b" not in out
 
     (run,) = Path("runs").iterdir()
@@ -148,26 +132,12 @@ def test_info(capsys):
 
 def test_help_needs_no_torch():
     Path("torch.py").write_text("raise ImportError")
-    for arguments, word in ((["--help"], "info"), (["train", "--help"], "--gae-lambda")):
-        done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=True)
+    words = {"": "export", "train": "--gae-lambda", "eval": "--json", "play": "--video"}
+    for command, word in {**words, "plot": "-o", "export": "--format"}.items():
+        done = subprocess.run(
+            [*COMMAND, *command.split(), "--help"], capture_output=True, text=True, check=True
+        )
         assert word in done.stdout
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits(number):
-    flags = "--env CartPole-v1 --total-timesteps 1e9 --run-dir run --quiet"
-    with subprocess.Popen([*COMMAND, "train", *flags.split()], stderr=subprocess.PIPE) as process:
-        try:
-            deadline = time.monotonic() + 120
-            while not Path("run/checkpoints/best.safetensors").exists():
-                assert process.poll() is None and time.monotonic() < deadline
-                time.sleep(0.05)
-            process.send_signal(number)
-            assert b"Traceback" not in process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    assert process.returncode == 128 + number
-    assert fastrl.load("run").num_timesteps == read_json("run/summary.json")["timesteps"] > 0
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):

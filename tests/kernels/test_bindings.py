@@ -44,7 +44,14 @@ def env_arguments():
 
 
 def recorder_arguments():
-    return [core.EnvBuffers(*env_arguments()), floats(5, 4, 3), floats(5, 4), *flags(3, 5, 4)]
+    return [
+        core.EnvBuffers(*env_arguments()),
+        floats(5, 4, 3),
+        floats(5, 4),
+        *flags(3, 5, 4),
+        doubles(4),
+        longs(4),
+    ]
 
 
 def sampler_arguments():

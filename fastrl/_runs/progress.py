@@ -34,7 +34,7 @@ class Display:
             log.warning("standard output was closed; the run goes on")
 
     @contextmanager
-    def progress(self, total: int) -> Iterator[Show]:
+    def progress(self, done: int, total: int) -> Iterator[Show]:
         if self._quiet or not sys.stdout.isatty():
             yield self._lines(total)
             return
@@ -48,7 +48,7 @@ class Display:
         )
         # Each redraw takes the GIL from the environments for a few milliseconds.
         with progress.Progress(*columns, expand=True, refresh_per_second=2) as bar:
-            task = bar.add_task("", total=total)
+            task = bar.add_task("", total=total, completed=done)
             yield lambda report: bar.update(
                 task,
                 completed=report["timesteps"],

@@ -1,0 +1,46 @@
+"""`fastrl eval`."""
+
+import json
+from pathlib import Path
+
+from fastrl._cli.commands import EvalSettings
+from fastrl._cli.stored import load_with_env
+from fastrl._evaluation import describe, evaluate
+
+
+def run(source: str, settings: EvalSettings) -> None:
+    agent = load_with_env(Path(source), settings)
+    envs = agent._env_source().original
+    result = evaluate(
+        agent,
+        envs,
+        settings.episodes,
+        settings.n_envs,
+        settings.seed,
+        deterministic=settings.deterministic,
+    )
+    if not settings.json:
+        actions = "deterministic" if settings.deterministic else "sampled"
+        print(
+            f"{envs.name} on {envs.backend}, {actions} actions, after {agent.num_timesteps:,} steps"
+        )
+        print(describe(result))
+        print(
+            f"returns from {result.returns.min():.1f} to {result.returns.max():.1f};"
+            f" mean length {result.lengths.mean():.1f}"
+        )
+        return
+    facts = {
+        "env": envs.name,
+        "env_backend": envs.backend,
+        "timesteps": agent.num_timesteps,
+        "deterministic": settings.deterministic,
+        "seed": settings.seed,
+        "episodes": settings.episodes,
+        "mean": result.mean,
+        "std": result.std,
+        "ci95": result.confidence_interval,
+        "returns": result.returns.tolist(),
+        "lengths": result.lengths.tolist(),
+    }
+    print(json.dumps(facts))

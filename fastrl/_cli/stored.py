@@ -1,0 +1,50 @@
+"""From a command's RUN_OR_FILE to an agent and its environment."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from fastrl._agent import Agent
+from fastrl._cli.commands import StoredAgent
+from fastrl._envs.registry import is_registered
+from fastrl._errors import FastRLError
+from fastrl._loading import load
+from fastrl._run_files import find_checkpoint, read_run_config
+
+
+def allow_local_modules(env_id: str) -> str:
+    """`module:Id` should find a module in the working folder, as it does under `python -m`."""
+    if ":" in env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return env_id
+
+
+def recorded_env(source: Path, env_id: Any) -> str:
+    """A run's config may name a module to import, as any config may. A checkpoint may not."""
+    if env_id is None:
+        raise FastRLError(f"{source} names no environment id: pass --env")
+    module, _, plain = str(env_id).rpartition(":")
+    if module and source.is_dir() and read_run_config(source).get("env") == env_id:
+        return str(env_id)
+    if module and not is_registered(plain):
+        raise FastRLError(
+            f"{source} was trained on {env_id}, and a checkpoint never gets to import a module:"
+            f" if you trust that one, pass --env {env_id}"
+        )
+    return plain
+
+
+def load_with_env(source: Path, choice: StoredAgent) -> Agent:
+    file = find_checkpoint(source, choice.checkpoint)
+    stored = load(file)
+    env_id = choice.env or recorded_env(source.expanduser(), stored._env_id)
+    changes: dict[str, Any] = {}
+    if choice.max_episode_steps is not None:
+        changes["max_episode_steps"] = choice.max_episode_steps
+    same_env = env_id.rpartition(":")[2] == str(stored._env_id).rpartition(":")[2]
+    changes["env_kwargs"] = (stored._settings.env_kwargs if same_env else {}) | choice.env_kwargs
+    # Gymnasium's is what plays, so it alone must fit, and there is no training to give it.
+    if stored._settings.env_backend != "envpool":
+        changes["env_backend"] = "gymnasium"
+    return load(file, allow_local_modules(env_id), **changes)

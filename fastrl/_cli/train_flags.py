@@ -1,0 +1,76 @@
+"""What `fastrl train` is asked for, from its flags and its config file."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastrl._cli.flags import read_flags
+from fastrl._errors import FastRLError
+from fastrl._settings import zoo
+from fastrl._settings.files import plain_names, read_table
+from fastrl._settings.kinds import text
+from fastrl._settings.retired import names_for
+from fastrl._settings.run import ALGORITHM_SETTINGS, RunSettings, TaskSettings
+from fastrl._settings.schema import names_of, parse_settings, setting
+
+_DESCRIPTION = """Train an agent and write a run folder.
+
+A flag overrides the config file, which overrides the environment's preset, which overrides the
+defaults below. A COEF is a number, or a linear schedule: lin_START (to 0) or lin_START_END."""
+_SCHEMAS = (TaskSettings, RunSettings, *ALGORITHM_SETTINGS.values())
+
+
+@dataclasses.dataclass
+class _ConfigFlag:
+    config: str | None = setting(
+        None, text("FILE"), "These settings in TOML, YAML or JSON, or one of the RL Zoo's files."
+    )
+
+
+class Request(NamedTuple):
+    """Only what was given."""
+
+    task: dict[str, Any]
+    run: dict[str, Any]
+    agent: dict[str, Any]
+
+
+def read_settings_file(path: Path, env: str | None) -> dict[str, Any]:
+    """Checked, but as the file has them. `env` picks the entry of a file that is keyed by id."""
+    table = read_table(path)
+    implied: dict[str, Any] = {}
+    try:
+        if zoo.is_keyed_by_env(table):
+            if env is None and len(table) > 1:
+                raise FastRLError("its entries are keyed by environment, so pass --env")
+            env = env or str(next(iter(table)))
+            table = dict(zoo.pick_entry(table, names_for(env)))
+            implied = {**zoo.ZOO_DEFAULTS, "env": env}
+        known = [name for schema in _SCHEMAS for name in names_of(schema)]
+        values = implied | zoo.translate(plain_names(table), known)
+        parse_settings(values, *_SCHEMAS)
+    except FastRLError as error:
+        raise FastRLError(f"{path}: {error}") from None
+    return values
+
+
+def split_settings(values: dict[str, Any]) -> Request:
+    task, run = (
+        parse_settings({n: values[n] for n in names_of(schema) if n in values}, schema)
+        for schema in (TaskSettings, RunSettings)
+    )
+    rest = {name: value for name, value in values.items() if name not in task | run}
+    return Request(task, run, parse_settings(rest, *ALGORITHM_SETTINGS.values()))
+
+
+def read_train_flags(arguments: Sequence[str]) -> Request:
+    schemas = (TaskSettings, _ConfigFlag, *_SCHEMAS[1:])
+    values, _ = read_flags(arguments, "train", _DESCRIPTION, schemas)
+    if "config" in values:
+        path = Path(values.pop("config")).expanduser()
+        values = read_settings_file(path, values.get("env")) | values
+    request = split_settings(values)
+    if not ("env" in request.task or request.run.get("resume") or request.run.get("init_from")):
+        raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")
+    return request

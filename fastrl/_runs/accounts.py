@@ -1,0 +1,92 @@
+"""What a run says of itself: its opening lines, its config and its summary."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+from fastrl._agent import Agent
+from fastrl._evaluation import Evaluation
+from fastrl._nets.modules import Mlp
+from fastrl._settings.run import RunSettings
+from fastrl._settings.schema import plain_settings
+from fastrl._version import __version__
+
+# These belong to one call, and a config that is used again must not bring them along.
+_OF_THIS_CALL = ("run_dir", "resume", "quiet")
+
+
+def versions() -> dict[str, str]:
+    return {
+        "fastrl": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "gymnasium": gymnasium.__version__,
+    }
+
+
+def _shape_of(part: nn.Module) -> str:
+    if not isinstance(part, Mlp):
+        return type(part).__name__
+    activation = part.activations[0]
+    return "-".join(map(str, part.sizes)) + f" {activation}" * (activation != "none")
+
+
+def opening_lines(agent: Agent) -> Iterator[str]:
+    backends, envs = agent._backends, agent._env_source()
+    yield f"device {backends.device}, threads {backends.threads}"
+    yield f"env_backend {envs.backend}: {envs.reason}"
+    yield f"net_backend {backends.net}: {backends.net_reason}"
+    networks = agent._policy.networks
+    parts = (f"{n} {_shape_of(p)}" for net in networks for n, p in net.module.named_children())
+    count = sum(len(network.parameters) for network in networks)
+    yield f"network: {', '.join(parts)}; {count:,} trainable parameters"
+
+
+def resolved_config(agent: Agent, run: RunSettings) -> dict[str, Any]:
+    backends = agent._backends
+    return {
+        "algo": agent._name,
+        **({} if agent._env_id is None else {"env": agent._env_id}),
+        **{name: value for name, value in vars(run).items() if name not in _OF_THIS_CALL},
+        **plain_settings(agent._settings),
+        "n_steps": agent._trainer.algorithm.rollout_steps,
+        "device": str(backends.device),
+        "threads": backends.threads,
+        "env_backend": agent._env_source().backend,
+        "net_backend": backends.net,
+    }
+
+
+def summary(
+    agent: Agent, counters: Mapping[str, Any], ending: str, evaluation: Evaluation | None
+) -> dict[str, Any]:
+    """`counters` are those of the last checkpoint."""
+    backends, envs, seconds = agent._backends, agent._env_source(), counters["seconds"]
+    return {
+        "algo": agent._name,
+        "env": envs.id or envs.name,
+        "env_backend": envs.backend,
+        "net_backend": backends.net,
+        "device": str(backends.device),
+        "threads": backends.threads,
+        "workers": 1,
+        "seed": agent._settings.seed,
+        "ended_by": ending,
+        "timesteps": counters["timesteps"],
+        "train_seconds": seconds,
+        "collect_seconds": counters["collect_seconds"],
+        "update_seconds": seconds - counters["collect_seconds"],
+        "steps_per_second": counters["timesteps"] / seconds if seconds else None,
+        "eval_return_mean": evaluation and evaluation.mean,
+        "eval_return_std": evaluation and evaluation.std,
+        "eval_return_ci95": evaluation and evaluation.confidence_interval,
+        "eval_episodes": len(evaluation.returns) if evaluation else 0,
+        "eval_env_backend": evaluation and envs.original.backend,
+        "versions": versions(),
+    }

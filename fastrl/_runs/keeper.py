@@ -1,0 +1,79 @@
+"""Which states of a run become checkpoints, and when.
+
+Training can be cut off anywhere, but only the state between two updates can be resumed exactly. So
+that state is copied to memory several times a second, and the copy is what gets written.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from fastrl._callbacks import Report
+from fastrl._checkpoint import Snapshot, read_checkpoint
+from fastrl._errors import FastRLError
+from fastrl._files import write_atomically
+from fastrl._run_files import checkpoint_path, read_metrics, snapshot_steps
+from fastrl._settings.run import RunSettings
+
+_SECONDS_BETWEEN_COPIES = 0.25
+_DEFAULT_SNAPSHOTS = 5
+
+
+def timesteps_of(snapshot: Snapshot) -> int:
+    return int(snapshot.record["counters"]["timesteps"])
+
+
+class Keeper:
+    def __init__(
+        self, run: Path, settings: RunSettings, total: int, take: Callable[[], Snapshot]
+    ) -> None:
+        self._run, self._settings, self._take = run, settings, take
+        self._period = settings.save_freq or math.ceil(total / _DEFAULT_SNAPSHOTS)
+        self.latest = take()
+        self._copied_at, self._saved_at = time.monotonic(), -math.inf
+        self._timesteps = timesteps_of(self.latest)
+        self._best_score = self._stored_best_score()
+        self._unsaved_best: Snapshot | None = None
+
+    def after_update(self, report: Report, before_saving: Callable[[], None]) -> None:
+        now, score = time.monotonic(), report.get(self._settings.score)
+        earlier, self._timesteps = self._timesteps, report["timesteps"]
+        numbered = self._timesteps // self._period > earlier // self._period
+        numbered &= self._settings.keep_snapshots > 0
+        due = numbered or now - self._saved_at >= self._settings.save_seconds
+        improved = score is not None and (self._best_score is None or score > self._best_score)
+        if due or improved or now - self._copied_at >= _SECONDS_BETWEEN_COPIES:
+            self.copy()
+        if improved:
+            self._unsaved_best, self._best_score = self.latest, score
+        if due:
+            before_saving()
+            self.save(numbered=numbered)
+
+    def copy(self) -> None:
+        self.latest, self._copied_at = self._take(), time.monotonic()
+
+    def save(self, *, numbered: bool = False) -> None:
+        """`last` goes first, so that no crash leaves another file ahead of it."""
+        content = self.latest.to_bytes()
+        write_atomically(checkpoint_path(self._run, "last"), content)
+        best = self.latest if self._best_score is None else self._unsaved_best
+        if best is not None:
+            best_content = content if best is self.latest else best.to_bytes()
+            write_atomically(checkpoint_path(self._run, "best"), best_content)
+            self._unsaved_best = None
+        if numbered:
+            write_atomically(checkpoint_path(self._run, timesteps_of(self.latest)), content)
+            for steps in snapshot_steps(self._run)[: -self._settings.keep_snapshots]:
+                checkpoint_path(self._run, steps).unlink(missing_ok=True)
+        self._saved_at = time.monotonic()
+
+    def _stored_best_score(self) -> float | None:
+        with contextlib.suppress(FastRLError):  # A new run has none.
+            steps = timesteps_of(read_checkpoint(checkpoint_path(self._run, "best")))
+            for report in read_metrics(self._run):
+                if report["timesteps"] == steps:
+                    return report.get(self._settings.score)
+        return None
