@@ -42,6 +42,10 @@ class Parameter(NamedTuple):
     high: float
 
     def parse(self, value: Any) -> float:
+        # Gymnasium evaluates with the same value, and would take "false" for true.
+        if isinstance(value, str):
+            wanted = "true or false" if self.use == "switch" else "a number"
+            raise FastRLError(f"{self.name} must be {wanted}, not the text {value!r}")
         if self.use == "switch":
             return float(BOOLEAN.parse(self.name, value))
         real: float = FINITE.parse(self.name, value)
@@ -62,6 +66,7 @@ class Kind(NamedTuple):
         return [p.name for p in self.parameters if (p.use == "reset option") == of_reset]
 
 
+_CONTINUOUS = Parameter("continuous", 0, "switch", -math.inf, math.inf)
 KINDS = {
     id_: Kind(id_, classes, limit, words, tuple(Parameter(*p) for p in parameters))
     for id_, classes, limit, words, parameters in core.env_kinds()
@@ -126,7 +131,7 @@ def find_task(
     options = {**spec.kwargs, **kwargs}
     kind_id = "CartPole-v1" if spec.id == "CartPole-v0" else options.pop("kind_id", spec.id)
     if spec.entry_point == _LANDER and spec.id in TWINS:
-        continuous = BOOLEAN.parse("continuous", options.pop("continuous", False))
+        continuous = _CONTINUOUS.parse(options.pop("continuous", False))
         kind_id = "LunarLanderContinuous-v3" if continuous else "LunarLander-v3"
     if kind_id not in KINDS:
         raise NoNativeVersion(f"{spec.id} has no native version")

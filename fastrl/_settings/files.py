@@ -90,6 +90,8 @@ def read_table(path: Path) -> dict[Any, Any]:
             cause = TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split())
             problems.append(f"{name} ({cause})")
         else:
+            if not table:
+                raise FastRLError(f"{path} holds no settings")
             return table
     raise FastRLError(f"{path} is not valid {' or '.join(problems)}")
 

@@ -145,6 +145,7 @@ BAD_FILES = [
     ("c.toml", "n_steps: 1", "not valid TOML.*line 1"),
     ("c.yml", "a: 1\n\tb: 2", "not valid YAML.*line 2"),
     ("c.yml", "a: 1\n---\nb: 2", "single document"),
+    ("c.yml", "# to come", "holds no settings"),
     ("c.yml", "- 1", "must be a table"),
     ("c.txt", "what is this", "not valid JSON .* or TOML .* or YAML"),
     ("c.toml", b"a = 1\n# \xe9", r"not UTF-8 text \(line 2\)"),

@@ -163,7 +163,9 @@ def test_steps_need_a_reset():
         ({"render_mode": "human"}, "does not take render_mode"),
         ({"gravity": 0}, "gravity must be above -12 and below 0"),
         ({"wind_power": np.nan}, "wind_power must be a finite number"),
-        ({"enable_wind": "maybe"}, "enable_wind must be true or false"),
+        ({"enable_wind": 2}, "enable_wind must be true or false"),
+        ({"continuous": "false"}, "continuous must be true or false, not the text"),
+        ({"gravity": "-5"}, "gravity must be a number, not the text"),
     ],
 )
 def test_what_cannot_be_made_is_refused(arguments, message):
