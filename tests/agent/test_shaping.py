@@ -56,8 +56,9 @@ def test_the_rate_adapts_that_often_and_carries_over(every, changes):
 
 @pytest.mark.parametrize("target", [0.002, 0.02])
 def test_the_rate_steers_the_divergence(target):
-    reports = list(PPO("Pendulum-v1", desired_kl=target, n_epochs=8).iterate(40_960))
-    assert target / 3 < np.median([report["approx_kl"] for report in reports]) < 3 * target
+    agent = PPO("Pendulum-v1", desired_kl=target, n_epochs=5, batch_size=1024)
+    reports = list(agent.iterate(81_920))
+    assert target / 3 < np.median([report["approx_kl"] for report in reports]) < 2 * target
 
 
 def test_an_adaptive_rate_takes_no_schedule():

@@ -83,7 +83,7 @@ def test_flags_override_the_file_which_overrides_the_preset(capsys):
         ("train --env Blackjack-v1", "observation space Tuple"),
         ("train --env LunarLander-v2 --strict", "LunarLander-v3"),
         ("train --env CartPole-v1 --device cuda:99 --strict", "no usable GPU"),
-        ("train --env CartPole-v1 --n-steps 1e12", "TiB"),
+        ("train --env CartPole-v1 --n-steps 1e12", "PiB of memory"),
         ("train --config missing.toml", "cannot read missing.toml"),
         ("train --env CartPole-v1 --run-dir /dev/null/run", "cannot use /dev/null/run"),
     ],
