@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from toys import Counter, same_tensors
+from toys import Counter, collect, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
@@ -140,3 +140,13 @@ def test_format_version_1_opens_whole():
     np.testing.assert_allclose(agent.predict(observations)[0], expected["actions"], atol=1e-5)
     np.testing.assert_allclose(agent.value(observations), expected["values"], rtol=1e-5)
     assert agent.learn(1024).num_timesteps == 4096 + 1024
+
+
+def test_format_version_1_opens_whole_with_episodes_in_progress(caplog):
+    """Later releases must keep this test, and the run that it reads, as they are."""
+    stored = safetensors.torch.load_file(DATA / "run_v1_native/checkpoints/last.safetensors")
+    assert {"episodes.state", "episodes.window", "carried.adaptive_rate"} <= stored.keys()
+    agent = fastrl.load(DATA / "run_v1_native")
+    assert same_tensors(agent._snapshot().tensors, stored)
+    first_inputs = collect(agent).buffer["observations"][0]
+    assert first_inputs.equal(stored["episodes.window"].flatten(1)) and not caplog.messages

@@ -136,10 +136,12 @@ def test_a_finished_run_and_one_without_a_checkpoint(capsys):
     assert_same_run("run", "whole")
 
 
-def test_a_version_1_run_resumes(capsys):
-    shutil.copytree(DATA / "run_v1", "run")
-    assert train("--resume run --total-timesteps 5120") == 0
-    assert read_rows("run")[:4] == read_rows(DATA / "run_v1") and len(read_rows("run")) == 5
+@pytest.mark.parametrize(("name", "total"), [("run_v1", 5120), ("run_v1_native", 384)])
+def test_a_version_1_run_resumes(name, total):
+    shutil.copytree(DATA / name, "run")
+    assert train(f"--resume run --total-timesteps {total} --eval-episodes 0") == 0
+    *earlier, last = read_rows("run")
+    assert earlier == read_rows(DATA / name) and last["timesteps"] == total
 
 
 @pytest.mark.parametrize(
