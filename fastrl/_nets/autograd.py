@@ -53,7 +53,9 @@ class TorchNetwork(Network):
                 materialize_grads=True,
             )
             of_parameters = gradients[: len(self._trainable)]
-            torch.cat([g.to_dense().reshape(-1) for g in of_parameters], out=self.gradients)
+            # The zeros that torch 2.9 makes for an unused parameter require a gradient themselves.
+            pieces = [gradient.detach().to_dense().reshape(-1) for gradient in of_parameters]
+            torch.cat(pieces, out=self.gradients)
             return gradients[-1] if to_inputs else None
 
         return outputs, backward

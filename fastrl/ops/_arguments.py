@@ -99,7 +99,8 @@ def check_gae(
     check_number("gae_lambda", gae_lambda, 0, 1)
     if out is None:
         return
-    if not isinstance(out, tuple | list) or len(out) != 2:
+    # Not `tuple | list`, which torch 2.9 cannot compile.
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise FastRLError("out must be a pair of tensors: (advantages, returns)")
     _check_beside("out[0]", out[0], rewards, rewards.shape)
     _check_beside("out[1]", out[1], rewards, rewards.shape)
