@@ -4,6 +4,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -82,7 +83,6 @@ class Agent(ABC):
         self._prediction_key = stream_key(self._settings.seed, Purpose.PREDICTED_ACTIONS)
         self._predictions = 0
         self._stateless_calls = 0
-        self._has_said_kwargs_are_lost = False
 
     def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
         reasons = {}
@@ -190,26 +190,40 @@ class Agent(ABC):
         write_atomically(Path(path), self._snapshot().to_bytes())
 
     def _snapshot(self) -> Snapshot:
-        settings, env_id = plain_settings(self._settings), self._env_id
+        """A run takes several a second, so what cannot change is worked out once."""
+        counters = {**self._trainer.counters(), "predictions": self._predictions}
+        record = {**self._fixed_record, "counters": counters}
+        record["env"] = self._env_id if self._kwargs_are_json else None
+        # A caller's module may replace its buffers.
+        tensors = self._tensors() if self._own_modules else dict(self._fixed_tensors)
+        tensors |= _prefixed(_CARRIED_PREFIX, self._trainer.algorithm.carried())
+        tensors |= _prefixed(_EPISODES_PREFIX, self._trainer.episodes_in_progress())
+        return Snapshot(record, cpu_copies(tensors))
+
+    @cached_property
+    def _kwargs_are_json(self) -> bool:
         try:
-            json.dumps(settings["env_kwargs"])
+            json.dumps(self._settings.env_kwargs)
         except (TypeError, ValueError):
-            if not self._has_said_kwargs_are_lost:
-                log.warning("env_kwargs are not JSON values, so its files will need env= to train")
-            settings["env_kwargs"], env_id, self._has_said_kwargs_are_lost = {}, None, True
-        record = {
+            log.warning("env_kwargs are not JSON values, so its files will need env= to train")
+            return False
+        return True
+
+    @cached_property
+    def _fixed_record(self) -> dict[str, Any]:
+        settings = plain_settings(self._settings)
+        return {
             "version": __version__,
             "algo": self._name,
-            "env": env_id,
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
             "own_modules": self._own_modules,
-            "settings": settings,
-            "counters": {**self._trainer.counters(), "predictions": self._predictions},
+            "settings": settings if self._kwargs_are_json else {**settings, "env_kwargs": {}},
         }
-        tensors = self._tensors() | _prefixed(_CARRIED_PREFIX, self._trainer.algorithm.carried())
-        tensors |= _prefixed(_EPISODES_PREFIX, self._trainer.episodes_in_progress())
-        return Snapshot(record, cpu_copies(tensors))
+
+    @cached_property
+    def _fixed_tensors(self) -> dict[str, Tensor]:
+        return self._tensors()
 
     def close(self) -> None:
         """Closes the environments that the agent made. Training again makes new ones."""

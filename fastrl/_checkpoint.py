@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -23,7 +24,11 @@ class Snapshot(NamedTuple):
 
     def to_bytes(self) -> bytes:
         metadata = {"fastrl_format": str(FORMAT_VERSION), "fastrl": json.dumps(self.record)}
-        return safetensors.torch.save(self.tensors, metadata)
+        try:
+            arrays = {name: tensor.numpy() for name, tensor in self.tensors.items()}
+        except TypeError:  # A dtype that NumPy lacks. Torch's writer is the slower one.
+            return safetensors.torch.save(self.tensors, metadata)
+        return safetensors.numpy.save(arrays, metadata)
 
 
 def read_checkpoint(path: Path) -> Snapshot:

@@ -21,13 +21,13 @@ _PPO_IDS = (
     "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0",
     "LunarLander-v3", "LunarLanderContinuous-v3",
 )
-_PPO_TIMESTEPS =    (51_200, 204_800, 204_800, 409_600, 204_800, 491_520, 655_360)
+_PPO_TIMESTEPS =    (51_200, 204_800, 204_800, 409_600, 204_800, 491_520, 983_040)
 _PPO_TABLE: Mapping[str, tuple[float | None, ...]] = {
     "n_envs":       (32,     32,      64,      32,      32,      32,      32),
     "n_steps":      (64,     128,     32,      64,      256,     128,     256),
     "batch_size":   (256,    128,     256,     128,     1024,    256,     256),
     "n_epochs":     (4,      2,       2,       3,       4,       4,       3),
-    "first_rate":   (2e-3,   5e-3,    3e-3,    6e-3,    1.2e-3,  3e-3,    4e-3),
+    "first_rate":   (2e-3,   5e-3,    3e-3,    6e-3,    1.2e-3,  3e-3,    3e-3),
     "gamma":        (0.998,  0.98,    0.996,   0.998,   0.998,   0.997,   0.997),
     "gae_lambda":   (0.97,   0.82,    0.96,    0.86,    0.96,    0.96,    0.96),
     "ent_coef":     (0.01,   0.02,    0.02,    0.02,    0.003,   0.007,   0.01),

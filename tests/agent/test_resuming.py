@@ -1,4 +1,5 @@
 import pytest
+import torch
 from toys import same_tensors
 
 import fastrl
@@ -79,3 +80,19 @@ def test_load_state_dict_takes_all_or_nothing():
     assert same_tensors(fresh.state_dict(), before)
     fresh.load_state_dict(state)
     assert fresh.value([1, 0, 5]) == trained.value([1, 0, 5]) and fresh.num_timesteps == 0
+
+
+def test_a_modules_buffers_are_saved_as_they_are_now(tmp_path):
+    def actor():
+        module = torch.nn.Linear(4, 2)
+        module.register_buffer("note", torch.zeros(3, dtype=torch.bfloat16))
+        return module
+
+    own = actor()
+    agent = PPO("CartPole-v1", actor=own)
+    agent.save(tmp_path / "agent")
+    own.note = own.note + 1
+    agent.save(tmp_path / "agent")
+    assert same_tensors(
+        fastrl.load(tmp_path / "agent", actor=actor()).state_dict(), agent.state_dict()
+    )

@@ -153,7 +153,10 @@ def test_a_version_1_run_resumes(name, total):
         ("--resume run --init-from run", "no init_from"),
         ("--resume nowhere", "nowhere is not a run: it does not exist"),
         ("--resume run/checkpoints/last.safetensors", "is no folder"),
-        ("--init-from run --env MountainCarContinuous-v0", r"its spaces are Box.* environment's are"),
+        (
+            "--init-from run --env MountainCarContinuous-v0",
+            r"its spaces are Box.* environment's are",
+        ),
         ("--init-from run --net-arch 9", r"actor.layers.0.weight is .* \[8, 3\] in the file"),
         ("--init-from run --no-normalize-obs", "obs_normalizer"),
     ],
