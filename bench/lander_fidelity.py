@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 
 import landers
+import numpy as np
 
 WINDY = {"enable_wind": True}
 
@@ -13,9 +14,11 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=1000)
     episodes = parser.parse_args().episodes
     for env_id in ("LunarLander-v3", "LunarLanderContinuous-v3"):
-        error = max(landers.flight_error(env_id, episodes, **kwargs) for kwargs in ({}, WINDY))
+        errors = np.concatenate([landers.flight_errors(env_id, episodes, **k) for k in ({}, WINDY)])
+        close = errors <= 1e-3
         print(
-            f"{env_id}: {error:.1e} over 40 steps in flight, {'met' if error < 1e-3 else 'MISSED'}"
+            f"{env_id}, 40 steps in flight: {close.sum():,} of {len(errors):,} episodes within the"
+            f" bar of 1e-3, at most {errors[close].max():.1e}; the largest error {errors.max():.1e}"
         )
         trained = landers.trained_policy(env_id)
         heuristic = partial(landers.heuristic_policy, env_id)

@@ -104,13 +104,13 @@ class Agreement(NamedTuple):
         return abs(self.return_gap) <= 8 and abs(self.length_gap) <= 0.05 and self.within_50 >= 0.9
 
 
-def flight_error(env_id: str, count: int, **kwargs: Any) -> float:
-    """The largest difference in any observation over the first 40 random steps."""
+def flight_errors(env_id: str, count: int, **kwargs: Any) -> np.ndarray:
+    """Each episode's largest difference in any observation over the first 40 random steps."""
     both = [fastrl.envs.make(env_id, count, b, **kwargs) for b in ("native", "gymnasium")]
     ours, theirs = (envs.reset(seed=0)[0] for envs in both)
-    policy, errors = random_policy(env_id), [abs(ours - theirs).max()]
+    policy, errors = random_policy(env_id), [abs(ours - theirs).max(1)]
     for _ in range(40):
         actions = policy(ours)
         ours, theirs = (envs.step(actions)[0] for envs in both)
-        errors.append(abs(ours - theirs).max())
-    return float(np.max(errors))
+        errors.append(abs(ours - theirs).max(1))
+    return np.max(errors, axis=0)

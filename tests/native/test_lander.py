@@ -17,7 +17,7 @@ WINDY = {"enable_wind": True, "gravity": -7.5, "wind_power": 19, "turbulence_pow
 @pytest.mark.parametrize("kwargs", [{}, WINDY], ids=["calm", "windy"])
 @pytest.mark.parametrize("env_id", LANDERS)
 def test_flight_follows_box2d(env_id, kwargs):
-    assert landers.flight_error(env_id, 20, **kwargs) < 1e-4
+    assert landers.flight_errors(env_id, 20, **kwargs).max() < 1e-4
 
 
 @pytest.mark.parametrize(
