@@ -18,7 +18,7 @@ from fastrl._nets.modules import Parts
 from fastrl._run_files import find_checkpoint
 from fastrl._settings.agent import MACHINE_SETTINGS
 from fastrl._settings.schema import parse_settings
-from fastrl._spaces import space_from_json
+from fastrl._spaces import Space, space_from_json
 
 
 @contextmanager
@@ -29,6 +29,10 @@ def reading(path: Path) -> Iterator[None]:
         raise FastRLError(f"cannot load {path}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError) as e:
         raise FastRLError(f"{path} has damaged metadata: {e!r}") from None
+
+
+def _recorded_spaces(record: Mapping[str, Any]) -> tuple[Space, Space]:
+    return space_from_json(record["observation_space"]), space_from_json(record["action_space"])
 
 
 def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[str, Any]:
@@ -71,10 +75,7 @@ def load(
             raise FastRLError(f"a checkpoint holds weights and no code; this one needs {wanted}")
         agent_type = AGENTS[record["algo"]]
         stored = parse_settings(record["settings"], agent_type._settings_type)
-        spaces = (
-            space_from_json(record["observation_space"]),
-            space_from_json(record["action_space"]),
-        )
+        spaces = _recorded_spaces(record)
         recorded_id = record["env"]
 
     given = parse_settings(settings, agent_type._settings_type)
@@ -100,14 +101,11 @@ def load_weights(agent: Agent, source: Path) -> None:
     record, tensors = read_checkpoint(file)
     own = agent.state_dict()
     with reading(file):
-        spaces = (space_from_json(record[f"{kind}_space"]) for kind in ("observation", "action"))
-        observations, actions = spaces
-        policy = agent._policy
+        observations, actions = _recorded_spaces(record)
+        policy, own_actions = agent._policy, agent.action_space
         # Bounds may differ: a stronger motor is a fair thing to fine-tune for.
-        if not policy.observations.accepts(observations) or (type(actions), actions.shape) != (
-            type(agent.action_space),
-            agent.action_space.shape,
-        ):
+        alike = type(actions) is type(own_actions) and actions.shape == own_actions.shape
+        if not (alike and policy.observations.accepts(observations)):
             raise FastRLError(
                 f"its spaces are {observations} and {actions}, but the environment's are"
                 f" {agent.observation_space} and {agent.action_space}"

@@ -99,7 +99,8 @@ class PPOAlgorithm:
         optimizer.weight_decay = value_at(self._settings.weight_decay, progress)
         target_kl = value_at(self._settings.target_kl, progress) if objective.trains_actor else None
         desired_kl = value_at(self._settings.desired_kl, progress) or 0
-        if adaptive := self._adaptive if objective.trains_actor else None:
+        adaptive = self._adaptive if objective.trains_actor else None
+        if adaptive:
             adaptive.begin_update()
 
         order = rollout.rows.clone()

@@ -17,7 +17,7 @@ from fastrl._envs.source import EnvSource, GymnasiumSource
 from fastrl._errors import FastRLError, substitute
 from fastrl._spaces import ActionCodec, ObservationCodec, require_same_spaces
 
-# A guess on the high side: MuJoCo's and Atari's take about this.
+# A rough allowance, not a measurement: it only has to refuse counts that are far too large.
 _POOL_BYTES_PER_ENV = 1 << 18
 
 
