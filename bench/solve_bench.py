@@ -19,10 +19,11 @@ import trainers
 ZOO_ROLLOUTS = 62
 
 
-def run(env: str, seed: int, threads: int) -> tuple[float, float, float]:
+def run(env: str, seed: int, threads: int, workers: int) -> tuple[float, float, float]:
     """The closing evaluation's return, the training's seconds, and the whole process's."""
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--algo ppo --env {env} --seed {seed} --threads {threads} --device cpu --quiet"
+        flags += f" --workers {workers}"
         started = time.perf_counter()
         command = [sys.executable, "-m", "fastrl", "train", *flags.split(), "--run-dir", folder]
         subprocess.run(command, check=True)
@@ -36,15 +37,16 @@ def main() -> None:
     parser.add_argument("--env", default="LunarLander-v3")
     parser.add_argument("--seeds", type=int, default=10, help="how many, from 0")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--peer", action="store_true")
     args = parser.parse_args()
     if args.peer and args.env != "LunarLander-v3":
         parser.error("--peer is for LunarLander-v3")
 
-    harness.start(f"The preset for {args.env}, threads {args.threads}")
+    harness.start(f"The preset for {args.env}, threads {args.threads}, workers {args.workers}")
     results = []
     for seed in range(args.seeds):
-        results.append(run(args.env, seed, args.threads))
+        results.append(run(args.env, seed, args.threads, args.workers))
         line = "  seed {}: return {:.1f}, training {:.2f} s, process {:.2f} s"
         print(line.format(seed, *results[-1]), flush=True)
     returns, training, whole = np.array(results).T

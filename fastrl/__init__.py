@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from pkgutil import extend_path as _extend_path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from fastrl._comm.world import end_job_on_uncaught_exceptions as _end_job_on_uncaught_exceptions
 from fastrl._errors import FastRLError
 from fastrl._version import __version__ as __version__
 
@@ -25,6 +26,8 @@ __all__ = [
 
 # In a checkout's root this folder shadows the installed one, which alone has the compiled module.
 __path__ = _extend_path(__path__, __name__)
+
+_end_job_on_uncaught_exceptions()
 
 if _TYPE_CHECKING:
     from fastrl import envs, ops

@@ -14,6 +14,7 @@ from fastrl._algos.base import Algorithm
 from fastrl._backends import choose_backends
 from fastrl._callbacks import Hooks, Report
 from fastrl._checkpoint import Snapshot, cpu_copies, restore
+from fastrl._comm.world import world
 from fastrl._envs.choice import choose_source
 from fastrl._envs.registry import require_registered, resolve
 from fastrl._envs.source import EnvSource
@@ -32,19 +33,7 @@ from fastrl._version import __version__
 
 AgentT = TypeVar("AgentT", bound="Agent")
 
-_ALGORITHM_PREFIX = "algorithm."
-# What these hold depends on the settings and the environment, so an agent can do without them.
-_CARRIED_PREFIX, _EPISODES_PREFIX = "carried.", "episodes."
-TRAINING_PREFIXES = (_ALGORITHM_PREFIX, _CARRIED_PREFIX, _EPISODES_PREFIX)
 _STATELESS_CALLS_TO_WARN = 10
-
-
-def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def _take(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {n.removeprefix(prefix): tensors.pop(n) for n in list(tensors) if n.startswith(prefix)}
 
 
 class Agent(ABC):
@@ -60,11 +49,13 @@ class Agent(ABC):
         critic: nn.Module | None = None,
         **settings: Any,
     ) -> None:
+        comm = world()
+        comm.join()  # First, so that what is wrong on every rank is said by one.
         given = parse_settings(settings, self._settings_type)
         own = Parts(encoder, actor, critic)
         env = resolve(env, given)
-        preset = find_preset(self._name, env if isinstance(env, str) else None, given).settings
-        values = {**parse_settings(preset, self._settings_type), **given}
+        preset = find_preset(self._name, env if isinstance(env, str) else None, given, comm.size)
+        values = {**parse_settings(preset.settings, self._settings_type), **given}
         source = choose_source(env, values)
         self._assemble(source.spaces, own, {**values, **source.count_setting(given.get("n_envs"))})
         self._warn_of_unused(given, own)
@@ -113,7 +104,7 @@ class Agent(ABC):
 
     @property
     def num_timesteps(self) -> int:
-        """The environment steps collected so far."""
+        """The environment steps collected so far, by all ranks."""
         return self._trainer.experience.timesteps
 
     def learn(self: AgentT, total_timesteps: float, callback: Any = None) -> AgentT:
@@ -121,7 +112,7 @@ class Agent(ABC):
 
         `callback` is a `fastrl.Callback`, a function of (run, report), or a list of those.
         """
-        for _ in self.iterate(total_timesteps, callback):
+        for _ in self._run(total_timesteps, callback):
             pass
         return self
 
@@ -129,9 +120,15 @@ class Agent(ABC):
         self, total_timesteps: float, callback: Any = None
     ) -> Generator[Report, None, None]:
         """`learn` as a generator, which yields a dict of metrics after each update."""
+        return self._run(total_timesteps, callback, iterated=True)
+
+    def _run(
+        self, total_timesteps: float, callback: Any, *, iterated: bool = False
+    ) -> Generator[Report, None, None]:
         timesteps = COUNT.parse("total_timesteps", total_timesteps)
         require_functions(self._settings)
-        return self._trainer.run(self._env_source(), timesteps, Hooks(self, callback))
+        source, hooks = self._env_source(), Hooks(self, callback)
+        return self._trainer.run(source, timesteps, hooks, iterated=iterated)
 
     def predict(
         self,
@@ -191,14 +188,12 @@ class Agent(ABC):
 
     def _snapshot(self) -> Snapshot:
         """A run takes several a second, so what cannot change is worked out once."""
-        counters = {**self._trainer.counters(), "predictions": self._predictions}
+        counters = {**self._trainer.state.counters(), "predictions": self._predictions}
         record = {**self._fixed_record, "counters": counters}
         record["env"] = self._env_id if self._kwargs_are_json else None
         # A caller's module may replace its buffers.
-        tensors = self._tensors() if self._own_modules else dict(self._fixed_tensors)
-        tensors |= _prefixed(_CARRIED_PREFIX, self._trainer.algorithm.carried())
-        tensors |= _prefixed(_EPISODES_PREFIX, self._trainer.episodes_in_progress())
-        return Snapshot(record, cpu_copies(tensors))
+        tensors = self._trainer.tensors() if self._own_modules else self._fixed_tensors
+        return Snapshot(record, cpu_copies(tensors | self._trainer.state.own_tensors()))
 
     @cached_property
     def _kwargs_are_json(self) -> bool:
@@ -223,26 +218,19 @@ class Agent(ABC):
 
     @cached_property
     def _fixed_tensors(self) -> dict[str, Tensor]:
-        return self._tensors()
+        return self._trainer.tensors()
 
     def close(self) -> None:
         """Closes the environments that the agent made. Training again makes new ones."""
         self._trainer.close()
 
-    def _tensors(self) -> dict[str, Tensor]:
-        algorithm = self._trainer.algorithm.tensors()
-        return self._policy.tensors() | _prefixed(_ALGORITHM_PREFIX, algorithm)
-
     def _restore(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """The inverse of `save`, for an agent that is assembled from the same record."""
         tensors = dict(tensors)
-        self._trainer.algorithm.resume(_take(_CARRIED_PREFIX, tensors))
-        episodes = _take(_EPISODES_PREFIX, tensors)
-        if self._settings.seed == record["settings"]["seed"]:  # Seeds share no stream.
-            self._trainer.stored_episodes = episodes
-        restore(self._tensors(), tensors)
+        same_seed = self._settings.seed == record["settings"]["seed"]  # Seeds share no stream.
+        self._trainer.state.restore(record["counters"], tensors, episodes=same_seed)
+        restore(self._trainer.tensors(), tensors)
         self._policy.refresh()
-        self._trainer.restore_counters(record["counters"])
         self._predictions = NATURAL.parse("predictions", record["counters"]["predictions"])
         self._source = None
         self._env_id = None if record["env"] is None else str(record["env"])

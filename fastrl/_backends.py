@@ -1,11 +1,15 @@
-"""The one place that chooses the device, the kind of network and the thread count."""
+"""The one place that chooses the device, the kind of network, the threads and the ranks."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
+from fastrl._comm.base import ALONE, Communicator
+from fastrl._comm.launch import find_launch
+from fastrl._comm.world import world
 from fastrl._compiled import core
 from fastrl._errors import FastRLError, substitute
 from fastrl._machine import usable_cpus
@@ -20,6 +24,7 @@ class Backends:
     threads: int
     net: str
     net_reason: str
+    comm: Communicator
 
     @contextmanager
     def torch_threads(self) -> Iterator[None]:
@@ -35,9 +40,15 @@ class Backends:
             torch.set_num_threads(before)
 
 
-def default_threads() -> int:
-    """torch's count reflects OMP_NUM_THREADS and torch.set_num_threads, but no container quota."""
-    return min(usable_cpus(), torch.get_num_threads())
+def default_threads(comm: Communicator = ALONE) -> int:
+    if find_launch() is None:
+        # torch's count reflects OMP_NUM_THREADS and torch.set_num_threads, but no container quota.
+        return min(usable_cpus(), torch.get_num_threads())
+    # Under a launcher torch's count is always 1. A rank may be bound to processors that it shares,
+    # so what is divided is those of the launcher, its parent.
+    limits = [usable_cpus(), usable_cpus(os.getppid()) // comm.local_size]
+    asked = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"))
+    return max(1, min(limits + [int(value) for value in asked if value.isdecimal()]))
 
 
 def why_no_gpu(index: int = 0) -> str | None:
@@ -51,21 +62,30 @@ def why_no_gpu(index: int = 0) -> str | None:
     return None
 
 
-def _choose_device(settings: AgentSettings, wants_torch: bool) -> torch.device:
+def _own_gpu(comm: Communicator) -> torch.device:
+    if comm.size == 1:
+        return torch.device("cuda")
+    return torch.device("cuda", comm.local_rank % torch.cuda.device_count())
+
+
+def _choose_device(settings: AgentSettings, comm: Communicator, wants_torch: bool) -> torch.device:
     if settings.device == "auto":
-        return torch.device("cuda") if wants_torch and why_no_gpu() is None else _CPU
+        return _own_gpu(comm) if wants_torch and why_no_gpu() is None else _CPU
     if settings.device == "cpu":
         return _CPU
     index = settings.device.partition(":")[2]
     if (reason := why_no_gpu(int(index or 0))) is None:
-        return torch.device("cuda", int(index)) if index else torch.device("cuda")
+        return torch.device("cuda", int(index)) if index else _own_gpu(comm)
     problem = f"device {settings.device} has no usable GPU ({reason})"
     substitute(problem, "the CPU", strict=settings.strict)
     return _CPU
 
 
 def choose_backends(settings: AgentSettings, *, own_modules: bool) -> Backends:
-    device = _choose_device(settings, wants_torch=own_modules or settings.net_backend == "torch")
+    comm = world()
+    device = _choose_device(
+        settings, comm, wants_torch=own_modules or settings.net_backend == "torch"
+    )
     needs_torch = None
     if own_modules:
         needs_torch = "your own modules need autograd"
@@ -77,4 +97,4 @@ def choose_backends(settings: AgentSettings, *, own_modules: bool) -> Backends:
         net, reason = "torch", needs_torch or "as asked"
     else:
         net, reason = "native", f"an MLP on the CPU, with {core.isa()} kernels"
-    return Backends(device, settings.threads or default_threads(), net, reason)
+    return Backends(device, settings.threads or default_threads(comm), net, reason, comm)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fastrl._comm.base import ALONE, Communicator
 from fastrl._errors import FastRLError
 
 Report = dict[str, Any]
+_Tallies = dict[str, tuple[float, int]]
+"""The sum and the count of what was recorded under each name."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,16 @@ class Run:
     def __init__(self, agent: Any) -> None:
         self.agent = agent
         self._stopping = False
-        self._recorded: dict[str, list[float]] = {}
+        self._recorded: _Tallies = {}
 
     def record(self, name: str, value: float) -> None:
         """Adds a metric to this update's report: the mean, if it is recorded several times."""
-        self._recorded.setdefault(name, []).append(_number(name, value))
+        number = _number(name, value)
+        total, count = self._recorded.get(name, (0.0, 0))
+        self._recorded[name] = (total + number, count + 1)
 
     def stop(self) -> None:
-        """Makes this update the last."""
+        """Makes this update the last, on every rank."""
         self._stopping = True
 
 
@@ -86,34 +91,59 @@ class Hooks:
             for c in self._callbacks
         )
 
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
     @property
     def stopping(self) -> bool:
         return self._run._stopping
 
-    def after_update(self, report: Report, episodes: Sequence[Episode]) -> Report:
-        """The report with what was recorded. What is not finite becomes None, as JSON needs."""
+    def after_update(
+        self, report: Report, episodes: Sequence[Episode], comm: Communicator = ALONE
+    ) -> Report:
+        """The report with what was recorded. What is not finite becomes None, as JSON needs.
+
+        Ranks may have different callbacks, so they meet twice, however many they have.
+        """
         run, own = self._run, set(report)
-        run._recorded.clear()
+        run._recorded, pooled = {}, _Tallies()
+
+        def pool() -> None:
+            nonlocal pooled
+            recorded, run._stopping = comm.reduce(
+                (run._recorded, run._stopping), lambda a, b: (_added(a[0], b[0]), a[1] or b[1])
+            )
+            run._recorded, pooled = {}, _added(pooled, recorded)
 
         def merge() -> None:
-            for name, values in run._recorded.items():
+            for name, (total, count) in _added(pooled, run._recorded).items():
                 if name in own:
                     raise FastRLError(f"a callback recorded {name}, which is a built-in metric")
-                report[name] = sum(values) / len(values)
+                report[name] = total / count
 
         report = _finite(report)
         for episode in episodes:
             for callback in self._callbacks:
                 callback.on_episode_end(run, episode)
+        pool()
         for callback in self._callbacks:
             merge()
             callback.on_update_end(run, report)
+        pool()
         merge()
-        return _finite(report) if self._callbacks else report
+        return _finite(report) if self._callbacks or pooled else report
 
     def after_run(self) -> None:
         for callback in self._callbacks:
             callback.on_run_end(self._run)
+
+
+def _added(first: _Tallies, second: _Tallies) -> _Tallies:
+    both = dict(first)
+    for name, (total, count) in second.items():
+        earlier = both.get(name, (0.0, 0))
+        both[name] = (earlier[0] + total, earlier[1] + count)
+    return both
 
 
 def _number(name: Any, value: Any) -> float:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from fastrl._nets.native import NativeNetwork
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
 from fastrl._seeds import Purpose, first_env_seed, stream_key
+from fastrl._spaces import Array
 from fastrl._storage import Fields, RolloutBuffer, allocate
 
 _RECENT_EPISODES = 100
@@ -34,8 +36,19 @@ def collected_fields(policy: Policy) -> Fields:
     }
 
 
+class _Harvest(NamedTuple):
+    rows: int
+    episodes: int
+    latest: list[tuple[int, int, tuple[float, int]]]
+    """The step, the environment and the totals of the last episodes to end."""
+
+    def merged(self, other: "_Harvest") -> "_Harvest":
+        latest = sorted(self.latest + other.latest)[-_RECENT_EPISODES:]
+        return _Harvest(self.rows + other.rows, self.episodes + other.episodes, latest)
+
+
 class Experience:
-    """How much has been collected, and how the latest episodes went. It outlives a collector."""
+    """What all ranks have collected, and how the latest episodes went. It outlives a collector."""
 
     def __init__(self) -> None:
         self.timesteps = 0
@@ -63,7 +76,7 @@ class Collector:
     ) -> None:
         self._unchecked, self._envs = envs, CheckedEnvs(envs)
         self._buffer, self._experience, self._seed = buffer, experience, seed
-        self._decode = policy.actions.decode
+        self._decode, self._comm, self._first_env = policy.actions.decode, policy.comm, 0
         distribution = policy.distribution
         outputs = {head: allocate((envs.count, distribution.size)) for head in distribution.heads}
         key = stream_key(seed, Purpose.TRAINING_ACTIONS)
@@ -82,6 +95,15 @@ class Collector:
         else:
             bound = actor.bind_forward(observations, outputs)
             self._drive = partial(Collector._drive_from_python, forward=bound)
+
+    def follow(self, envs_before: int) -> None:
+        """Takes the seeds and the noise that come after those of the lower ranks' environments."""
+        self._first_env = envs_before
+        self._sampler.start_streams_at(envs_before)
+
+    @property
+    def has_episodes(self) -> bool:
+        return self._recorder is not None
 
     def restart_episodes(self) -> None:
         """The next rollout begins with a reset."""
@@ -117,7 +139,8 @@ class Collector:
         recorder, self._recorder = self._recorder, None
         continues = recorder is not None
         if recorder is None:
-            envs.reset(first_env_seed(self._seed, Purpose.TRAINING_ENVS, experience.vector_steps))
+            seed = first_env_seed(self._seed, Purpose.TRAINING_ENVS, experience.vector_steps)
+            envs.reset(seed + self._first_env)
             for tensor in self._running.values():
                 tensor.zero_()
             recorder = self._new_recorder()
@@ -130,10 +153,7 @@ class Collector:
         episodes, truncated_rows, final_bytes = recorder.take_endings()
         final_observations = np.frombuffer(final_bytes, np.float32)
         rows = np.flatnonzero(buffer["valid"].numpy())
-        experience.timesteps += len(rows)
-        experience.vector_steps += buffer.n_steps
-        experience.episodes += len(episodes)
-        experience.recent.extend(episodes)
+        self._count(len(rows), episodes)
         if ended is not None:
             ended += self._describe(episodes, infos)
         return Rollout(
@@ -145,10 +165,30 @@ class Collector:
             continues,
         )
 
-    def _describe(self, totals: list[tuple[float, int]], infos: list[Info]) -> list[Episode]:
-        """The totals, the infos and the flags are all in the order of the rollout's rows."""
+    def _count(self, rows: int, totals: list[tuple[float, int]]) -> None:
+        """As one process would, that had the environments of all ranks."""
+        episodes = len(totals)
+        if self._comm.size > 1:
+            steps, indices = (axis[-_RECENT_EPISODES:] for axis in self._endings())
+            places = steps.tolist(), (indices + self._first_env).tolist()
+            own = list(zip(*places, totals[-_RECENT_EPISODES:], strict=True))
+            rows, episodes, latest = self._comm.reduce(
+                _Harvest(rows, episodes, own), _Harvest.merged
+            )
+            totals = [entry[-1] for entry in latest]
+        experience = self._experience
+        experience.timesteps += rows
+        experience.vector_steps += self._buffer.n_steps
+        experience.episodes += episodes
+        experience.recent.extend(totals)
+
+    def _endings(self) -> tuple[Array, ...]:
+        """The steps and the environments, in the order of the rollout's rows, as the totals are."""
         terminated, truncated, valid = (self._buffer[name].numpy() for name in _RECORDED[2:])
-        steps, indices = np.nonzero((terminated | truncated) & valid)
+        return np.nonzero((terminated | truncated) & valid)
+
+    def _describe(self, totals: list[tuple[float, int]], infos: list[Info]) -> list[Episode]:
+        terminated, (steps, indices) = self._buffer["terminated"].numpy(), self._endings()
         return [
             Episode(int(index), *total, bool(terminated[step, index]), info)
             for step, index, total, info in zip(

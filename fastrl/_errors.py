@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import signal
 from collections.abc import Iterable
 
 log = logging.getLogger("fastrl")
@@ -15,6 +16,24 @@ class FastRLError(ValueError):
 
 class RunError(FastRLError):
     """A failure that showed only while running, such as NaN from an environment."""
+
+
+class Signalled(KeyboardInterrupt):
+    def __init__(self, number: int = signal.SIGINT) -> None:
+        super().__init__(number)
+        self.number = number
+
+    def __str__(self) -> str:
+        return f"stopped by {signal.Signals(self.number).name}"
+
+
+def exit_status(error: BaseException | None) -> int:
+    """0 done, 1 a failure while running, 2 a wrong call or input, 128 + n for signal n."""
+    if error is None:
+        return 0
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + (error.number if isinstance(error, Signalled) else signal.SIGINT)
+    return 2 if isinstance(error, FastRLError) and not isinstance(error, RunError) else 1
 
 
 def substitute(problem: str, replacement: str, *, strict: bool) -> None:

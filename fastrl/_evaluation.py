@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastrl._agent import Agent
+from fastrl._comm.base import ALONE, Communicator
 from fastrl._envs.checked import CheckedEnvs
 from fastrl._envs.registry import resolve
 from fastrl._envs.remembering import with_history
@@ -85,17 +86,36 @@ def evaluate(
     episodes, n_envs = COUNT.parse("episodes", episodes), COUNT.parse("n_envs", n_envs)
     seed, deterministic = NATURAL.parse("seed", seed), BOOLEAN.parse("deterministic", deterministic)
     asked_limit = optional(COUNT).parse("max_episode_steps", max_episode_steps)
+    return evaluate_on(ALONE, agent, env, episodes, n_envs, seed, deterministic, asked_limit)
+
+
+def evaluate_on(
+    comm: Communicator,
+    agent: Agent,
+    env: Any,
+    episodes: int,
+    n_envs: int,
+    seed: int,
+    deterministic: bool = True,
+    asked_limit: int | None = None,
+) -> Evaluation:
+    """Each rank plays its share of the episodes, and all get the whole result."""
     source = _source_for(agent, env)
     limit = asked_limit or (None if source.has_time_limit else _UNLIMITED_EPISODE_STEPS)
-
+    start, stop = (episodes * rank // comm.size for rank in (comm.rank, comm.rank + 1))
     first_seed = first_env_seed(seed, Purpose.EVALUATION_ENVS)
     rounds = []
-    with closing(source.open(min(n_envs, episodes))) as envs, agent._backends.torch_threads():
-        checked = CheckedEnvs(with_history(envs, agent._policy.history))
-        for first in range(0, episodes, envs.count):
-            checked.reset(first_seed + first, one_episode=True)
-            key = None if deterministic else stream_key(seed, Purpose.EVALUATION_ACTIONS, first)
-            rounds.append(_play(agent, checked, min(envs.count, episodes - first), key, limit))
+    if start < stop:
+        with (
+            closing(source.open(min(n_envs, stop - start))) as envs,
+            agent._backends.torch_threads(),
+        ):
+            checked = CheckedEnvs(with_history(envs, agent._policy.history))
+            for first in range(start, stop, envs.count):
+                checked.reset(first_seed + first, one_episode=True)
+                key = None if deterministic else stream_key(seed, Purpose.EVALUATION_ACTIONS, first)
+                rounds.append(_play(agent, checked, min(envs.count, stop - first), key, limit))
+    rounds = comm.reduce(rounds, list.__add__)
     returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*rounds, strict=True))
     if asked_limit is None and unfinished.any():
         log.warning(

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from fastrl._agent import TRAINING_PREFIXES, Agent
+from fastrl._agent import Agent
 from fastrl._agents import AGENTS
-from fastrl._checkpoint import read_checkpoint, restore
+from fastrl._checkpoint import Snapshot, read_checkpoint, restore
 from fastrl._envs.choice import choose_source
 from fastrl._envs.registry import resolve
 from fastrl._errors import FastRLError, log
@@ -19,6 +19,7 @@ from fastrl._run_files import find_checkpoint
 from fastrl._settings.agent import MACHINE_SETTINGS
 from fastrl._settings.schema import parse_settings
 from fastrl._spaces import Space, space_from_json
+from fastrl._training_state import TRAINING_PREFIXES
 
 
 @contextmanager
@@ -65,8 +66,13 @@ def load(
         settings: override the stored ones.
     """
     file = find_checkpoint(Path(path))
-    record, tensors = read_checkpoint(file)
-    own = Parts(encoder, actor, critic)
+    return from_snapshot(file, read_checkpoint(file), env, Parts(encoder, actor, critic), settings)
+
+
+def from_snapshot(
+    file: Path, snapshot: Snapshot, env: Any, own: Parts, settings: Mapping[str, Any]
+) -> Agent:
+    record, tensors = snapshot
     with reading(file):
         if record["algo"] not in AGENTS:
             raise FastRLError(f"this release has no algorithm {record['algo']!r}")

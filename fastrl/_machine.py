@@ -1,5 +1,6 @@
 """The processors and the memory that this process may really use."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -30,10 +31,11 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             yield from (_CGROUP_ROOT / controllers / part for part in (relative, *relative.parents))
 
 
-def usable_cpus() -> int:
-    """The processors that affinity and any container quota leave."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    count = len(affinity(0)) if affinity else os.cpu_count() or 1
+def usable_cpus(process: int = 0) -> int:
+    """The processors that the affinity of a process, by default this one, and any quota leave."""
+    count = os.cpu_count() or 1
+    with contextlib.suppress(AttributeError, OSError):
+        count = len(os.sched_getaffinity(process))
     for folder in _cgroup_folders("cpu"):
         quota = _words(folder / "cpu.max") or [
             *_words(folder / "cpu.cfs_quota_us"),

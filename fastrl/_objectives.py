@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,6 +38,10 @@ class Objective(ABC):
     def compiled(self, tables: Tensors) -> core.PpoBatch | None:
         """The same loss over all rows of `fields`, in a form that the native network can fuse."""
         return None
+
+    def without_standardizing(self) -> tuple["Objective", tuple[str, ...]]:
+        """Itself, for a caller who standardises each minibatch of the fields that it names."""
+        return self, ()
 
     def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, list[float]]:
         """The loss's gradient for each output, and the values of `stat_names`."""
@@ -80,6 +84,10 @@ class PpoObjective(Objective):
     def compiled(self, tables: Tensors) -> core.PpoBatch:
         actions = self.distribution
         return bind_batch(self._arguments({}, tables), actions.size, gaussian=actions.gaussian)
+
+    def without_standardizing(self) -> tuple[Objective, tuple[str, ...]]:
+        standardizes = self.normalize_advantage and self.trains_actor
+        return replace(self, normalize_advantage=False), ("advantages",) * standardizes
 
     def _arguments(self, outputs: Tensors, batch: Tensors) -> PpoArguments:
         return PpoArguments(

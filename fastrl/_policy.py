@@ -42,9 +42,10 @@ class Policy:
         self.reward_shaping = RewardShaping(
             settings.reward_shift, settings.reward_scale, settings.reward_clip
         )
-        self.observation_scaler = ObservationScaler(size) if settings.normalize_obs else None
-        self.reward_scaler = RewardScaler() if settings.normalize_reward else None
-        self.value_scaler = ValueScaler() if settings.normalize_value else None
+        comm = self.comm = backends.comm
+        self.observation_scaler = ObservationScaler(size, comm) if settings.normalize_obs else None
+        self.reward_scaler = RewardScaler(comm) if settings.normalize_reward else None
+        self.value_scaler = ValueScaler(comm) if settings.normalize_value else None
         self.actor, self.critic = build_networks(
             self.history.input_shape,
             self.distribution,
@@ -103,6 +104,9 @@ class Policy:
         for prefix, moments in self._moments().items():
             tensors |= {f"{prefix}.{name}": value for name, value in moments.tensors().items()}
         return tensors
+
+    def module_buffers(self) -> dict[str, Tensor]:
+        return {name: b for net in self.networks for name, b in net.module.named_buffers()}
 
     def refresh(self) -> None:
         for moments in self._moments().values():

@@ -1,25 +1,30 @@
 """The loop of an on-policy agent: collect a rollout, learn from it, report."""
 
 import time
-from collections.abc import Generator, Mapping
-from typing import Any
+from collections.abc import Generator
 
+import numpy as np
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm
 from fastrl._backends import Backends
 from fastrl._callbacks import Episode, Hooks, Report
-from fastrl._collect import Collector, Experience, collected_fields
+from fastrl._collect import Collector, collected_fields
+from fastrl._comm.agreement import require_agreement
+from fastrl._comm.base import ALONE
 from fastrl._envs.base import VecEnv
 from fastrl._envs.remembering import with_history
 from fastrl._envs.source import EnvSource
-from fastrl._errors import FastRLError, log
+from fastrl._errors import log
 from fastrl._machine import require_memory
 from fastrl._policy import Policy
-from fastrl._settings.agent import AgentSettings
-from fastrl._settings.kinds import NATURAL
+from fastrl._settings.agent import SETTINGS_OF_A_RANK, AgentSettings
 from fastrl._settings.schedule import Schedule
+from fastrl._settings.schema import plain_settings
+from fastrl._spaces import Array
 from fastrl._storage import RolloutBuffer, row_bytes
+from fastrl._team import Team, copy_from_root, meet
+from fastrl._training_state import ALGORITHM_PREFIX, TrainingState, prefixed
 
 # Row orders and the temporaries of computing targets.
 _WORKING_BYTES_PER_ROW = 64
@@ -30,77 +35,110 @@ class Trainer:
         self, policy: Policy, algorithm: Algorithm, settings: AgentSettings, backends: Backends
     ) -> None:
         self._policy, self.algorithm = policy, algorithm
-        self._settings, self._backends = settings, backends
-        self.experience = Experience()
-        self.updates = 0
-        self.seconds = self.collect_seconds = 0.0
-        self.stored_episodes: dict[str, Tensor] = {}
-        """From a checkpoint, until the environments are made."""
+        self._settings, self._backends, self._comm = settings, backends, backends.comm
+        self.state = TrainingState(algorithm, self._comm)
+        self.experience = self.state.experience
         self._envs: VecEnv | None = None
-        self._collector: Collector | None = None
 
     def open(self, source: EnvSource) -> Collector:
         """Makes the environments and the rollout's memory, unless they are there."""
-        if self._collector is not None:
-            return self._collector
-        s, steps = self._settings, self.algorithm.rollout_steps
+        if self.state.collector is not None:
+            return self.state.collector
+        s, steps, ranks = self._settings, self.algorithm.rollout_steps, self._comm.local_size
         fields = {**collected_fields(self._policy), **self.algorithm.fields}
+        rollout_bytes = steps * s.n_envs * (row_bytes(fields) + _WORKING_BYTES_PER_ROW)
         require_memory(
-            steps * s.n_envs * (row_bytes(fields) + _WORKING_BYTES_PER_ROW)
-            + source.bytes_needed(s.n_envs, s.env_workers),
-            f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)",
+            ranks * (rollout_bytes + source.bytes_needed(s.n_envs, s.env_workers)),
+            f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
+            + f" on each of {ranks} ranks" * (ranks > 1),
         )
         buffer = RolloutBuffer(steps, s.n_envs, fields)
         envs = source.open(s.n_envs, s.env_workers, self._backends.threads)
         self._envs = with_history(envs, self._policy.history)
         log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
-        self._collector = Collector(
+        collector = Collector(
             self._policy, self._envs, buffer, self.experience, s.seed, self._backends.threads
         )
-        if stored := self.stored_episodes:
-            self.stored_episodes = {}
-            try:
-                self._collector.restore(stored)
-            except FastRLError as error:
-                log.warning("the stored state does not fit, so episodes restart: %s", error)
-        elif self.experience.timesteps:
-            log.warning("the environments' state was not kept, so their episodes restart")
-        return self._collector
-
-    def episodes_in_progress(self) -> dict[str, Tensor]:
-        return self.stored_episodes if self._collector is None else self._collector.state()
+        self.state.attach(collector)
+        return collector
 
     def restart_episodes(self) -> None:
-        if self._collector is not None:
-            self._collector.restart_episodes()
+        if self.state.collector is not None:
+            self.state.collector.restart_episodes()
 
     def close(self) -> None:
-        self.stored_episodes = self.episodes_in_progress()
-        envs, self._envs, self._collector = self._envs, None, None
+        self.state.detach()
+        envs, self._envs = self._envs, None
         if envs is not None:
             envs.close()
 
-    def run(self, source: EnvSource, timesteps: int, hooks: Hooks) -> Generator[Report, None, None]:
-        first = self.experience.timesteps
-        total = self._settings.total_timesteps
-        origin, span = (first, timesteps) if total is None else (0, total)
-        self._announce_budget(timesteps, overruns=first + timesteps > origin + span)
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that are the same on every rank."""
+        return self._policy.tensors() | prefixed(ALGORITHM_PREFIX, self.algorithm.tensors())
+
+    def follow_root(self) -> None:
+        """Gives every rank the state of rank 0, which may be the only one with a checkpoint."""
+        if self._comm.size > 1:
+            tensors = self.tensors()
+            facts = plain_settings(self._settings) | dict.fromkeys(SETTINGS_OF_A_RANK)
+            facts["n_steps"] = self.algorithm.rollout_steps
+            facts |= {name: f"{t.dtype} of shape {list(t.shape)}" for name, t in tensors.items()}
+            require_agreement(self._comm, facts | {"the order of the weights": list(tensors)})
+            copy_from_root(self._comm, tensors)
+            self._policy.refresh()
+        self.state.follow_root()
+
+    def run(
+        self, source: EnvSource, timesteps: int, hooks: Hooks, *, iterated: bool
+    ) -> Generator[Report, None, None]:
+        """`iterated` says that the reports go to a caller's loop."""
+        comm, failures = self._comm, self._comm.failures
         try:
-            while self.experience.timesteps < first + timesteps and not hooks.stopping:
-                # Measured before the rollout, so that the last update still has a rate above zero.
-                progress = min((self.experience.timesteps - origin) / span, 1.0)
-                ended: list[Episode] = []
-                report = self._step(source, progress, ended if hooks.want_episodes else None)
-                yield hooks.after_update(report, ended)
+            with comm.together():
+                require_agreement(comm, {"the number of timesteps to train": timesteps})
+                self.follow_root()
+                s = self._settings
+                team = meet(
+                    self._backends, s.n_envs, s.seed, callbacks=bool(hooks), iterated=iterated
+                )
+                for report in self._updates(source, timesteps, hooks, team):
+                    try:
+                        yield report
+                    except GeneratorExit:
+                        # No waiting here: an exception may be on its way up the caller's stack.
+                        if comm.failures == failures:
+                            comm.withdraw()
+                        return
         finally:
             hooks.after_run()
+
+    def _updates(
+        self, source: EnvSource, timesteps: int, hooks: Hooks, team: Team
+    ) -> Generator[Report, None, None]:
+        comm, first = self._comm, self.experience.timesteps
+        total = self._settings.total_timesteps
+        origin, span = (first, timesteps) if total is None else (0, total)
+        self._announce_budget(timesteps, team.envs, overruns=first + timesteps > origin + span)
+        self.open(source)
+        comm.pass_on_warnings()
+        go_on = True
+        while go_on:
+            # Measured before the rollout, so that the last update still has a rate above zero.
+            progress = min((self.experience.timesteps - origin) / span, 1.0)
+            ended: list[Episode] = []
+            report = self._step(source, team, progress, ended if hooks.want_episodes else None)
+            is_last = self.experience.timesteps >= first + timesteps
+            if is_last or team.is_watched:  # From here on, any one rank may be asked to save.
+                self.state.gather(for_all=True)
+            yield hooks.after_update(report, ended, comm if team.has_callbacks else ALONE)
+            go_on = comm.vote(not (is_last or hooks.stopping))
 
     @property
     def scheduled(self) -> list[str]:
         return [name for name, v in vars(self._settings).items() if isinstance(v, Schedule)]
 
-    def _announce_budget(self, timesteps: int, *, overruns: bool) -> None:
-        rows = self.algorithm.rollout_steps * self._settings.n_envs
+    def _announce_budget(self, timesteps: int, envs: int, *, overruns: bool) -> None:
+        rows = self.algorithm.rollout_steps * envs
         if timesteps % rows:
             log.warning(
                 f"{timesteps:,} timesteps are rounded up to {timesteps + -timesteps % rows:,},"
@@ -112,9 +150,17 @@ class Trainer:
                 f" of their schedules: {', '.join(self.scheduled)}"
             )
 
-    def _step(self, source: EnvSource, progress: float, ended: list[Episode] | None) -> Report:
-        collector = self.open(source)
-        started = time.perf_counter()
+    def _step(
+        self, source: EnvSource, team: Team, progress: float, ended: list[Episode] | None
+    ) -> Report:
+        collector, state, comm = self.open(source), self.state, self._comm
+        collector.follow(team.envs_before)
+        state.move_on()
+        started, communicated, earlier = (
+            time.perf_counter(),
+            comm.seconds,
+            state.experience.timesteps,
+        )
         with self._backends.torch_threads():
             try:
                 rollout = collector.collect(ended)
@@ -123,42 +169,37 @@ class Trainer:
                     self.close()
                 raise
             collected = time.perf_counter()
-            metrics = self.algorithm.update(rollout, progress) if len(rollout.rows) else {}
+            has_rows = self.experience.timesteps > earlier
+            metrics = self.algorithm.update(rollout, progress) if has_rows else {}
             # Only now: the update must see the observations as the policy saw them.
             if (scaler := self._policy.observation_scaler) is not None:
                 scaler.update(rollout.buffer["observations"].flatten(0, 1), rollout.rows)
-        self.updates += 1
-        self.seconds += time.perf_counter() - started
-        self.collect_seconds += collected - started
+        if comm.size > 1 and (drifting := self._drifting_tensors(team)):
+            copy_from_root(comm, drifting)
+        state.updates += 1
+        times = [time.perf_counter() - started, collected - started, comm.seconds - communicated]
+        return {**self._report(np.array(times)), **metrics}
+
+    def _drifting_tensors(self, team: Team) -> dict[str, Tensor]:
+        """What one gradient for all does not keep equal, such as batch normalisation's means."""
+        return self._policy.module_buffers() if team.rounds_alike else self._policy.tensors()
+
+    def _report(self, times: Array) -> Report:
+        """The times become means over the ranks, so that all have the same report."""
+        state = self.state
+        self._comm.sum(times)
+        whole, collecting, communicating = (times / self._comm.size).tolist()
+        state.seconds += whole
+        state.collect_seconds += collecting
+        state.communication_seconds += communicating
+        of_ranks = {"communication_seconds": state.communication_seconds}
         return {
             "timesteps": self.experience.timesteps,
-            "seconds": self.seconds,
-            "collect_seconds": self.collect_seconds,
-            "update_seconds": self.seconds - self.collect_seconds,
-            "steps_per_second": self.experience.timesteps / self.seconds,
-            "updates": self.updates,
+            "seconds": state.seconds,
+            "collect_seconds": state.collect_seconds,
+            "update_seconds": state.seconds - state.collect_seconds,
+            **(of_ranks if self._comm.size > 1 else {}),
+            "steps_per_second": self.experience.timesteps / state.seconds,
+            "updates": state.updates,
             **self.experience.report(),
-            **metrics,
         }
-
-    def counters(self) -> dict[str, Any]:
-        experience = self.experience
-        return {
-            "timesteps": experience.timesteps,
-            "vector_steps": experience.vector_steps,
-            "episodes": experience.episodes,
-            "recent_episodes": list(experience.recent),
-            "updates": self.updates,
-            "seconds": self.seconds,
-            "collect_seconds": self.collect_seconds,
-        }
-
-    def restore_counters(self, counters: Mapping[str, Any]) -> None:
-        experience = self.experience
-        experience.timesteps, experience.vector_steps, experience.episodes, self.updates = (
-            NATURAL.parse(name, counters[name])
-            for name in ("timesteps", "vector_steps", "episodes", "updates")
-        )
-        experience.recent.extend((float(r), int(n)) for r, n in counters["recent_episodes"])
-        self.seconds = float(counters["seconds"])
-        self.collect_seconds = float(counters.get("collect_seconds", 0))

@@ -1,8 +1,12 @@
 """Running the command line in tests."""
 
+import csv
 import json
 import sys
 from pathlib import Path
+
+from safetensors.torch import load_file
+from toys import same_tensors
 
 from fastrl._cli.main import main
 
@@ -32,3 +36,17 @@ def read_json(path):
 
 def read_rows(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def untimed(report):
+    return {name: value for name, value in report.items() if "second" not in name}
+
+
+def assert_same_run(run, other):
+    for name in ("last", "best"):
+        files = (load_file(f"{r}/checkpoints/{name}.safetensors") for r in (run, other))
+        assert same_tensors(*files)
+    assert [*map(untimed, read_rows(run))] == [*map(untimed, read_rows(other))]
+    with Path(run, "progress.csv").open() as table:
+        steps = [int(row["time/total_timesteps"]) for row in csv.DictReader(table)]
+    assert steps == [row["timesteps"] for row in read_rows(other)]

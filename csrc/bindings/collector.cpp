@@ -34,7 +34,8 @@ py::object collect_rollout(const BoundForward& forward, const BoundSampler& samp
                            BoundEnvs& bound, BoundRecorder& recorded, std::uint64_t noise_step) {
   const BoundEnvs::Claim claim(bound);
   require_one_pipeline(forward, sampler, bound.batch, recorded.recorder);
-  const Actor actor{*forward.network.mlp, forward.outputs, sampler.fields, sampler.key, noise_step};
+  const Actor actor{*forward.network.mlp, forward.outputs, sampler.fields, sampler.noise,
+                    noise_step};
   Collection collection;
   {
     const py::gil_scoped_release release;

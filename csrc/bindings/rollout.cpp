@@ -71,7 +71,7 @@ void shuffle_rows(py::handle rows, std::uint64_t key, std::uint64_t step) {
 BoundSampler::BoundSampler(py::handle policy, py::handle log_std, py::handle actions,
                            py::handle log_probs, std::uint64_t noise_key, Index thread_count)
     : steps(Tensor(log_probs, "log_probs").length(0, 2)),
-      key(noise_key),
+      noise{noise_key, 0},
       threads(checked_threads(thread_count)) {
   const Tensor table(policy, "policy");
   rows = table.length(0, 2);
@@ -89,7 +89,7 @@ BoundSampler::BoundSampler(py::handle policy, py::handle log_std, py::handle act
 bool BoundSampler::sample(Index step, std::uint64_t noise_step) const {
   check_step(step, steps);
   const py::gil_scoped_release release;
-  return sample_actions(outputs, {nullptr, 0, rows}, key, noise_step,
+  return sample_actions(outputs, {nullptr, 0, rows}, noise, noise_step,
                         fields.from_row(step * rows, outputs.size), threads);
 }
 
@@ -149,6 +149,8 @@ void bind_rollout(py::module_& module) {
   using Object = py::handle;
   py::class_<BoundSampler>(module, "Sampler")
       .def(py::init<Object, Object, Object, Object, std::uint64_t, Index>())
+      .def("start_streams_at",
+           [](BoundSampler& sampler, std::uint32_t first) { sampler.noise.first_stream = first; })
       .def("sample", &BoundSampler::sample);
   py::class_<BoundEnvBuffers>(module, "EnvBuffers")
       .def(py::init<Object, Object, Object, Object, Object, Object>())

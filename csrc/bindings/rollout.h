@@ -12,7 +12,7 @@ struct BoundSampler {
   PolicyOutputs outputs;
   SampledActions fields{};
   Index steps, rows;
-  std::uint64_t key;
+  Noise noise;
   int threads;
 
   BoundSampler(py::handle policy, py::handle log_std, py::handle actions, py::handle log_probs,

@@ -12,6 +12,12 @@ struct RandomWords {
   std::uint32_t word[4];
 };
 
+// Where the rows of a table draw from. Each rank's rows follow on from those of the rank before.
+struct Noise {
+  std::uint64_t key;
+  std::uint32_t first_stream;
+};
+
 FASTRL_INLINE RandomWords philox(std::uint64_t key, std::uint64_t step, std::uint32_t stream,
                                  std::uint32_t block) {
   std::uint32_t key0 = std::uint32_t(key), key1 = std::uint32_t(key >> 32);

@@ -6,6 +6,7 @@
 #include "envs/kind.h"
 #include "math/activation.h"
 #include "math/adam.h"
+#include "math/standardize.h"
 
 namespace fastrl {
 
@@ -47,7 +48,8 @@ struct PpoBatch {
 
 // What PPO's loss must know of the whole minibatch before it sees a row.
 struct PpoScale {
-  double inverse_weight = 0, advantage_mean = 0, advantage_scale = 1;
+  double inverse_weight = 0;
+  math::Standardization advantages;
 };
 
 // The network's side of the loss for one tile. Masked logits are overwritten.
@@ -64,9 +66,7 @@ struct PpoSums {
   bool illegal_action = false;
 };
 
-struct WeightedSums {
-  double weight = 0, weight_squared = 0, value = 0, value_squared = 0;
-};
+using math::WeightedSums;
 
 template <class T>
 struct TypedKernels {

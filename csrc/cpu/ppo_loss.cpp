@@ -10,7 +10,6 @@
 namespace fastrl {
 namespace {
 
-constexpr double kAdvantageEpsilon = 1e-8;
 constexpr Index kRowsPerTask = 32 * kTileRows;
 
 template <class T>
@@ -55,13 +54,7 @@ PpoScale ppo_scale(const PpoBatch<T>& batch, Rows rows) {
   const double origin = batch.advantages[rows[first_counted]];
   const WeightedSums sums =
       typed_kernels<T>().weighted_sums(batch.advantages, batch.weights, rows, origin);
-  // n - 1 for equal weights. A single row has no spread and is left as it is.
-  const double freedom = sums.weight - sums.weight_squared / sums.weight;
-  if (freedom <= 1e-12 * sums.weight) return scale;
-  const double offset = sums.value / sums.weight;
-  const double variance = std::max(sums.value_squared - offset * sums.value, 0.0) / freedom;
-  scale.advantage_mean = origin + offset;
-  scale.advantage_scale = 1 / (std::sqrt(variance) + kAdvantageEpsilon);
+  scale.advantages = math::standardization(sums, origin);
   return scale;
 }
 

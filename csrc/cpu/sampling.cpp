@@ -14,13 +14,14 @@ namespace {
 
 constexpr Index kRowsPerTask = 8 * kTileRows;
 
-void draw_noise(std::uint64_t key, std::uint64_t step, Rows rows, Index normals, float* tile) {
+void draw_noise(Noise source, std::uint64_t step, Rows rows, Index normals, float* tile) {
+  const std::uint64_t key = source.key;
   for (Index i = 0; i < std::max<Index>(normals, 1); ++i) {
     std::fill(tile + i * kTileStride + rows.count,
               tile + i * kTileStride + round_up(rows.count, kMaxLanes), 0.0f);
   }
   for (Index r = 0; r < rows.count; ++r) {
-    const auto stream = std::uint32_t(rows[r]);
+    const auto stream = source.first_stream + std::uint32_t(rows[r]);
     if (normals == 0) tile[r] = to_uniform(philox(key, step, stream, 0).word[0]);
     for (Index first = 0; first < normals; first += 4) {
       const RandomWords bits = philox(key, step, stream, std::uint32_t(first / 4));
@@ -34,7 +35,7 @@ void draw_noise(std::uint64_t key, std::uint64_t step, Rows rows, Index normals,
 
 }  // namespace
 
-bool sample_actions(const PolicyOutputs& outputs, Rows range, std::uint64_t key, std::uint64_t step,
+bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::uint64_t step,
                     const SampledActions& sampled, int threads) {
   const Kernels& simd = kernels();
   const Index size = outputs.size;
@@ -52,7 +53,7 @@ bool sample_actions(const PolicyOutputs& outputs, Rows range, std::uint64_t key,
       const Rows rows = share.slice(start, kTileRows);
       simd.f32.rows_to_tile(outputs.policy, size, size, rows, policy);
       if (gaussian) simd.f32.rows_to_tile(outputs.log_std, size, size, rows, log_std);
-      draw_noise(key, step, rows, gaussian ? size : 0, draws);
+      draw_noise(noise, step, rows, gaussian ? size : 0, draws);
       simd.sample_tile(policy, gaussian ? log_std : nullptr, size, rows.count, draws, log_probs,
                        scratch);
       std::copy_n(log_probs, rows.count, sampled.log_probs + rows.first);

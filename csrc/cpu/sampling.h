@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/common.h"
+#include "core/rng.h"
 
 namespace fastrl {
 
@@ -21,8 +21,9 @@ struct SampledActions {
   }
 };
 
-// Row r's noise depends on (key, step, r) alone. Returns false if an output was NaN or infinite.
-bool sample_actions(const PolicyOutputs& outputs, Rows range, std::uint64_t key, std::uint64_t step,
+// Row r's noise depends on (key, step, first_stream + r) alone. Returns false if an output was NaN
+// or infinite.
+bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::uint64_t step,
                     const SampledActions& sampled, int threads);
 
 }  // namespace fastrl

@@ -33,7 +33,7 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
                               actor.outputs[kLogStdHead]};
   const SampledActions sampled = actor.fields.from_row(step * buffers.envs, outputs.size);
   actor.network.forward(buffers.observations, envs, actor.outputs, 1);
-  if (!sample_actions(outputs, envs, actor.noise_key, actor.first_noise_step + step, sampled, 1)) {
+  if (!sample_actions(outputs, envs, actor.noise, actor.first_noise_step + step, sampled, 1)) {
     return CollectionFault{step, {}};
   }
   if (sampled.classes) {

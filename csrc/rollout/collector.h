@@ -17,7 +17,8 @@ struct Actor {
   const Mlp& network;
   PerHead<float*> outputs;  // For one step.
   SampledActions fields;    // For all steps.
-  std::uint64_t noise_key, first_noise_step;
+  Noise noise;
+  std::uint64_t first_noise_step;
 };
 
 struct CollectionFault {

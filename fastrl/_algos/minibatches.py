@@ -1,25 +1,60 @@
-"""The order in which an update visits a rollout's rows."""
+"""The way of an update through a rollout's rows. A minibatch has rows of every rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from fastrl._comm.base import Communicator
+from fastrl._nets.base import Network
+from fastrl._normalize import MinibatchStandardizer
+from fastrl._objectives import Objective
+from fastrl._optim import Adam
+from fastrl._rollout import Rollout
 from fastrl._seeds import Purpose, stream_key
 from fastrl._storage import shuffle
 
 
+class Minibatch(NamedTuple):
+    stats: Sequence[float]
+    ends_epoch: bool
+
+
 class Minibatches:
-    def __init__(self, seed: int, batch_size: int) -> None:
-        self._key = stream_key(seed, Purpose.SHUFFLING)
-        self._batch_size = batch_size
+    def __init__(self, seed: int, batch_size: int | None, comm: Communicator) -> None:
+        self._key = stream_key(seed, Purpose.SHUFFLING, comm.rank)
+        self._batch_size, self._comm = batch_size, comm
         self.shuffles = torch.zeros((), dtype=torch.int64, device="cpu")
 
-    def ranges(self, order: Tensor, epochs: int) -> Iterator[tuple[int, int]]:
-        """The (start, stop) of each minibatch in `order`, which every epoch shuffles in place."""
-        rows = len(order)
-        for _ in range(epochs):
-            if self._batch_size < rows:
-                shuffle(order, self._key, int(self.shuffles.add_(1)))
-            for start in range(0, rows, self._batch_size):
-                yield start, min(start + self._batch_size, rows)
+    def gradients(
+        self, network: Network, optimizer: Adam, objective: Objective, rollout: Rollout, epochs: int
+    ) -> Iterator[Minibatch]:
+        """Sets the network's gradient for each minibatch in turn. The caller takes the step."""
+        standardized: tuple[str, ...] = ()
+        if self._comm.size > 1:
+            objective, standardized = objective.without_standardizing()
+        order = rollout.rows.clone()
+        bounds = self._bounds(len(order))
+        accumulate = network.bind_objective(objective, rollout.buffer, order)
+        accumulate = optimizer.over_ranks(accumulate, len(objective.stat_names))
+        with ExitStack() as stack:
+            standardizers = [
+                stack.enter_context(
+                    closing(MinibatchStandardizer(field, order, bounds, self._comm))
+                )
+                for field in (rollout.buffer[name].view(-1) for name in standardized)
+            ]
+            for _ in range(epochs):
+                if len(bounds) > 2:
+                    shuffle(order, self._key, int(self.shuffles.add_(1)))
+                for standardizer in standardizers:
+                    standardizer.apply()
+                for left, (start, stop) in enumerate(pairwise(bounds), 2 - len(bounds)):
+                    yield Minibatch(accumulate(start, stop), ends_epoch=left == 0)
+
+    def _bounds(self, rows: int) -> list[int]:
+        """A rank with fewer rows than another spreads them over as many minibatches."""
+        most = self._comm.reduce(rows, max)
+        return [start * rows // most for start in (*range(0, most, self._batch_size or most), most)]

@@ -32,8 +32,10 @@ class PPOAlgorithm:
         self._policy, self._settings = policy, settings
         self.rollout_steps = settings.rollout_steps
         self._targets = Targets(policy, reward_to_go=settings.value_target == "reward_to_go")
-        self._minibatches = Minibatches(settings.seed, settings.minibatch_rows)
-        self._optimizers = {n: Adam(n.parameters, n.gradients, threads) for n in policy.networks}
+        self._minibatches = Minibatches(settings.seed, settings.batch_size, policy.comm)
+        self._optimizers = {
+            n: Adam(n.parameters, n.gradients, threads, policy.comm) for n in policy.networks
+        }
         self._adaptive = None
         if settings.desired_kl is not None:
             start = value_at(settings.learning_rate, 0)
@@ -103,11 +105,10 @@ class PPOAlgorithm:
         if adaptive:
             adaptive.begin_update()
 
-        order = rollout.rows.clone()
-        accumulate = network.bind_objective(objective, rollout.buffer, order)
         history, norms = [], []
-        for start, stop in self._minibatches.ranges(order, epochs):
-            stats = accumulate(start, stop)
+        for stats, ends_epoch in self._minibatches.gradients(
+            network, optimizer, objective, rollout, epochs
+        ):
             history.append(stats)
             if target_kl is not None and stats[_KL] > _KL_MARGIN * target_kl:
                 break
@@ -115,7 +116,7 @@ class PPOAlgorithm:
                 adaptive.before_step(stats[_KL], desired_kl)
                 optimizer.learning_rate = adaptive.rate
             norms.append(optimizer.step())
-            if adaptive and stop == len(order):
+            if adaptive and ends_epoch:
                 adaptive.after_epoch(desired_kl)
 
         return {

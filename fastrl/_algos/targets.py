@@ -51,7 +51,7 @@ class Targets:
                 "training diverged: the returns overflow float32 or the critic's outputs are NaN."
                 " Lower learning_rate, or scale large rewards with normalize_reward"
             )
-        spreads = RunningMoments(2)
+        spreads = RunningMoments(2, policy.comm)
         spreads.update(torch.stack([returns, returns - values], -1).view(-1, 2), rollout.rows)
         total, unexplained = spreads.variance.tolist()
         if policy.value_scaler is not None:

@@ -5,8 +5,10 @@ from importlib import metadata
 import torch
 
 from fastrl._backends import default_threads, why_no_gpu
+from fastrl._cli.workers import find_launcher
 from fastrl._compiled import core
 from fastrl._envs.native_tasks import KINDS, TWINS
+from fastrl._errors import FastRLError
 from fastrl._machine import format_bytes, usable_memory
 from fastrl._runs.accounts import versions
 
@@ -21,6 +23,13 @@ def _installed(*distributions: str) -> str:
     return "not installed"
 
 
+def _launcher() -> str:
+    try:
+        return find_launcher()
+    except FastRLError:
+        return "not found"
+
+
 def print_info() -> None:
     no_gpu = why_no_gpu()
     rows = {
@@ -28,6 +37,7 @@ def print_info() -> None:
         "Box2D": _installed("box2d", "box2d-py"),
         "EnvPool": _installed("envpool"),
         "mpi4py": _installed("mpi4py"),
+        "mpiexec": _launcher(),
         "compiler": core.compiler,
         "SIMD": f"{core.isa()} (available: {', '.join(core.available_isas())})",
         "native": ", ".join({**TWINS, **KINDS}),

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import FrameType
 
-from fastrl._errors import FastRLError, RunError, log, suggest
+from fastrl._comm.world import end_job, world
+from fastrl._errors import FastRLError, Signalled, log, suggest
 from fastrl._version import __version__
 
 _USAGE = """\
@@ -28,13 +29,8 @@ commands:
 _COMMANDS = ("train", "eval", "play", "plot", "export", "info")
 
 
-class _Signalled(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise _Signalled(number)
+    raise Signalled(number)
 
 
 @contextmanager
@@ -48,6 +44,20 @@ def _ending_with_the_pipe() -> Iterator[None]:
         signal.signal(signal.SIGPIPE, before)
 
 
+def _train(flags: Sequence[str]) -> None:
+    from fastrl._cli.train_flags import read_train_flags
+    from fastrl._cli.workers import with_its_workers
+
+    comm = world()
+    comm.join()
+    with _ending_with_the_pipe():
+        request = read_train_flags(flags, comm)
+    request = with_its_workers(request, comm)
+    from fastrl._cli.train import train
+
+    train(request, comm)
+
+
 def _dispatch(arguments: Sequence[str]) -> None:
     """Imports as late as it can: torch takes seconds, and help and wrong flags do without it."""
     match arguments:
@@ -56,13 +66,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         case ["--version"]:
             print(f"fastrl {__version__}")
         case ["train", *flags]:
-            from fastrl._cli.train_flags import read_train_flags
-
-            with _ending_with_the_pipe():
-                request = read_train_flags(flags)
-            from fastrl._cli.train import train
-
-            train(request)
+            _train(flags)
         case [("eval" | "play" | "plot" | "export") as name, *flags]:
             from fastrl._cli.commands import COMMANDS
 
@@ -83,8 +87,11 @@ def _dispatch(arguments: Sequence[str]) -> None:
             raise FastRLError(f"no command given\n{_USAGE}")
 
 
+def _show(cause: BaseException) -> None:
+    log.error("%s" if isinstance(cause, Signalled) else "error: %s", cause)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 done, 1 a failure while running, 2 a wrong call or input, 128 + n for signal n."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("fastrl: %(message)s"))
     log.addHandler(handler)
@@ -92,15 +99,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     previous = {n: signal.signal(n, _interrupt) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
-    except FastRLError as error:
-        log.error("error: %s", error)
-        return 1 if isinstance(error, RunError) else 2
-    except _Signalled as stop:
-        log.error("stopped by %s", signal.Signals(stop.number).name)
-        return 128 + stop.number
+    except (FastRLError, Signalled) as error:
+        return end_job(error, _show)
+    else:
+        return end_job(None, _show)
     finally:
         for number, before in previous.items():
             signal.signal(number, before)
         log.removeHandler(handler)
         log.propagate = True
-    return 0

@@ -1,6 +1,5 @@
 """`fastrl train`: makes the agent, afresh or from a run, and trains it into a run folder."""
 
-import os
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,11 @@ from fastrl._agents import AGENTS
 from fastrl._checkpoint import read_checkpoint
 from fastrl._cli.stored import allow_local_modules, recorded_env
 from fastrl._cli.train_flags import Request, split_settings
+from fastrl._comm.base import Communicator
 from fastrl._envs.registry import resolve
 from fastrl._errors import FastRLError, log
-from fastrl._loading import load, portable_settings, reading
+from fastrl._loading import from_snapshot, portable_settings, reading
+from fastrl._nets.modules import Parts
 from fastrl._run_files import checkpoint_path, find_checkpoint, read_run_config
 from fastrl._runs.training import run_settings, run_training
 from fastrl._settings.agent import MACHINE_SETTINGS
@@ -20,27 +21,23 @@ from fastrl._settings.presets import NO_PRESET, find_preset
 from fastrl._settings.run import ALGORITHM_SETTINGS, TaskSettings
 from fastrl._settings.schema import parse_settings
 
-_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 # Any other change would make the run's config a lie about its earlier part.
 _FREE_ON_RESUME = ("total_timesteps", *MACHINE_SETTINGS, "env_backend", "net_backend")
 
 
-def train(request: Request) -> None:
-    for variable in _LAUNCHER_SIZES:
-        if os.environ.get(variable, "1") != "1":
-            raise FastRLError(
-                f"{variable} shows an MPI launch, but this release cannot average gradients over"
-                " ranks: each would train alone. Start one process"
-            )
-    run = run_settings(request.run)
+def train(request: Request, comm: Communicator) -> None:
+    """Rank 0 reads every file, so the others need no filesystem in common with it."""
+    run = run_settings(request.run, comm)
+    task = {name: value for name, value in request.task.items() if name != "workers"}
+    workers, request = request.task.get("workers"), request._replace(task=task)
     if run.resume is not None:
-        agent, origin = _resumed(Path(run.resume).expanduser(), request)
+        agent, origin = _resumed(Path(run.resume).expanduser(), request, comm)
     elif run.init_from is not None:
-        agent, origin = _like(Path(run.init_from), request), f"starting from {run.init_from}"
+        agent, origin = _like(Path(run.init_from), request, comm), f"starting from {run.init_from}"
     else:
         agent, origin = _new(request.task, request.agent)
     with closing(agent):
-        run_training(agent, run, [], f", {origin}")
+        run_training(agent, run, [], f", {origin}", workers)
 
 
 def _new(task: dict[str, Any], settings: dict[str, Any]) -> tuple[Agent, str]:
@@ -52,23 +49,23 @@ def _new(task: dict[str, Any], settings: dict[str, Any]) -> tuple[Agent, str]:
     return agent, "starting from " + ("default settings" if preset is NO_PRESET else "its preset")
 
 
-def _like(source: Path, request: Request) -> Agent:
+def _like(source: Path, request: Request, comm: Communicator) -> Agent:
     """A new agent with a checkpoint's settings, where the request has none."""
-    file = find_checkpoint(source)
-    record, _ = read_checkpoint(file)
+    file = comm.from_root(lambda: find_checkpoint(source))
+    record = comm.from_root(lambda: read_checkpoint(file).record)
     with reading(file):
         if record["own_modules"]:
             raise FastRLError("it has modules of your own, so go on with it from Python")
         algo, stored_env = record["algo"], record["env"]
         stored = parse_settings(record["settings"], ALGORITHM_SETTINGS[algo])
-    env = request.task.get("env") or recorded_env(source, stored_env)
+    env = request.task.get("env") or comm.from_root(lambda: recorded_env(source, stored_env))
     env = resolve(allow_local_modules(env), portable_settings(stored) | request.agent)
     inherited = portable_settings(stored, None if env == stored_env else env)
     return _new({"algo": algo, **request.task, "env": env}, inherited | request.agent)[0]
 
 
-def _resumed(run: Path, request: Request) -> tuple[Agent, str]:
-    stored = split_settings(read_run_config(run))
+def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, str]:
+    stored = split_settings(comm.from_root(lambda: read_run_config(run)))
     if "env" not in stored.task:
         raise FastRLError(f"{run} has an environment with no id, so resume it with fastrl.train")
     asked, had = request.task | request.agent, stored.task | stored.agent
@@ -85,10 +82,13 @@ def _resumed(run: Path, request: Request) -> tuple[Agent, str]:
     if "device" in request.agent or "env_workers" in request.agent:
         carried = {n: v for n, v in carried.items() if not n.endswith("_backend")}
     changes = carried | {n: v for n, v in request.agent.items() if n in _FREE_ON_RESUME}
-    if not checkpoint_path(run, "last").exists():
+    last = checkpoint_path(run, "last")
+    if (
+        snapshot := comm.from_root(lambda: read_checkpoint(last) if last.exists() else None)
+    ) is None:
         log.warning("%s ended before its first checkpoint, so it starts again", run)
         return _new(stored.task, {**stored.agent, "threads": None, **changes})
-    agent = load(run, allow_local_modules(stored.task["env"]), **changes)
+    agent = from_snapshot(last, snapshot, allow_local_modules(stored.task["env"]), Parts(), changes)
     if changes["total_timesteps"] != had["total_timesteps"] and agent._trainer.scheduled:
         log.warning("schedules now span the new total: %s", ", ".join(agent._trainer.scheduled))
     return agent, f"resuming at {agent.num_timesteps:,}"

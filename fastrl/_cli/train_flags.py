@@ -1,11 +1,15 @@
 """What `fastrl train` is asked for, from its flags and its config file."""
 
 import dataclasses
+import io
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastrl._cli.flags import read_flags
+from fastrl._comm.agreement import require_agreement
+from fastrl._comm.base import Communicator
 from fastrl._errors import FastRLError
 from fastrl._settings import zoo
 from fastrl._settings.files import plain_names, read_table
@@ -18,6 +22,8 @@ _DESCRIPTION = """Train an agent and write a run folder.
 
 A flag overrides the config file, which overrides the environment's preset, which overrides the
 defaults below. A COEF is a number, or a linear schedule: lin_START (to 0) or lin_START_END."""
+# These decide which files rank 0 reads for the others.
+_SOURCES = ("config", "resume", "init_from", "env")
 _SCHEMAS = (TaskSettings, RunSettings, *ALGORITHM_SETTINGS.values())
 
 
@@ -64,12 +70,29 @@ def split_settings(values: dict[str, Any]) -> Request:
     return Request(task, run, parse_settings(rest, *ALGORITHM_SETTINGS.values()))
 
 
-def read_train_flags(arguments: Sequence[str]) -> Request:
+def _read_flags_once(arguments: Sequence[str], comm: Communicator) -> dict[str, Any]:
+    """tyro prints help and errors itself, which every rank would do."""
     schemas = (TaskSettings, _ConfigFlag, *_SCHEMAS[1:])
-    values, _ = read_flags(arguments, "train", _DESCRIPTION, schemas)
+    errors = io.StringIO()
+    with ExitStack() as stack:
+        if comm.size > 1:
+            stack.enter_context(redirect_stderr(errors))
+        if comm.rank:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+        try:
+            return read_flags(arguments, "train", _DESCRIPTION, schemas)[0]
+        except SystemExit as ending:
+            if ending.code and comm.size > 1:
+                raise FastRLError(f"the flags cannot be read:\n{errors.getvalue()}") from None
+            raise
+
+
+def read_train_flags(arguments: Sequence[str], comm: Communicator) -> Request:
+    values = _read_flags_once(arguments, comm)
+    require_agreement(comm, {name: values[name] for name in _SOURCES if name in values})
     if "config" in values:
         path = Path(values.pop("config")).expanduser()
-        values = read_settings_file(path, values.get("env")) | values
+        values = comm.from_root(lambda: read_settings_file(path, values.get("env"))) | values
     request = split_settings(values)
     if not ("env" in request.task or request.run.get("resume") or request.run.get("init_from")):
         raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")

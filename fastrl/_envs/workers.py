@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
+from fastrl._comm.launch import environment_of_no_rank
 from fastrl._envs.base import StepBuffers, VecEnv
 from fastrl._envs.local import Env
 from fastrl._envs.worker_main import Answer, Assignment, Command
@@ -134,7 +135,11 @@ def _start_worker(memory_fd: int, rows: slice) -> _Worker:
         command = [sys.executable, "-c", _START, *map(str, fds), *map(str, sys.path)]
         # In a session of its own, Ctrl-C reaches only this process, which then closes it.
         process = subprocess.Popen(
-            command, pass_fds=fds, stdin=subprocess.DEVNULL, start_new_session=True
+            command,
+            pass_fds=fds,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            env=environment_of_no_rank(),
         )
         return _Worker(process, Connection(ours.detach()), rows)
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fastrl._errors import FastRLError
-from fastrl._nets.base import Accumulate, Network, Pullback
+from fastrl._nets.base import Network, Pullback
 from fastrl._objectives import Objective, Tensors
+from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
 
 # Bounds the activations held at once when a whole rollout is evaluated.

@@ -10,10 +10,10 @@ from fastrl._errors import FastRLError
 from fastrl._nets.modules import ActorCritic
 from fastrl._normalize import ObservationScaler
 from fastrl._objectives import Objective, Tensors
+from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
 
 Pullback = Callable[[Tensors], Tensor | None]
-Accumulate = Callable[[int, int], Sequence[float]]
 
 
 class Network(ABC):

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fastrl._compiled import core
-from fastrl._nets.base import Accumulate, Network, Pullback
+from fastrl._nets.base import Network, Pullback
 from fastrl._nets.modules import ActorCritic, Mlp
 from fastrl._normalize import OBSERVATION_CLIP, ObservationScaler
 from fastrl._objectives import Objective, Tensors
+from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
 from fastrl.ops._library import dense
 

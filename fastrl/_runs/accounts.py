@@ -39,6 +39,9 @@ def _shape_of(part: nn.Module) -> str:
 
 def opening_lines(agent: Agent) -> Iterator[str]:
     backends, envs = agent._backends, agent._env_source()
+    if backends.comm.size > 1:
+        s = agent._settings
+        yield f"{backends.comm.describe()}; each has {s.n_envs:,} environment{'s' * (s.n_envs > 1)}"
     yield f"device {backends.device}, threads {backends.threads}"
     yield f"env_backend {envs.backend}: {envs.reason}"
     yield f"net_backend {backends.net}: {backends.net_reason}"
@@ -48,15 +51,17 @@ def opening_lines(agent: Agent) -> Iterator[str]:
     yield f"network: {', '.join(parts)}; {count:,} trainable parameters"
 
 
-def resolved_config(agent: Agent, run: RunSettings) -> dict[str, Any]:
+def resolved_config(agent: Agent, run: RunSettings, workers: int | None) -> dict[str, Any]:
     backends = agent._backends
     return {
         "algo": agent._name,
         **({} if agent._env_id is None else {"env": agent._env_id}),
+        "workers": workers,
         **{name: value for name, value in vars(run).items() if name not in _OF_THIS_CALL},
         **plain_settings(agent._settings),
         "n_steps": agent._trainer.algorithm.rollout_steps,
-        "device": str(backends.device),
+        # Not the GPU that this rank took, which every rank would then be given.
+        "device": str(backends.device) if ":" in agent._settings.device else backends.device.type,
         "threads": backends.threads,
         "env_backend": agent._env_source().backend,
         "net_backend": backends.net,
@@ -64,7 +69,11 @@ def resolved_config(agent: Agent, run: RunSettings) -> dict[str, Any]:
 
 
 def summary(
-    agent: Agent, counters: Mapping[str, Any], ending: str, evaluation: Evaluation | None
+    agent: Agent,
+    counters: Mapping[str, Any],
+    ending: str,
+    wall_seconds: float,
+    evaluation: Evaluation | None,
 ) -> dict[str, Any]:
     """`counters` are those of the last checkpoint."""
     backends, envs, seconds = agent._backends, agent._env_source(), counters["seconds"]
@@ -75,13 +84,15 @@ def summary(
         "net_backend": backends.net,
         "device": str(backends.device),
         "threads": backends.threads,
-        "workers": 1,
+        "workers": backends.comm.size,
         "seed": agent._settings.seed,
         "ended_by": ending,
         "timesteps": counters["timesteps"],
+        "wall_seconds": wall_seconds,
         "train_seconds": seconds,
         "collect_seconds": counters["collect_seconds"],
         "update_seconds": seconds - counters["collect_seconds"],
+        "communication_seconds": counters["communication_seconds"],
         "steps_per_second": counters["timesteps"] / seconds if seconds else None,
         "eval_return_mean": evaluation and evaluation.mean,
         "eval_return_std": evaluation and evaluation.std,

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from fastrl._callbacks import Report
 from fastrl._checkpoint import Snapshot, read_checkpoint
@@ -25,6 +26,13 @@ def timesteps_of(snapshot: Snapshot) -> int:
     return int(snapshot.record["counters"]["timesteps"])
 
 
+class Plan(NamedTuple):
+    best_score: float | None
+    """If it is a new one."""
+    saves: bool
+    numbered: bool
+
+
 class Keeper:
     def __init__(
         self, run: Path, settings: RunSettings, total: int, take: Callable[[], Snapshot]
@@ -37,7 +45,8 @@ class Keeper:
         self._best_score = self._stored_best_score()
         self._unsaved_best: Snapshot | None = None
 
-    def after_update(self, report: Report, before_saving: Callable[[], None]) -> None:
+    def plan(self, report: Report) -> Plan | None:
+        """None if this update's state is not wanted."""
         now, score = time.monotonic(), report.get(self._settings.score)
         earlier, self._timesteps = self._timesteps, report["timesteps"]
         numbered = self._timesteps // self._period > earlier // self._period
@@ -45,12 +54,16 @@ class Keeper:
         due = numbered or now - self._saved_at >= self._settings.save_seconds
         improved = score is not None and (self._best_score is None or score > self._best_score)
         if due or improved or now - self._copied_at >= _SECONDS_BETWEEN_COPIES:
-            self.copy()
-        if improved:
-            self._unsaved_best, self._best_score = self.latest, score
-        if due:
+            return Plan(score if improved else None, due, numbered)
+        return None
+
+    def keep(self, plan: Plan, before_saving: Callable[[], None]) -> None:
+        self.copy()
+        if plan.best_score is not None:
+            self._unsaved_best, self._best_score = self.latest, plan.best_score
+        if plan.saves:
             before_saving()
-            self.save(numbered=numbered)
+            self.save(numbered=plan.numbered)
 
     def copy(self) -> None:
         self.latest, self._copied_at = self._take(), time.monotonic()

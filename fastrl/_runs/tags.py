@@ -8,6 +8,7 @@ _TAGS = {
     "seconds": "time/time_elapsed",
     "collect_seconds": "time/collect_seconds",
     "update_seconds": "time/update_seconds",
+    "communication_seconds": "time/communication_seconds",
     "steps_per_second": "time/fps",
     "updates": "time/iterations",
     "episodes": "time/episodes",

@@ -23,13 +23,20 @@ from fastrl._settings.schema import setting
 DEFAULT_N_ENVS = 8
 # Where a checkpoint was written says nothing about where it is loaded.
 MACHINE_SETTINGS = ("device", "threads", "env_workers", "strict")
+# Ranks may differ in these, and must agree on all others.
+SETTINGS_OF_A_RANK = (
+    *MACHINE_SETTINGS,
+    *("seed", "preset", "n_envs", "env_kwargs", "max_episode_steps", "env_backend", "net_backend"),
+)
 ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings:
     total_timesteps: int | None = setting(
-        None, optional(COUNT), "Environment steps of the whole run, which schedules span."
+        None,
+        optional(COUNT),
+        "Environment steps of the whole run, on all ranks. Schedules span them.",
     )
     seed: int = setting(
         0, NATURAL, "Decides the weights, the episodes, the actions and the shuffling."
@@ -44,7 +51,7 @@ class AgentSettings:
     n_envs: int = setting(
         DEFAULT_N_ENVS,
         COUNT,
-        "Copies of the environment. An environment object brings its own count.",
+        "Copies of the environment on each rank. An environment object brings its own count.",
     )
     env_kwargs: dict[str, Any] = setting({}, KEYWORDS, "Keyword arguments for an environment id.")
     env_backend: str = setting(
@@ -71,7 +78,9 @@ class AgentSettings:
 
     device: str = setting("auto", DEVICE, "Where the networks run.")
     threads: int | None = setting(
-        None, optional(integer(1, 1024)), "Compute threads; none takes the usable processors."
+        None,
+        optional(integer(1, 1024)),
+        "Compute threads; none takes this rank's share of the processors.",
     )
     net_backend: str = setting(
         "auto", choice("auto", "native", "torch"), "The compiled MLP, or torch with autograd."

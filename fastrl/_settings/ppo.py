@@ -23,7 +23,7 @@ class PPOSettings(AgentSettings):
         "Steps of each environment per rollout; none takes 2048 / n_envs, and at least 16.",
     )
     batch_size: int | None = setting(
-        64, optional(COUNT), "Rows per minibatch; none takes the whole rollout."
+        64, optional(COUNT), "Rows per minibatch on each rank; none takes the whole rollout."
     )
     n_epochs: int = setting(10, COUNT, "Passes over each rollout.")
     learning_rate: Coefficient = setting(3e-4, _NOT_NEGATIVE, "Adam's step size.")

@@ -1,5 +1,6 @@
 """Built-in settings by algorithm and environment id."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -51,11 +52,21 @@ _PRESETS = {("ppo", env_id): _ppo_preset(column) for column, env_id in enumerate
 _PRESETS["ppo", "CartPole-v0"] = _PRESETS["ppo", "CartPole-v1"]
 
 
-def find_preset(algo: str, env_id: str | None, given: Mapping[str, Any]) -> Preset:
-    """The preset for a run whose caller has set `given`."""
+def _divided(preset: Preset, ranks: int) -> Preset:
+    """A preset is tuned for its whole batch, so each rank takes a share of that."""
+    if preset is NO_PRESET:
+        return preset
+    envs, batch = preset.settings["n_envs"], preset.settings["batch_size"]
+    own = math.ceil(envs / ranks)
+    share = {"n_envs": own, "batch_size": batch * own // envs}
+    return Preset(preset.timesteps, {**preset.settings, **share})
+
+
+def find_preset(algo: str, env_id: str | None, given: Mapping[str, Any], ranks: int = 1) -> Preset:
+    """The preset for each rank of a run whose caller has set `given`."""
     if env_id is None or not given.get("preset", True):
         return NO_PRESET
-    preset = _PRESETS.get((algo, env_id), NO_PRESET)
+    preset = _divided(_PRESETS.get((algo, env_id), NO_PRESET), ranks)
     if given.get("desired_kl") is not None and "learning_rate" in preset.settings:
         start = preset.settings["learning_rate"].removeprefix("lin_")  # It adapts from there.
         return Preset(preset.timesteps, {**preset.settings, "learning_rate": start})

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 
 from fastrl._settings.agent import AgentSettings
-from fastrl._settings.kinds import BOOLEAN, COUNT, FINITE, NATURAL, choice, number, optional, text
+from fastrl._settings.kinds import (
+    BOOLEAN,
+    COUNT,
+    FINITE,
+    NATURAL,
+    choice,
+    integer,
+    number,
+    optional,
+    text,
+)
 from fastrl._settings.ppo import PPOSettings
 from fastrl._settings.schema import setting
 
@@ -14,6 +24,9 @@ ALGORITHM_SETTINGS: dict[str, type[AgentSettings]] = {"ppo": PPOSettings}
 class TaskSettings:
     algo: str = setting("ppo", choice(*ALGORITHM_SETTINGS), "The algorithm.")
     env: str | None = setting(None, text("ID"), "A Gymnasium id, or module:Id. Required.")
+    workers: int | None = setting(
+        None, optional(integer(1, 4096)), "Start this many MPI ranks, as mpirun -n would."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,7 +52,7 @@ def test_training_goes_on_exactly_where_episodes_end_with_the_rollout(saved, cap
     straight = PPO("Counter-v0", env_kwargs={"offset": 1000, "length": 4}, **EVERYTHING).learn(256)
     resumed = fastrl.load(saved).learn(128)
     assert "episodes restart" in caplog.text
-    assert same_tensors(resumed._tensors(), straight._tensors())
+    assert same_tensors(resumed._trainer.tensors(), straight._trainer.tensors())
     assert resumed.num_timesteps == 256
 
 
@@ -134,7 +134,7 @@ def test_format_version_1_opens_whole():
     """Later releases must keep this test, and the run that it reads, as they are."""
     path = DATA / "run_v1/checkpoints/last.safetensors"
     agent = fastrl.load(DATA / "run_v1")
-    assert same_tensors(agent._tensors(), safetensors.torch.load_file(path))
+    assert same_tensors(agent._trainer.tensors(), safetensors.torch.load_file(path))
     expected = json.loads((DATA / "run_v1_outputs.json").read_text())
     observations = expected["observations"]
     np.testing.assert_allclose(agent.predict(observations)[0], expected["actions"], atol=1e-5)

@@ -110,12 +110,6 @@ def test_a_run_is_never_overwritten(capsys):
     )
 
 
-def test_an_mpi_launch_is_refused(monkeypatch, capsys):
-    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
-    assert train("--env CartPole-v1") == 2
-    assert "MPI" in capsys.readouterr().err and not list(Path().iterdir())
-
-
 def test_failures_while_running(capsys):
     assert train(f"--env toys:NotFinite-v0 {QUICK}") == 1
     (line,) = capsys.readouterr().err.splitlines()

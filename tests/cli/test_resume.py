@@ -1,4 +1,3 @@
-import csv
 import re
 import resource
 import shutil
@@ -9,9 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from commands import COMMAND, read_json, read_rows, refusal, train
-from safetensors.torch import load_file
-from toys import same_tensors
+from commands import COMMAND, assert_same_run, read_json, read_rows, refusal, train
 
 import fastrl
 from fastrl._settings.files import read_config
@@ -20,20 +17,6 @@ pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = Path(__file__).parents[1] / "data"
 SMALL = "--n-envs 4 --n-steps 32 --batch-size 64 --n-epochs 2 --net-arch 8 --eval-episodes 0"
 PENDULUM = f"--env Pendulum-v1 {SMALL} --normalize-reward --learning-rate 1e-3"
-
-
-def untimed(run):
-    return [{k: v for k, v in row.items() if "second" not in k} for row in read_rows(run)]
-
-
-def assert_same_run(run, other):
-    for name in ("last", "best"):
-        files = (load_file(f"{r}/checkpoints/{name}.safetensors") for r in (run, other))
-        assert same_tensors(*files)
-    assert untimed(run) == untimed(other)
-    with Path(run, "progress.csv").open() as table:
-        steps = [int(row["time/total_timesteps"]) for row in csv.DictReader(table)]
-    assert steps == [row["timesteps"] for row in read_rows(other)]
 
 
 @contextmanager
@@ -179,6 +162,6 @@ def test_fine_tuning_takes_weights_and_settings_and_starts_its_own_counters(caps
     before, after = source.state_dict(), tuned.state_dict()
     assert all(after[name].equal(before[name]) for name in after if "normalizer" not in name)
     assert tuned.num_timesteps == 128 and after["obs_normalizer.count"] == 512 + 128
-    assert tuned._tensors()["algorithm.optimizer.steps"] == 4
+    assert tuned._trainer.tensors()["algorithm.optimizer.steps"] == 4
     assert train("--resume b --total-timesteps 256") == 0
     assert fastrl.load("b").state_dict()["obs_normalizer.count"] == 512 + 256

@@ -99,7 +99,7 @@ def test_termination_wins_when_both_flags_are_set():
 
     env = AlwaysLeft(gymnasium.make("CartPole-v1", max_episode_steps=8))
     agent = PPO(env, n_steps=8, batch_size=8).learn(8)
-    buffer = agent._trainer._collector._buffer
+    buffer = agent._trainer.state.collector._buffer
     assert buffer["terminated"][7] and buffer["truncated"][7]
     assert buffer["returns"][7].item() == pytest.approx(1)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fastrl import FastRLError
-from fastrl._normalize import RunningMoments
+from fastrl._comm.base import ALONE
+from fastrl._normalize import MinibatchStandardizer, RunningMoments
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -46,3 +47,24 @@ def test_nan_is_refused_before_anything_changes():
     with pytest.raises(FastRLError, match="column 1 holds NaN"):
         moments.update(torch.tensor([[5, 1], [5, torch.nan]]))
     assert moments.count == 0 and moments.mean.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+def test_each_minibatch_is_standardised_on_its_own(isa, offset):
+    field, order, bounds = torch.randn(90) + offset, torch.randperm(90)[:80], [0, 0, 1, 3, 70, 80]
+    original, expected = field.clone(), field.double()
+    for rows in (order[1:3], order[3:70], order[70:]):
+        expected[rows] = (expected[rows] - expected[rows].mean()) / expected[rows].std()
+    standardizer = MinibatchStandardizer(field, order, bounds, ALONE)
+    standardizer.apply()
+    torch.testing.assert_close(field.double(), expected, rtol=0, atol=1e-5)
+    standardizer.close()
+    assert field.equal(original)
+
+
+@pytest.mark.parametrize(
+    ("order", "bounds"), [([0, 4], [0, 2]), ([0, 1], [0, 3]), ([0], [0, 2, 1])]
+)
+def test_rows_outside_the_field_are_refused(order, bounds):
+    with pytest.raises(FastRLError, match=r"outside|must rise"):
+        MinibatchStandardizer(torch.zeros(4), torch.tensor(order), bounds, ALONE).apply()

@@ -86,7 +86,7 @@ def test_other_threads_run_during_a_rollout_and_ctrl_c_ends_it(threads):
     refusals = []
 
     def interrupt():
-        valid = agent._trainer._collector._buffer["valid"]
+        valid = agent._trainer.state.collector._buffer["valid"]
         while not valid[0, 0]:
             pass
         try:
@@ -105,4 +105,6 @@ def test_other_threads_run_during_a_rollout_and_ctrl_c_ends_it(threads):
         other.join()
         signal.signal(signal.SIGINT, before)
     assert refusals == ["these environments are in use by another thread"]
-    assert agent.num_timesteps == 0 and not agent._trainer._collector._buffer["valid"][-1].any()
+    assert (
+        agent.num_timesteps == 0 and not agent._trainer.state.collector._buffer["valid"][-1].any()
+    )

@@ -90,8 +90,8 @@ void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
   using V = Vec<T>;
   const Field<T> old_log_probs(batch.old_log_probs, rows), advantages(batch.advantages, rows);
   // The mean is taken off in two parts, or its rounding would swamp a small spread.
-  const T mean = T(scale.advantage_mean), mean_rest = T(scale.advantage_mean - mean);
-  const T advantage_scale = T(scale.advantage_scale);
+  const T mean = T(scale.advantages.mean), mean_rest = T(scale.advantages.mean - mean);
+  const T advantage_scale = T(scale.advantages.scale);
   const V clip_range = broadcast(T(batch.clip_range));
   WeightedTotal<T> loss, entropy, approx_kl, clipped;
   for (Index row = 0; row < rows.count; row += kLanesOf<T>) {

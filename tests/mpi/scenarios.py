@@ -1,0 +1,275 @@
+"""What the ranks of the tests run. The tests call the same functions for one process alone."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import SyncVectorEnv
+from torch import nn
+from toys import Counter, Faulty, explode, replacing
+
+import fastrl
+from fastrl._comm.world import world
+from fastrl._normalize import RunningMoments
+
+SMALL = {"preset": False, "n_steps": 16, "n_epochs": 2, "net_arch": [8], "threads": 1}
+NORMALIZED = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
+ALL_ENVS = 12
+# Each of these must give what one process gives with all of the environments.
+AS_ONE = {
+    "categorical": ("CartPole-v1", NORMALIZED),
+    "gaussian": ("Pendulum-v1", {**NORMALIZED, "max_episode_steps": 9, "clip_range_vf": 0.1}),
+    "torch": ("CartPole-v1", {"net_backend": "torch", "env_backend": "gymnasium"}),
+    "kl_stop": ("CartPole-v1", {"target_kl": 1e-3, "learning_rate": 0.01, "n_epochs": 30}),
+    "adaptive": ("CartPole-v1", {"desired_kl": 1e-4, "n_critic_updates": 3, "n_epochs": 6}),
+}
+
+
+def outcome(agent, timesteps, callback=None):
+    """The reports, and the weights and the optimiser after each."""
+    reports, states = [], []
+    for report in agent.iterate(timesteps, callback):
+        reports.append(report)
+        states.append({n: t.clone() for n, t in agent._trainer.tensors().items()})
+    return reports, states
+
+
+def as_one():
+    results = {}
+    for name, (env, settings) in AS_ONE.items():
+        shape = {"n_envs": ALL_ENVS // world().size, "batch_size": None}
+        agent = fastrl.PPO(env, **SMALL | shape | {"learning_rate": 3e-3} | settings)
+        results[name] = outcome(agent, 3 * 16 * ALL_ENVS)
+    return results
+
+
+def minibatches(shuffle=None):
+    """Also the rows in each epoch's order."""
+    module, orders = fastrl._algos.minibatches, []
+    original = module.shuffle
+
+    def recording(order, *key):
+        (shuffle or original)(order, *key)
+        orders.append(order.clone())
+
+    ranks = world().size
+    agent = fastrl.PPO("CartPole-v1", **SMALL, n_envs=ALL_ENVS // ranks, batch_size=84 // ranks)
+    module.shuffle = recording
+    try:
+        return *outcome(agent, 2 * 16 * ALL_ENVS), orders
+    finally:
+        module.shuffle = original
+
+
+def uneven(lengths=((1,), (3, 5, 1000))):
+    """Other numbers of environments, of episodes, and of rows that only reset."""
+    own = lengths[world().rank] if world().size > 1 else sum(lengths, ())
+    makers = [partial(Counter, length, reward=length / 10, offset=length) for length in own]
+    settings = SMALL | NORMALIZED | {"batch_size": None, "learning_rate": 3e-3}
+    return outcome(fastrl.PPO(SyncVectorEnv(makers), **settings), 150)
+
+
+def a_rank_without_rows():
+    """Every other step of rank 0 only resets its environment."""
+    env = SyncVectorEnv([partial(Counter, 1 + 100 * world().rank)] * (1 + 2 * world().rank))
+    return outcome(fastrl.PPO(env, **SMALL | NORMALIZED | {"n_steps": 1, "batch_size": 2}), 14)
+
+
+def moments():
+    results = []
+    for offset in (0, 1e9):
+        running = RunningMoments(1, world())
+        for _ in range(3):
+            running.update(torch.full((4, 1), offset + 10 * world().rank, dtype=torch.float64))
+        results.append([tensor.item() for tensor in running.tensors().values()])
+    return results
+
+
+def unlike_starts():
+    """Own modules that start differently, with statistics that each rank's rows would move."""
+    torch.manual_seed(world().rank)
+    encoder = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4))
+    envs = [Counter(offset=world().rank) for _ in range(3)]
+    agent = fastrl.PPO(iter(envs).__next__, encoder=encoder, n_envs=3, batch_size=16, **SMALL)
+    return *outcome(agent, 192), [env.seeds[0] for env in envs], [env.actions for env in envs]
+
+
+def callbacks():
+    class Scores(fastrl.Callback):
+        def on_episode_end(self, run, episode):
+            run.record("length", episode.length)
+
+    def stop_at_the_second(run, report):
+        run.record("only_here", 7)
+        if report["updates"] == 2:
+            run.stop()
+
+    last = world().rank == world().size - 1
+    agent = fastrl.PPO(Counter(8 if last else 2), **SMALL, batch_size=8)
+    reports, _ = outcome(agent, 1e6, [Scores(), *[stop_at_the_second] * last])
+    for _ in agent.iterate(1e6):
+        if last:
+            break
+    return reports, agent.num_timesteps, agent.learn(1).state_dict()
+
+
+def resuming():
+    """Each rank has a folder of its own, and in the end only rank 0 has the file."""
+    rank, rollout = world().rank, 16 * 2 * world().size
+    settings = SMALL | NORMALIZED | {"n_envs": 2, "batch_size": 8, "desired_kl": 0.01}
+    make = partial(fastrl.PPO, "Pendulum-v1", frame_stack=2, **settings)
+    path, within = Path(f"own{rank}/agent.safetensors"), Path(f"own{rank}/within.safetensors")
+    whole = make()
+    for report in whole.iterate(4 * rollout):
+        if report["updates"] == 2 and rank == world().size - 1:
+            whole.save(within)
+    make().learn(2 * rollout).save(path)
+    others = [
+        fastrl.load(path),
+        fastrl.load(path) if rank == 0 else make(),
+        fastrl.load(f"own{world().size - 1}/within.safetensors"),
+    ]
+    return [agent._snapshot().tensors for agent in (whole, *(a.learn(2 * rollout) for a in others))]
+
+
+def whole_run():
+    agent = fastrl.PPO("CartPole-v1", **SMALL, n_envs=2, batch_size=16, total_timesteps=1e4)
+    stop = {"eval_freq": 128, "periodic_eval_episodes": 3, "stop_at_return": 0}
+    summary = fastrl.train(agent, run_dir="run", eval_episodes=5, quiet=True, **stop)
+    return summary, fastrl.evaluate(agent, episodes=5).mean, agent._snapshot().tensors
+
+
+def caught_failures():
+    """What each rank catches, and that they can still train afterwards."""
+    rank, caught = world().rank, []
+    small = partial(fastrl.PPO, **SMALL, batch_size=8)
+    for attempt in (
+        lambda: small(Faulty(explode, at=20 if rank else 0)).learn(1e6),
+        lambda: small(Faulty(replacing(1, np.nan), at=0 if rank else 20)).learn(1e6),
+        lambda: small(Counter(), gamma=0.9 + 0.01 * rank).learn(1e6),
+        lambda: small(Counter()).learn(100 + rank),
+        lambda: small("CartPole-v1" if rank else "Acrobot-v1").learn(100),
+    ):
+        try:
+            attempt()
+        except Exception as error:
+            caught.append(f"{type(error).__name__}: {error}")
+    return caught, small(Counter()).learn(64).state_dict()
+
+
+def warnings():
+    handler, said = logging.Handler(), []
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("fastrl").addHandler(handler)
+    device = "cuda:99" if world().rank else "cpu"
+    fastrl.PPO("Pendulum-v0", **SMALL, n_envs=1, batch_size=8, device=device).learn(32)
+    return list(said)
+
+
+def env_workers():
+    class Reporting(Counter):
+        def step(self, action):
+            inherited = [name for name in os.environ if name.startswith(("PMI_", "OMPI_COMM_"))]
+            return *super().step(action)[:4], {"seen": (inherited, "mpi4py.MPI" in sys.modules)}
+
+    class Listening(fastrl.Callback):
+        def on_episode_end(self, run, episode):
+            seen.append(episode.info["seen"])
+
+    seen = []
+    agent = fastrl.PPO(Reporting, **SMALL, n_envs=1, batch_size=8, env_workers=1)
+    agent.learn(32, Listening()).close()
+    return seen
+
+
+def threads():
+    return fastrl.PPO(Counter())._backends.threads, len(os.sched_getaffinity(0))
+
+
+def staging():
+    """The way of a GPU's gradient, taken by a CPU tensor: through host memory, and directly."""
+    from unittest import mock
+
+    comm, results, like = world(), [], torch.empty_like
+    for aware in (False, True):
+        tensor = torch.full((5,), comm.rank + 1.0)
+        with (
+            mock.patch.object(comm, "_cuda_aware", aware),
+            mock.patch("torch.cuda.current_stream") as stream,
+            mock.patch("torch.empty_like", side_effect=lambda t, **_: like(t)) as staged,
+        ):
+            comm.sum_gradient(tensor)
+        pinned = [call.kwargs["pin_memory"] for call in staged.call_args_list]
+        results.append((tensor.tolist(), pinned, stream().synchronize.call_count))
+    return results, comm._cuda_aware
+
+
+def host():
+    interfaces = Path("/proc/self/net/dev").read_text().splitlines()[2:]
+    received = {
+        line.split(":")[0].strip(): int(line.split(":")[1].split()[0]) for line in interfaces
+    }
+    return world().local_size, received
+
+
+def _on_rank_1(action):
+    agent = fastrl.PPO(Counter(), **SMALL, batch_size=8)
+    everyone = sys.modules["mpi4py.MPI"].COMM_WORLD
+    for _ in agent.iterate(1e9):
+        if world().rank == 1:
+            action()
+        everyone.Barrier()
+
+
+def raise_in_the_loop():
+    """Rank 0 then waits in a call of its own, where it hears nothing."""
+    _on_rank_1(partial(explode, None))
+
+
+def raise_before_mpi_starts():
+    if world().rank == 1:
+        explode(None)
+    fastrl.PPO(Counter()).learn(1e9)
+
+
+def raise_everywhere():
+    fastrl.PPO(Counter(), gama=0.9)
+
+
+def exit_early():
+    agent = fastrl.PPO(Counter())
+    if world().rank == 1:
+        sys.exit()
+    agent.learn(1e9)
+
+
+def finalize_by_hand():
+    from mpi4py import MPI
+
+    fastrl.PPO(Counter(), **SMALL, batch_size=8).learn(32)
+    if world().rank:
+        MPI.Finalize()
+
+
+def _failing_on_rank_1(fault):
+    return lambda: Faulty(fault, at=100 if world().rank == 1 else 0)
+
+
+gymnasium.register("Explodes-v0", _failing_on_rank_1(explode))
+gymnasium.register("IsKilled-v0", _failing_on_rank_1(lambda _: signal.raise_signal(signal.SIGKILL)))
+gymnasium.register(
+    "ExplodesUnheard-v0",
+    lambda: Faulty(explode if world().rank else lambda _: time.sleep(1000), at=100),
+)
+
+if __name__ == "__main__":
+    results = {name: globals()[name]() for name in sys.argv[1:]}
+    Path(f"rank{world().rank}.pickle").write_bytes(pickle.dumps(results))
