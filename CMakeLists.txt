@@ -3,6 +3,7 @@ project(fastrl LANGUAGES CXX)
 
 option(FASTRL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FASTRL_WERROR "Treat compiler warnings as errors" OFF)
+set(FASTRL_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where nvcc works")
 set(FASTRL_ENV_DIR "" CACHE PATH "A folder of more environments, one header each")
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
@@ -22,11 +23,12 @@ find_package(Threads REQUIRED)
 
 include_directories(csrc)
 # Never -ffast-math: it deletes the NaN checks.
-add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-fno-math-errno>")
 if(FASTRL_WERROR)
-  add_compile_options(-Werror)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()
 if(FASTRL_SANITIZE)
+  set(FASTRL_CUDA OFF)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
@@ -36,7 +38,16 @@ file(GLOB portable_sources CONFIGURE_DEPENDS
 pybind11_add_module(_core ${portable_sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
 
-# Lists the environments: NAME.h defines fastrl::envs::NAME::Env.
+# Writes a header that lists environments: NAME.h defines fastrl::envs::NAME::Env.
+function(list_tasks name)
+  foreach(header IN LISTS ARGN)
+    get_filename_component(task "${header}" NAME_WE)
+    string(APPEND includes "#include \"${header}\"\n")
+    string(APPEND visits " visit(${task})")
+  endforeach()
+  file(CONFIGURE OUTPUT generated/${name} CONTENT "${includes}#define FASTRL_EACH_TASK(visit)${visits}\n")
+endfunction()
+
 file(GLOB task_headers CONFIGURE_DEPENDS csrc/envs/tasks/*.h)
 if(FASTRL_ENV_DIR)
   get_filename_component(env_dir "${FASTRL_ENV_DIR}" ABSOLUTE)
@@ -44,15 +55,8 @@ if(FASTRL_ENV_DIR)
   if(NOT own_headers)
     message(FATAL_ERROR "FASTRL_ENV_DIR is ${env_dir}, which holds no header.")
   endif()
-  list(APPEND task_headers ${own_headers})
 endif()
-foreach(header IN LISTS task_headers)
-  get_filename_component(task "${header}" NAME_WE)
-  string(APPEND task_includes "#include \"${header}\"\n")
-  string(APPEND task_visits " visit(${task})")
-endforeach()
-file(CONFIGURE OUTPUT generated/all_tasks.h
-     CONTENT "${task_includes}#define FASTRL_EACH_TASK(visit)${task_visits}\n")
+list_tasks(all_tasks.h ${task_headers} ${own_headers})
 include_directories(${CMAKE_CURRENT_BINARY_DIR}/generated)
 # What compilers put in place of these calls rounds otherwise than NumPy does.
 set_source_files_properties(csrc/cpu/simd/env_table.cpp PROPERTIES COMPILE_OPTIONS
@@ -89,3 +93,7 @@ if(targets_x86_64)
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION fastrl)
+
+if(FASTRL_CUDA)
+  include(csrc/cuda/cuda.cmake)
+endif()

@@ -15,8 +15,8 @@ import torch_ppo
 
 from fastrl import RolloutBuffer
 from fastrl._algos.targets import TARGET_FIELDS
-from fastrl._backends import choose_backends
-from fastrl._collect import collected_fields
+from fastrl._backends import Needs, choose_backends
+from fastrl._collect.base import collected_fields
 from fastrl._nets.modules import Parts
 from fastrl._objectives import PpoObjective
 from fastrl._optim import Adam
@@ -39,7 +39,7 @@ class NativeStep:
         settings = PPOSettings(net_arch=(width, width), threads=threads)
         box = gymnasium.spaces.Box(-np.inf, np.inf, (OBSERVATIONS,))
         spaces = box, gymnasium.spaces.Discrete(ACTIONS)
-        policy = Policy(spaces, Parts(), settings, choose_backends(settings, own_modules=False))
+        policy = Policy(spaces, Parts(), settings, choose_backends(settings, Needs()))
         self.network, self.rows = policy.actor, rows
         self.rollout = RolloutBuffer(ROLLOUT_ROWS, 1, {**collected_fields(policy), **TARGET_FIELDS})
         for name in ("observations", "advantages", "returns"):

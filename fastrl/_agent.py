@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, is_tensor, nn
 
 from fastrl._algos.base import Algorithm
-from fastrl._backends import choose_backends
+from fastrl._backends import Needs, choose_backends, why_no_gpu
 from fastrl._callbacks import Hooks, Report
 from fastrl._checkpoint import Snapshot, cpu_copies, restore
 from fastrl._comm.world import world
@@ -27,7 +27,7 @@ from fastrl._settings.agent import AgentSettings
 from fastrl._settings.kinds import COUNT, NATURAL
 from fastrl._settings.presets import find_preset
 from fastrl._settings.schema import parse_settings, plain_settings, require_functions
-from fastrl._spaces import Array, Space, require_same_spaces, space_to_json
+from fastrl._spaces import Array, ObservationCodec, Space, require_same_spaces, space_to_json
 from fastrl._training import Trainer
 from fastrl._version import __version__
 
@@ -54,18 +54,29 @@ class Agent(ABC):
         given = parse_settings(settings, self._settings_type)
         own = Parts(encoder, actor, critic)
         env = resolve(env, given)
-        preset = find_preset(self._name, env if isinstance(env, str) else None, given, comm.size)
+        env_id = env if isinstance(env, str) else None
+        on_gpu = given.get("device", "").startswith("cuda") and why_no_gpu() is None
+        preset = find_preset(self._name, env_id, given, comm.size, on_gpu=on_gpu)
         values = {**parse_settings(preset.settings, self._settings_type), **given}
         source = choose_source(env, values)
-        self._assemble(source.spaces, own, {**values, **source.count_setting(given.get("n_envs"))})
+        values |= source.count_setting(given.get("n_envs"))
+        self._assemble(source.spaces, own, values, source.gpu)
         self._warn_of_unused(given, own)
         self._source: EnvSource | None = source
         self._env_id = source.id
         self._trainer.open(source)
 
-    def _assemble(self, spaces: tuple[Space, Space], own: Parts, values: Mapping[str, Any]) -> None:
+    def _assemble(
+        self,
+        spaces: tuple[Space, Space],
+        own: Parts,
+        values: Mapping[str, Any],
+        envs_gpu: str | None,
+    ) -> None:
         self._settings = self._settings_type(**values)
-        self._backends = choose_backends(self._settings, own_modules=bool(own.present()))
+        inputs = ObservationCodec(spaces[0]).size * self._settings.frame_stack
+        needs = Needs(inputs, bool(own.present()), envs_gpu)
+        self._backends = choose_backends(self._settings, needs)
         self._own_modules = list(own.present())
         self._policy = Policy(spaces, own, self._settings, self._backends)
         self._trainer = Trainer(

@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -11,31 +14,52 @@ from fastrl._comm.base import ALONE, Communicator
 from fastrl._comm.launch import find_launch
 from fastrl._comm.world import world
 from fastrl._compiled import core
-from fastrl._errors import FastRLError, substitute
+from fastrl._errors import FastRLError, log, substitute
+from fastrl._gpu.device import Gpu, gpu_of
 from fastrl._machine import usable_cpus
 from fastrl._settings.agent import AgentSettings
 
 _CPU = torch.device("cpu")
+# For `auto`. The CPU's rate is near what a thread of the native network reaches. The GPU's times
+# are a guess at what Python takes to launch torch's layers, which bounds small networks there.
+_CPU_FLOPS, _ROWS_PER_THREAD = 50e9, 128
+_GPU_SECONDS_PER_MINIBATCH, _GPU_SECONDS_PER_STEP = 1e-3, 3e-4
+
+
+class Needs(NamedTuple):
+    """What the choice depends on, beyond the settings."""
+
+    inputs: int = 1
+    own_modules: bool = False
+    envs_gpu: str | None = None
 
 
 @dataclass(frozen=True)
 class Backends:
     device: torch.device
+    device_reason: str | None
+    """Where `auto` had a GPU to choose."""
     threads: int
     net: str
     net_reason: str
     comm: Communicator
 
+    @cached_property
+    def gpu(self) -> Gpu | None:
+        """Its device has an index, which `device` may leave to torch's current one."""
+        return gpu_of(self.device)
+
     @contextmanager
-    def torch_threads(self) -> Iterator[None]:
-        """Holds torch to the agent's thread count, and leaves the caller's setting as it was.
+    def for_torch(self) -> Iterator[None]:
+        """Holds torch to the agent's thread count and GPU, and leaves the caller's as they were.
 
         Beside the native network torch does little, and its spinning threads would be in the way.
         """
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads if self.net == "torch" else 1)
         try:
-            yield
+            with nullcontext() if self.gpu is None else self.gpu.as_current():
+                yield
         finally:
             torch.set_num_threads(before)
 
@@ -68,9 +92,36 @@ def _own_gpu(comm: Communicator) -> torch.device:
     return torch.device("cuda", comm.local_rank % torch.cuda.device_count())
 
 
-def _choose_device(settings: AgentSettings, comm: Communicator, wants_torch: bool) -> torch.device:
-    if settings.device == "auto":
-        return _own_gpu(comm) if wants_torch and why_no_gpu() is None else _CPU
+def _is_faster_on_a_gpu(settings: AgentSettings, inputs: int, threads: int) -> bool:
+    """By an estimate of the seconds for each row of a rollout."""
+    critic = () if settings.shared_trunk else settings.critic_net_arch or settings.net_arch
+    weights = sum(
+        a * b for arch in (settings.net_arch, critic) for a, b in pairwise((inputs, *arch))
+    )
+    passes, rows = settings.passes, settings.minibatch_rows
+    flops = weights * (6 * passes + 2)
+    on_cpu = flops / (_CPU_FLOPS * max(1, min(threads, rows // _ROWS_PER_THREAD)))
+    return (
+        passes * _GPU_SECONDS_PER_MINIBATCH / rows + _GPU_SECONDS_PER_STEP / settings.n_envs
+        < on_cpu
+    )
+
+
+def _automatic_device(
+    settings: AgentSettings, comm: Communicator, threads: int, needs: Needs
+) -> tuple[torch.device, str | None]:
+    if settings.net_backend == "native" or why_no_gpu() is not None:
+        return _CPU, None
+    if needs.envs_gpu is not None:
+        return torch.device(needs.envs_gpu), "the environments are there"
+    if needs.own_modules or settings.net_backend == "torch":
+        return _own_gpu(comm), "the networks run on torch"
+    if _is_faster_on_a_gpu(settings, needs.inputs, threads):
+        return _own_gpu(comm), "likely faster than the CPU for this network and batch"
+    return _CPU, "likely faster than the GPU for a small network on few environments"
+
+
+def _asked_device(settings: AgentSettings, comm: Communicator) -> torch.device:
     if settings.device == "cpu":
         return _CPU
     index = settings.device.partition(":")[2]
@@ -81,15 +132,19 @@ def _choose_device(settings: AgentSettings, comm: Communicator, wants_torch: boo
     return _CPU
 
 
-def choose_backends(settings: AgentSettings, *, own_modules: bool) -> Backends:
+def choose_backends(settings: AgentSettings, needs: Needs) -> Backends:
     comm = world()
-    device = _choose_device(
-        settings, comm, wants_torch=own_modules or settings.net_backend == "torch"
-    )
+    threads = settings.threads or default_threads(comm)
+    if settings.device == "auto":
+        device, device_reason = _automatic_device(settings, comm, threads, needs)
+    else:
+        device, device_reason = _asked_device(settings, comm), None
+    if device_reason is not None:
+        log.info("device auto takes %s: %s", device, device_reason)
     needs_torch = None
-    if own_modules:
+    if needs.own_modules:
         needs_torch = "your own modules need autograd"
-    elif device != _CPU:
+    elif device != _CPU or gpu_of(device) is not None:
         needs_torch = "the native network runs on the CPU only"
     if settings.net_backend == "native" and needs_torch:
         raise FastRLError(f"net_backend native cannot be used: {needs_torch}")
@@ -97,4 +152,4 @@ def choose_backends(settings: AgentSettings, *, own_modules: bool) -> Backends:
         net, reason = "torch", needs_torch or "as asked"
     else:
         net, reason = "native", f"an MLP on the CPU, with {core.isa()} kernels"
-    return Backends(device, settings.threads or default_threads(comm), net, reason, comm)
+    return Backends(device, device_reason, threads, net, reason, comm)

@@ -108,7 +108,7 @@ def evaluate_on(
     if start < stop:
         with (
             closing(source.open(min(n_envs, stop - start))) as envs,
-            agent._backends.torch_threads(),
+            agent._backends.for_torch(),
         ):
             checked = CheckedEnvs(with_history(envs, agent._policy.history))
             for first in range(start, stop, envs.count):

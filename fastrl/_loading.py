@@ -93,7 +93,7 @@ def from_snapshot(
         values |= source.count_setting(given.get("n_envs"))
 
     agent = agent_type.__new__(agent_type)
-    agent._assemble(spaces, own, values)
+    agent._assemble(spaces, own, values, None if source is None else source.gpu)
     with reading(file):
         agent._restore(record, tensors)
     if source is not None:

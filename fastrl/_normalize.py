@@ -1,6 +1,5 @@
 """Statistics over all ranks, and what is scaled by them."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +8,10 @@ from torch import Tensor
 
 from fastrl._comm.base import ALONE, Communicator
 from fastrl._compiled import core
+from fastrl._gpu.device import gpu_of, read
+from fastrl._gpu.moments import UPDATE_MOMENTS
 from fastrl._spaces import Array
-from fastrl._storage import allocate
+from fastrl._storage import CPU, allocate
 
 _VARIANCE_EPSILON = 1e-8
 OBSERVATION_CLIP = 10.0
@@ -19,24 +20,27 @@ OBSERVATION_CLIP = 10.0
 class RunningMoments:
     """Each column's mean and variance over all ranks' rows so far, in float64. At first 0 and 1."""
 
-    def __init__(self, size: int, comm: Communicator = ALONE) -> None:
-        self._comm = comm
-        self.count = allocate((), torch.float64)
-        self.mean = allocate((size,), torch.float64)
-        self.variance = allocate((size,), torch.float64).fill_(1)
+    def __init__(self, size: int, comm: Communicator = ALONE, device: torch.device = CPU) -> None:
+        self._comm, self._gpu = comm, gpu_of(device)
+        self.count = allocate((), torch.float64, device)
+        self.mean = allocate((size,), torch.float64, device)
+        self.variance = allocate((size,), torch.float64, device).fill_(1)
 
     def update(self, table: Tensor, rows: Tensor | None = None) -> None:
-        if self._comm.size == 1:
-            core.update_moments(self.count, self.mean, self.variance, table, rows)
+        moments = [self.count, self.mean, self.variance]
+        if self._comm.size > 1:
+            moments = [torch.zeros_like(tensor) for tensor in moments]
+        if self._gpu is None:
+            core.update_moments(moments[0], moments[1], moments[2], table, rows)
         else:
-            count, mean, variance = map(torch.zeros_like, (self.count, self.mean, self.variance))
-            core.update_moments(count, mean, variance, table, rows)
-            self._merge_ranks(count.item(), mean.numpy(), variance.numpy())
+            UPDATE_MOMENTS(self._gpu, moments, table, rows)
+        if self._comm.size > 1:
+            self._merge_ranks(*map(read, moments))
         self.refresh()
 
-    def _merge_ranks(self, rows: float, own_mean: Array, own_variance: Array) -> None:
+    def _merge_ranks(self, rows: Array, own_mean: Array, own_variance: Array) -> None:
         """Two sums: the spread is measured from the new mean, so no offset can swamp it."""
-        seen, mean, variance = self.count.item(), self.mean.numpy(), self.variance.numpy()
+        seen, mean, variance = map(read, (self.count, self.mean, self.variance))
         sums = np.append(rows * (own_mean - mean), rows)
         self._comm.sum(sums)
         if sums[-1] == 0:
@@ -45,8 +49,8 @@ class RunningMoments:
         shift = sums[:-1] / total
         squares = rows * (own_variance + (own_mean - mean - shift) ** 2)
         self._comm.sum(squares)
-        variance[:] = (seen * (variance + shift**2) + squares) / total
-        mean += shift
+        self.variance.copy_(torch.from_numpy((seen * (variance + shift**2) + squares) / total))
+        self.mean.copy_(torch.from_numpy(mean + shift))
         self.count.fill_(total)
 
     def refresh(self) -> None:
@@ -59,10 +63,10 @@ class RunningMoments:
 class ObservationScaler(RunningMoments):
     """Networks read `shift` and `scale` in place, so observations are stored and passed raw."""
 
-    def __init__(self, size: int, comm: Communicator = ALONE) -> None:
-        super().__init__(size, comm)
-        self.shift = allocate((size,))
-        self.scale = allocate((size,)).fill_(1)
+    def __init__(self, size: int, comm: Communicator = ALONE, device: torch.device = CPU) -> None:
+        super().__init__(size, comm, device)
+        self.shift = allocate((size,), device=device)
+        self.scale = allocate((size,), device=device).fill_(1)
 
     def refresh(self) -> None:
         self.shift.copy_(self.mean)
@@ -73,21 +77,27 @@ class ObservationScaler(RunningMoments):
         return ((observations - shift) * scale).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
 
 
-class ValueScaler(RunningMoments):
+class _OfOneNumber(RunningMoments):
+    """Its statistics stay tensors, so that using them does not wait for a device."""
+
+    def __init__(self, comm: Communicator, device: torch.device) -> None:
+        super().__init__(1, comm, device)
+
+    def mean_for(self, values: Tensor) -> Tensor:
+        return self.mean[0].to(values.device)
+
+    def std_for(self, values: Tensor) -> Tensor:
+        return (self.variance[0] + _VARIANCE_EPSILON).sqrt().to(values.device)
+
+
+class ValueScaler(_OfOneNumber):
     """Between returns and the standardised values that the critic outputs."""
 
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(1, comm)
-
-    @property
-    def std(self) -> float:
-        return math.sqrt(self.variance.item() + _VARIANCE_EPSILON)
-
     def standardize(self, returns: Tensor) -> Tensor:
-        return (returns - self.mean.item()) / self.std
+        return (returns - self.mean_for(returns)) / self.std_for(returns)
 
     def restore(self, outputs: Tensor) -> Tensor:
-        return outputs * self.std + self.mean.item()
+        return outputs * self.std_for(outputs) + self.mean_for(outputs)
 
 
 @dataclass(frozen=True)
@@ -106,33 +116,36 @@ class RewardShaping:
         return rewards if self.clip is None else rewards.clamp(-self.clip, self.clip)
 
 
-class RewardScaler(RunningMoments):
+class RewardScaler(_OfOneNumber):
     """The moments of the discounted return so far, whose spread divides the rewards."""
 
-    def __init__(self, comm: Communicator) -> None:
-        super().__init__(1, comm)
-
-    @property
-    def divisor(self) -> float:
+    def divisor_for(self, rewards: Tensor) -> Tensor:
         # Where returns barely vary, the spread alone would scale them to many thousands.
-        floor = 0.1 * abs(self.mean.item())
-        return max(math.sqrt(self.variance.item() + _VARIANCE_EPSILON), floor)
+        return self.std_for(rewards).maximum(0.1 * self.mean_for(rewards).abs())
 
 
 class MinibatchStandardizer:
-    """Standardises a field in place, by each minibatch's mean and deviation over all ranks."""
+    """Standardises a field in place, by each minibatch's mean and deviation over all ranks.
+
+    The sums must pass through the host anyway, so a device's field is worked on there.
+    """
 
     def __init__(self, field: Tensor, order: Tensor, bounds: list[int], comm: Communicator) -> None:
-        self._field, self._original, self._comm = field, field.clone(), comm
+        self._field, self._order, self._comm = field, order, comm
+        self._original = field.to(CPU, copy=True)
+        self._host_field, self._host_order = field.cpu(), order.cpu()
         self._sums = np.zeros((len(bounds) - 1, 4))
-        sums = torch.from_numpy(self._sums)
-        self._compiled = core.MinibatchStandardizer(self._original, order, bounds, sums, field)
+        self._compiled = core.MinibatchStandardizer(
+            self._original, self._host_order, bounds, torch.from_numpy(self._sums), self._host_field
+        )
 
     def apply(self) -> None:
         """For the order as it now stands, in one exchange."""
+        self._host_order.copy_(self._order)
         self._compiled.add_up()
         self._comm.sum(self._sums)
         self._compiled.standardize()
+        self._field.copy_(self._host_field)
 
     def close(self) -> None:
         self._field.copy_(self._original)

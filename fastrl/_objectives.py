@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._distributions import Distribution
+from fastrl._gpu.device import gpu_of
 from fastrl.ops._arguments import STAT_NAMES, PpoArguments
+from fastrl.ops._gpu_loss import PPO_LOSS
 from fastrl.ops._loss import bind_batch, ppo_loss
 
 Tensors = Mapping[str, Tensor]
@@ -43,14 +46,15 @@ class Objective(ABC):
         """Itself, for a caller who standardises each minibatch of the fields that it names."""
         return self, ()
 
-    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, list[float]]:
-        """The loss's gradient for each output, and the values of `stat_names`."""
+    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
+        """The loss's gradient for each output, and the values of `stat_names` for `Accumulate`."""
         leaves = {head: output.detach().requires_grad_() for head, output in outputs.items()}
         with torch.enable_grad():
             loss, stats = self.loss(leaves, batch)
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-        values = torch.cat([loss.detach()[None], stats]).tolist()
-        return dict(zip(leaves, gradients, strict=True)), values
+        values = torch.cat([loss.detach()[None], stats])
+        on_host = gpu_of(values.device) is None
+        return dict(zip(leaves, gradients, strict=True)), values.tolist() if on_host else values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +84,17 @@ class PpoObjective(Objective):
 
     def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
         return ppo_loss(self._arguments(outputs, batch))
+
+    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
+        """A GPU's kernel gives them with the loss, so autograd need not be asked."""
+        gpu = gpu_of(next(iter(outputs.values())).device)
+        if gpu is None or not PPO_LOSS.serves(gpu):
+            return super().gradients(outputs, batch)
+        detached = {head: output.detach() for head, output in outputs.items()}
+        loss, stats, found = PPO_LOSS(gpu, *self._arguments(detached, batch))
+        by_head = dict(zip(("policy", "log_std", "value"), found, strict=True))
+        gradients = {head: by_head[head].view_as(output) for head, output in detached.items()}
+        return gradients, torch.cat([loss[None], stats])
 
     def compiled(self, tables: Tensors) -> core.PpoBatch:
         actions = self.distribution

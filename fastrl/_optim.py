@@ -1,7 +1,7 @@
 """Averaging over ranks, clipping and Adam, on one flat buffer of parameters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,21 @@ from torch import Tensor
 from fastrl._comm.base import ALONE, Communicator
 from fastrl._compiled import core
 from fastrl._errors import RunError
+from fastrl._gpu.adam import ADAM
+from fastrl._gpu.device import gpu_of
 
-Accumulate = Callable[[int, int], Sequence[float]]
+Accumulate = Callable[[int, int], Any]
+"""From a range of rows to their statistics: floats on the host, and a tensor on a device."""
 
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-5
-_NORM_EPSILON = 1e-6
+
+
+def diverged(norm: float) -> RunError:
+    return RunError(
+        f"training diverged: the gradient's norm is {norm}, so this step was not taken."
+        " Lower learning_rate, or scale large inputs with normalize_obs or normalize_reward"
+    )
 
 
 class Adam:
@@ -25,17 +34,19 @@ class Adam:
     def __init__(
         self, parameters: Tensor, gradients: Tensor, threads: int, comm: Communicator = ALONE
     ) -> None:
-        self.learning_rate = 0.0
+        self.learning_rate: Any = 0.0
         self.max_grad_norm = math.inf
         self.weight_decay = 0.0
         self.means = torch.zeros_like(parameters)
         self.squares = torch.zeros_like(parameters)
-        self.steps = torch.zeros((), dtype=torch.int64, device="cpu")
-        self._parameters, self._gradients, self._comm = parameters, gradients, comm
-        self._step = self._step_with_torch
-        if parameters.is_cpu:
-            state = (self.means, self.squares, self.steps)
-            self._step = core.Adam(parameters, gradients, *state, *_BETAS, _EPSILON, threads).step
+        self.steps = parameters.new_zeros((), dtype=torch.int64)
+        self.gpu = gpu_of(parameters.device)
+        self.halted = parameters.new_zeros((), dtype=torch.bool)
+        """While it is set, a device skips the steps. A gradient that is not finite sets it."""
+        self._gradients, self._comm = gradients, comm
+        self._state = (parameters, gradients, self.means, self.squares, self.steps)
+        if self.gpu is None:
+            self._compiled = core.Adam(*self._state, *_BETAS, _EPSILON, threads)
 
     def over_ranks(self, accumulate: Accumulate, stat_count: int) -> Accumulate:
         """Makes its gradient and statistics the means over all ranks' rows, in one all-reduce.
@@ -47,44 +58,31 @@ class Adam:
         size, comm = len(self._gradients), self._comm
         message = self._gradients.new_empty(size + stat_count + 1)
         # On arrays this small, NumPy takes a third of torch's time.
-        library: Any = np if message.is_cpu else torch
+        library: Any = np if self.gpu is None else torch
         gradients, whole = (library.asarray(tensor) for tensor in (self._gradients, message))
-        weighted, tail = whole[:size], whole[size:]
+        weighted, stats, all_rows = whole[:size], whole[size:-1], whole[-1:]
 
-        def accumulate_over_ranks(start: int, stop: int) -> Sequence[float]:
+        def accumulate_over_ranks(start: int, stop: int) -> Any:
             if rows := stop - start:
-                stats = [rows * stat for stat in accumulate(start, stop)]
+                own = accumulate(start, stop)
                 with np.errstate(all="ignore"):  # The step reports what is not finite.
-                    tail[:] = library.asarray([*stats, rows])
+                    library.multiply(own, rows, out=stats)
                     library.multiply(gradients, rows, out=weighted)
+                all_rows[:] = rows
             else:
                 message.zero_()
             comm.sum_gradient(whole)
-            *sums, all_rows = tail.tolist()
             library.divide(weighted, all_rows, out=gradients)
-            return [total / all_rows for total in sums]
+            means = stats / all_rows
+            return means.tolist() if self.gpu is None else means
 
         return accumulate_over_ranks
 
-    def step(self) -> float:
-        """Returns the gradient's norm before clipping."""
-        norm = self._step(self.learning_rate, self.max_grad_norm, self.weight_decay)
-        if not math.isfinite(norm):
-            raise RunError(
-                f"training diverged: the gradient's norm is {norm}, so this step was not taken."
-                " Lower learning_rate, or scale large inputs with normalize_obs or normalize_reward"
-            )
-        return norm
-
-    def _step_with_torch(self, learning_rate: float, max_norm: float, decay: float, /) -> float:
-        """The kernel's twin, for devices that have none."""
-        norm = float(torch.linalg.vector_norm(self._gradients, dtype=torch.float64))
-        if not math.isfinite(norm):
-            return norm
-        gradients = self._gradients * min(1.0, max_norm / (norm + _NORM_EPSILON))
-        count = int(self.steps.add_(1))
-        means = self.means.lerp_(gradients, 1 - _BETAS[0]) / (1 - _BETAS[0] ** count)
-        squares = self.squares.lerp_(gradients.square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** count)
-        self._parameters.mul_(1 - learning_rate * decay)
-        self._parameters.addcdiv_(means, squares.sqrt() + _EPSILON, value=-learning_rate)
+    def step(self) -> Any:
+        """Returns the gradient's norm before clipping. On a device that is a tensor."""
+        rates = (self.learning_rate, self.max_grad_norm, self.weight_decay)
+        if self.gpu is not None:
+            return ADAM(self.gpu, (*self._state, self.halted), (*_BETAS, _EPSILON, *rates))
+        if not math.isfinite(norm := self._compiled.step(*rates)):
+            raise diverged(norm)
         return norm

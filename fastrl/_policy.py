@@ -43,9 +43,12 @@ class Policy:
             settings.reward_shift, settings.reward_scale, settings.reward_clip
         )
         comm = self.comm = backends.comm
-        self.observation_scaler = ObservationScaler(size, comm) if settings.normalize_obs else None
-        self.reward_scaler = RewardScaler(comm) if settings.normalize_reward else None
-        self.value_scaler = ValueScaler(comm) if settings.normalize_value else None
+        device = self.device = backends.device if backends.gpu is None else backends.gpu.device
+        self.observation_scaler = (
+            ObservationScaler(size, comm, device) if settings.normalize_obs else None
+        )
+        self.reward_scaler = RewardScaler(comm, device) if settings.normalize_reward else None
+        self.value_scaler = ValueScaler(comm, device) if settings.normalize_value else None
         self.actor, self.critic = build_networks(
             self.history.input_shape,
             self.distribution,
@@ -94,7 +97,8 @@ class Policy:
     def to_values(self, critic_outputs: Tensor) -> Tensor:
         """In the units of the environment's own rewards. A shift or a clip cannot be undone."""
         returns = self.to_returns(critic_outputs) / self.reward_shaping.scale
-        return returns if self.reward_scaler is None else returns * self.reward_scaler.divisor
+        scaler = self.reward_scaler
+        return returns if scaler is None else returns * scaler.divisor_for(returns)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live weights and statistics by name. Call `refresh` after writing to them."""

@@ -15,9 +15,14 @@ Array = NDArray[Any]
 Space = spaces.Space[Any]
 
 
+def as_array(values: Any) -> Array:
+    """Also of a torch tensor on any device. Environment workers do not import torch."""
+    return np.asarray(values.detach().cpu() if hasattr(values, "is_cuda") else values)
+
+
 def _as_numbers(observation: Any) -> Array:
     try:
-        array = np.asarray(observation)
+        array = as_array(observation)
     except (TypeError, ValueError, RuntimeError) as error:
         raise FastRLError(f"the observation is not an array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
@@ -118,8 +123,8 @@ class ActionCodec:
         elif isinstance(space, spaces.Box) and space.low.dtype.kind == "f" and space.low.size > 0:
             self.size = space.low.size
             finite = np.finfo(space.low.dtype)
-            self._low = np.maximum(space.low, finite.min).reshape(-1)
-            self._high = np.minimum(space.high, finite.max).reshape(-1)
+            self.low = np.maximum(space.low, finite.min).reshape(-1)
+            self.high = np.minimum(space.high, finite.max).reshape(-1)
             self._batch_shape = (-1, *space.shape)
         else:
             raise FastRLError(
@@ -132,7 +137,7 @@ class ActionCodec:
         """A new batch, which the environments may keep or change."""
         if not self.continuous:
             return (actions + self._first_class).astype(self._dtype, copy=False)
-        clipped: Array = np.minimum(np.maximum(actions, self._low), self._high)
+        clipped: Array = np.minimum(np.maximum(actions, self.low), self.high)
         return clipped.astype(self._dtype, copy=False).reshape(self._batch_shape)
 
 

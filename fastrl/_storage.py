@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._errors import FastRLError, suggest
+from fastrl._gpu.device import gpu_of
+from fastrl._gpu.rows import GATHER, shuffle_on_device
 from fastrl._machine import require_memory
 from fastrl._seeds import Purpose, stream_key
 from fastrl._settings.kinds import COUNT, NATURAL
@@ -17,10 +19,15 @@ from fastrl.ops._library import dense
 
 Fields = Mapping[str, tuple[Sequence[int], torch.dtype]]
 _CACHE_LINE = 64
+CPU = torch.device("cpu")
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """Zeros on the CPU that torch cannot resize, so that the core may hold on to their address."""
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device = CPU
+) -> Tensor:
+    """Zeros. On the CPU torch cannot resize them, so that the core may hold on to their address."""
+    if device != CPU:
+        return torch.zeros(tuple(shape), dtype=dtype, device=device)
     size = math.prod(shape) * dtype.itemsize
     memory = torch.from_numpy(np.zeros(size + _CACHE_LINE, np.uint8))
     start = -memory.data_ptr() % _CACHE_LINE
@@ -29,7 +36,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor
 
 def shuffle(rows: Tensor, key: int, step: int) -> None:
     """Permutes int64 row numbers in place, in a way that (key, step) decides."""
-    core.shuffle(rows, key, step)
+    (core.shuffle if rows.is_cpu else shuffle_on_device)(rows, key, step)
 
 
 def row_bytes(fields: Fields) -> int:
@@ -49,6 +56,13 @@ def _checked_fields(fields: Any) -> Fields:
     return checked
 
 
+def _checked_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (TypeError, RuntimeError, AssertionError, ImportError) as error:
+        raise FastRLError(f"device {device!r} cannot be used: {error}") from None
+
+
 def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()
@@ -60,22 +74,32 @@ def _as_tensor(name: str, value: Any) -> Tensor:
 
 
 class RolloutBuffer:
-    """Named, time-major fields of [n_steps, n_envs, *shape], allocated once on the CPU.
+    """Named, time-major fields of [n_steps, n_envs, *shape], allocated once on `device`.
 
     `fields` maps each name to its (shape, dtype). `buffer[name]` is the field's own memory, to
     read or write. A row is one step of one environment, numbered step * n_envs + env.
     """
 
-    def __init__(self, n_steps: int, n_envs: int, fields: Fields, *, seed: int = 0) -> None:
+    def __init__(
+        self,
+        n_steps: int,
+        n_envs: int,
+        fields: Fields,
+        *,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+    ) -> None:
         self.n_steps: int = COUNT.parse("n_steps", n_steps)
         self.n_envs: int = COUNT.parse("n_envs", n_envs)
         fields = _checked_fields(fields)
-        require_memory(
+        self._device = _checked_device(device)
+        self._gpu = gpu_of(self._device)
+        (require_memory if self._gpu is None else self._gpu.require_memory)(
             self.n_steps * self.n_envs * row_bytes(fields),
             f"a rollout of {self.n_steps:,} steps by {self.n_envs:,} environments",
         )
         self._fields = {
-            name: allocate((self.n_steps, self.n_envs, *shape), dtype)
+            name: allocate((self.n_steps, self.n_envs, *shape), dtype, self._device)
             for name, (shape, dtype) in fields.items()
         }
         self._shuffle_key = stream_key(NATURAL.parse("seed", seed), Purpose.SHUFFLING)
@@ -96,18 +120,38 @@ class RolloutBuffer:
                 raise FastRLError(f"{name} holds {field.dtype}, which cannot take {tensor.dtype}")
             if tensor.is_meta:
                 raise FastRLError(f"{name} is on the meta device and has no values")
-            core.record(field, step, dense(tensor.to("cpu", field.dtype)), name)
-            torch.autograd.graph.increment_version(field)
+            if self._gpu is None:
+                core.record(field, step, dense(tensor.to("cpu", field.dtype)), name)
+                torch.autograd.graph.increment_version(field)
+            elif tensor.shape == field.shape[1:]:
+                field[step].copy_(tensor)
+            else:
+                wanted, found = list(field.shape[1:]), list(tensor.shape)
+                raise FastRLError(f"{name} must have shape {wanted}, not {found}")
 
     def gather(self, rows: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Copies of the given rows of the named fields, or of all fields."""
         rows = _as_tensor("rows", rows).contiguous()
+        tables = {n: self[n].flatten(0, 1) for n in (self._fields if names is None else names)}
+        if self._gpu is not None:
+            gathered = GATHER(self._gpu, list(tables.values()), self._rows_on_device(rows))
+            return dict(zip(tables, gathered, strict=True))
         batch = {}
-        for name in self._fields if names is None else names:
-            table = self[name].flatten(0, 1)
+        for name, table in tables.items():
             batch[name] = table.new_empty((rows.numel(), *table.shape[1:]))
             core.gather(table, rows, batch[name], torch.get_num_threads())
         return batch
+
+    def _rows_on_device(self, rows: Tensor) -> Tensor:
+        """Rows that are there already are not read, and those outside the buffer give NaN."""
+        if rows.dtype != torch.int64 or rows.ndim != 1:
+            raise FastRLError(
+                f"rows must be a vector of int64, not {rows.dtype} of {list(rows.shape)}"
+            )
+        size = self.n_steps * self.n_envs
+        if rows.is_cpu and (outside := rows[(rows < 0) | (rows >= size)]).numel():
+            raise FastRLError(f"row {int(outside[0])} is outside the {size} rows")
+        return rows.to(self._device)
 
     def minibatches(
         self, batch_size: int, valid: Tensor | None = None
@@ -124,7 +168,7 @@ class RolloutBuffer:
                 f"valid must be booleans of shape {list(shape)},"
                 f" not {keep.dtype} of {list(keep.shape)}"
             )
-        order = keep.reshape(-1).nonzero()[:, 0].contiguous()
+        order = keep.reshape(-1).nonzero()[:, 0].contiguous().to(self._device)
         shuffle(order, self._shuffle_key, self._shuffles)
         self._shuffles += 1
         return (self.gather(order[start : start + size]) for start in range(0, len(order), size))

@@ -9,7 +9,9 @@ from torch import Tensor
 from fastrl._algos.base import Algorithm
 from fastrl._backends import Backends
 from fastrl._callbacks import Episode, Hooks, Report
-from fastrl._collect import Collector, collected_fields
+from fastrl._collect.base import Collector, collected_fields
+from fastrl._collect.device import DeviceCollector, device_fields, envs_for
+from fastrl._collect.host import HostCollector
 from fastrl._comm.agreement import require_agreement
 from fastrl._comm.base import ALONE
 from fastrl._envs.base import VecEnv
@@ -44,23 +46,33 @@ class Trainer:
         """Makes the environments and the rollout's memory, unless they are there."""
         if self.state.collector is not None:
             return self.state.collector
-        s, steps, ranks = self._settings, self.algorithm.rollout_steps, self._comm.local_size
-        fields = {**collected_fields(self._policy), **self.algorithm.fields}
-        rollout_bytes = steps * s.n_envs * (row_bytes(fields) + _WORKING_BYTES_PER_ROW)
-        require_memory(
-            ranks * (rollout_bytes + source.bytes_needed(s.n_envs, s.env_workers)),
-            f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
-            + f" on each of {ranks} ranks" * (ranks > 1),
-        )
-        buffer = RolloutBuffer(steps, s.n_envs, fields)
+        s, policy, gpu = self._settings, self._policy, self._backends.gpu
+        fields = {**collected_fields(policy), **self.algorithm.fields}
+        fields |= device_fields(policy) if gpu else {}
+        self._require_memory(source, row_bytes(fields))
+        buffer = RolloutBuffer(self.algorithm.rollout_steps, s.n_envs, fields, device=policy.device)
         envs = source.open(s.n_envs, s.env_workers, self._backends.threads)
-        self._envs = with_history(envs, self._policy.history)
+        envs = self._envs = with_history(envs, policy.history)
         log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
-        collector = Collector(
-            self._policy, self._envs, buffer, self.experience, s.seed, self._backends.threads
-        )
+        collector: Collector
+        if gpu is None:
+            threads = self._backends.threads
+            collector = HostCollector(policy, envs, buffer, self.experience, s.seed, threads)
+        else:
+            with self._backends.for_torch():
+                on_device = envs_for(gpu, envs, policy, strict=s.strict)
+            collector = DeviceCollector(gpu, policy, on_device, buffer, self.experience, s.seed)
         self.state.attach(collector)
         return collector
+
+    def _require_memory(self, source: EnvSource, bytes_per_row: int) -> None:
+        s, steps, ranks = self._settings, self.algorithm.rollout_steps, self._comm.local_size
+        rollout = steps * s.n_envs * (bytes_per_row + _WORKING_BYTES_PER_ROW)
+        what = f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
+        if (gpu := self._backends.gpu) is not None:
+            gpu.require_memory(rollout, what)
+        on_host = source.bytes_needed(s.n_envs, s.env_workers) + (0 if gpu else rollout)
+        require_memory(ranks * on_host, what + f" on each of {ranks} ranks" * (ranks > 1))
 
     def restart_episodes(self) -> None:
         if self.state.collector is not None:
@@ -161,7 +173,7 @@ class Trainer:
             comm.seconds,
             state.experience.timesteps,
         )
-        with self._backends.torch_threads():
+        with self._backends.for_torch():
             try:
                 rollout = collector.collect(ended)
             except BaseException:

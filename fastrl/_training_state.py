@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm
-from fastrl._collect import Collector, Experience
+from fastrl._collect.base import Collector, Experience
 from fastrl._comm.base import Communicator
 from fastrl._errors import FastRLError, log
 from fastrl._settings.kinds import NATURAL

@@ -4,13 +4,7 @@
 
 PYBIND11_MODULE(_core, module) {
   using namespace fastrl;
-  py::register_local_exception_translator([](std::exception_ptr thrown) {
-    try {
-      if (thrown) std::rethrow_exception(thrown);
-    } catch (const InputError& error) {
-      py::set_error(py::module_::import("fastrl._errors").attr("FastRLError"), error.what());
-    }
-  });
+  translate_input_errors();
 #ifdef __clang__
   module.attr("compiler") = "Clang " __clang_version__;
 #else

@@ -1,63 +1,14 @@
-#include "cpu/scan.h"
+#include "bindings/scan.h"
 
 #include "bindings/bindings.h"
+#include "cpu/scan.h"
 
 namespace fastrl {
-namespace {
-
-// Everything after the time axis is one row of independent columns.
-template <class T>
-Scan<T> scan_over(const Tensor& rewards, double gamma, double decay) {
-  require(!rewards.shape().empty(), rewards.name(), " must have a time axis");
-  Scan<T> scan{};
-  scan.steps = rewards.shape()[0];
-  scan.width = scan.steps ? rewards.numel() / scan.steps : 0;
-  scan.rewards = rewards.data<T>(rewards.shape());
-  scan.gamma = T(gamma);
-  scan.decay = T(decay);
-  return scan;
-}
-
-void discount_cumsum(py::handle x, double gamma, py::handle dones, py::handle out, Index threads) {
-  const Tensor terms(x, "x");
-  with_float_type(terms, [&](auto zero) {
-    using T = decltype(zero);
-    Arguments args;
-    args.hold(terms, false);
-    Scan<T> scan = scan_over<T>(terms, gamma, gamma);
-    scan.terminated = args.read_optional<Flag>(dones, "dones", terms.shape());
-    scan.sums = args.write<T>(out, "out", terms.shape());
-    const py::gil_scoped_release release;
-    run_scan(scan, checked_threads(threads));
-  });
-}
-
-void gae(py::handle rewards, py::handle values, py::handle next_values, py::handle terminated,
-         py::handle truncated, double gamma, double gae_lambda, py::handle advantages,
-         py::handle returns, Index threads) {
-  const Tensor terms(rewards, "rewards");
-  const Shape& shape = terms.shape();
-  with_float_type(terms, [&](auto zero) {
-    using T = decltype(zero);
-    Arguments args;
-    args.hold(terms, false);
-    Scan<T> scan = scan_over<T>(terms, gamma, gamma * gae_lambda);
-    scan.values = args.read<T>(values, "values", shape);
-    scan.next_values = args.read<T>(next_values, "next_values", shape);
-    scan.terminated = args.read<Flag>(terminated, "terminated", shape);
-    scan.truncated = args.read<Flag>(truncated, "truncated", shape);
-    scan.sums = args.write<T>(advantages, "out[0]", shape);
-    scan.returns = args.write<T>(returns, "out[1]", shape);
-    const py::gil_scoped_release release;
-    run_scan(scan, checked_threads(threads));
-  });
-}
-
-}  // namespace
 
 void bind_scan(py::module_& module) {
-  module.def("discount_cumsum", &discount_cumsum);
-  module.def("gae", &gae);
+  define_scans<Index>(module, [](const auto& scan, int, Index threads) {
+    run_scan(scan, checked_threads(threads));
+  });
 }
 
 }  // namespace fastrl

@@ -5,7 +5,14 @@
 namespace fastrl {
 namespace {
 
-constexpr std::int32_t kCpuDevice = 1;
+// A module takes tensors of one of DLPack's device types.
+#ifdef FASTRL_CUDA_TENSORS
+constexpr std::int32_t kDeviceType = 2;
+constexpr const char* kPlace = "a CUDA device";
+#else
+constexpr std::int32_t kDeviceType = 1;
+constexpr const char* kPlace = "the CPU";
+#endif
 
 struct Torch {
   py::object tensor_type, to_dlpack, is_neg;
@@ -50,14 +57,15 @@ Tensor::Tensor(py::handle object, const char* name) : name_(name) {
     capsule_ = call(torch().to_dlpack, object);
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    fail(name, " must be a dense tensor on the CPU");
+    fail(name, " must be a dense tensor on ", kPlace);
   }
   // DLPack drops torch's lazy negation, which would flip every sign.
   require(call(torch().is_neg, object).is(py::handle(Py_False)), name,
           " is a negated view; call resolve_neg() on it");
   const auto* raw = static_cast<const DLTensor*>(PyCapsule_GetPointer(capsule_.ptr(), "dltensor"));
   if (!raw) throw py::error_already_set();
-  require(raw->device_type == kCpuDevice, name, " must be on the CPU");
+  require(raw->device_type == kDeviceType, name, " must be on ", kPlace);
+  device_ = raw->device_id;
   require(raw->type_lanes == 1 && raw->type_bits >= 8, name, " has an unsupported dtype");
   dtype_ = {raw->type_code, raw->type_bits};
   shape_.assign(raw->shape, raw->shape + raw->ndim);
@@ -93,12 +101,24 @@ void Tensor::expect(DType dtype, const Shape& shape) const {
 const Tensor& Arguments::hold(Tensor tensor, bool written) {
   const auto start = [](const Tensor& t) { return reinterpret_cast<std::uintptr_t>(t.bytes()); };
   for (const auto& [other, other_written] : held_) {
+    require(tensor.device() == other.device(), tensor.name(), " is on another device than ",
+            other.name());
     const bool overlap = start(tensor) < start(other) + other.nbytes() &&
                          start(other) < start(tensor) + tensor.nbytes();
     require(!overlap || !(written || other_written), tensor.name(), " shares memory with ",
             other.name());
   }
   return held_.emplace_back(std::move(tensor), written).first;
+}
+
+void translate_input_errors() {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const InputError& error) {
+      py::set_error(py::module_::import("fastrl._errors").attr("FastRLError"), error.what());
+    }
+  });
 }
 
 Rows checked_rows(const Index* indices, Index first, Index count, Index table_rows) {

@@ -45,7 +45,7 @@ inline constexpr DType kDType<Flag>{6, 8};
 using Shape = std::vector<Index>;
 std::string describe(const Shape& shape);
 
-// Contiguous memory on the CPU. Holding a Tensor keeps that memory alive.
+// Contiguous memory on the module's kind of device. Holding a Tensor keeps that memory alive.
 class Tensor {
  public:
   Tensor(py::handle object, const char* name);
@@ -53,6 +53,7 @@ class Tensor {
   const char* name() const { return name_; }
   const Shape& shape() const { return shape_; }
   DType dtype() const { return dtype_; }
+  int device() const { return device_; }
   Index numel() const { return numel_; }
   Index nbytes() const { return numel_ * (dtype_.bits / 8); }
   char* bytes() const { return data_; }
@@ -76,6 +77,7 @@ class Tensor {
   py::object capsule_;
   Shape shape_;
   DType dtype_;
+  int device_;
   Index numel_ = 1;
   char* data_;
 };
@@ -83,7 +85,7 @@ class Tensor {
 // The tensors of one call or one bound object, kept alive together.
 class Arguments {
  public:
-  Arguments() { held_.reserve(16); }
+  Arguments() { held_.reserve(20); }
 
   template <class T>
   const T* read(py::handle object, const char* name, const Shape& shape) {
@@ -106,6 +108,8 @@ class Arguments {
   // Refuses memory that is written and also held under another name. The reference lasts until
   // the next call.
   const Tensor& hold(Tensor tensor, bool written);
+  // That of all its tensors, of which it must have one.
+  int device() const { return held_.at(0).first.device(); }
 
  private:
   std::vector<std::pair<Tensor, bool>> held_;
@@ -118,6 +122,9 @@ auto with_float_type(const Tensor& tensor, const Body& body) {
   tensor.expect(kDType<float>, tensor.shape());
   return body(float{});
 }
+
+// Has an InputError reach Python as a FastRLError.
+void translate_input_errors();
 
 // `count` entries of `indices` from `first` on, each checked to be a row of the table.
 Rows checked_rows(const Index* indices, Index first, Index count, Index table_rows);

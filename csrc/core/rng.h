@@ -44,4 +44,21 @@ FASTRL_INLINE void to_normals(std::uint32_t word0, std::uint32_t word1, float* n
   normals[1] = radius * sinf(angle);
 }
 
+// A row's noise at one step: `normals` standard normals, or for none, one uniform. They go
+// `stride` apart.
+FASTRL_INLINE void draw_row(Noise noise, std::uint64_t step, Index row, Index normals, float* draws,
+                            Index stride) {
+  const std::uint32_t stream = noise.first_stream + std::uint32_t(row);
+  if (normals == 0) *draws = to_uniform(philox(noise.key, step, stream, 0).word[0]);
+  for (Index first = 0; first < normals; first += 4) {
+    const RandomWords bits = philox(noise.key, step, stream, std::uint32_t(first / 4));
+    for (int i = 0; i < 4 && first + i < normals; i += 2) {
+      float pair[2];
+      to_normals(bits.word[i], bits.word[i + 1], pair);
+      draws[(first + i) * stride] = pair[0];
+      if (first + i + 1 < normals) draws[(first + i + 1) * stride] = pair[1];
+    }
+  }
+}
+
 }  // namespace fastrl

@@ -1,6 +1,5 @@
 #include "cpu/adam.h"
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -12,7 +11,6 @@ namespace fastrl {
 
 double Adam::step(double learning_rate, double max_norm, double weight_decay, int threads) const {
   constexpr Index kBlock = 1 << 14;
-  constexpr double kNormEpsilon = 1e-6;
   const Kernels& simd = kernels();
   const Index blocks = ceil_div(size, kBlock);
   const auto block_size = [&](Index block) { return least(kBlock, size - block * kBlock); };
@@ -24,14 +22,8 @@ double Adam::step(double learning_rate, double max_norm, double weight_decay, in
   const double norm = std::sqrt(std::accumulate(block_squares.begin(), block_squares.end(), 0.0));
   if (!std::isfinite(norm)) return norm;
 
-  const double count = double(++*steps);
-  const double root_correction = std::sqrt(1 - std::pow(beta2, count));
-  const math::AdamStep step{float(std::min(1.0, max_norm / (norm + kNormEpsilon))),
-                            float(1 - beta1),
-                            float(1 - beta2),
-                            float(learning_rate * root_correction / (1 - std::pow(beta1, count))),
-                            float(epsilon * root_correction),
-                            float(learning_rate * weight_decay)};
+  const math::AdamStep step = math::adam_step(
+      {beta1, beta2, epsilon, learning_rate, max_norm, weight_decay}, norm, double(++*steps));
   parallel_for(blocks, threads, [&](Index block) {
     const Index at = block * kBlock;
     simd.adam(step, gradients + at, parameters + at, means + at, squares + at, block_size(block));

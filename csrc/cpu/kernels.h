@@ -6,9 +6,13 @@
 #include "envs/kind.h"
 #include "math/activation.h"
 #include "math/adam.h"
+#include "math/ppo.h"
+#include "math/scan.h"
 #include "math/standardize.h"
 
 namespace fastrl {
+
+using math::WeightedSums;
 
 // A tile holds up to kTileRows rows transposed: feature f of row r is tile[f * kTileStride + r].
 // With rows along the SIMD lanes, layers of any width need no padding, weights need no packing,
@@ -20,37 +24,6 @@ constexpr Index kMaxLanes = 16;
 
 // The most columns that one call of a scan kernel takes.
 constexpr Index kScanColumns = 4096;
-
-// Time-major [steps, width] arrays. A discounted sum has no values and no returns, and only
-// `terminated`, if any flags.
-template <class T>
-struct Scan {
-  Index steps, width;
-  const T *rewards, *values, *next_values;
-  const Flag *terminated, *truncated;
-  T gamma, decay;
-  T *sums, *returns;
-};
-
-// The recorded side of PPO's loss, row-major. Null pointers are the parts that are left out.
-template <class T>
-struct PpoBatch {
-  Index action_size = 0;  // Classes or dimensions.
-  const Index* classes = nullptr;
-  const T* actions = nullptr;
-  const Flag* action_masks = nullptr;
-  const T *old_log_probs = nullptr, *advantages = nullptr;
-  const T *returns = nullptr, *old_values = nullptr;
-  const T* weights = nullptr;
-  double clip_range = 0, clip_range_vf = 0, vf_coef = 0, ent_coef = 0;
-  bool normalize_advantage = false;
-};
-
-// What PPO's loss must know of the whole minibatch before it sees a row.
-struct PpoScale {
-  double inverse_weight = 0;
-  math::Standardization advantages;
-};
 
 // The network's side of the loss for one tile. Masked logits are overwritten.
 template <class T>
@@ -65,8 +38,6 @@ struct PpoSums {
   double policy_loss = 0, value_loss = 0, entropy = 0, approx_kl = 0, clip_fraction = 0;
   bool illegal_action = false;
 };
-
-using math::WeightedSums;
 
 template <class T>
 struct TypedKernels {

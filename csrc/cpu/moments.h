@@ -5,17 +5,11 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "math/moments.h"
 
 namespace fastrl {
 
-// The mean and population variance of each column of all rows seen so far. The count is a double,
-// which is exact up to 2^53.
-struct Moments {
-  Index width;
-  double *count, *mean, *variance;
-};
-
-// Two passes over the new rows, then the pairwise merge of Chan, Golub and LeVeque (1979).
+// Two passes over the new rows, which are then pooled with the earlier ones.
 template <class T>
 void update_moments(const Moments& moments, const T* table, Rows rows) {
   if (rows.count == 0) return;
@@ -33,11 +27,8 @@ void update_moments(const Moments& moments, const T* table, Rows rows) {
     }
   }
   for (Index i = 0; i < width; ++i) {
-    const double shift = mean[i] - moments.mean[i];
     const double spread = std::max(squares[i] - sums[i] * sums[i] / added, 0.0);
-    moments.variance[i] =
-        (moments.variance[i] * seen + spread + shift * shift * (seen * added / total)) / total;
-    moments.mean[i] += shift * (added / total);
+    math::add_to_column(moments, i, seen, {added, mean[i], spread});
   }
   *moments.count = total;
 }

@@ -20,14 +20,6 @@ PpoScale ppo_scale(const PpoBatch<T>& batch, Rows rows);
 template <class T>
 PpoResult ppo_result(const PpoBatch<T>& batch, Rows rows, const std::vector<PpoSums>& parts);
 
-// Row-major network outputs, and room for their gradients.
-template <class T>
-struct PpoOutputs {
-  const T *policy = nullptr, *log_std = nullptr, *values = nullptr;
-  T *d_policy = nullptr, *d_log_std = nullptr, *d_values = nullptr;
-  bool shared_log_std = false;  // One row that serves all.
-};
-
 template <class T>
 PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& outputs, Index rows, int threads);
 

@@ -14,22 +14,13 @@ namespace {
 
 constexpr Index kRowsPerTask = 8 * kTileRows;
 
-void draw_noise(Noise source, std::uint64_t step, Rows rows, Index normals, float* tile) {
-  const std::uint64_t key = source.key;
+void draw_noise(Noise noise, std::uint64_t step, Rows rows, Index normals, float* tile) {
   for (Index i = 0; i < std::max<Index>(normals, 1); ++i) {
     std::fill(tile + i * kTileStride + rows.count,
               tile + i * kTileStride + round_up(rows.count, kMaxLanes), 0.0f);
   }
   for (Index r = 0; r < rows.count; ++r) {
-    const auto stream = source.first_stream + std::uint32_t(rows[r]);
-    if (normals == 0) tile[r] = to_uniform(philox(key, step, stream, 0).word[0]);
-    for (Index first = 0; first < normals; first += 4) {
-      const RandomWords bits = philox(key, step, stream, std::uint32_t(first / 4));
-      const Index wanted = least(4, normals - first);
-      float noise[4] = {};
-      for (Index i = 0; i < wanted; i += 2) to_normals(bits.word[i], bits.word[i + 1], noise + i);
-      for (Index i = 0; i < wanted; ++i) tile[(first + i) * kTileStride + r] = noise[i];
-    }
+    draw_row(noise, step, rows[r], normals, tile + r, kTileStride);
   }
 }
 

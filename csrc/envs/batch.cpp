@@ -73,10 +73,7 @@ CopyTables Batch::tables(const double* parameters) const {
 void Batch::begin_episodes(Rows rows, const double* parameters) {
   if (rows.count == 0) return;
   kind().reset(tables(parameters), rows);
-  for (Index r = 0; r < rows.count; ++r) {
-    header(rows[r]).steps = 0;
-    header(rows[r]).running = 1;
-  }
+  for (Index r = 0; r < rows.count; ++r) header(rows[r]).begin();
 }
 
 void Batch::reset(Rows rows, const double* parameters) {
@@ -99,13 +96,8 @@ void Batch::step(Rows rows, Autoreset mode) {
   reset({restarting, 0, std::exchange(restarts, 0)}, parameters_.data());
   kind().step(tables(parameters_.data()), {stepping, 0, steps});
   for (Index r = 0; r < steps; ++r) {
-    const Index env = stepping[r], size = b.observation_size;
-    RecordHeader& episode = header(env);
-    b.truncated[env] = ++episode.steps == std::uint64_t(max_episode_steps_);
-    if (!b.terminated[env] && !b.truncated[env]) continue;
-    std::copy_n(b.observations + env * size, size, b.final_observations + env * size);
-    episode.running = 0;
-    restarting[restarts++] = env;
+    const Index env = stepping[r];
+    if (count_step(header(env), max_episode_steps_, b, env)) restarting[restarts++] = env;
   }
   if (mode == Autoreset::kSameStep) begin_episodes({restarting, 0, restarts}, parameters_.data());
 }

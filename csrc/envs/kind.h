@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "envs/buffers.h"
 #include "envs/pcg64.h"
 
 namespace fastrl::envs {
@@ -29,7 +30,21 @@ struct RecordHeader {
   Pcg64 random;
   std::uint64_t steps;
   std::uint64_t running;  // Zero before the first reset, and from an episode's end to the next.
+
+  FASTRL_INLINE void begin() { steps = 0, running = 1; }
 };
+
+// After a copy's step: applies the time limit, of which zero is none, and returns whether the
+// episode has ended.
+FASTRL_INLINE bool count_step(RecordHeader& episode, Index limit, const EnvBuffers& b, Index env) {
+  b.truncated[env] = ++episode.steps == std::uint64_t(limit);
+  if (!b.terminated[env] && !b.truncated[env]) return false;
+  const Index at = env * b.observation_size;
+  for (Index i = 0; i < b.observation_size; ++i)
+    b.final_observations[at + i] = b.observations[at + i];
+  episode.running = 0;
+  return true;
+}
 
 // The most rows that one call of a Kind takes.
 constexpr int kMostCopies = 64;

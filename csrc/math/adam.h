@@ -15,6 +15,22 @@ struct AdamStep {
   float decay;  // learning rate * weight decay
 };
 
+struct AdamSettings {
+  double beta1, beta2, epsilon, learning_rate, max_norm, weight_decay;
+};
+
+// For the `count`-th step, from 1, on a gradient of that norm.
+FASTRL_INLINE AdamStep adam_step(const AdamSettings& s, double norm, double count) {
+  constexpr double kNormEpsilon = 1e-6;
+  const double root_correction = std::sqrt(1 - std::pow(s.beta2, count));
+  return {float(at_most(s.max_norm / (norm + kNormEpsilon), 1.0)),
+          float(1 - s.beta1),
+          float(1 - s.beta2),
+          float(s.learning_rate * root_correction / (1 - std::pow(s.beta1, count))),
+          float(s.epsilon * root_correction),
+          float(s.learning_rate * s.weight_decay)};
+}
+
 template <class V>
 FASTRL_INLINE void adam_update(const AdamStep& step, V gradient, V& parameter, V& mean, V& square) {
   gradient *= step.gradient_scale;

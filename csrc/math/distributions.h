@@ -15,11 +15,11 @@ struct Strided {
 
 // Softmax over `size` logits. A logit of minus infinity is an action that cannot be taken.
 // Actions are class numbers held as V.
-template <class V>
+template <class V, class Logits = Strided<const V>>
 class Categorical {
  public:
   Categorical() = default;
-  FASTRL_INLINE Categorical(Strided<const V> logits, Strided<V> scratch, Index size)
+  FASTRL_INLINE Categorical(Logits logits, Strided<V> scratch, Index size)
       : logits_(logits), weights_(scratch), size_(size), peak_(logits[0]), total_{} {
     for (Index i = 1; i < size; ++i) peak_ = at_least(logits[i], peak_);
     V weighted_logits{};
@@ -69,7 +69,7 @@ class Categorical {
   // Kept finite, so that a probability of zero times its logit is zero.
   FASTRL_INLINE V shifted(Index i) const { return at_least(logits_[i] - peak_, constant<V>(-1e4)); }
 
-  Strided<const V> logits_;
+  Logits logits_;
   Strided<V> weights_;
   Index size_;
   V peak_, total_, inverse_total_, log_total_, mean_logit_;

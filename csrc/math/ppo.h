@@ -2,12 +2,58 @@
 #pragma once
 
 #include "math/elementary.h"
+#include "math/standardize.h"
+
+namespace fastrl {
+
+// The recorded side of PPO's loss, row-major. Null pointers are the parts that are left out.
+template <class T>
+struct PpoBatch {
+  Index action_size = 0;  // Classes or dimensions.
+  const Index* classes = nullptr;
+  const T* actions = nullptr;
+  const Flag* action_masks = nullptr;
+  const T *old_log_probs = nullptr, *advantages = nullptr;
+  const T *returns = nullptr, *old_values = nullptr;
+  const T* weights = nullptr;
+  double clip_range = 0, clip_range_vf = 0, vf_coef = 0, ent_coef = 0;
+  bool normalize_advantage = false;
+};
+
+// Row-major network outputs, and room for their gradients.
+template <class T>
+struct PpoOutputs {
+  const T *policy = nullptr, *log_std = nullptr, *values = nullptr;
+  T *d_policy = nullptr, *d_log_std = nullptr, *d_values = nullptr;
+  bool shared_log_std = false;  // One row that serves all.
+};
+
+// What PPO's loss must know of the whole minibatch before it sees a row.
+struct PpoScale {
+  double inverse_weight = 0;
+  math::Standardization advantages;
+};
+
+}  // namespace fastrl
 
 namespace fastrl::math {
 
 template <class V>
 struct Surrogate {
   V loss, d_log_prob, approx_kl, clipped;
+};
+
+// The mean is taken off in two parts, or its rounding would swamp a small spread.
+template <class T>
+struct Standardizer {
+  T mean, mean_rest, scale;
+
+  FASTRL_INLINE explicit Standardizer(Standardization s)
+      : mean(T(s.mean)), mean_rest(T(s.mean - mean)), scale(T(s.scale)) {}
+  template <class V>
+  FASTRL_INLINE V operator()(V advantage) const {
+    return (advantage - mean - mean_rest) * scale;
+  }
 };
 
 // -min(r A, clip(r, 1 - e, 1 + e) A) for r = exp(log_ratio). The KL estimate is r - 1 - log r.

@@ -4,6 +4,21 @@
 
 #include "core/common.h"
 
+namespace fastrl {
+
+// Time-major [steps, width] arrays. A discounted sum has no values and no returns, and only
+// `terminated`, if any flags.
+template <class T>
+struct Scan {
+  Index steps, width;
+  const T *rewards, *values, *next_values;
+  const Flag *terminated, *truncated;
+  T gamma, decay;
+  T *sums, *returns;
+};
+
+}  // namespace fastrl
+
 namespace fastrl::math {
 
 template <class V, class M>

@@ -15,6 +15,7 @@ struct Puck {
 };
 
 struct Env : Lanewise<Env, Puck> {
+  static constexpr bool kRunsOnGpu = true;  // Leave it out of a header that nvcc cannot compile.
   static constexpr const char* kId = "PointMass-v0";
   static constexpr int kObservationSize = 4;
   static constexpr int kActionSize = 2;  // For discrete actions, set kClasses instead.

@@ -1,31 +1,35 @@
 """A learning rate that steers the KL divergence towards a target."""
 
+from fastrl._algos.descent import Descent, Number, where
+
 _FACTOR = 1.5
 _LOWEST, _HIGHEST = 1e-6, 1e-2
 
 
 class AdaptiveRate:
     def __init__(self, start: float, *, per_epoch: bool) -> None:
-        self.start = self.rate = start
+        self.start = start
+        self.rate: Number = start
         self._per_epoch = per_epoch
-        self._divergences: list[float] = []
+        self._divergences: list[Number] = []
 
-    def begin_update(self) -> None:
+    def begin_update(self, descent: Descent) -> None:
+        self.rate = descent.number(self.rate)
         self._divergences.clear()
 
-    def before_step(self, divergence: float, target: float) -> None:
+    def before_step(self, divergence: Number, target: float, is_running: Number = True) -> None:
         if self._per_epoch:
             self._divergences.append(divergence)
         else:
-            self._adapt(divergence, target)
+            self._adapt(divergence, target, is_running)
 
-    def after_epoch(self, target: float) -> None:
+    def after_epoch(self, target: float, is_running: Number = True) -> None:
         if self._divergences:
-            self._adapt(sum(self._divergences) / len(self._divergences), target)
+            self._adapt(sum(self._divergences) / len(self._divergences), target, is_running)
             self._divergences.clear()
 
-    def _adapt(self, divergence: float, target: float) -> None:
-        if divergence > 2 * target:
-            self.rate = max(self.rate / _FACTOR, _LOWEST)
-        elif divergence < target / 2:
-            self.rate = min(self.rate * _FACTOR, _HIGHEST)
+    def _adapt(self, divergence: Number, target: float, is_running: Number) -> None:
+        rate = where(divergence < target / 2, self.rate * _FACTOR, self.rate)
+        rate = where(divergence > 2 * target, rate / _FACTOR, rate)
+        rate = where(rate < _LOWEST, _LOWEST, where(rate > _HIGHEST, _HIGHEST, rate))
+        self.rate = where(is_running, rate, self.rate)

@@ -1,9 +1,9 @@
 """The way of an update through a rollout's rows. A minibatch has rows of every rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ from fastrl._storage import shuffle
 
 
 class Minibatch(NamedTuple):
-    stats: Sequence[float]
+    stats: Any
     ends_epoch: bool
 
 

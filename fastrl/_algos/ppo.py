@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl._algos.adaptive_rate import AdaptiveRate
 from fastrl._algos.base import Metrics
+from fastrl._algos.descent import Number, begin_descent, settled
 from fastrl._algos.minibatches import Minibatches
 from fastrl._algos.targets import TARGET_FIELDS, Targets
 from fastrl._errors import log
@@ -70,19 +70,15 @@ class PPOAlgorithm:
             value_only = replace(objective, trains_actor=False, trains_critic=True)
             epochs = s.n_critic_updates or s.n_epochs
             critic = self._fit(policy.critic, value_only, rollout, epochs, rate, progress)
-            metrics["loss"] += critic["loss"]
+            metrics["loss"] = metrics["loss"] + critic["loss"]
             metrics["value_loss"] = critic["value_loss"]
             for name in ("learning_rate", "grad_norm", "gradient_steps"):
                 metrics[f"critic_{name}"] = critic[name]
 
         if (log_std := policy.actor.module.log_std) is not None:
-            metrics["std"] = float(log_std.detach().exp().mean())
-        return {
-            **metrics,
-            "explained_variance": explained_variance,
-            "clip_range": objective.clip_range,
-            "ent_coef": objective.ent_coef,
-        }
+            metrics["std"] = log_std.detach().exp().mean()
+        coefficients = {"clip_range": objective.clip_range, "ent_coef": objective.ent_coef}
+        return settled({**metrics, "explained_variance": explained_variance, **coefficients})
 
     def _fit(
         self,
@@ -90,9 +86,9 @@ class PPOAlgorithm:
         objective: PpoObjective,
         rollout: Rollout,
         epochs: int,
-        learning_rate: float,
+        learning_rate: Number,
         progress: float,
-    ) -> dict[str, float]:
+    ) -> dict[str, Number]:
         """Descends the objective until the epochs are done or the policy has moved too far."""
         optimizer = self._optimizers[network]
         max_grad_norm = value_at(self._settings.max_grad_norm, progress)
@@ -102,29 +98,25 @@ class PPOAlgorithm:
         target_kl = value_at(self._settings.target_kl, progress) if objective.trains_actor else None
         desired_kl = value_at(self._settings.desired_kl, progress) or 0
         adaptive = self._adaptive if objective.trains_actor else None
+        descent = begin_descent(optimizer)
         if adaptive:
-            adaptive.begin_update()
+            adaptive.begin_update(descent)
 
-        history, norms = [], []
         for stats, ends_epoch in self._minibatches.gradients(
             network, optimizer, objective, rollout, epochs
         ):
-            history.append(stats)
-            if target_kl is not None and stats[_KL] > _KL_MARGIN * target_kl:
+            descent.note(stats)
+            if target_kl is not None and descent.stop_if(stats[_KL] > _KL_MARGIN * target_kl):
                 break
             if adaptive:
-                adaptive.before_step(stats[_KL], desired_kl)
+                adaptive.before_step(stats[_KL], desired_kl, descent.is_running)
                 optimizer.learning_rate = adaptive.rate
-            norms.append(optimizer.step())
+            descent.step()
             if adaptive and ends_epoch:
-                adaptive.after_epoch(desired_kl)
+                adaptive.after_epoch(desired_kl, descent.is_running)
 
-        return {
-            **dict(zip(objective.stat_names, np.mean(history, axis=0).tolist(), strict=True)),
-            "grad_norm": sum(norms) / max(len(norms), 1),
-            "gradient_steps": len(norms),
-            "learning_rate": adaptive.rate if adaptive else learning_rate,
-        }
+        rate = adaptive.rate if adaptive else learning_rate
+        return {**descent.metrics(objective.stat_names), "learning_rate": rate}
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {"shuffles": self._minibatches.shuffles}
@@ -140,7 +132,7 @@ class PPOAlgorithm:
         if self._targets.running_returns is not None:
             carried["discounted_returns"] = self._targets.running_returns
         if self._adaptive:
-            rates = [self._adaptive.start, self._adaptive.rate]
+            rates = [self._adaptive.start, float(self._adaptive.rate)]
             carried["adaptive_rate"] = torch.tensor(rates, dtype=torch.float64, device="cpu")
         return carried
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastrl import ops
 from fastrl._errors import RunError
+from fastrl._gpu.device import gpu_of
 from fastrl._normalize import RewardScaler, RunningMoments
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
@@ -24,8 +25,8 @@ class Targets:
         self.running_returns: Tensor | None = None
         """The discounted sum of each environment's episode so far, for normalising rewards."""
 
-    def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> float | None:
-        """Returns the share of the targets' variance that the critic explains, if they vary."""
+    def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> Tensor:
+        """Returns the share of the targets' variance that the critic explains, or NaN of none."""
         policy, buffer = self._policy, rollout.buffer
         advantages, returns = buffer["advantages"], buffer["returns"]
         rewards = policy.reward_shaping.before_normalizing(buffer["rewards"])
@@ -46,18 +47,20 @@ class Targets:
         if self._reward_to_go:
             returns.copy_(ops.gae(*steps, gamma, gae_lambda=1.0)[1])
 
-        if not (np.isfinite(returns.numpy()).all() and np.isfinite(advantages.numpy()).all()):
+        # On a device, the optimiser finds that out without a wait of its own.
+        on_host = gpu_of(returns.device) is None
+        if on_host and not all(np.isfinite(x.numpy()).all() for x in (returns, advantages)):
             raise RunError(
                 "training diverged: the returns overflow float32 or the critic's outputs are NaN."
                 " Lower learning_rate, or scale large rewards with normalize_reward"
             )
-        spreads = RunningMoments(2, policy.comm)
+        spreads = RunningMoments(2, policy.comm, policy.device)
         spreads.update(torch.stack([returns, returns - values], -1).view(-1, 2), rollout.rows)
-        total, unexplained = spreads.variance.tolist()
+        total, unexplained = spreads.variance
         if policy.value_scaler is not None:
             policy.value_scaler.update(returns.view(-1, 1), rollout.rows)
             returns.copy_(policy.value_scaler.standardize(returns))
-        return 1 - unexplained / total if total > 0 else None
+        return torch.where(total > 0, 1 - unexplained / total, torch.nan)
 
     def _scale_rewards(
         self, scaler: RewardScaler, rewards: Tensor, rollout: Rollout, gamma: float
@@ -65,8 +68,8 @@ class Targets:
         ended = rollout.buffer["terminated"] | rollout.buffer["truncated"]
         terms, earlier = rewards.double(), self.running_returns
         if rollout.continues and earlier is not None and earlier.shape == terms[0].shape:
-            terms[0] += gamma * earlier
+            terms[0] += gamma * earlier.to(terms.device)
         discounted = forward_cumsum(terms, gamma, ended)
         self.running_returns = discounted[-1].masked_fill(ended[-1], 0)
         scaler.update(discounted.view(-1, 1), rollout.rows)
-        return rewards / scaler.divisor
+        return rewards / scaler.divisor_for(rewards)

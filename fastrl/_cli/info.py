@@ -6,9 +6,11 @@ import torch
 
 from fastrl._backends import default_threads, why_no_gpu
 from fastrl._cli.workers import find_launcher
+from fastrl._collect.device import KERNELS
 from fastrl._compiled import core
 from fastrl._envs.native_tasks import KINDS, TWINS
 from fastrl._errors import FastRLError
+from fastrl._gpu.device import NOT_BUILT, cuda_module, gpu_of
 from fastrl._machine import format_bytes, usable_memory
 from fastrl._runs.accounts import versions
 
@@ -30,8 +32,23 @@ def _launcher() -> str:
         return "not found"
 
 
+def _cuda_kernels() -> str:
+    module = cuda_module()
+    if module is None:
+        return f"{NOT_BUILT}; CUDA tensors take the reference ops"
+    return f"kernels built with {module.build}"
+
+
+def _gpu() -> str:
+    if (no_gpu := why_no_gpu()) is not None:
+        return f"no usable GPU: {no_gpu}"
+    gpu = gpu_of(torch.device("cuda"))
+    assert gpu is not None
+    passed = sum(kernel.serves(gpu) for kernel in KERNELS)
+    return f"{torch.cuda.get_device_name()}; {passed} of {len(KERNELS)} kernels pass their checks"
+
+
 def print_info() -> None:
-    no_gpu = why_no_gpu()
     rows = {
         **versions(),
         "Box2D": _installed("box2d", "box2d-py"),
@@ -43,9 +60,8 @@ def print_info() -> None:
         "native": ", ".join({**TWINS, **KINDS}),
         "threads": str(default_threads()),
         "memory": f"{format_bytes(usable_memory())} available",
-        "CUDA": f"no usable GPU: {no_gpu}"
-        if no_gpu
-        else f"{torch.cuda.get_device_name()}, through torch and the reference ops",
+        "CUDA": _cuda_kernels(),
+        "GPU": _gpu(),
     }
     for name, value in rows.items():
         print(f"{name:<10} {value}")

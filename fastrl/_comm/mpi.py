@@ -79,7 +79,7 @@ class MpiCommunicator(Communicator):
             comm.Allreduce(self._mpi.IN_PLACE, tensor)
             self._end(started)
         else:
-            staged = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+            staged = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
             self.sum(staged.numpy())
             tensor.copy_(staged, non_blocking=True)
 

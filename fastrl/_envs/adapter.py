@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastrl._envs.base import Info, StepBuffers, VecEnv, detached
 from fastrl._errors import FastRLError, RunError
-from fastrl._spaces import Array, ObservationCodec
+from fastrl._spaces import Array, ObservationCodec, as_array
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
@@ -43,18 +44,46 @@ class AdaptedEnvs(VecEnv):
     def __init__(self, name: str, env: AnyVectorEnv, *, owned: bool = False) -> None:
         self._codec = ObservationCodec(env.single_observation_space)
         super().__init__(name, StepBuffers.carve(env.num_envs, self._codec.size))
-        self._env, self._owned = env, owned
-        self._mode = _autoreset_mode(name, env)
+        self.env, self._owned = env, owned
+        self.mode = _autoreset_mode(name, env)
         self._write_final = self._codec.writer(self.buffers.final_observations)
+        self.tensor_device: torch.device | None = None
+        """Where its observations are, if they are tensors."""
+        self._takes_tensors: bool | None = None
+
+    @property
+    def keeps_infos(self) -> bool:
+        return self._final_infos is not None
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self.buffers.clear_outcomes()
-        self.buffers.observations[:] = self._rows(self._env.reset(seed=seed)[0])
+        observations, self._seed = self.env.reset(seed=seed)[0], seed
+        self.buffers.observations[:] = self._rows(observations)
+        self.tensor_device = observations.device if torch.is_tensor(observations) else None
+
+    def _step_env(self, actions: Array) -> tuple[Any, ...]:
+        """Tensors on a GPU ask for actions there. On the CPU, only a first try can tell."""
+        device = self.tensor_device
+        if device is None or self._takes_tensors is False:
+            return self.env.step(actions)
+        if self._takes_tensors is None and device.type == "cpu":
+            try:
+                result, self._takes_tensors = self.env.step(actions), False
+            except Exception:
+                self.env.reset(seed=self._seed)
+                result, self._takes_tensors = self.env.step(torch.from_numpy(actions)), True
+            return result
+        return self.env.step(torch.from_numpy(actions).to(device))
+
+    def note_final_infos(self, ended: Array, info: Any) -> None:
+        if self._final_infos is not None:
+            batch = info.get("final_info", {}) if self.mode is AutoresetMode.SAME_STEP else info
+            self._final_infos += [detached(_info_of(int(i), batch)) for i in np.flatnonzero(ended)]
 
     def step(self, actions: Array) -> None:
         b = self.buffers
-        observations, rewards, terminated, truncated, info = self._env.step(actions)
-        if self._mode is AutoresetMode.NEXT_STEP:
+        observations, rewards, terminated, truncated, info = self._step_env(actions)
+        if self.mode is AutoresetMode.NEXT_STEP:
             b.valid[:] = ~(b.terminated | b.truncated)
         b.observations[:] = self._rows(observations)
         b.rewards[:] = np.where(b.valid, self._column("rewards", rewards), 0)
@@ -64,18 +93,16 @@ class AdaptedEnvs(VecEnv):
         if not ended.any():
             return
         b.final_observations[ended] = b.observations[ended]
-        if self._final_infos is not None:
-            batch = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
-            self._final_infos += [detached(_info_of(int(i), batch)) for i in np.flatnonzero(ended)]
-        if self._mode is AutoresetMode.SAME_STEP:
+        self.note_final_infos(ended, info)
+        if self.mode is AutoresetMode.SAME_STEP:
             self._take_final_observations(ended, info)
-        elif self._mode is AutoresetMode.DISABLED:
-            fresh, _ = self._env.reset(options={"reset_mask": ended.copy()})
+        elif self.mode is AutoresetMode.DISABLED:
+            fresh, _ = self.env.reset(options={"reset_mask": ended.copy()})
             b.observations[ended] = self._rows(fresh)[ended]
 
     def close(self) -> None:
         if self._owned:
-            self._env.close()
+            self.env.close()
 
     def _take_final_observations(self, ended: Array, info: dict[str, Any]) -> None:
         if "final_obs" not in info:
@@ -96,7 +123,7 @@ class AdaptedEnvs(VecEnv):
         return rows
 
     def _column(self, field: str, values: Any) -> Array:
-        column = np.asarray(values)
+        column = as_array(values)
         if column.size != self.count or column.dtype.kind not in "biuf":
             raise RunError(
                 f"{self.name}: {field} must be {self.count} numbers, not {column.dtype} of shape"

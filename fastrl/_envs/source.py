@@ -67,6 +67,14 @@ class EnvSource(ABC):
     """The caller's own object, if that is what was passed. It cannot be copied."""
     _unwrapped: Any = None
 
+    @property
+    def gpu(self) -> str | None:
+        """The CUDA device that a caller's VectorEnv says it is on."""
+        is_vector = isinstance(self.instance, VectorEnv)
+        holders = (self.instance, self._unwrapped) if is_vector else ()
+        devices = (str(getattr(holder, "device", None)) for holder in holders)
+        return next((device for device in devices if device.startswith("cuda")), None)
+
     @abstractmethod
     def bytes_needed(self, count: int, workers: int) -> int: ...
 

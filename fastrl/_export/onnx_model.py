@@ -33,6 +33,12 @@ class _Deployed(nn.Module):
             self.critic = self.actor
         # The critic's output is turned into a value by an affine map.
         offset, at_one = policy.to_values(torch.tensor([0.0, 1.0], dtype=torch.float64)).tolist()
+        self._scaler = copy.copy(policy.observation_scaler)
+        if self._scaler is not None:
+            self._scaler.shift, self._scaler.scale = (
+                self._scaler.shift.cpu(),
+                self._scaler.scale.cpu(),
+            )
         self._value_offset, self._value_scale = offset, at_one - offset
 
     def example(self) -> Tensor:
@@ -43,8 +49,8 @@ class _Deployed(nn.Module):
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         rows = self._inputs(observation)
-        if self._policy.observation_scaler is not None:
-            rows = self._policy.observation_scaler.apply(rows)
+        if self._scaler is not None:
+            rows = self._scaler.apply(rows)
         if self.actor is self.critic:
             outputs = self.actor(rows, ("policy", "value"))
         else:

@@ -13,27 +13,35 @@ from fastrl._storage import RolloutBuffer
 
 # Bounds the activations held at once when a whole rollout is evaluated.
 _ROWS_PER_FORWARD = 2048
+# A device needs larger pieces to be busy: this many inputs, in at most so many rows.
+_DEVICE_INPUTS, _DEVICE_ROWS = 1 << 22, 1 << 17
 
 
 class TorchNetwork(Network):
     """Runs the module in training mode for gradients, and in evaluation mode otherwise."""
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
-        pieces = [
-            slice(at, at + _ROWS_PER_FORWARD) for at in range(0, len(inputs), _ROWS_PER_FORWARD)
-        ]
+        size = _ROWS_PER_FORWARD
+        if not self.parameters.is_cpu:
+            size = max(size, min(_DEVICE_INPUTS // inputs.shape[1], _DEVICE_ROWS))
+        pieces = [slice(at, at + size) for at in range(0, len(inputs), size)]
         views = [(inputs[rows], {h: out[rows] for h, out in outputs.items()}) for rows in pieces]
         self.module.eval()
 
         def run() -> None:
-            if self.module.training:
-                self.module.eval()
-            with torch.no_grad():
-                for rows, targets in views:
-                    for head, output in self.module(self._scaled(rows), targets).items():
-                        targets[head].copy_(output)
+            for rows, targets in views:
+                for head, output in self.evaluate(rows, targets).items():
+                    targets[head].copy_(output)
 
         return run
+
+    def evaluate(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+        """Contiguous outputs on the network's device."""
+        if self.module.training:
+            self.module.eval()
+        with torch.no_grad():
+            outputs = self.module(self._scaled(inputs), heads)
+            return {head: output.detach().contiguous() for head, output in outputs.items()}
 
     def linearize(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
@@ -75,5 +83,5 @@ class TorchNetwork(Network):
 
     def _scaled(self, inputs: Tensor) -> Tensor:
         """Always a copy: a module that works in place must not reach the stored observations."""
-        inputs = inputs.to(self.parameters.device, copy=True)
+        inputs = inputs.to(self.parameters.device, copy=self._scaler is None)
         return inputs if self._scaler is None else self._scaler.apply(inputs)

@@ -1,7 +1,8 @@
 """What algorithms may ask of a network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,8 @@ Pullback = Callable[[Tensors], Tensor | None]
 class Network(ABC):
     """A module whose trainable parameters are views of one flat buffer, with a flat gradient.
 
-    Inputs are raw observations, as [rows, size] float32 on the CPU. `scaler`, if any, is applied
-    on the way in.
+    Inputs are raw observations, as [rows, size] float32, on the CPU or on the network's device.
+    `scaler`, if any, is applied on the way in.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Network(ABC):
 
     @abstractmethod
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
-        """A function that evaluates what `inputs` then holds into `outputs`, on the CPU."""
+        """A function that evaluates what `inputs` then holds into `outputs`."""
 
     @abstractmethod
     def linearize(
@@ -76,13 +77,11 @@ class Network(ABC):
 
         It returns the values of the objective's `stat_names`.
         """
-        device = self.parameters.device
 
-        def accumulate(start: int, stop: int) -> Sequence[float]:
+        def accumulate(start: int, stop: int) -> Any:
             batch = rollout.gather(order[start:stop], ("observations", *objective.fields))
             outputs, backward = self.linearize(batch.pop("observations"), objective.heads)
-            on_device = {name: field.to(device) for name, field in batch.items()}
-            gradients, stats = objective.gradients(outputs, on_device)
+            gradients, stats = objective.gradients(outputs, batch)
             backward(gradients)
             return stats
 

@@ -42,7 +42,8 @@ def opening_lines(agent: Agent) -> Iterator[str]:
     if backends.comm.size > 1:
         s = agent._settings
         yield f"{backends.comm.describe()}; each has {s.n_envs:,} environment{'s' * (s.n_envs > 1)}"
-    yield f"device {backends.device}, threads {backends.threads}"
+    why = f": {backends.device_reason}" if backends.device_reason else ""
+    yield f"device {backends.device}, threads {backends.threads}{why}"
     yield f"env_backend {envs.backend}: {envs.reason}"
     yield f"net_backend {backends.net}: {backends.net_reason}"
     networks = agent._policy.networks

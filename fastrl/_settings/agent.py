@@ -76,7 +76,9 @@ class AgentSettings:
         None, optional(POSITIVE), "Limits their size, after the scale and any normalisation."
     )
 
-    device: str = setting("auto", DEVICE, "Where the networks run.")
+    device: str = setting(
+        "auto", DEVICE, "Where training runs; auto takes a GPU if that is likely faster."
+    )
     threads: int | None = setting(
         None,
         optional(integer(1, 1024)),
@@ -122,3 +124,12 @@ class AgentSettings:
     def separate_critic(self) -> bool:
         """Whether the critic has an optimiser of its own."""
         return False
+
+    @property
+    def minibatch_rows(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def passes(self) -> int:
+        """How often a collected row is trained on."""
+        raise NotImplementedError

@@ -88,3 +88,7 @@ class PPOSettings(AgentSettings):
     def minibatch_rows(self) -> int:
         rows = self.rollout_steps * self.n_envs
         return min(self.batch_size or rows, rows)
+
+    @property
+    def passes(self) -> int:
+        return self.n_epochs

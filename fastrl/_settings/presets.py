@@ -62,11 +62,24 @@ def _divided(preset: Preset, ranks: int) -> Preset:
     return Preset(preset.timesteps, {**preset.settings, **share})
 
 
-def find_preset(algo: str, env_id: str | None, given: Mapping[str, Any], ranks: int = 1) -> Preset:
+def _for_a_gpu(preset: Preset, given: Mapping[str, Any]) -> Preset:
+    """More environments make larger minibatches there, and not more: each has a fixed cost."""
+    if preset is NO_PRESET:
+        return preset
+    own = preset.settings
+    batch = own["batch_size"] * max(given.get("n_envs", 0), own["n_envs"]) // own["n_envs"]
+    rows = given.get("n_envs", own["n_envs"]) * (given.get("n_steps") or own["n_steps"])
+    return Preset(preset.timesteps, {**own, "batch_size": max(own["batch_size"], min(batch, rows))})
+
+
+def find_preset(
+    algo: str, env_id: str | None, given: Mapping[str, Any], ranks: int = 1, *, on_gpu: bool = False
+) -> Preset:
     """The preset for each rank of a run whose caller has set `given`."""
     if env_id is None or not given.get("preset", True):
         return NO_PRESET
     preset = _divided(_PRESETS.get((algo, env_id), NO_PRESET), ranks)
+    preset = _for_a_gpu(preset, given) if on_gpu else preset
     if given.get("desired_kl") is not None and "learning_rate" in preset.settings:
         start = preset.settings["learning_rate"].removeprefix("lin_")  # It adapts from there.
         return Preset(preset.timesteps, {**preset.settings, "learning_rate": start})

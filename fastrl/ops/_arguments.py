@@ -11,6 +11,7 @@ from fastrl.ops._library import needs_gradient
 
 # In the order that the kernels write them.
 STAT_NAMES = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
+OUTPUT_COUNT = 3  # policy, log_std and values lead PpoArguments.
 _INFINITY = float("inf")
 
 

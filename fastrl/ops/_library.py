@@ -8,10 +8,11 @@ from torch import Tensor
 
 LIBRARY = torch.library.Library("fastrl", "DEF")
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+KERNEL_DTYPES = (torch.float32, torch.float64)
 
 
 def has_kernel(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)
+    return tensor.is_cpu and tensor.dtype in KERNEL_DTYPES
 
 
 def dense(tensor: Tensor) -> Tensor:

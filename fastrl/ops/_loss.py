@@ -8,12 +8,13 @@ from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._errors import FastRLError
-from fastrl.ops._arguments import STAT_NAMES, PpoArguments, checked_ppo_arguments
+from fastrl._gpu.device import gpu_of
+from fastrl.ops._arguments import OUTPUT_COUNT, STAT_NAMES, PpoArguments, checked_ppo_arguments
+from fastrl.ops._gpu_loss import gpu_ppo_loss
 from fastrl.ops._library import LIBRARY, define, dense, has_kernel, is_unobserved
 from fastrl.ops._ppo_signatures import PpoLosses
 from fastrl.ops._torch_loss import torch_ppo_loss
 
-_OUTPUT_COUNT = 3  # policy, log_std and values lead the arguments.
 _TENSOR_COUNT = PpoArguments._fields.index("clip_range")
 # empty_like is the quickest of torch's ways to allocate.
 _LOSS_LIKE = {t: torch.empty((), dtype=t, device="cpu") for t in (torch.float32, torch.float64)}
@@ -22,10 +23,12 @@ _STATS_LIKE = {dtype: like.new_empty(len(STAT_NAMES)) for dtype, like in _LOSS_L
 
 def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
     """The loss and the vector of statistics, for arguments that are already checked."""
-    leading = _leading(arguments)
-    if not has_kernel(leading):
+    leading, unobserved = _leading(arguments), is_unobserved(*arguments[:_TENSOR_COUNT])
+    if unobserved and (gpu := gpu_of(leading.device)) is not None:
+        return gpu_ppo_loss(gpu, leading, arguments)
+    if not has_kernel(leading):  # On a GPU, a compiler fuses the twin with its neighbours.
         return torch_ppo_loss(arguments)
-    if is_unobserved(*arguments[:_TENSOR_COUNT]):
+    if unobserved:
         return _call_directly(_dense_arguments(arguments), arguments.log_std is not None)
     loss, stats, *_ = _fused_op(*arguments)
     return loss, stats
@@ -36,8 +39,9 @@ def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Te
 
     What it refuses goes the long way, to be converted or to get a fuller message.
     """
-    is_whole = given.actions is not None and given.returns is not None
-    if is_whole and is_unobserved(*given[:_TENSOR_COUNT]):
+    returns: Any = given.returns
+    is_whole = given.actions is not None and returns is not None
+    if is_whole and is_unobserved(*given[:_TENSOR_COUNT]) and gpu_of(returns.device) is None:
         try:
             return _call_directly(given, gaussian)
         except (ValueError, TypeError, AttributeError, LookupError, RuntimeError):
@@ -47,7 +51,7 @@ def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Te
 
 def bind_batch(a: PpoArguments, action_size: int, *, gaussian: bool) -> core.PpoBatch:
     """The recorded side of the loss, which must be contiguous. The network's side is not read."""
-    recorded: tuple[Any, ...] = a[_OUTPUT_COUNT:]
+    recorded: tuple[Any, ...] = a[OUTPUT_COUNT:]
     return core.PpoBatch(action_size, gaussian, *recorded)
 
 
@@ -109,7 +113,7 @@ class _DirectLoss(torch.autograd.Function):
 
 def _empty_results(*given: Any) -> tuple[Tensor, ...]:
     """Loss, statistics, and a gradient for each network output; an absent one's is empty."""
-    shapes = [(0,) if output is None else output.shape for output in given[:_OUTPUT_COUNT]]
+    shapes = [(0,) if output is None else output.shape for output in given[:OUTPUT_COUNT]]
     return tuple(_leading(given).new_empty(shape) for shape in [(), (len(STAT_NAMES),), *shapes])
 
 
@@ -132,7 +136,7 @@ def _scale_gradients(ctx: Any, d_loss: Tensor | None, *_: None) -> tuple[Tensor 
         gradient * d_loss if needed and d_loss is not None else None
         for gradient, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
     ]
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - _OUTPUT_COUNT)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - OUTPUT_COUNT)
 
 
 _fused_op = define(

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from fastrl._compiled import core
+from fastrl._gpu.device import Kernel, gpu_of
 from fastrl.ops import reference
 from fastrl.ops._arguments import check_discount_cumsum, check_gae, spread_flags
-from fastrl.ops._library import define, dense, has_kernel, is_unobserved, needs_gradient
+from fastrl.ops._gpu_scan import DISCOUNT_CUMSUM, GAE
+from fastrl.ops._library import KERNEL_DTYPES, define, dense, is_unobserved, needs_gradient
 
 _GAE_TENSORS = (
     "Tensor rewards, Tensor values, Tensor next_values, Tensor terminated, Tensor truncated"
@@ -70,6 +72,15 @@ def forward_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> Tensor:
     return discount_cumsum(x.flip(0), gamma, starts).flip(0)
 
 
+def _compiled_for(tensor: Tensor, kernel: Kernel) -> tuple[Any, int] | None:
+    """The module whose scans take it, and their last argument: the threads, or the stream."""
+    if tensor.dtype not in KERNEL_DTYPES:
+        return None
+    if (gpu := gpu_of(tensor.device)) is None:
+        return core, torch.get_num_threads()
+    return (gpu.module, gpu.stream()) if kernel.serves(gpu) else None
+
+
 def _dense_flags(flags: Tensor, like: Tensor) -> Tensor:
     return dense(spread_flags(flags, like))
 
@@ -80,12 +91,12 @@ def _empty_sums(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
 
 
 def _compute_discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> Tensor:
-    if not has_kernel(x):
+    if (compiled := _compiled_for(x, DISCOUNT_CUMSUM)) is None:
         return reference.discount_cumsum(x, gamma, dones)
     x = dense(x)
     sums = torch.empty_like(x)
     cuts = None if dones is None else _dense_flags(dones, x)
-    core.discount_cumsum(x, gamma, cuts, sums, torch.get_num_threads())
+    compiled[0].discount_cumsum(x, gamma, cuts, sums, compiled[1])
     return sums
 
 
@@ -125,14 +136,14 @@ def _compute_gae(
     gae_lambda: float,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if not has_kernel(rewards):
+    if (compiled := _compiled_for(rewards, GAE)) is None:
         return reference.gae(
             rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out
         )
     in_place = out is not None and all(t.is_contiguous() and not t.is_neg() for t in out)
     rewards = dense(rewards)
     results = out if out and in_place else (torch.empty_like(rewards), torch.empty_like(rewards))
-    core.gae(
+    compiled[0].gae(
         rewards,
         dense(values),
         dense(next_values),
@@ -141,7 +152,7 @@ def _compute_gae(
         gamma,
         gae_lambda,
         *results,
-        torch.get_num_threads(),
+        compiled[1],
     )
     if out is None:
         return results

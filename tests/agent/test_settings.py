@@ -133,7 +133,9 @@ def test_a_missing_gpu_is_announced_or_refused(monkeypatch, caplog):
 
 def test_the_choices_beside_a_gpu(monkeypatch):
     def choose(own_modules=False, **settings):
-        backends = _backends.choose_backends(PPOSettings(**settings), own_modules=own_modules)
+        backends = _backends.choose_backends(
+            PPOSettings(**settings), _backends.Needs(8, own_modules)
+        )
         return str(backends.device), backends.net
 
     monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)

@@ -17,15 +17,12 @@ def make_adam(parameters, threads=2):
 
 @pytest.mark.parametrize("size", [1, 7, 33, 40_001])
 @pytest.mark.parametrize(("max_norm", "decay"), [(math.inf, 0), (0.5, 0.1)])
-@pytest.mark.parametrize("twin", [False, True])
-def test_matches_float64_adamw(isa, size, max_norm, decay, twin):
+def test_matches_float64_adamw(isa, size, max_norm, decay):
     parameters = torch.randn(size)
     start, expected = parameters.clone(), parameters.double().requires_grad_()
     oracle = torch.optim.AdamW([expected], 0.01, eps=1e-5, weight_decay=decay)
     adam, gradients = make_adam(parameters)
     adam.max_grad_norm, adam.weight_decay = max_norm, decay
-    if twin:
-        adam._step = adam._step_with_torch
     for step in range(20):
         expected.grad = gradients.normal_(std=10.0 ** (step % 5 - 4)).double()
         norm = torch.nn.utils.clip_grad_norm_(expected, max_norm)

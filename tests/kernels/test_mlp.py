@@ -12,8 +12,8 @@ from oracles import assert_close
 
 from fastrl import RolloutBuffer
 from fastrl._algos.targets import TARGET_FIELDS
-from fastrl._backends import choose_backends
-from fastrl._collect import collected_fields
+from fastrl._backends import Needs, choose_backends
+from fastrl._collect.base import collected_fields
 from fastrl._nets.modules import Parts
 from fastrl._objectives import Objective, PpoObjective
 from fastrl._policy import Policy
@@ -25,7 +25,7 @@ OPTIONS = {"clip_range": 0.2, "vf_coef": 0.7, "ent_coef": 0.05, "normalize_advan
 def make_policy(inputs=5, actions=3, gaussian=False, **settings):
     settings = PPOSettings(**{"threads": 2, **settings})
     action_space = spaces.Box(-1, 1, (actions,)) if gaussian else spaces.Discrete(actions)
-    backends = choose_backends(settings, own_modules=False)
+    backends = choose_backends(settings, Needs())
     policy = Policy((spaces.Box(-9, 9, (inputs,)), action_space), Parts(), settings, backends)
     noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
     policy.actor.parameters += 0.1 * noise

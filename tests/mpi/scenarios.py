@@ -207,7 +207,7 @@ def staging():
             mock.patch("torch.empty_like", side_effect=lambda t, **_: like(t)) as staged,
         ):
             comm.sum_gradient(tensor)
-        pinned = [call.kwargs["pin_memory"] for call in staged.call_args_list]
+        pinned = [call.kwargs["device"] for call in staged.call_args_list]
         results.append((tensor.tolist(), pinned, stream().synchronize.call_count))
     return results, comm._cuda_aware
 

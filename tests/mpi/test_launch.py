@@ -58,7 +58,7 @@ def test_launchers_are_recognised(variables, text, launch):
 def test_threads_are_divided(variables, monkeypatch, own, launchers, more, threads):
     variables(f"{HYDRA} {more}")
     monkeypatch.setattr(_backends, "usable_cpus", lambda process=0: launchers if process else own)
-    assert _backends.choose_backends(PPOSettings(), own_modules=False).threads == threads
+    assert _backends.choose_backends(PPOSettings(), _backends.Needs()).threads == threads
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_rank_takes_a_gpu_by_its_local_rank(variables, monkeypatch, gpus, devi
     variables(HYDRA)
     monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    backends = _backends.choose_backends(PPOSettings(device=device), own_modules=False)
+    backends = _backends.choose_backends(PPOSettings(device=device), _backends.Needs())
     assert backends.device == torch.device("cuda", chosen)
 
 

@@ -183,4 +183,4 @@ def test_the_ranks_share_the_processors(job):
 
 def test_a_gpus_gradient_is_staged_unless_mpi_can_read_it(pair):
     for results, _ in pair["staging"]:
-        assert results == [([3.0] * 5, [True], 0), ([3.0] * 5, [], 1)]
+        assert results == [([3.0] * 5, ["cpu"], 0), ([3.0] * 5, [], 1)]

@@ -8,14 +8,14 @@ from toys import collect, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._collect import Collector
+from fastrl._collect.host import HostCollector
 from fastrl._envs.native_tasks import KINDS
 
 SETTINGS = {"preset": False, "n_steps": 140, "max_episode_steps": 75, "net_arch": [16, 9]}
 
 
 def drives_natively(agent):
-    return agent._trainer.open(agent._env_source())._drive.func is Collector._drive_natively
+    return agent._trainer.open(agent._env_source())._drive.func is HostCollector._drive_natively
 
 
 def contents(rollout):
@@ -28,7 +28,7 @@ def contents(rollout):
 def test_it_yields_the_python_drivers_rollout(env_id, isa, monkeypatch):
     settings = {**SETTINGS, "n_envs": 19, "normalize_obs": True, "n_epochs": 1}
     native = PPO(env_id, threads=2, **settings)
-    monkeypatch.setattr("fastrl._collect.NativeEnvs", type(None))
+    monkeypatch.setattr("fastrl._collect.host.NativeEnvs", type(None))
     driven = PPO(env_id, threads=1, **settings)
     assert drives_natively(native) and not drives_natively(driven)
     for agent in (native, driven):

@@ -89,14 +89,12 @@ void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
                     const Column<T>& weights, PolicyColumns<T>& columns, PpoSums& sums) {
   using V = Vec<T>;
   const Field<T> old_log_probs(batch.old_log_probs, rows), advantages(batch.advantages, rows);
-  // The mean is taken off in two parts, or its rounding would swamp a small spread.
-  const T mean = T(scale.advantages.mean), mean_rest = T(scale.advantages.mean - mean);
-  const T advantage_scale = T(scale.advantages.scale);
+  const math::Standardizer<T> standardized(scale.advantages);
   const V clip_range = broadcast(T(batch.clip_range));
   WeightedTotal<T> loss, entropy, approx_kl, clipped;
   for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
     const V weight = weights[row], log_ratio = columns.log_probs[row] - old_log_probs[row];
-    const V advantage = (advantages[row] - mean - mean_rest) * advantage_scale;
+    const V advantage = standardized(advantages[row]);
     const auto term = math::clipped_surrogate(log_ratio, advantage, clip_range);
     loss.add(weight, term.loss);
     entropy.add(weight, columns.entropies[row]);

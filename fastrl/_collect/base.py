@@ -1,0 +1,160 @@
+"""What collecting has in common, on the host and on a device."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrl._callbacks import Episode
+from fastrl._envs.base import Info, VecEnv
+from fastrl._envs.staged import StagedEnvs
+from fastrl._errors import FastRLError
+from fastrl._policy import Policy
+from fastrl._rollout import Rollout
+from fastrl._seeds import Purpose, first_env_seed, stream_key
+from fastrl._spaces import Array
+from fastrl._storage import Fields, RolloutBuffer, allocate
+
+RECENT_EPISODES = 100
+Totals = tuple[float, int]
+"""An episode's return and length."""
+
+
+def collected_fields(policy: Policy) -> Fields:
+    return {
+        "observations": ((policy.input_size,), torch.float32),
+        "rewards": ((), torch.float32),
+        **dict.fromkeys(("terminated", "truncated", "valid"), ((), torch.bool)),
+        **policy.distribution.fields,
+    }
+
+
+class Experience:
+    """What all ranks have collected, and how the latest episodes went. It outlives a collector."""
+
+    def __init__(self) -> None:
+        self.timesteps = 0
+        self.vector_steps = 0
+        self.episodes = 0
+        self.recent: deque[Totals] = deque(maxlen=RECENT_EPISODES)
+
+    def report(self) -> dict[str, float | None]:
+        means = [sum(column) / len(column) for column in zip(*self.recent, strict=True)]
+        total, length = means or (None, None)
+        return {"episode_return": total, "episode_length": length, "episodes": self.episodes}
+
+
+class Endings(NamedTuple):
+    """The episodes that ended in a rollout, or the latest of them, in the order of their rows."""
+
+    of_all: int
+    totals: list[Totals]
+    places: Callable[[], tuple[Array, Array]]
+    """Their rows, and whether each terminated."""
+
+
+class _Harvest(NamedTuple):
+    rows: int
+    episodes: int
+    latest: list[tuple[int, int, Totals]]
+    """The step, the environment and the totals of the last episodes to end."""
+
+    def merged(self, other: "_Harvest") -> "_Harvest":
+        latest = sorted(self.latest + other.latest)[-RECENT_EPISODES:]
+        return _Harvest(self.rows + other.rows, self.episodes + other.episodes, latest)
+
+
+class Collector(ABC):
+    def __init__(
+        self,
+        policy: Policy,
+        envs: VecEnv | StagedEnvs,
+        buffer: RolloutBuffer,
+        experience: Experience,
+        seed: int,
+    ) -> None:
+        self._source, self._buffer, self._experience = envs, buffer, experience
+        self._seed, self._noise_key = seed, stream_key(seed, Purpose.TRAINING_ACTIONS)
+        self._comm, self._first_env = policy.comm, 0
+        self._running = {
+            "returns": allocate((envs.count,), torch.float64, policy.device),
+            "lengths": allocate((envs.count,), torch.int64, policy.device),
+        }
+        self.has_episodes = False
+
+    def follow(self, envs_before: int) -> None:
+        """Takes the seeds and the noise that come after those of the lower ranks' environments."""
+        self._first_env = envs_before
+
+    def restart_episodes(self) -> None:
+        """The next rollout begins with a reset."""
+        self.has_episodes = False
+
+    def state(self) -> dict[str, Tensor]:
+        """The episodes in progress, or nothing if they cannot be stored."""
+        state = self._source.state() if self.has_episodes else None
+        if state is None:
+            return {}
+        return {name: torch.from_numpy(array) for name, array in state.items()} | self._running
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        try:
+            self._source.restore({name: tensor.cpu().numpy() for name, tensor in state.items()})
+            for name, tensor in self._running.items():
+                tensor.copy_(state[name])
+        except FastRLError:
+            raise
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise FastRLError(f"it is damaged: {error!r}") from None
+        self._begin(None)
+        self.has_episodes = True
+
+    def collect(self, ended: list[Episode] | None = None) -> Rollout:
+        """Adds the episodes that end to `ended`, if that is given."""
+        # If this rollout fails, the environments are in no known state, and the next one resets.
+        continues, self.has_episodes = self.has_episodes, False
+        if not continues:
+            seed = first_env_seed(self._seed, Purpose.TRAINING_ENVS, self._experience.vector_steps)
+            for tensor in self._running.values():
+                tensor.zero_()
+            self._begin(seed + self._first_env)
+        infos: list[Info] = []
+        self._source.keep_final_infos(None if ended is None else infos)
+        rollout, endings = self._fill(continues, every_ending=ended is not None)
+        self.has_episodes = True
+        self._count(len(rollout.rows), endings)
+        if ended is not None:
+            infos = infos or [{} for _ in endings.totals]
+            for totals, row, terminated, info in zip(
+                endings.totals, *endings.places(), infos, strict=True
+            ):
+                ended.append(
+                    Episode(int(row % self._source.count), *totals, bool(terminated), info)
+                )
+        return rollout
+
+    @abstractmethod
+    def _begin(self, seed: int | None) -> None:
+        """Resets the environments, or without a seed, takes them as they have been restored."""
+
+    @abstractmethod
+    def _fill(self, continues: bool, *, every_ending: bool) -> tuple[Rollout, Endings]: ...
+
+    def _count(self, rows: int, endings: Endings) -> None:
+        """As one process would, that had the environments of all ranks."""
+        episodes, totals = endings.of_all, endings.totals[-RECENT_EPISODES:]
+        if self._comm.size > 1:
+            steps, envs = divmod(endings.places()[0][-RECENT_EPISODES:], self._source.count)
+            own = list(zip(steps.tolist(), (envs + self._first_env).tolist(), totals, strict=True))
+            rows, episodes, latest = self._comm.reduce(
+                _Harvest(rows, episodes, own), _Harvest.merged
+            )
+            totals = [entry[-1] for entry in latest]
+        experience = self._experience
+        experience.timesteps += rows
+        experience.vector_steps += self._buffer.n_steps
+        experience.episodes += episodes
+        experience.recent.extend(totals)

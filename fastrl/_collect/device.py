@@ -1,0 +1,153 @@
+"""Collecting on a device. Steps only enqueue work; what the host must know, it reads at the end."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._collect.base import RECENT_EPISODES, Collector, Endings, Experience
+from fastrl._distributions import POLICY_NOT_FINITE
+from fastrl._envs.adapter import AdaptedEnvs
+from fastrl._envs.base import VecEnv
+from fastrl._envs.native import NativeEnvs
+from fastrl._envs.native_on_gpu import NativeOnGpu, runs_on
+from fastrl._envs.staged import StagedEnvs
+from fastrl._envs.tensor_envs import TensorEnvs
+from fastrl._errors import RunError
+from fastrl._gpu.adam import ADAM
+from fastrl._gpu.device import Gpu
+from fastrl._gpu.moments import UPDATE_MOMENTS
+from fastrl._gpu.recording import RECORD
+from fastrl._gpu.rows import GATHER
+from fastrl._gpu.sampling import SAMPLE
+from fastrl._nets.autograd import TorchNetwork
+from fastrl._policy import Policy
+from fastrl._rollout import Rollout
+from fastrl._spaces import Array
+from fastrl._storage import Fields, RolloutBuffer
+from fastrl.ops._gpu_loss import PPO_LOSS
+from fastrl.ops._gpu_scan import DISCOUNT_CUMSUM, GAE
+
+KERNELS = (SAMPLE, RECORD, GATHER, DISCOUNT_CUMSUM, GAE, PPO_LOSS, UPDATE_MOMENTS, ADAM)
+# In the recording kernel's order.
+_RECORDED = (
+    *("final_observations", "rewards", "terminated", "truncated", "valid"),
+    *("episode_returns", "episode_lengths", "faults"),
+)
+
+
+def device_fields(policy: Policy) -> Fields:
+    """The host keeps lists of these, whose lengths a device could not know without waiting."""
+    return {
+        "final_observations": ((policy.input_size,), torch.float32),
+        "episode_returns": ((), torch.float64),
+        "episode_lengths": ((), torch.int64),
+        "faults": ((2,), torch.float32),
+    }
+
+
+def envs_for(gpu: Gpu, envs: VecEnv, policy: Policy, *, strict: bool) -> StagedEnvs:
+    """Checks every kernel first, so that `strict` refuses a stand-in before training starts."""
+    for kernel in KERNELS:
+        kernel.serves(gpu, strict=strict)
+    if isinstance(envs, NativeEnvs) and runs_on(gpu, envs.task, strict=strict):
+        return NativeOnGpu(envs, policy.actions, gpu)
+    return (TensorEnvs if isinstance(envs, AdaptedEnvs) else StagedEnvs)(envs, policy.actions, gpu)  # type: ignore[arg-type]
+
+
+def _first_rows(flags: Tensor, count: int) -> Tensor:
+    """`nonzero` would wait for the device, to learn the count."""
+    if count in (0, len(flags)):
+        return torch.arange(count, device=flags.device)
+    return (~flags).byte().argsort(stable=True)[:count]
+
+
+class DeviceCollector(Collector):
+    _source: StagedEnvs
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        policy: Policy,
+        envs: StagedEnvs,
+        buffer: RolloutBuffer,
+        experience: Experience,
+        seed: int,
+    ) -> None:
+        super().__init__(policy, envs, buffer, experience, seed)
+        assert isinstance(policy.actor, TorchNetwork)
+        self._gpu, self._actor, self._heads = gpu, policy.actor, policy.distribution.heads
+        self._last_observations = torch.zeros_like(envs.latest.observations)
+        self._steps_since_reset = 0
+        observations = [*buffer["observations"], self._last_observations]
+        self._steps = [
+            (
+                observations[step],
+                (buffer["actions"][step], buffer["log_probs"][step]),
+                (
+                    observations[step + 1],
+                    *(buffer[n][step] for n in _RECORDED),
+                    *self._running.values(),
+                ),
+            )
+            for step in range(buffer.n_steps)
+        ]
+
+    def _begin(self, seed: int | None) -> None:
+        self._steps_since_reset = self._experience.vector_steps if seed is None else 0
+        if seed is None:
+            self._source.checked.steps = self._steps_since_reset
+        else:
+            self._source.reset(seed)
+        self._last_observations.copy_(self._source.latest.observations)
+
+    def _fill(self, continues: bool, *, every_ending: bool) -> tuple[Rollout, Endings]:
+        gpu, buffer = self._gpu, self._buffer
+        buffer["observations"][0].copy_(self._last_observations)
+        buffer["faults"].zero_()
+        for step, (observations, sampled, fields) in enumerate(
+            self._steps, self._experience.vector_steps
+        ):
+            outputs = self._actor.evaluate(observations, self._heads)
+            policy, log_std = (outputs.get(head) for head in ("policy", "log_std"))
+            SAMPLE(gpu, policy, log_std, (self._noise_key, self._first_env, step), *sampled)
+            RECORD(gpu, self._source.step(sampled[0]), fields)
+
+        valid, ended = buffer["valid"].view(-1), buffer["episode_lengths"].view(-1) > 0
+        cut = (buffer["truncated"] & ~buffer["terminated"]).view(-1)
+        is_sound = buffer["faults"].isfinite().all() & buffer["log_probs"].isfinite().all()
+        counts = torch.stack([flags.sum() for flags in (is_sound, valid, cut, ended)])
+        numbers = gpu.read(torch.cat([counts.double(), self._latest(ended, RECENT_EPISODES)]))
+        sound, rows, cuts, episodes = numbers[:4].astype(np.int64).tolist()
+        if not sound:
+            raise self._first_fault()
+        self._steps_since_reset += buffer.n_steps
+        latest = numbers[4:]
+        if every_ending and episodes > RECENT_EPISODES:
+            latest = gpu.read(self._latest(ended, episodes))
+        truncated_rows = _first_rows(cut, cuts)
+        finals = buffer["final_observations"].flatten(0, 1)[truncated_rows]
+        last = self._last_observations
+        rollout = Rollout(buffer, _first_rows(valid, rows), last, truncated_rows, finals, continues)
+        return rollout, _endings(episodes, latest)
+
+    def _latest(self, ended: Tensor, count: int) -> Tensor:
+        """The rows of the last episodes to end, or -1, and then their fields."""
+        rows = torch.arange(len(ended), device=ended.device).where(ended, -1)
+        rows = rows.topk(min(count, len(rows))).values
+        names = ("episode_returns", "episode_lengths", "terminated")
+        return torch.cat([rows.double(), *(self._buffer[n].view(-1)[rows].double() for n in names)])
+
+    def _first_fault(self) -> Exception:
+        faults, log_probs = (self._gpu.read(self._buffer[n]) for n in ("faults", "log_probs"))
+        of_envs, of_policy = (np.argwhere(~np.isfinite(x)) for x in (faults, log_probs))
+        if not len(of_envs) or (len(of_policy) and of_policy[0, 0] <= of_envs[0, 0]):
+            return RunError(POLICY_NOT_FINITE)
+        step, env, field = of_envs[0].tolist()
+        found = (env, ("reward", "observation")[field], float(faults[step, env, field]))
+        return self._source.explain(self._steps_since_reset + step + 1, found)
+
+
+def _endings(episodes: int, latest: Array) -> Endings:
+    rows, returns, lengths, terminated = latest.reshape(4, -1)[:, :episodes][:, ::-1]
+    totals = list(zip(returns.tolist(), lengths.astype(np.int64).tolist(), strict=True))
+    return Endings(episodes, totals, lambda: (rows.astype(np.int64), terminated))

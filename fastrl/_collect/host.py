@@ -1,0 +1,103 @@
+"""Collecting on the CPU, in one compiled call or with Python driving the same routines."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from fastrl._collect.base import Collector, Endings, Experience
+from fastrl._compiled import core
+from fastrl._distributions import POLICY_NOT_FINITE
+from fastrl._envs.base import VecEnv
+from fastrl._envs.checked import CheckedEnvs
+from fastrl._envs.native import NativeEnvs
+from fastrl._errors import RunError
+from fastrl._nets.native import NativeNetwork
+from fastrl._policy import Policy
+from fastrl._rollout import Rollout
+from fastrl._spaces import Array
+from fastrl._storage import RolloutBuffer, allocate
+
+_RECORDED = ("observations", "rewards", "terminated", "truncated", "valid")
+
+
+class HostCollector(Collector):
+    """Every buffer is bound once, so that a step costs a few calls and no allocation."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        envs: VecEnv,
+        buffer: RolloutBuffer,
+        experience: Experience,
+        seed: int,
+        threads: int,
+    ) -> None:
+        super().__init__(policy, envs, buffer, experience, seed)
+        self._envs, self._decode = CheckedEnvs(envs), policy.actions.decode
+        distribution = policy.distribution
+        outputs = {head: allocate((envs.count, distribution.size)) for head in distribution.heads}
+        self._sampler = distribution.sampler(
+            outputs, buffer["actions"], buffer["log_probs"], self._noise_key, threads
+        )
+        actor, observations = policy.actor, self._envs.observations
+        if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
+            forward = actor.compiled_forward(observations, outputs)
+            self._drive = partial(
+                HostCollector._drive_natively, forward=forward, envs=envs.compiled
+            )
+        else:
+            bound = actor.bind_forward(observations, outputs)
+            self._drive = partial(HostCollector._drive_from_python, forward=bound)
+
+    def _begin(self, seed: int | None) -> None:
+        if seed is None:
+            self._envs.steps = self._experience.vector_steps
+        else:
+            self._envs.reset(seed)
+        fields = (self._buffer[name] for name in _RECORDED)
+        self._recorder = core.Recorder(self._envs.compiled, *fields, *self._running.values())
+
+    def _fill(self, continues: bool, *, every_ending: bool) -> tuple[Rollout, Endings]:
+        self._sampler.start_streams_at(self._first_env)
+        self._drive(self, self._recorder)
+        totals, truncated_rows, final_bytes = self._recorder.take_endings()
+        observations = self._envs.observations
+        finals = np.frombuffer(final_bytes, np.float32).reshape(-1, observations.shape[1])
+        rollout = Rollout(
+            self._buffer,
+            torch.from_numpy(np.flatnonzero(self._buffer["valid"].numpy())),
+            observations,
+            torch.from_numpy(np.array(truncated_rows, np.int64)),
+            torch.from_numpy(finals),
+            continues,
+        )
+        return rollout, Endings(len(totals), totals, self._places_of_endings)
+
+    def _places_of_endings(self) -> tuple[Array, Array]:
+        terminated, truncated, valid = (self._buffer[name].numpy() for name in _RECORDED[2:])
+        rows = np.flatnonzero((terminated | truncated) & valid)
+        return rows, terminated.reshape(-1)[rows]
+
+    def _drive_from_python(self, recorder: core.Recorder, forward: Callable[[], None]) -> None:
+        sample, decode, record = self._sampler.sample, self._decode, recorder.record
+        envs, first_step = self._envs, self._experience.vector_steps
+        recorder.begin()
+        for step, actions in enumerate(self._buffer["actions"].numpy()):
+            forward()
+            if not sample(step, first_step + step):
+                raise RunError(POLICY_NOT_FINITE)
+            envs.step(decode(actions))
+            record(step)
+
+    def _drive_natively(
+        self, recorder: core.Recorder, forward: core.MlpForward, envs: core.Envs
+    ) -> None:
+        fault = core.collect(forward, self._sampler, envs, recorder, self._experience.vector_steps)
+        if fault is None:
+            self._envs.steps += self._buffer.n_steps
+            return
+        step, in_envs = fault
+        self._envs.steps += step + 1
+        raise RunError(POLICY_NOT_FINITE) if in_envs is None else self._envs.fault(in_envs)

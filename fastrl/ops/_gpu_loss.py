@@ -1,0 +1,95 @@
+"""PPO's loss on a GPU. Nothing here reads a value, so nothing waits for the device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._gpu.device import Gpu, Kernel
+from fastrl.ops._arguments import OUTPUT_COUNT, STAT_NAMES, PpoArguments
+from fastrl.ops._library import KERNEL_DTYPES, dense
+from fastrl.ops._torch_loss import torch_ppo_loss
+
+Gradients = Sequence[Tensor | None]
+
+
+def _launch(module: Any, stream: int, *given: Any) -> tuple[Tensor, Tensor, Gradients]:
+    policy, log_std, values, *recorded = (dense(x) if isinstance(x, Tensor) else x for x in given)
+    leading = values if policy is None else policy
+    likes = (policy, None if log_std is None else policy, values)
+    gradients = [None if like is None else torch.empty_like(like) for like in likes]
+    loss, stats = leading.new_empty(()), leading.new_empty(len(STAT_NAMES))
+    scratch = leading.new_empty(module.SCRATCH_SIZE, dtype=torch.float64)
+    batch = module.PpoBatch(
+        0 if policy is None else policy.shape[1], log_std is not None, *recorded
+    )
+    batch.loss((), policy, log_std, values, *gradients, loss, stats, scratch, stream)
+    if log_std is not None and log_std.ndim == 1:
+        gradients[1] = torch.sum(gradients[1], 0)  # type: ignore[arg-type]
+    return loss, stats, gradients
+
+
+def _differentiated(
+    a: PpoArguments, d_loss: Tensor | None = None
+) -> tuple[Tensor, Tensor, Gradients]:
+    """By autograd. With `d_loss`, the gradients can be differentiated again."""
+    outputs = [
+        x if x is not None and x.requires_grad else None for x in (a.policy, a.log_std, a.values)
+    ]
+    loss, stats = torch_ppo_loss(a)
+    wanted = [x for x in outputs if x is not None]
+    found = iter(torch.autograd.grad(loss, wanted, d_loss, create_graph=d_loss is not None))
+    return loss.detach(), stats, [None if x is None else next(found) for x in outputs]
+
+
+def _twin(*given: Any) -> tuple[Tensor, Tensor, Gradients]:
+    leaves = [None if x is None else x.detach().requires_grad_() for x in given[:OUTPUT_COUNT]]
+    with torch.enable_grad():
+        return _differentiated(PpoArguments._make([*leaves, *given[OUTPUT_COUNT:]]))
+
+
+def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+    rows, coefficients = 300, (0.2, 0.3, 0.5, 0.1, True)
+    for dtype in (np.float32, np.float64):
+        policy, noise = rng.standard_normal((2, rows, 3)).astype(dtype)
+        values, old_log_probs, *targets = rng.standard_normal((5, rows)).astype(dtype)
+        # Weights that add up to little would leave gradients below the check's tolerance.
+        weights = (rng.random(rows) < 0.1).astype(dtype)
+        classes, masks = rng.integers(2, size=rows), rng.random((rows, 3)) < [1, 1, 0.5]
+        recorded = (old_log_probs - 2, *targets)
+        yield policy, None, values, classes, *recorded, masks, weights, *coefficients
+        yield policy, noise[0] / 4, values, policy + noise, *recorded, None, None, *coefficients
+
+
+PPO_LOSS = Kernel("the PPO loss", _launch, _twin, _examples)
+"""The fields of PpoArguments give the loss, the statistics and the outputs' gradients."""
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gpu: Gpu, *arguments: Any) -> tuple[Tensor, Tensor]:
+        loss, stats, gradients = PPO_LOSS(gpu, *arguments)
+        ctx.arguments = PpoArguments(*arguments)
+        ctx.save_for_backward(*gradients)
+        ctx.mark_non_differentiable(stats)
+        ctx.set_materialize_grads(False)
+        return loss, stats
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        gradients: Gradients = [None] * OUTPUT_COUNT
+        if d_loss is not None and any(ctx.needs_input_grad[1 : 1 + OUTPUT_COUNT]):
+            if torch.is_grad_enabled():  # The kernel has no second derivative.
+                gradients = _differentiated(ctx.arguments, d_loss)[2]
+            else:
+                gradients = [None if g is None else g * d_loss for g in ctx.saved_tensors]
+        return None, *gradients, *[None] * (len(ctx.arguments) - OUTPUT_COUNT)
+
+
+def gpu_ppo_loss(gpu: Gpu, leading: Tensor, arguments: PpoArguments) -> tuple[Tensor, Tensor]:
+    if leading.dtype not in KERNEL_DTYPES or not PPO_LOSS.serves(gpu):
+        return torch_ppo_loss(arguments)
+    apply: Callable[..., tuple[Tensor, Tensor]] = _Loss.apply
+    return apply(gpu, *arguments)

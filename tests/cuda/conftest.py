@@ -1,0 +1,62 @@
+import sys
+
+import emulation
+import pytest
+import torch
+from emulation import CPU, standing_in
+
+from fastrl._backends import why_no_gpu
+from fastrl._gpu.device import NOT_BUILT, Gpu, cuda_module, gpu_of
+
+REAL = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session")
+def emulated():
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs Linux's ucontext")
+    pytest.importorskip("pybind11")
+    return emulation.load(emulation.build())
+
+
+@pytest.fixture(scope="session")
+def emulated_gpu(emulated):
+    return Gpu(CPU, emulated)
+
+
+def _gpu(request):
+    """A kernel that failed its check would be replaced by its twin, and so pass any test."""
+    if request.param == "cuda":
+        if reason := why_no_gpu() or (cuda_module() is None and NOT_BUILT):
+            pytest.skip(reason)
+        gpu = gpu_of(torch.device("cuda"))
+    elif request.param == "twins":
+        gpu = Gpu(CPU, None)
+    else:
+        gpu = request.getfixturevalue("emulated_gpu")
+        gpu.module.controls.set_reversed(request.param == "reversed")
+    with standing_in(gpu):
+        yield gpu
+    assert not any(gpu._problems.values())
+
+
+@pytest.fixture(params=["emulated", "reversed", REAL])
+def kernels(request):
+    """The CUDA kernels: emulated in both orders of threads and blocks, and on a GPU."""
+    yield from _gpu(request)
+
+
+@pytest.fixture(params=["emulated", "reversed", "twins", REAL])
+def gpu(request):
+    """Those, and their twins."""
+    yield from _gpu(request)
+
+
+@pytest.fixture(params=["emulated", "twins", REAL])
+def trainer_gpu(request):
+    yield from _gpu(request)
+
+
+@pytest.fixture(params=[REAL])
+def real_gpu(request):
+    yield from _gpu(request)

@@ -1,0 +1,118 @@
+"""What happens where a kernel is missing, wrong or cannot be launched, and to wrong arguments."""
+
+import shutil
+from types import SimpleNamespace
+
+import cases
+import numpy as np
+import oracles
+import pytest
+import torch
+from commands import fastrl_command
+from emulation import CPU, standing_in
+
+import fastrl
+from fastrl import ops
+from fastrl._collect.device import KERNELS
+from fastrl._envs.native_on_gpu import NativeOnGpu
+from fastrl._gpu import device
+from fastrl._gpu.device import Gpu, cuda_module
+from fastrl._gpu.moments import UPDATE_MOMENTS
+from fastrl._gpu.rows import GATHER
+
+SMALL = {"n_envs": 2, "n_steps": 8, "batch_size": 16, "n_epochs": 1, "net_arch": [4]}
+
+
+def spoiled(module, name, spoil):
+    """The module, but `spoil` gets the arguments of one function after each call."""
+
+    def function(*arguments):
+        getattr(module, name)(*arguments)
+        spoil(*arguments)
+
+    return SimpleNamespace(**{**vars(module), name: function})
+
+
+def test_every_kernel_passes_its_check(kernels):
+    fresh = Gpu(kernels.device, kernels.module)
+    assert all(kernel.serves(fresh, strict=True) for kernel in KERNELS)
+
+
+def test_a_wrong_kernel_gets_one_loud_warning_and_the_reference(emulated, caplog):
+    rollout = cases.rollout((9, 5))
+    with standing_in(Gpu(CPU, spoiled(emulated, "gae", lambda *a: a[7][-1, -1].add_(0.01)))):
+        with torch.inference_mode(), torch.autocast("cpu"):
+            results = [ops.gae(*rollout)[0] for _ in range(2)]
+        outputs, recorded = cases.minibatch(9, 3, gaussian=False)
+        with torch.inference_mode():
+            assert ops.ppo_loss_categorical(*outputs, *recorded)[0].isfinite()
+    oracles.assert_close(results[1], oracles.gae(*rollout, 0.99, 0.95)[0], 1e-5)
+    (line,) = caplog.messages
+    assert "kernel for gae FAILED" in line and "differ" in line and "reference" in line
+
+
+def test_kernels_that_cannot_be_launched_leave_training_to_the_references(emulated, caplog):
+    emulated.controls.set_launches_fail(True)
+    try:
+        with standing_in(Gpu(CPU, emulated)):
+            assert fastrl.PPO("CartPole-v1", **SMALL).learn(16).num_timesteps == 16
+            assert sum("cannot launch" in line for line in caplog.messages) == len(KERNELS) + 1
+            with pytest.raises(fastrl.FastRLError, match=r"FAILED.*strict"):
+                fastrl.PPO("CartPole-v1", **SMALL, strict=True)
+    finally:
+        emulated.controls.set_launches_fail(False)
+
+
+def test_a_wrong_environment_runs_on_the_cpu(emulated, caplog):
+    with standing_in(Gpu(CPU, spoiled(emulated, "step_envs", lambda *a: a[6].rewards.add_(1)))):
+        agent = fastrl.PPO("CartPole-v1", **SMALL).learn(16)
+    assert not isinstance(agent._trainer.state.collector._source, NativeOnGpu)
+    (line,) = caplog.messages
+    assert "CartPole-v1 FAILED" in line and "the CPU's" in line
+
+
+def test_a_build_without_kernels_says_so_once(caplog, monkeypatch, capsys):
+    gpu = Gpu(torch.device("cuda", 0), None)
+    assert not any(kernel.serves(gpu) for kernel in KERNELS)
+    (line,) = caplog.messages
+    assert "built without CUDA kernels" in line and "reference ops" in line
+    with pytest.raises(fastrl.FastRLError, match="strict"):
+        KERNELS[0].serves(gpu, strict=True)
+    monkeypatch.setattr("fastrl._cli.info.cuda_module", lambda: None)
+    assert fastrl_command("info") == 0 and device.NOT_BUILT in capsys.readouterr().out
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="nvcc is not installed")
+def test_the_real_module_is_built_and_takes_no_cpu_tensor(capsys):
+    assert fastrl_command("info") == 0 and "kernels built with nvcc" in capsys.readouterr().out
+    with pytest.raises(fastrl.FastRLError, match="x must be on a CUDA device"):
+        cuda_module().discount_cumsum(torch.ones(3), 0.9, None, torch.ones(3), 0)
+
+
+def _leaves(arguments):
+    for index, value in enumerate(arguments):
+        if isinstance(value, list):
+            yield from _leaves(value)
+        elif torch.is_tensor(value):
+            yield arguments, index
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_a_tensor_that_does_not_fit_is_refused_before_any_launch(emulated, kernel):
+    arguments = device._copied(next(iter(kernel.examples(np.random.default_rng(0)))), CPU)
+    launches = emulated.controls.count_launches()
+    for holder, index in _leaves(arguments):
+        right = holder[index]
+        wrongs = [right[1:] if right.ndim else right[None], right.to(torch.int16)]
+        if kernel is GATHER:  # Any number of rows is right, and tables of any dtype.
+            del wrongs[0 if holder is arguments else 1]
+        if kernel is UPDATE_MOMENTS and right.ndim == 2:
+            wrongs[0] = right[:, 1:].contiguous()
+        for wrong in wrongs:
+            holder[index] = wrong
+            with pytest.raises(fastrl.FastRLError):
+                kernel.launch(emulated, 0, *arguments)
+        holder[index] = right
+    assert emulated.controls.count_launches() == launches
+    kernel.launch(emulated, 0, *arguments)
+    assert emulated.controls.count_launches() > launches

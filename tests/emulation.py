@@ -1,0 +1,86 @@
+"""Builds the sources of fastrl._cuda with the host's compiler, to run on CPU tensors."""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from fastrl._gpu import device
+
+ROOT = Path(__file__).parents[1]
+CSRC, EMULATOR = ROOT / "csrc", ROOT / "tests/cuda"
+CPU = torch.device("cpu")
+
+
+def _flags():
+    import pybind11
+
+    flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-builtin"]
+    flags += ["-Wall", "-Wextra", "-Wno-unknown-pragmas", '-DFASTRL_CUDA_BUILD="an emulator"']
+    flags += [f"-I{p}" for p in (CSRC, pybind11.get_include(), sysconfig.get_path("include"))]
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+    return flags
+
+
+def _run(*command):
+    without_asan = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    subprocess.run([os.environ.get("CXX", "c++"), *map(str, command)], check=True, env=without_asan)
+
+
+def build():
+    """The module's path. It is kept under build/ until a source changes."""
+    flags, files = _flags(), sorted([*CSRC.rglob("*.*"), *EMULATOR.glob("emulator.*")])
+    content = b"".join(path.read_bytes() for path in files) + f"{flags}{sys.version}".encode()
+    folder = ROOT / "build/emulated" / hashlib.sha256(content).hexdigest()[:16]
+    if (module := folder / "_cuda.so").exists():
+        return module
+    folder.mkdir(parents=True, exist_ok=True)
+    tasks = [header.stem for header in sorted((CSRC / "envs/tasks").glob("*.h"))]
+    lines = [f'#include "envs/tasks/{task}.h"' for task in tasks]
+    lines.append("#define FASTRL_EACH_TASK(visit) " + " ".join(f"visit({t})" for t in tasks))
+    (folder / "gpu_tasks.h").write_text("\n".join(lines) + "\n")
+
+    def compiled(source):
+        is_kernel, target = source.suffix == ".cu", folder / f"{source.stem}.o"
+        as_cuda = ["-O1", "-include", EMULATOR / "emulator.h", "-x", "c++"] * is_kernel
+        _run(*flags, f"-I{folder}", *as_cuda, "-c", source, "-o", target)
+        return target
+
+    sources = [CSRC / "bindings/cuda/module.cpp", *(CSRC / "cuda").glob("*.cu")]
+    sources += [CSRC / "bindings/tensor.cpp", EMULATOR / "emulator.cpp"]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        _run(*flags, "-shared", *pool.map(compiled, sources), "-o", folder / "partial.so")
+    return (folder / "partial.so").rename(module)
+
+
+def load(path):
+    """The module, with the emulator's switches as `controls`."""
+    spec = importlib.util.spec_from_file_location("emulated._cuda", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.controls = ctypes.CDLL(str(path))
+    return module
+
+
+@contextmanager
+def standing_in(gpu):
+    """Meanwhile, fastrl treats tensors on the device of `gpu`, even the CPU, as a GPU's."""
+    with mock.patch.dict(device._GPUS, {gpu.device: gpu}):
+        yield gpu
+
+
+@contextmanager
+def on_the_host():
+    with mock.patch.dict(device._GPUS):
+        device._GPUS.pop(CPU, None)
+        yield
