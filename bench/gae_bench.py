@@ -1,4 +1,7 @@
-"""GAE against a NumPy loop, TorchRL, Numba and a plain copy, on one thread."""
+"""GAE against a NumPy loop, TorchRL, Numba and a plain copy, on one thread.
+
+With --device cuda: against a torch loop and a copy on the GPU.
+"""
 
 import tracemalloc
 from collections.abc import Callable
@@ -19,6 +22,9 @@ BARS = {
     (128, 1024): {NUMBA: 2},
 }
 WIDE = (256, 16384)
+TORCH = "torch loop"
+GPU_BARS = {(2048, 1): {}, (1024, 16): {}, (128, 4096): {TORCH: 50}}
+GPU_WIDE, GPU_SHARE_OF_A_COPY = (1024, 65536), 70
 Pair = tuple[np.ndarray, np.ndarray]
 
 
@@ -146,7 +152,44 @@ def race_a_copy() -> None:
     print(f"  without out=, {extra:,} bytes are allocated beyond the outputs")
 
 
-def main() -> None:
+def torch_loop(
+    rewards: torch.Tensor, values: torch.Tensor, next_values: torch.Tensor, dones: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As most torch trainers have it, with all but the trace lifted out of the loop."""
+    alive = 1.0 - dones
+    errors, decays = rewards + GAMMA * next_values * alive - values, GAMMA * LAMBDA * alive
+    advantages, trace = torch.empty_like(rewards), 0.0
+    for t in reversed(range(len(rewards))):
+        advantages[t] = trace = errors[t] + decays[t] * trace
+    return advantages, advantages + values
+
+
+def race_on_the_gpu() -> None:
+    harness.start("Generalised advantage estimation, float32", "cuda")
+    for shape, bars in GPU_BARS.items():
+        rollout = make_rollout(*shape)
+        there = [tensor.cuda() for tensor in rollout]
+        contenders = {
+            "fastrl": partial(ops.gae, *there, GAMMA, LAMBDA),
+            TORCH: partial(torch_loop, *there[:3], there[3].float()),
+        }
+        check_results(rollout, contenders)
+        harness.report(f"GAE {shape[0]}x{shape[1]}", harness.race(contenders, 7), bars)
+
+    rollout = make_rollout(*GPU_WIDE)
+    there = [tensor.cuda() for tensor in rollout]
+    out = ops.gae(*there, GAMMA, LAMBDA)
+    ours = partial(ops.gae, *there, GAMMA, LAMBDA, out=out)
+    check_results([x[:, ::61] for x in rollout], {"fastrl": lambda: [x[:, ::61] for x in ours()]})
+    moved = sum(tensor.nbytes for tensor in (*there, *out))
+    source, target = (torch.ones(moved // 2, dtype=torch.uint8, device="cuda") for _ in range(2))
+    seconds = harness.race({"fastrl": ours, "copy": partial(target.copy_, source)})
+    share = 100 * seconds["copy"] / seconds["fastrl"]
+    print(f"\nGAE {GPU_WIDE[0]}x{GPU_WIDE[1]}: {moved / seconds['fastrl'] / 1e9:,.0f} GB/s")
+    print(f"  {share:.0f}% of a copy's{harness.verdict(share, GPU_SHARE_OF_A_COPY, unit='%')}")
+
+
+def race_on_the_cpu() -> None:
     harness.start("Generalised advantage estimation, float32, one thread")
     peers = find_peers()
     for shape, bars in BARS.items():
@@ -159,4 +202,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    race_on_the_gpu() if harness.asked_device(__doc__) == "cuda" else race_on_the_cpu()

@@ -4,6 +4,7 @@ Contenders take turns in short rounds, so that a noisy moment falls on all of th
 judged by its best round.
 """
 
+import argparse
 import importlib
 import math
 import platform
@@ -16,7 +17,11 @@ from types import ModuleType
 import numpy as np
 import torch
 
+from fastrl._backends import why_no_gpu
+from fastrl._collect.device import KERNELS
 from fastrl._compiled import core
+from fastrl._errors import FastRLError
+from fastrl._gpu.device import gpu_of
 
 Work = Callable[[], object]
 _ROUND_SECONDS = 0.05
@@ -24,11 +29,27 @@ _SGEMM_SIZE = 1024
 SGEMM_FLOPS = 2 * _SGEMM_SIZE**3
 
 
-def start(title: str) -> None:
+def asked_device(description: str | None) -> str:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    return parser.parse_args().device
+
+
+def start(title: str, device: str = "cpu") -> None:
     """Holds torch to one thread, and prints what the figures are measured on."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(f"{title}\n{_processor()}, {core.isa()} kernels, torch {torch.__version__}")
+    if device == "cpu":
+        return
+    if reason := why_no_gpu():
+        raise SystemExit(f"there is no usable GPU: {reason}")
+    try:
+        for kernel in KERNELS:  # A reference op must not be timed in a kernel's name.
+            kernel.serves(gpu_of(torch.device(device)), strict=True)
+    except FastRLError as error:
+        raise SystemExit(str(error)) from None
+    print(torch.cuda.get_device_name())
 
 
 def _processor() -> str:
@@ -48,19 +69,26 @@ def peer(module: str) -> ModuleType | None:
 
 def check(name: str, actual: object, expected: object, tolerance: float) -> None:
     """A fast wrong answer is not a result. The tolerance is relative to the largest entry."""
-    found, wanted = (torch.as_tensor(x).detach().double() for x in (actual, expected))
+    found, wanted = (torch.as_tensor(x).detach().cpu().double() for x in (actual, expected))
     error = float((found - wanted).abs().max() / wanted.abs().max())
     if not error <= tolerance:
         raise SystemExit(f"{name} is wrong: its error is {error:.3g}, above {tolerance:g}")
+
+
+def _wait_for_the_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def race(contenders: Mapping[str, Work], rounds: int = 15) -> dict[str, float]:
     """Seconds per call of each contender."""
 
     def seconds_per_call(work: Work, calls: int) -> float:
+        _wait_for_the_gpu()
         started = time.perf_counter()
         for _ in range(calls):
             work()
+        _wait_for_the_gpu()
         return (time.perf_counter() - started) / calls
 
     calls = {}

@@ -13,7 +13,7 @@ from fastrl._distributions import Distribution
 from fastrl._gpu.device import gpu_of
 from fastrl.ops._arguments import STAT_NAMES, PpoArguments
 from fastrl.ops._gpu_loss import PPO_LOSS
-from fastrl.ops._loss import bind_batch, ppo_loss
+from fastrl.ops._loss import bind_batch, dense_arguments, ppo_loss
 
 Tensors = Mapping[str, Tensor]
 
@@ -91,7 +91,7 @@ class PpoObjective(Objective):
         if gpu is None or not PPO_LOSS.serves(gpu):
             return super().gradients(outputs, batch)
         detached = {head: output.detach() for head, output in outputs.items()}
-        loss, stats, found = PPO_LOSS(gpu, *self._arguments(detached, batch))
+        loss, stats, found = PPO_LOSS(gpu, *dense_arguments(self._arguments(detached, batch)))
         by_head = dict(zip(("policy", "log_std", "value"), found, strict=True))
         gradients = {head: by_head[head].view_as(output) for head, output in detached.items()}
         return gradients, torch.cat([loss[None], stats])

@@ -15,7 +15,9 @@ from torch import Tensor
 from fastrl._errors import FastRLError, substitute
 from fastrl._machine import format_bytes
 
-NOT_BUILT = "fastrl was built without CUDA kernels, which need nvcc 12 or later at installation"
+NOT_BUILT = "this fastrl was built without CUDA kernels (they need nvcc 12 or later)"
+# What torch's own compiler calls. It spares making a Stream, which takes as long as a launch.
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 @cache
@@ -36,7 +38,11 @@ class Gpu:
         self._problems: dict[str, str | None] = {}
 
     def stream(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream if self._is_cuda else 0
+        if not self._is_cuda:
+            return 0
+        if _raw_stream is not None:
+            return _raw_stream(self.device.index)  # type: ignore[no-any-return]
+        return torch.cuda.current_stream(self.device).cuda_stream
 
     def as_current(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(self.device) if self._is_cuda else contextlib.nullcontext()

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fastrl._gpu.device import Gpu, Kernel
 from fastrl.ops._arguments import OUTPUT_COUNT, STAT_NAMES, PpoArguments
-from fastrl.ops._library import KERNEL_DTYPES, dense
+from fastrl.ops._library import KERNEL_DTYPES
 from fastrl.ops._torch_loss import torch_ppo_loss
 
 Gradients = Sequence[Tensor | None]
 
 
 def _launch(module: Any, stream: int, *given: Any) -> tuple[Tensor, Tensor, Gradients]:
-    policy, log_std, values, *recorded = (dense(x) if isinstance(x, Tensor) else x for x in given)
+    policy, log_std, values, *recorded = given
     leading = values if policy is None else policy
     likes = (policy, None if log_std is None else policy, values)
     gradients = [None if like is None else torch.empty_like(like) for like in likes]
@@ -64,32 +64,32 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 PPO_LOSS = Kernel("the PPO loss", _launch, _twin, _examples)
-"""The fields of PpoArguments give the loss, the statistics and the outputs' gradients."""
+"""The fields of PpoArguments, dense, give the loss, the statistics and the outputs' gradients."""
 
 
 class _Loss(torch.autograd.Function):
+    """Autograd charges for each tensor that it is shown, so the others go around it."""
+
     @staticmethod
-    def forward(ctx: Any, gpu: Gpu, *arguments: Any) -> tuple[Tensor, Tensor]:
-        loss, stats, gradients = PPO_LOSS(gpu, *arguments)
-        ctx.arguments = PpoArguments(*arguments)
+    def forward(ctx: Any, *given: Any) -> Tensor:
+        gpu, ctx.arguments, beside = given[OUTPUT_COUNT]
+        loss, stats, gradients = _launch(gpu.module, gpu.stream(), *ctx.arguments)
+        beside.append(stats)
         ctx.save_for_backward(*gradients)
-        ctx.mark_non_differentiable(stats)
-        ctx.set_materialize_grads(False)
-        return loss, stats
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        gradients: Gradients = [None] * OUTPUT_COUNT
-        if d_loss is not None and any(ctx.needs_input_grad[1 : 1 + OUTPUT_COUNT]):
-            if torch.is_grad_enabled():  # The kernel has no second derivative.
-                gradients = _differentiated(ctx.arguments, d_loss)[2]
-            else:
-                gradients = [None if g is None else g * d_loss for g in ctx.saved_tensors]
-        return None, *gradients, *[None] * (len(ctx.arguments) - OUTPUT_COUNT)
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # The kernel has no second derivative.
+            return *_differentiated(ctx.arguments, d_loss)[2], None
+        return *(None if saved is None else saved * d_loss for saved in ctx.saved_tensors), None
 
 
-def gpu_ppo_loss(gpu: Gpu, leading: Tensor, arguments: PpoArguments) -> tuple[Tensor, Tensor]:
-    if leading.dtype not in KERNEL_DTYPES or not PPO_LOSS.serves(gpu):
-        return torch_ppo_loss(arguments)
-    apply: Callable[..., tuple[Tensor, Tensor]] = _Loss.apply
-    return apply(gpu, *arguments)
+def has_gpu_kernel(gpu: Gpu, leading: Tensor) -> bool:
+    return leading.dtype in KERNEL_DTYPES and PPO_LOSS.serves(gpu)
+
+
+def gpu_ppo_loss(gpu: Gpu, a: PpoArguments) -> tuple[Tensor, Tensor]:
+    stats: list[Tensor] = []
+    apply: Callable[..., Tensor] = _Loss.apply
+    return apply(a.policy, a.log_std, a.values, (gpu, a, stats)), stats[0]

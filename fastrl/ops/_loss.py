@@ -10,7 +10,7 @@ from fastrl._compiled import core
 from fastrl._errors import FastRLError
 from fastrl._gpu.device import gpu_of
 from fastrl.ops._arguments import OUTPUT_COUNT, STAT_NAMES, PpoArguments, checked_ppo_arguments
-from fastrl.ops._gpu_loss import gpu_ppo_loss
+from fastrl.ops._gpu_loss import gpu_ppo_loss, has_gpu_kernel
 from fastrl.ops._library import LIBRARY, define, dense, has_kernel, is_unobserved
 from fastrl.ops._ppo_signatures import PpoLosses
 from fastrl.ops._torch_loss import torch_ppo_loss
@@ -25,11 +25,13 @@ def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
     """The loss and the vector of statistics, for arguments that are already checked."""
     leading, unobserved = _leading(arguments), is_unobserved(*arguments[:_TENSOR_COUNT])
     if unobserved and (gpu := gpu_of(leading.device)) is not None:
-        return gpu_ppo_loss(gpu, leading, arguments)
+        if has_gpu_kernel(gpu, leading):
+            return gpu_ppo_loss(gpu, dense_arguments(arguments))
+        return torch_ppo_loss(arguments)
     if not has_kernel(leading):  # On a GPU, a compiler fuses the twin with its neighbours.
         return torch_ppo_loss(arguments)
     if unobserved:
-        return _call_directly(_dense_arguments(arguments), arguments.log_std is not None)
+        return _call_directly(dense_arguments(arguments), arguments.log_std is not None)
     loss, stats, *_ = _fused_op(*arguments)
     return loss, stats
 
@@ -41,9 +43,12 @@ def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Te
     """
     returns: Any = given.returns
     is_whole = given.actions is not None and returns is not None
-    if is_whole and is_unobserved(*given[:_TENSOR_COUNT]) and gpu_of(returns.device) is None:
+    if is_whole and is_unobserved(*given[:_TENSOR_COUNT]):
         try:
-            return _call_directly(given, gaussian)
+            if (gpu := gpu_of(returns.device)) is None:
+                return _call_directly(given, gaussian)
+            if gaussian == (given.log_std is not None) and has_gpu_kernel(gpu, returns):
+                return gpu_ppo_loss(gpu, given)
         except (ValueError, TypeError, AttributeError, LookupError, RuntimeError):
             pass
     return ppo_loss(checked_ppo_arguments(given, gaussian=gaussian))
@@ -60,7 +65,7 @@ def _leading(arguments: Sequence[Any]) -> Tensor:
     return leading
 
 
-def _dense_arguments(given: Sequence[Any]) -> PpoArguments:
+def dense_arguments(given: Sequence[Any]) -> PpoArguments:
     return PpoArguments._make([dense(x) if isinstance(x, Tensor) else x for x in given])
 
 
@@ -118,7 +123,7 @@ def _empty_results(*given: Any) -> tuple[Tensor, ...]:
 
 
 def _run_fused(*given: Any) -> tuple[Tensor, ...]:
-    arguments = _dense_arguments(given)
+    arguments = dense_arguments(given)
     results = loss, stats, *gradients = _empty_results(*given)
     _run_kernel(arguments, arguments.log_std is not None, gradients, loss, stats)
     return results

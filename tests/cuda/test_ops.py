@@ -190,6 +190,21 @@ def test_the_loss_has_a_second_derivative_and_scales_its_first(kernels):
     assert torch.autograd.gradgradcheck(loss, leaves, fast_mode=True)
 
 
+def test_the_loss_takes_any_layout_and_refuses_what_does_not_fit(kernels):
+    rng, (outputs, recorded) = np.random.default_rng(0), cases.minibatch(12, 3, gaussian=True)
+    there = moved(kernels, *outputs, *recorded)
+    wanted = ops.ppo_loss_gaussian(*there)[0]
+    for _ in range(5):
+        assert ops.ppo_loss_gaussian(*(cases.disguised(x, rng) for x in there))[0] == wanted
+    stacked = [x if x.shape == (3,) else x.unflatten(0, (3, 4)) for x in there]
+    assert ops.ppo_loss_gaussian(*stacked)[0] == wanted
+    for index, wrong in ((1, None), (2, there[2][1:]), (3, there[3].double())):
+        with pytest.raises(FastRLError):
+            ops.ppo_loss_gaussian(*there[:index], wrong, *there[index + 1 :])
+    with pytest.raises(FastRLError, match="actions must have shape"):
+        ops.ppo_loss_categorical(there[0], there[2], there[3].long()[:, :1], *there[4:])
+
+
 def test_ops_are_offered_to_torch(real_gpu):
     rollout = moved(real_gpu, *cases.rollout((9, 5)))
     torch.library.opcheck(torch.ops.fastrl.gae.default, rollout)
