@@ -1,6 +1,8 @@
 """Statistics over all ranks, and what is scaled by them."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,26 +80,27 @@ class ObservationScaler(RunningMoments):
 
 
 class _OfOneNumber(RunningMoments):
-    """Its statistics stay tensors, so that using them does not wait for a device."""
+    """On a device its statistics stay tensors, so that using them does not wait."""
 
     def __init__(self, comm: Communicator, device: torch.device) -> None:
         super().__init__(1, comm, device)
 
-    def mean_for(self, values: Tensor) -> Tensor:
-        return self.mean[0].to(values.device)
-
-    def std_for(self, values: Tensor) -> Tensor:
-        return (self.variance[0] + _VARIANCE_EPSILON).sqrt().to(values.device)
+    def _mean_and_std(self, device: torch.device) -> tuple[Any, Any]:
+        if self._gpu is None:
+            return self.mean.item(), math.sqrt(self.variance.item() + _VARIANCE_EPSILON)
+        return self.mean[0].to(device), (self.variance[0] + _VARIANCE_EPSILON).sqrt().to(device)
 
 
 class ValueScaler(_OfOneNumber):
     """Between returns and the standardised values that the critic outputs."""
 
     def standardize(self, returns: Tensor) -> Tensor:
-        return (returns - self.mean_for(returns)) / self.std_for(returns)
+        mean, std = self._mean_and_std(returns.device)
+        return torch.div(returns - mean, std)
 
     def restore(self, outputs: Tensor) -> Tensor:
-        return outputs * self.std_for(outputs) + self.mean_for(outputs)
+        mean, std = self._mean_and_std(outputs.device)
+        return torch.add(outputs * std, mean)
 
 
 @dataclass(frozen=True)
@@ -119,9 +122,10 @@ class RewardShaping:
 class RewardScaler(_OfOneNumber):
     """The moments of the discounted return so far, whose spread divides the rewards."""
 
-    def divisor_for(self, rewards: Tensor) -> Tensor:
+    def divisor_for(self, rewards: Tensor) -> Any:
+        mean, std = self._mean_and_std(rewards.device)
         # Where returns barely vary, the spread alone would scale them to many thousands.
-        return self.std_for(rewards).maximum(0.1 * self.mean_for(rewards).abs())
+        return (max if self._gpu is None else torch.maximum)(std, 0.1 * abs(mean))
 
 
 class MinibatchStandardizer:

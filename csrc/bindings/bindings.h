@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bindings/tensor.h"
+#include "math/moments.h"
 
 namespace fastrl {
 
@@ -20,6 +21,14 @@ inline Index checked_action_size(Index size) {
   require(size >= 1 && size <= kMaxActionSize, "a policy has 1 to ", kMaxActionSize,
           " outputs, not ", size);
   return size;
+}
+
+// Of the columns of `table`.
+inline Moments hold_moments(Arguments& args, const Tensor& table, py::handle count, py::handle mean,
+                            py::handle variance) {
+  const Index width = args.hold(table, false).length(1, 2);
+  return {width, args.write<double>(count, "count", {}), args.write<double>(mean, "mean", {width}),
+          args.write<double>(variance, "variance", {width})};
 }
 
 }  // namespace fastrl

@@ -43,11 +43,9 @@ struct BoundAdam {
 void update(py::handle count, py::handle mean, py::handle variance, py::handle values,
             py::handle rows) {
   Arguments args;
-  const Tensor table = args.hold(Tensor(values, "values"), false);
-  const Index length = table.length(0, 2), width = table.length(1, 2);
-  const Moments moments{width, args.write<double>(count, "count", {}),
-                        args.write<double>(mean, "mean", {width}),
-                        args.write<double>(variance, "variance", {width})};
+  const Tensor table(values, "values");
+  const Moments moments = hold_moments(args, table, count, mean, variance);
+  const Index length = table.length(0, 2);
   Rows chosen{nullptr, 0, length};
   if (!rows.is_none()) {
     const Tensor& indices = args.hold(Tensor(rows, "rows"), false);

@@ -1,10 +1,13 @@
 """Advantages and value targets for a rollout."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl import ops
+from fastrl._algos.descent import Number, where
 from fastrl._errors import RunError
 from fastrl._gpu.device import gpu_of
 from fastrl._normalize import RewardScaler, RunningMoments
@@ -25,7 +28,7 @@ class Targets:
         self.running_returns: Tensor | None = None
         """The discounted sum of each environment's episode so far, for normalising rewards."""
 
-    def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> Tensor:
+    def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> Number:
         """Returns the share of the targets' variance that the critic explains, or NaN of none."""
         policy, buffer = self._policy, rollout.buffer
         advantages, returns = buffer["advantages"], buffer["returns"]
@@ -56,11 +59,11 @@ class Targets:
             )
         spreads = RunningMoments(2, policy.comm, policy.device)
         spreads.update(torch.stack([returns, returns - values], -1).view(-1, 2), rollout.rows)
-        total, unexplained = spreads.variance
+        total, unexplained = spreads.variance.tolist() if on_host else spreads.variance
         if policy.value_scaler is not None:
             policy.value_scaler.update(returns.view(-1, 1), rollout.rows)
             returns.copy_(policy.value_scaler.standardize(returns))
-        return torch.where(total > 0, 1 - unexplained / total, torch.nan)
+        return 1 - unexplained / where(total > 0, total, math.nan)
 
     def _scale_rewards(
         self, scaler: RewardScaler, rewards: Tensor, rollout: Rollout, gamma: float
@@ -72,4 +75,4 @@ class Targets:
         discounted = forward_cumsum(terms, gamma, ended)
         self.running_returns = discounted[-1].masked_fill(ended[-1], 0)
         scaler.update(discounted.view(-1, 1), rollout.rows)
-        return rewards / scaler.divisor_for(rewards)
+        return torch.div(rewards, scaler.divisor_for(rewards))

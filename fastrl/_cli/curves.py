@@ -1,14 +1,16 @@
 """From run folders to the lines of a plot."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastrl._errors import FastRLError
-from fastrl._run_files import CONFIG, read_metrics, read_run_config
+from fastrl._run_files import CONFIG, SUMMARY, read_metrics, read_run_config
 from fastrl._settings.agent import MACHINE_SETTINGS
 from fastrl._settings.run import RunSettings
 from fastrl._settings.schema import names_of
@@ -49,6 +51,9 @@ def group_runs(runs: Sequence[Path]) -> list[Group]:
     by_env: dict[str, list[tuple[Path, dict[str, str]]]] = defaultdict(list)
     for run in runs:
         config = {n: str(v) for n, v in read_run_config(run).items() if n not in _INCIDENTAL}
+        config.pop("workers", None)  # Under mpirun, only the summary knows them.
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            config["workers"] = str(json.loads((run / SUMMARY).read_text())["workers"])
         by_env[config.pop("env", "")].append((run, config))
     groups = []
     for env, members in by_env.items():

@@ -20,9 +20,7 @@ def load_mpi() -> Any:
     try:
         options = import_module("mpi4py").rc
         options.initialize, options.finalize = False, True
-        with warnings.catch_warnings():  # A wrong launcher gets an error here, not its warning.
-            warnings.filterwarnings("ignore", "suspicious MPI")
-            return import_module("mpi4py.MPI")
+        return import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
         problem = str(error).partition("\n")[0]
         raise FastRLError(f"several ranks need MPI ({problem}): {INSTALL_ADVICE}") from None
@@ -40,7 +38,9 @@ def start_mpi(launch: Launch) -> Any:
     # MPICH would abort under Open MPI's launcher, before it could be asked for its size.
     fits = not launch.variable.startswith("OMPI") or describe(mpi).startswith("Open MPI")
     if fits and not mpi.Is_initialized():
-        mpi.Init_thread(mpi.THREAD_SERIALIZED)
+        with warnings.catch_warnings():  # Of a wrong launcher, which gets an error below.
+            warnings.filterwarnings("ignore", "suspicious MPI")
+            mpi.Init_thread(mpi.THREAD_SERIALIZED)
     if not mpi.Is_initialized() or launch.size not in (None, mpi.COMM_WORLD.size):
         raise FastRLError(
             f"{launch.variable} shows {launch.size} ranks, but the launcher does not belong to the"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from fastrl._comm.base import Communicator
 from fastrl._errors import log
 
 Show = Callable[[Mapping[str, Any]], None]
@@ -20,8 +21,10 @@ def _status(report: Mapping[str, Any]) -> str:
 
 
 class Display:
-    def __init__(self, *, quiet: bool) -> None:
-        self._quiet = quiet
+    def __init__(self, comm: Communicator, *, quiet: bool) -> None:
+        self._quiet = quiet or comm.rank > 0
+        # Open MPI gives a rank a terminal, even if the job's output goes to a file.
+        self._may_draw = comm.size == 1 and not quiet
 
     def say(self, line: str) -> None:
         if self._quiet:
@@ -35,7 +38,7 @@ class Display:
 
     @contextmanager
     def progress(self, done: int, total: int) -> Iterator[Show]:
-        if self._quiet or not sys.stdout.isatty():
+        if not (self._may_draw and sys.stdout.isatty()):
             yield self._lines(total)
             return
         from rich import progress

@@ -79,7 +79,7 @@ def run_training(
     comm, total = agent._backends.comm, agent._settings.total_timesteps
     if total is None:
         raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
-    display = Display(quiet=run.quiet or comm.rank > 0)
+    display = Display(comm, quiet=run.quiet)
     with comm.together(), ExitStack() as stack:
         judge = _prepare(agent, run)
         records = Records(stack, agent, run, total, workers) if comm.rank == 0 else None

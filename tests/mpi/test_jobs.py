@@ -17,8 +17,10 @@ from launching import (
     started,
     wait_for,
 )
+from safetensors.torch import load_file
 
 import fastrl
+from fastrl._cli.curves import group_runs
 from fastrl._settings.files import read_config
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -88,6 +90,17 @@ def test_a_signal_to_the_launcher_saves(launcher, number):
         assert_same_run("run", "whole")
 
 
+def test_a_version_1_run_of_two_ranks_resumes_with_its_episodes():
+    """Later releases must keep this test, and the run that it reads, as they are."""
+    shutil.copytree(Path(__file__).parents[1] / "data/run_v1_ranks", "run")
+    job = train_on(mpich(), 2, "--resume run --total-timesteps 384")
+    assert job.returncode == 0 and not job.stderr
+    stored = load_file("run/checkpoints/last.safetensors")
+    assert (
+        stored["episodes.lengths"].tolist() == stored["episodes.rank1.lengths"].tolist() == [96, 96]
+    )
+
+
 def test_a_run_goes_on_with_another_number_of_ranks(capsys):
     assert train(f"{PENDULUM} --total-timesteps 128 --run-dir run") == 0
     job = train_on(mpich(), 3, "--resume run --total-timesteps 512")
@@ -95,6 +108,7 @@ def test_a_run_goes_on_with_another_number_of_ranks(capsys):
     shutil.copytree("run", "of_three")
     assert train("--resume run --total-timesteps 576") == 0
     assert "ranks goes from 3 to 1" in capsys.readouterr().err
+    assert all("workers=" in group.label for group in group_runs([Path("run"), Path("of_three")]))
     assert [row["timesteps"] for row in read_rows("run")] == [64, 128, 320, 512, 576]
     tensors = fastrl.load("run")._trainer.tensors()
     assert (tensors["obs_normalizer.count"], tensors["algorithm.optimizer.steps"]) == (576, 20)
@@ -181,12 +195,15 @@ def test_processes_that_mpi_does_not_join_are_refused(variables, cause):
     assert job.returncode == 2 and cause in line and not list(Path().iterdir())
 
 
-def test_another_librarys_launcher_is_refused():
+@pytest.mark.parametrize("launcher", [mpich, open_mpi])
+def test_another_librarys_launcher_is_refused(launcher):
     mpich()
-    launcher = open_mpi()
-    del launcher.variables["MPI4PY_LIBMPI"]
-    job = train_on(launcher, 2, "--env CartPole-v1")
-    assert job.returncode == 2 and job.stderr.count("does not belong") == 1
+    variables = open_mpi().variables
+    if launcher is open_mpi:
+        del variables["MPI4PY_LIBMPI"]
+    job = train_on(launcher()._replace(variables=variables), 2, "--env CartPole-v1")
+    assert job.returncode and job.stderr.count("does not belong") == 1
+    assert "Warning" not in job.stderr
     assert not list(Path().iterdir())
 
 

@@ -147,13 +147,11 @@ Index moments_scratch_size(Index rows, Index width) {
 void update_moments(Object count, Object mean, Object variance, Object values, Object rows,
                     Object scratch, Handle stream) {
   Arguments args;
-  const Tensor table = args.hold(Tensor(values, "values"), false);
-  const Index length = table.length(0, 2), width = table.length(1, 2);
-  const Moments moments{width, args.write<double>(count, "count", {}),
-                        args.write<double>(mean, "mean", {width}),
-                        args.write<double>(variance, "variance", {width})};
+  const Tensor table(values, "values");
+  const Moments moments = hold_moments(args, table, count, mean, variance);
+  const Index length = table.length(0, 2);
   const Rows chosen = rows.is_none() ? Rows{nullptr, 0, length} : hold_rows(args, rows);
-  double* memory = hold_scratch(args, scratch, moments_scratch_size(chosen.count, width));
+  double* memory = hold_scratch(args, scratch, moments_scratch_size(chosen.count, moments.width));
   with_float_type(table, [&](auto zero) {
     const auto* data = table.data<decltype(zero)>(table.shape());
     cuda::update_moments(moments, data, length, chosen, memory, {args.device(), stream});
