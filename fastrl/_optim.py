@@ -43,7 +43,7 @@ class Adam:
         self.gpu = gpu_of(parameters.device)
         self.halted = parameters.new_zeros((), dtype=torch.bool)
         """While it is set, a device skips the steps. A gradient that is not finite sets it."""
-        self._gradients, self._comm = gradients, comm
+        self._gradients, self.comm = gradients, comm
         self._state = (parameters, gradients, self.means, self.squares, self.steps)
         if self.gpu is None:
             self._compiled = core.Adam(*self._state, *_BETAS, _EPSILON, threads)
@@ -53,9 +53,9 @@ class Adam:
 
         A rank may have no rows.
         """
-        if self._comm.size == 1:
+        if self.comm.size == 1:
             return accumulate
-        size, comm = len(self._gradients), self._comm
+        size, comm = len(self._gradients), self.comm
         message = self._gradients.new_empty(size + stat_count + 1)
         # On arrays this small, NumPy takes a third of torch's time.
         library: Any = np if self.gpu is None else torch
@@ -74,7 +74,7 @@ class Adam:
             comm.sum_gradient(whole)
             library.divide(weighted, all_rows, out=gradients)
             means = stats / all_rows
-            return means.tolist() if self.gpu is None else means
+            return means.tolist() if self.gpu is None else means.double()
 
         return accumulate_over_ranks
 

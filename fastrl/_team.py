@@ -29,7 +29,7 @@ class Team(NamedTuple):
 
 
 def meet(backends: Backends, envs: int, seed: int, *, callbacks: bool, iterated: bool) -> Team:
-    comm, machine = backends.comm, (backends.device.type, core.isa())
+    comm, machine = backends.comm, (backends.gpu is None, core.isa())
     counts, seeds, machines, has_callbacks, is_iterated = zip(
         *comm.gather((envs, seed, machine, callbacks, iterated)), strict=True
     )

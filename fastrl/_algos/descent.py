@@ -78,10 +78,12 @@ class _DeviceDescent(Descent):
 
     def stop_if(self, condition: Number) -> bool:
         self._halted |= condition
-        return False
+        # Ranks wait at each step anyway, and must leave with any that is on a CPU.
+        return self._optimizer.comm.size > 1 and bool(read(condition))
 
     def _means(self) -> tuple[Sequence[Number], Number, Number]:
-        stats, norms = torch.stack(self._stats).double(), torch.stack(self._norms)
+        stats = torch.stack(self._stats).double()
+        norms = torch.stack(self._norms or [self.number(SKIPPED)])
         taken = norms != SKIPPED
         steps = taken.sum()
         counted = torch.arange(len(stats), device=stats.device) <= steps

@@ -8,6 +8,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -18,7 +19,9 @@ from toys import Counter, Faulty, explode, replacing
 
 import fastrl
 from fastrl._comm.world import world
+from fastrl._gpu.device import Gpu
 from fastrl._normalize import RunningMoments
+from fastrl._storage import CPU
 
 SMALL = {"preset": False, "n_steps": 16, "n_epochs": 2, "net_arch": [8], "threads": 1}
 NORMALIZED = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
@@ -102,6 +105,16 @@ def unlike_starts():
     return *outcome(agent, 192), [env.seeds[0] for env in envs], [env.actions for env in envs]
 
 
+def unlike_devices():
+    """The last rank takes the way of a GPU, on CPU tensors."""
+    gpus = {CPU: Gpu(CPU, None)} if world().rank == world().size - 1 else {}
+    settings = SMALL | NORMALIZED | AS_ONE["kl_stop"][1] | {"desired_kl": 1e-3, "batch_size": None}
+    with mock.patch.dict("fastrl._gpu.device._GPUS", gpus if world().size > 1 else {}):
+        agent = fastrl.PPO("CartPole-v1", n_envs=ALL_ENVS // world().size, **settings)
+        reports = list(agent.iterate(3 * 16 * ALL_ENVS))
+    return [report["gradient_steps"] for report in reports], agent.state_dict()
+
+
 def callbacks():
     class Scores(fastrl.Callback):
         def on_episode_end(self, run, episode):
@@ -170,7 +183,8 @@ def warnings():
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("fastrl").addHandler(handler)
     device = "cuda:99" if world().rank else "cpu"
-    fastrl.PPO("Pendulum-v0", **SMALL, n_envs=1, batch_size=8, device=device).learn(32)
+    own = {"device": device, "seed": world().rank}
+    fastrl.PPO("Pendulum-v0", **SMALL, n_envs=1, batch_size=8, **own).learn(32)
     return list(said)
 
 
@@ -196,8 +210,6 @@ def threads():
 
 def staging():
     """The way of a GPU's gradient, taken by a CPU tensor: through host memory, and directly."""
-    from unittest import mock
-
     comm, results, like = world(), [], torch.empty_like
     for aware in (False, True):
         tensor = torch.full((5,), comm.rank + 1.0)

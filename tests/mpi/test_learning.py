@@ -12,7 +12,14 @@ import fastrl
 
 OF_ANY_SIZE = ("as_one", "minibatches", "resuming", "callbacks", "whole_run", "threads")
 OF_TWO = (
-    *("uneven", "a_rank_without_rows", "moments", "unlike_starts", "caught_failures"),
+    *(
+        "uneven",
+        "a_rank_without_rows",
+        "moments",
+        "unlike_starts",
+        "unlike_devices",
+        "caught_failures",
+    ),
     *("warnings", "env_workers", "staging", "finalize_by_hand"),
 )
 JOBS = {"2": (mpich, 2), "3": (mpich, 3), "4": (mpich, 4), "2-open-mpi": (open_mpi, 2)}
@@ -114,6 +121,14 @@ def test_ranks_start_from_one_network_and_their_own_seeds(pair):
     assert len({*seeds, *other_seeds}) == len({*map(tuple, actions + other_actions)}) == 6
 
 
+def test_a_rank_on_a_gpu_keeps_step_with_one_on_a_cpu(pair):
+    (steps, weights), (other_steps, other_weights) = pair["unlike_devices"]
+    expected_steps, expected = scenarios.unlike_devices()
+    assert steps == other_steps == expected_steps and 0 < min(steps) < 30
+    assert same_tensors(weights, other_weights)
+    torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-4)
+
+
 def test_one_ranks_callback_or_break_stops_all(job):
     others = len(job["callbacks"]) - 1
     for reports, timesteps, weights in job["callbacks"]:
@@ -167,7 +182,8 @@ def test_a_failure_is_raised_on_every_rank_and_can_be_caught(pair):
 
 
 def test_rank_0_logs_each_warning_once_and_for_all(pair):
-    (retired, no_gpu), silent = pair["warnings"]
+    (retired, seeds, no_gpu), silent = pair["warnings"]
+    assert "different seeds" in seeds
     assert "Pendulum-v0" in retired and no_gpu.startswith("rank 1: device cuda:99") and not silent
 
 
