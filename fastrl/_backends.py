@@ -65,12 +65,13 @@ class Backends:
 
 
 def default_threads(comm: Communicator = ALONE) -> int:
+    # torch's count reflects OMP_NUM_THREADS and torch.set_num_threads, but no container quota.
+    of_torch = torch.get_num_threads()
     if find_launch() is None:
-        # torch's count reflects OMP_NUM_THREADS and torch.set_num_threads, but no container quota.
-        return min(usable_cpus(), torch.get_num_threads())
-    # Under a launcher torch's count is always 1. A rank may be bound to processors that it shares,
-    # so what is divided is those of the launcher, its parent.
+        return min(usable_cpus(), of_torch)
+    # A rank may be bound to processors that it shares, so those of its launcher are divided.
     limits = [usable_cpus(), usable_cpus(os.getppid()) // comm.local_size]
+    limits += [of_torch] * (of_torch > 1)  # MKL makes it 1 when it sees a launcher.
     asked = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"))
     return max(1, min(limits + [int(value) for value in asked if value.isdecimal()]))
 
@@ -101,10 +102,8 @@ def _is_faster_on_a_gpu(settings: AgentSettings, inputs: int, threads: int) -> b
     passes, rows = settings.passes, settings.minibatch_rows
     flops = weights * (6 * passes + 2)
     on_cpu = flops / (_CPU_FLOPS * max(1, min(threads, rows // _ROWS_PER_THREAD)))
-    return (
-        passes * _GPU_SECONDS_PER_MINIBATCH / rows + _GPU_SECONDS_PER_STEP / settings.n_envs
-        < on_cpu
-    )
+    on_gpu = passes * _GPU_SECONDS_PER_MINIBATCH / rows + _GPU_SECONDS_PER_STEP / settings.n_envs
+    return on_gpu < on_cpu
 
 
 def _automatic_device(

@@ -168,11 +168,8 @@ class Trainer:
         collector, state, comm = self.open(source), self.state, self._comm
         collector.follow(team.envs_before)
         state.move_on()
-        started, communicated, earlier = (
-            time.perf_counter(),
-            comm.seconds,
-            state.experience.timesteps,
-        )
+        communicated, earlier = comm.seconds, self.experience.timesteps
+        started = time.perf_counter()
         with self._backends.for_torch():
             try:
                 rollout = collector.collect(ended)

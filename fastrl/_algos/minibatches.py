@@ -1,7 +1,7 @@
 """The way of an update through a rollout's rows. A minibatch has rows of every rank."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -40,19 +40,17 @@ class Minibatches:
         accumulate = network.bind_objective(objective, rollout.buffer, order)
         accumulate = optimizer.over_ranks(accumulate, len(objective.stat_names))
         with ExitStack() as stack:
-            standardizers = [
-                stack.enter_context(
-                    closing(MinibatchStandardizer(field, order, bounds, self._comm))
-                )
-                for field in (rollout.buffer[name].view(-1) for name in standardized)
-            ]
+            fields = (rollout.buffer[name].view(-1) for name in standardized)
+            standardizers = [MinibatchStandardizer(f, order, bounds, self._comm) for f in fields]
+            for standardizer in standardizers:
+                stack.callback(standardizer.close)
             for _ in range(epochs):
                 if len(bounds) > 2:
                     shuffle(order, self._key, int(self.shuffles.add_(1)))
                 for standardizer in standardizers:
                     standardizer.apply()
-                for left, (start, stop) in enumerate(pairwise(bounds), 2 - len(bounds)):
-                    yield Minibatch(accumulate(start, stop), ends_epoch=left == 0)
+                for count, (start, stop) in enumerate(pairwise(bounds), 1):
+                    yield Minibatch(accumulate(start, stop), ends_epoch=count == len(bounds) - 1)
 
     def _bounds(self, rows: int) -> list[int]:
         """A rank with fewer rows than another spreads them over as many minibatches."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastrl._agent import Agent
 from fastrl._agents import AGENTS
+from fastrl._backends import why_no_gpu
 from fastrl._checkpoint import read_checkpoint
 from fastrl._cli.stored import allow_local_modules, recorded_env
 from fastrl._cli.train_flags import Request, split_settings
@@ -81,6 +82,8 @@ def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, st
     carried = {n: stored.agent[n] for n in _FREE_ON_RESUME if n in stored.agent and n != "threads"}
     if "device" in request.agent or "env_workers" in request.agent:
         carried = {n: v for n, v in carried.items() if not n.endswith("_backend")}
+    if carried.get("device", "").startswith("cuda") and why_no_gpu() is not None:
+        carried.pop("net_backend", None)  # The GPU chose it.
     changes = carried | {n: v for n, v in request.agent.items() if n in _FREE_ON_RESUME}
     last = checkpoint_path(run, "last")
     if (

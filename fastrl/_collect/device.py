@@ -51,7 +51,9 @@ def envs_for(gpu: Gpu, envs: VecEnv, policy: Policy, *, strict: bool) -> StagedE
         kernel.serves(gpu, strict=strict)
     if isinstance(envs, NativeEnvs) and runs_on(gpu, envs.task, strict=strict):
         return NativeOnGpu(envs, policy.actions, gpu)
-    return (TensorEnvs if isinstance(envs, AdaptedEnvs) else StagedEnvs)(envs, policy.actions, gpu)  # type: ignore[arg-type]
+    if isinstance(envs, AdaptedEnvs):
+        return TensorEnvs(envs, policy.actions, gpu)
+    return StagedEnvs(envs, policy.actions, gpu)
 
 
 def _first_rows(flags: Tensor, count: int) -> Tensor:
@@ -104,9 +106,8 @@ class DeviceCollector(Collector):
         gpu, buffer = self._gpu, self._buffer
         buffer["observations"][0].copy_(self._last_observations)
         buffer["faults"].zero_()
-        for step, (observations, sampled, fields) in enumerate(
-            self._steps, self._experience.vector_steps
-        ):
+        first_step = self._experience.vector_steps
+        for step, (observations, sampled, fields) in enumerate(self._steps, first_step):
             outputs = self._actor.evaluate(observations, self._heads)
             policy, log_std = (outputs.get(head) for head in ("policy", "log_std"))
             SAMPLE(gpu, policy, log_std, (self._noise_key, self._first_env, step), *sampled)

@@ -16,25 +16,18 @@ def _launch(module: Any, stream: int, step: Sequence[Tensor], fields: Sequence[T
 
 def _twin(step: Sequence[Tensor], fields: Sequence[Tensor]) -> None:
     observations, finals, rewards, terminated, truncated, valid = step
-    *_, kept_finals, _, _, _, _, _, _, faults, returns, lengths = fields
+    kept_finals, (faults, returns, lengths) = fields[1], fields[-3:]
     terminated, truncated, rewards = terminated & valid, truncated & valid, rewards.where(valid, 0)
     ended, cut = terminated | truncated, (truncated & ~terminated)[:, None]
     total, length = returns + rewards, lengths + valid
     seen = finals.where(cut & ~finals.isfinite(), observations)
     worst = seen.gather(1, (~seen.isfinite()).byte().argmax(1, keepdim=True))[:, 0]
     suspects = torch.stack([rewards.float(), worst], 1)
-    values = (
-        *(
-            observations,
-            finals.where(cut, kept_finals),
-            rewards,
-            terminated | ~valid,
-            truncated,
-            valid,
-        ),
-        *(total.where(ended, 0), length * ended, faults.where(suspects.isfinite(), suspects)),
-        *(total.where(~ended, 0), length * ~ended),
-    )
+    tables = (observations, finals.where(cut, kept_finals))
+    outcome = (rewards, terminated | ~valid, truncated, valid)
+    episodes = (total.where(ended, 0), length * ended)
+    running = (total.where(~ended, 0), length * ~ended)
+    values = (*tables, *outcome, *episodes, faults.where(suspects.isfinite(), suspects), *running)
     for field, value in zip(fields, values, strict=True):
         field.copy_(value)
 

@@ -26,13 +26,8 @@ def _uniforms(noise: Noise, rows: int, blocks: int, device: torch.device) -> Ten
     """[rows, blocks, 4], by csrc/core/rng.h. The low 64 bits of a product survive its overflow."""
     key, first_stream, step = noise
     streams = torch.arange(first_stream, first_stream + rows, device=device)[:, None] & _WORD
-    words: tuple[Any, ...] = (
-        step & _WORD,
-        step >> 32,
-        streams,
-        torch.arange(blocks, device=device),
-    )
-    words = (torch.full_like(streams, words[0]), *words[1:])
+    low_step = torch.full_like(streams, step & _WORD)
+    words: tuple[Any, ...] = (low_step, step >> 32, streams, torch.arange(blocks, device=device))
     for turn in range(10):
         low, high = (key + turn * 0x9E3779B9) & _WORD, ((key >> 32) + turn * 0xBB67AE85) & _WORD
         first, second = 0xD2511F53 * words[0], 0xCD9E8D57 * words[2]

@@ -11,7 +11,7 @@ import pytest
 from commands import COMMAND, assert_same_run, read_json, read_rows, refusal, train
 
 import fastrl
-from fastrl._settings.files import read_config
+from fastrl._settings.files import format_config, read_config
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = Path(__file__).parents[1] / "data"
@@ -106,6 +106,16 @@ def test_elsewhere_it_says_that_episodes_restart(capsys):
     assert train("--resume run --total-timesteps 256") == 0
     assert "episodes restart" in capsys.readouterr().err
     assert [row["timesteps"] for row in read_rows("run")] == [128, 256]
+
+
+def test_a_gpus_run_goes_on_natively_where_there_is_none(capsys):
+    assert train(f"{PENDULUM} --total-timesteps 128 --run-dir run") == 0
+    config = Path("run/config.toml")
+    as_on_a_gpu = read_config(config) | {"device": "cuda", "net_backend": "torch"}
+    config.write_text(format_config(as_on_a_gpu))
+    assert train("--resume run --total-timesteps 256") == 0
+    assert "no usable GPU" in capsys.readouterr().err
+    assert read_json("run/summary.json")["net_backend"] == "native"
 
 
 def test_a_finished_run_and_one_without_a_checkpoint(capsys):

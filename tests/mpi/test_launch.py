@@ -57,6 +57,7 @@ def test_launchers_are_recognised(variables, text, launch):
 )
 def test_threads_are_divided(variables, monkeypatch, own, launchers, more, threads):
     variables(f"{HYDRA} {more}")
+    torch.set_num_threads(1)
     monkeypatch.setattr(_backends, "usable_cpus", lambda process=0: launchers if process else own)
     assert _backends.choose_backends(PPOSettings(), _backends.Needs()).threads == threads
 
