@@ -41,18 +41,27 @@ class RunningMoments:
         self.refresh()
 
     def _merge_ranks(self, rows: Array, own_mean: Array, own_variance: Array) -> None:
-        """Two sums: the spread is measured from the new mean, so no offset can swamp it."""
-        seen, mean, variance = map(read, (self.count, self.mean, self.variance))
-        sums = np.append(rows * (own_mean - mean), rows)
-        self._comm.sum(sums)
-        if sums[-1] == 0:
+        """By sums of distances from the mean so far, so that no offset can swamp the spread."""
+        seen, origin, variance = map(read, (self.count, self.mean, self.variance))
+
+        def summed() -> Array:
+            sums, distance = np.ones((3, len(origin))), own_mean - origin
+            sums[1], sums[2] = distance, own_variance + distance * distance
+            sums *= rows
+            self._comm.sum(sums)
+            return sums
+
+        added, distances, squares = summed()
+        if added[0] == 0:
             return
-        total = seen + sums[-1]
-        shift = sums[:-1] / total
-        squares = rows * (own_variance + (own_mean - mean - shift) ** 2)
-        self._comm.sum(squares)
-        self.variance.copy_(torch.from_numpy((seen * (variance + shift**2) + squares) / total))
-        self.mean.copy_(torch.from_numpy(mean + shift))
+        if seen == 0:  # There was no mean yet.
+            origin = origin + distances / added
+            added, distances, squares = summed()
+        total = seen + added[0]
+        shift = distances / total
+        pooled = np.maximum((seen * variance + squares) / total - shift * shift, 0)
+        self.variance.copy_(torch.from_numpy(pooled))
+        self.mean.copy_(torch.from_numpy(origin + shift))
         self.count.fill_(total)
 
     def refresh(self) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._distributions import Distribution
-from fastrl._gpu.device import gpu_of
+from fastrl._gpu.device import gpu_holding
 from fastrl.ops._arguments import STAT_NAMES, PpoArguments
 from fastrl.ops._gpu_loss import PPO_LOSS
 from fastrl.ops._loss import bind_batch, dense_arguments, ppo_loss
@@ -53,7 +53,7 @@ class Objective(ABC):
             loss, stats = self.loss(leaves, batch)
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         values = torch.cat([loss.detach()[None], stats])
-        on_host = gpu_of(values.device) is None
+        on_host = gpu_holding(values) is None
         return dict(zip(leaves, gradients, strict=True)), values.tolist() if on_host else values
 
 
@@ -87,7 +87,7 @@ class PpoObjective(Objective):
 
     def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
         """A GPU's kernel gives them with the loss, so autograd need not be asked."""
-        gpu = gpu_of(next(iter(outputs.values())).device)
+        gpu = gpu_holding(next(iter(outputs.values())))
         if gpu is None or not PPO_LOSS.serves(gpu):
             return super().gradients(outputs, batch)
         detached = {head: output.detach() for head, output in outputs.items()}

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +25,23 @@ def diverged(norm: float) -> RunError:
         f"training diverged: the gradient's norm is {norm}, so this step was not taken."
         " Lower learning_rate, or scale large inputs with normalize_obs or normalize_reward"
     )
+
+
+class _GradientMean:
+    """The core's GradientMean, for a device."""
+
+    def __init__(self, gradients: Tensor, message: Tensor) -> None:
+        self._gradients, size = gradients, len(gradients)
+        self._weighted, self._stats, self._rows = message[:size], message[size:-1], message[-1]
+
+    def pack(self, rows: int, stats: Any, /) -> None:
+        torch.mul(self._gradients, rows, out=self._weighted)
+        torch.mul(stats, rows, out=self._stats)
+        self._rows.fill_(rows)
+
+    def unpack(self) -> Tensor:
+        torch.div(self._weighted, self._rows, out=self._gradients)
+        return (self._stats / self._rows).double()
 
 
 class Adam:
@@ -55,26 +71,17 @@ class Adam:
         """
         if self.comm.size == 1:
             return accumulate
-        size, comm = len(self._gradients), self.comm
-        message = self._gradients.new_empty(size + stat_count + 1)
-        # On arrays this small, NumPy takes a third of torch's time.
-        library: Any = np if self.gpu is None else torch
-        gradients, whole = (library.asarray(tensor) for tensor in (self._gradients, message))
-        weighted, stats, all_rows = whole[:size], whole[size:-1], whole[-1:]
+        message = self._gradients.new_empty(len(self._gradients) + stat_count + 1)
+        mean: Any = (_GradientMean if self.gpu else core.GradientMean)(self._gradients, message)
+        sent = message if self.gpu else message.numpy()
 
         def accumulate_over_ranks(start: int, stop: int) -> Any:
-            if rows := stop - start:
-                own = accumulate(start, stop)
-                with np.errstate(all="ignore"):  # The step reports what is not finite.
-                    library.multiply(own, rows, out=stats)
-                    library.multiply(gradients, rows, out=weighted)
-                all_rows[:] = rows
+            if start < stop:
+                mean.pack(stop - start, accumulate(start, stop))
             else:
                 message.zero_()
-            comm.sum_gradient(whole)
-            library.divide(weighted, all_rows, out=gradients)
-            means = stats / all_rows
-            return means.tolist() if self.gpu is None else means.double()
+            self.comm.sum_gradient(sent)
+            return mean.unpack()
 
         return accumulate_over_ranks
 

@@ -9,7 +9,7 @@ void bind_scan(py::module_& module);
 void bind_ppo(py::module_& module);
 void bind_mlp(py::module_& module);
 void bind_learning(py::module_& module);
-void bind_minibatches(py::module_& module);
+void bind_ranks(py::module_& module);
 void bind_rollout(py::module_& module);
 void bind_envs(py::module_& module);
 void bind_collector(py::module_& module);

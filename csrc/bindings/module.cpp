@@ -17,7 +17,7 @@ PYBIND11_MODULE(_core, module) {
   bind_ppo(module);
   bind_mlp(module);
   bind_learning(module);
-  bind_minibatches(module);
+  bind_ranks(module);
   bind_rollout(module);
   bind_envs(module);
   bind_collector(module);

@@ -43,8 +43,8 @@ BoundPpoBatch bind_batch(Index action_size, bool gaussian, py::handle actions,
         require(action_masks.is_none(), "action_masks apply to discrete actions only");
         batch.actions = args.read<T>(actions, "actions", table);
       } else {
-        const Shape shape = Tensor(actions, "actions").shape();
-        if (Segmented && shape.size() == 2) bound.segments = shape[1];
+        const Shape shape = Segmented ? Tensor(actions, "actions").shape() : Shape{};
+        if (shape.size() == 2) bound.segments = shape[1];
         batch.classes = args.read<Index>(
             actions, "actions", bound.segments ? Shape{bound.rows, bound.segments} : column);
         batch.action_masks = args.read_optional<Flag>(action_masks, "action_masks", table);

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastrl import ops
 from fastrl._algos.descent import Number, where
 from fastrl._errors import RunError
-from fastrl._gpu.device import gpu_of
+from fastrl._gpu.device import gpu_holding
 from fastrl._normalize import RewardScaler, RunningMoments
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
@@ -51,7 +51,7 @@ class Targets:
             returns.copy_(ops.gae(*steps, gamma, gae_lambda=1.0)[1])
 
         # On a device, the optimiser finds that out without a wait of its own.
-        on_host = gpu_of(returns.device) is None
+        on_host = gpu_holding(returns) is None
         if on_host and not all(np.isfinite(x.numpy()).all() for x in (returns, advantages)):
             raise RunError(
                 "training diverged: the returns overflow float32 or the critic's outputs are NaN."

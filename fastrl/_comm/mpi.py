@@ -19,8 +19,10 @@ from fastrl._comm.echo import Echo
 from fastrl._comm.launch import Launch
 from fastrl._comm.library import describe, is_cuda_aware, start_mpi
 from fastrl._comm.notices import NOTICE_TAG, Notices
+from fastrl._machine import usable_cpus
 
 _SECONDS_BETWEEN_NOTICE_CHECKS = 1e-3
+_SECONDS_TO_SPIN = 3e-4
 _ROLL_CALL_TAGS = 256
 
 
@@ -37,6 +39,9 @@ class MpiCommunicator(Communicator):
             node.Free()
         self.size, self.local_size = launch.size or 1, launch.local_size or 1
         self.rank, self.local_rank = launch.rank, launch.local_rank
+        # With more ranks than cores, the rank that is awaited needs this core at once.
+        has_a_core = self.local_size <= usable_cpus(os.getppid())
+        self._seconds_to_spin = _SECONDS_TO_SPIN * has_a_core
 
     @cached_property
     def _mpi(self) -> Any:
@@ -178,10 +183,12 @@ class MpiCommunicator(Communicator):
             raise
 
     def _wait(self, poll: Callable[[], Any]) -> Any:
-        due = time.perf_counter() + _SECONDS_BETWEEN_NOTICE_CHECKS
+        started = time.perf_counter()
+        patience, due = started + self._seconds_to_spin, started + _SECONDS_BETWEEN_NOTICE_CHECKS
         while not (result := poll()):
-            os.sched_yield()  # With more ranks than cores, the one that is awaited needs this core.
-            if time.perf_counter() > due:
+            if (now := time.perf_counter()) > patience:
+                os.sched_yield()
+            if now > due:
                 self.notices.check()
-                due = time.perf_counter() + _SECONDS_BETWEEN_NOTICE_CHECKS
+                due = now + _SECONDS_BETWEEN_NOTICE_CHECKS
         return result

@@ -117,8 +117,13 @@ def gpu_of(device: torch.device) -> Gpu | None:
     return gpu
 
 
+def gpu_holding(tensor: Tensor) -> Gpu | None:
+    """Quicker than asking for its device, which a small op on the CPU would notice."""
+    return None if tensor.is_cpu and not _GPUS else gpu_of(tensor.device)
+
+
 def read(tensor: Tensor) -> NDArray[Any]:
-    gpu = gpu_of(tensor.device)
+    gpu = gpu_holding(tensor)
     return tensor.numpy() if gpu is None else gpu.read(tensor)
 
 

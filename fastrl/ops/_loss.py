@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._errors import FastRLError
-from fastrl._gpu.device import gpu_of
+from fastrl._gpu.device import gpu_holding
 from fastrl.ops._arguments import OUTPUT_COUNT, STAT_NAMES, PpoArguments, checked_ppo_arguments
 from fastrl.ops._gpu_loss import gpu_ppo_loss, has_gpu_kernel
 from fastrl.ops._library import LIBRARY, define, dense, has_kernel, is_unobserved
@@ -24,7 +24,7 @@ _STATS_LIKE = {dtype: like.new_empty(len(STAT_NAMES)) for dtype, like in _LOSS_L
 def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
     """The loss and the vector of statistics, for arguments that are already checked."""
     leading, unobserved = _leading(arguments), is_unobserved(*arguments[:_TENSOR_COUNT])
-    if unobserved and (gpu := gpu_of(leading.device)) is not None:
+    if unobserved and (gpu := gpu_holding(leading)) is not None:
         if has_gpu_kernel(gpu, leading):
             return gpu_ppo_loss(gpu, dense_arguments(arguments))
         return torch_ppo_loss(arguments)
@@ -45,7 +45,7 @@ def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Te
     is_whole = given.actions is not None and returns is not None
     if is_whole and is_unobserved(*given[:_TENSOR_COUNT]):
         try:
-            if (gpu := gpu_of(returns.device)) is None:
+            if (gpu := gpu_holding(returns)) is None:
                 return _call_directly(given, gaussian)
             if gaussian == (given.log_std is not None) and has_gpu_kernel(gpu, returns):
                 return gpu_ppo_loss(gpu, given)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrl._compiled import core
-from fastrl._gpu.device import Kernel, gpu_of
+from fastrl._gpu.device import Kernel, gpu_holding
 from fastrl.ops import reference
 from fastrl.ops._arguments import check_discount_cumsum, check_gae, spread_flags
 from fastrl.ops._gpu_scan import DISCOUNT_CUMSUM, GAE
@@ -76,7 +76,7 @@ def _compiled_for(tensor: Tensor, kernel: Kernel) -> tuple[Any, int] | None:
     """The module whose scans take it, and their last argument: the threads, or the stream."""
     if tensor.dtype not in KERNEL_DTYPES:
         return None
-    if (gpu := gpu_of(tensor.device)) is None:
+    if (gpu := gpu_holding(tensor)) is None:
         return core, torch.get_num_threads()
     return (gpu.module, gpu.stream()) if kernel.serves(gpu) else None
 

@@ -5,6 +5,7 @@ import torch
 from oracles import assert_close
 
 from fastrl import FastRLError
+from fastrl._compiled import core
 from fastrl._optim import Adam
 
 
@@ -59,3 +60,17 @@ def test_moments_of_dead_units_reach_zero_rather_than_denormals(isa):
         adam.step()
         gradients.zero_()
     assert (adam.means == 0).all()
+
+
+def test_messages_add_up_to_the_mean_over_all_rows():
+    gradients, messages = torch.randn(2, 33), torch.zeros(2, 36)
+    expected = (gradients[0].double() + 3 * gradients[1].double()) / 4
+    first, second = map(core.GradientMean, gradients, messages)
+    first.pack(1, [8, 0])
+    second.pack(3, [0, 4])
+    messages[0] += messages[1]
+    assert first.unpack() == [2, 3]
+    assert_close(gradients[0], expected, 1e-6)
+    for wrong in (lambda: first.pack(1, [0]), lambda: core.GradientMean(*gradients)):
+        with pytest.raises(FastRLError, match="the message"):
+            wrong()

@@ -1,4 +1,4 @@
-// Standardising each minibatch of a field in two calls, between which the ranks add up their sums.
+// Means over several ranks, each in two calls, between which the ranks add up a buffer.
 #include <algorithm>
 
 #include "bindings/bindings.h"
@@ -7,6 +7,39 @@
 namespace fastrl {
 namespace {
 
+// The message is the gradient and the statistics, each times the rows, and then the rows.
+struct BoundGradientMean {
+  Arguments tensors;
+  Index size, stat_count;
+  float *gradients, *message;
+
+  BoundGradientMean(py::handle flat, py::handle buffer)
+      : size(Tensor(flat, "gradients").length(0, 1)),
+        stat_count(Tensor(buffer, "message").length(0, 1) - size - 1) {
+    require(stat_count >= 0, "the message must be longer than the gradient");
+    gradients = tensors.write<float>(flat, "gradients", {size});
+    message = tensors.write<float>(buffer, "message", {size + stat_count + 1});
+  }
+
+  void pack(Index rows, const std::vector<double>& stats) const {
+    require(Index(stats.size()) == stat_count, "the message holds ", stat_count, " statistics");
+    const float weight = message[size + stat_count] = float(rows);
+    std::transform(gradients, gradients + size, message, [=](float x) { return x * weight; });
+    std::transform(stats.begin(), stats.end(), message + size,
+                   [=](double x) { return float(x) * weight; });
+  }
+
+  std::vector<double> unpack() const {
+    const float rows = message[size + stat_count];
+    const auto mean = [=](float sum) { return sum / rows; };
+    std::transform(message, message + size, gradients, mean);
+    std::vector<double> stats(stat_count);
+    std::transform(message + size, message + size + stat_count, stats.begin(), mean);
+    return stats;
+  }
+};
+
+// Standardises each minibatch of a field.
 struct BoundMinibatches {
   Arguments tensors;
   std::vector<Index> bounds;
@@ -52,7 +85,11 @@ struct BoundMinibatches {
 
 }  // namespace
 
-void bind_minibatches(py::module_& module) {
+void bind_ranks(py::module_& module) {
+  py::class_<BoundGradientMean>(module, "GradientMean")
+      .def(py::init<py::handle, py::handle>())
+      .def("pack", &BoundGradientMean::pack)
+      .def("unpack", &BoundGradientMean::unpack);
   py::class_<BoundMinibatches>(module, "MinibatchStandardizer")
       .def(py::init<py::handle, py::handle, std::vector<Index>, py::handle, py::handle>())
       .def("add_up", &BoundMinibatches::add_up)
