@@ -18,8 +18,8 @@ from fastrl._errors import FastRLError, log, substitute
 from fastrl._gpu.device import Gpu, gpu_of
 from fastrl._machine import usable_cpus
 from fastrl._settings.agent import AgentSettings
+from fastrl._storage import CPU
 
-_CPU = torch.device("cpu")
 # For `auto`. The CPU's rate is near what a thread of the native network reaches. The GPU's times
 # are a guess at what Python takes to launch torch's layers, which bounds small networks there.
 _CPU_FLOPS, _ROWS_PER_THREAD = 50e9, 128
@@ -110,25 +110,25 @@ def _automatic_device(
     settings: AgentSettings, comm: Communicator, threads: int, needs: Needs
 ) -> tuple[torch.device, str | None]:
     if settings.net_backend == "native" or why_no_gpu() is not None:
-        return _CPU, None
+        return CPU, None
     if needs.envs_gpu is not None:
         return torch.device(needs.envs_gpu), "the environments are there"
     if needs.own_modules or settings.net_backend == "torch":
         return _own_gpu(comm), "the networks run on torch"
     if _is_faster_on_a_gpu(settings, needs.inputs, threads):
         return _own_gpu(comm), "likely faster than the CPU for this network and batch"
-    return _CPU, "likely faster than the GPU for a small network on few environments"
+    return CPU, "likely faster than the GPU for a small network on few environments"
 
 
 def _asked_device(settings: AgentSettings, comm: Communicator) -> torch.device:
     if settings.device == "cpu":
-        return _CPU
+        return CPU
     index = settings.device.partition(":")[2]
     if (reason := why_no_gpu(int(index or 0))) is None:
         return torch.device("cuda", int(index)) if index else _own_gpu(comm)
     problem = f"device {settings.device} has no usable GPU ({reason})"
     substitute(problem, "the CPU", strict=settings.strict)
-    return _CPU
+    return CPU
 
 
 def choose_backends(settings: AgentSettings, needs: Needs) -> Backends:
@@ -143,7 +143,7 @@ def choose_backends(settings: AgentSettings, needs: Needs) -> Backends:
     needs_torch = None
     if needs.own_modules:
         needs_torch = "your own modules need autograd"
-    elif device != _CPU or gpu_of(device) is not None:
+    elif device != CPU or gpu_of(device) is not None:
         needs_torch = "the native network runs on the CPU only"
     if settings.net_backend == "native" and needs_torch:
         raise FastRLError(f"net_backend native cannot be used: {needs_torch}")

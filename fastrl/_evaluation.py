@@ -20,6 +20,7 @@ from fastrl._statistics import margin_of_error
 
 # Without a time limit, a policy that goes in circles would be evaluated for ever.
 _UNLIMITED_EPISODE_STEPS = 10_000
+SIDE_BY_SIDE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ def evaluate(
     agent: Agent,
     env: Any = None,
     episodes: int = 100,
-    n_envs: int = 8,
+    n_envs: int = SIDE_BY_SIDE,
     seed: int = 0,
     *,
     deterministic: bool = True,

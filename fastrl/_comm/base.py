@@ -18,7 +18,11 @@ class Communicator:
     local_rank, local_size = 0, 1
     seconds = 0.0
     """Spent in exchanges, waiting included."""
-    failures = 0
+
+    @property
+    def failures(self) -> int:
+        """How often an exception has left `together`."""
+        return 0
 
     def join(self) -> None:
         """Starts MPI, which the first exchange would do otherwise."""

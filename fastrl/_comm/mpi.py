@@ -59,6 +59,10 @@ class MpiCommunicator(Communicator):
     def _cuda_aware(self) -> bool:
         return is_cuda_aware(self._mpi)
 
+    @property
+    def failures(self) -> int:
+        return self.notices.failures
+
     def join(self) -> None:
         _ = self.notices
 
@@ -127,7 +131,6 @@ class MpiCommunicator(Communicator):
             if self.failures == failures and not notices.has_left:
                 # Its exchanges are out of step, so whatever comes next takes a new one.
                 self._private = None
-                self.failures += 1
                 notices.announce(error)
             raise
 

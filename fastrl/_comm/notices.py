@@ -74,7 +74,7 @@ class Notices:
         )
         self._received: list[_Notice] = []
         self._sent: list[Any] = []
-        self._failures = 0
+        self.failures = 0
         self.exchanges = 0
         self.all_have_joined = self.has_left = False
         # MPI deletes this first when it is finalized, which a caller may do before exit.
@@ -84,13 +84,13 @@ class Notices:
 
     def announce(self, error: BaseException) -> None:
         self._send("failed", _portable(error, self._rank))
-        self._failures, self.exchanges = self._failures + 1, 0
+        self.failures, self.exchanges = self.failures + 1, 0
 
     def check(self) -> None:
         """Raises if the exchange that this rank waits in can never finish."""
-        position = (self._failures, self.exchanges)
+        position = (self.failures, self.exchanges)
         for notice in self._receive():
-            if notice.kind == "failed" and notice.position[0] != self._failures:
+            if notice.kind == "failed" and notice.position[0] != self.failures:
                 continue
             if isinstance(notice.error, KeyboardInterrupt):
                 # This rank's own signal is likely on its way, and must not cut into a save.
@@ -143,7 +143,7 @@ class Notices:
             if notices and notices[-1].kind == "dismissed":
                 self._mpi.Request.Waitall(self._sent)
                 return notices[-1].error
-            root_knows = any(n.error and n.position[0] >= self._failures - 1 for n in notices)
+            root_knows = any(n.error and n.position[0] >= self.failures - 1 for n in notices)
             patience = _SECONDS_TO_SAVE if root_knows else _SECONDS_TO_ANSWER
             if error is not None and time.monotonic() > since + patience + turn_of(self._rank - 1):
                 show(_portable(error, self._rank) if isinstance(error, FastRLError) else error)
@@ -153,7 +153,7 @@ class Notices:
 
     def _send(self, kind: Any, error: BaseException | None) -> None:
         warnings = self._echo.take() if kind == "left" else {}
-        notice = _Notice(kind, self._rank, (self._failures, self.exchanges), error, warnings)
+        notice = _Notice(kind, self._rank, (self.failures, self.exchanges), error, warnings)
         for rank in [0] if self._rank else range(1, self._size):
             self._sent.append(self._everyone.isend(notice, rank, NOTICE_TAG))
 

@@ -12,7 +12,7 @@ from fastrl._nets.modules import ActorCritic, Mlp
 from fastrl._normalize import OBSERVATION_CLIP, ObservationScaler
 from fastrl._objectives import Objective, Tensors
 from fastrl._optim import Accumulate
-from fastrl._storage import RolloutBuffer
+from fastrl._storage import CPU, RolloutBuffer
 from fastrl.ops._library import dense
 
 
@@ -46,7 +46,7 @@ class NativeNetwork(Network):
         scaler: ObservationScaler | None,
         threads: int,
     ) -> None:
-        super().__init__(module, head_sizes, scaler, torch.device("cpu"))
+        super().__init__(module, head_sizes, scaler, CPU)
         self._mlp = core.Mlp(
             math.prod(module.input_shape),
             *_layer_tree(module),

@@ -10,7 +10,7 @@ from fastrl._comm.agreement import require_agreement
 from fastrl._comm.base import Communicator
 from fastrl._envs.source import EnvSource
 from fastrl._errors import FastRLError, log
-from fastrl._evaluation import describe, evaluate_on
+from fastrl._evaluation import SIDE_BY_SIDE, describe, evaluate_on
 from fastrl._loading import load_weights
 from fastrl._run_files import read_metrics, read_run_config
 from fastrl._runs import accounts
@@ -21,7 +21,6 @@ from fastrl._runs.watchers import meets_goal, watchers
 from fastrl._settings.run import RunSettings
 from fastrl._settings.schema import names_of, parse_settings, require_functions
 
-_SIDE_BY_SIDE = 8
 # These decide what the ranks do together. The others concern the files, which are rank 0's.
 _DECIDING = ("stop_at_return", "eval_episodes", "eval_freq", "periodic_eval_episodes")
 _TRAINED = (
@@ -99,7 +98,7 @@ def run_training(
             display.say(_TRAINED.format(**summary))
         if judge is not None:
             seed = agent._settings.seed
-            evaluation = evaluate_on(comm, agent, judge, run.eval_episodes, _SIDE_BY_SIDE, seed)
+            evaluation = evaluate_on(comm, agent, judge, run.eval_episodes, SIDE_BY_SIDE, seed)
             display.say(f"evaluation on {judge.backend}: {describe(evaluation)}")
             if records:
                 summary = records.conclude(ending, evaluation)
@@ -119,7 +118,7 @@ def _prepare(agent: Agent, run: RunSettings) -> EnvSource | None:
         if run.init_from is not None and (run.resume is None or not agent.num_timesteps):
             load_weights(agent, Path(run.init_from))
     agent._trainer.follow_root()
-    comm.vote(True)
+    comm.vote(True)  # Rank 0 must write nothing until every rank has got this far.
     return judge
 
 

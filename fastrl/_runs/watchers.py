@@ -1,7 +1,7 @@
 """The callbacks that a run's settings ask for."""
 
 from fastrl._callbacks import Callback, Report, Run
-from fastrl._evaluation import evaluate_on
+from fastrl._evaluation import SIDE_BY_SIDE, evaluate_on
 from fastrl._settings.run import RunSettings
 
 # The first few episodes to finish are the shortest, and say little.
@@ -19,7 +19,7 @@ class PeriodicEvaluation(Callback):
         if self._timesteps // self._period == earlier // self._period:
             return
         agent, source = run.agent, run.agent._env_source()
-        side_by_side = self._episodes if source.backend == "native" else 8
+        side_by_side = self._episodes if source.backend == "native" else SIDE_BY_SIDE
         comm, seed = agent._backends.comm, agent._settings.seed
         result = evaluate_on(comm, agent, source, self._episodes, side_by_side, seed)
         run.record("eval_return_mean", result.mean)

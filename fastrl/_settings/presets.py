@@ -67,8 +67,9 @@ def _for_a_gpu(preset: Preset, given: Mapping[str, Any]) -> Preset:
     if preset is NO_PRESET:
         return preset
     own = preset.settings
-    batch = own["batch_size"] * max(given.get("n_envs", 0), own["n_envs"]) // own["n_envs"]
-    rows = given.get("n_envs", own["n_envs"]) * (given.get("n_steps") or own["n_steps"])
+    envs = given.get("n_envs", own["n_envs"])
+    batch = own["batch_size"] * envs // own["n_envs"]
+    rows = envs * (given.get("n_steps") or own["n_steps"])
     return Preset(preset.timesteps, {**own, "batch_size": max(own["batch_size"], min(batch, rows))})
 
 

@@ -55,7 +55,7 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     for dtype in (np.float32, np.float64):
         policy, noise = rng.standard_normal((2, rows, 3)).astype(dtype)
         values, old_log_probs, *targets = rng.standard_normal((5, rows)).astype(dtype)
-        # Weights that add up to little would leave gradients below the check's tolerance.
+        # Few rows count, so that each one's gradient is well above the check's tolerance.
         weights = (rng.random(rows) < 0.1).astype(dtype)
         classes, masks = rng.integers(2, size=rows), rng.random((rows, 3)) < [1, 1, 0.5]
         recorded = (old_log_probs - 2, *targets)
