@@ -39,6 +39,7 @@ def meet(backends: Backends, envs: int, seed: int, *, callbacks: bool, iterated:
             " gives each rank its own episodes; to train an agent each, set %s=0",
             SWITCH,
         )
+    comm.all_on_gpus = not any(on_cpu for on_cpu, _ in machines)
     watched = any(has_callbacks + is_iterated)
     return Team(
         sum(counts[: comm.rank]), sum(counts), len(set(machines)) == 1, any(has_callbacks), watched

@@ -18,6 +18,8 @@ class Communicator:
     local_rank, local_size = 0, 1
     seconds = 0.0
     """Spent in exchanges, waiting included."""
+    all_on_gpus = False
+    """Only then may MPI be given device memory, since all ranks must make the same call."""
 
     @property
     def failures(self) -> int:

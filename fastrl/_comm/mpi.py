@@ -80,7 +80,7 @@ class MpiCommunicator(Communicator):
     def _sum_on_gpu(self, tensor: Any) -> None:
         import torch
 
-        if self._cuda_aware:
+        if self.all_on_gpus and self._cuda_aware:
             torch.cuda.current_stream(tensor.device).synchronize()
             # Open MPI reduces device memory only in a blocking call, so all must be here first.
             self.vote(True)

@@ -106,10 +106,13 @@ def unlike_starts():
 
 
 def unlike_devices():
-    """The last rank takes the way of a GPU, on CPU tensors."""
+    """The last rank takes the way of a GPU, on CPU tensors, and MPI claims to read them."""
     gpus = {CPU: Gpu(CPU, None)} if world().rank == world().size - 1 else {}
     settings = SMALL | NORMALIZED | AS_ONE["kl_stop"][1] | {"desired_kl": 1e-3, "batch_size": None}
-    with mock.patch.dict("fastrl._gpu.device._GPUS", gpus if world().size > 1 else {}):
+    with (
+        mock.patch.dict("fastrl._gpu.device._GPUS", gpus if world().size > 1 else {}),
+        mock.patch.object(world(), "_cuda_aware", True, create=True),
+    ):
         agent = fastrl.PPO("CartPole-v1", n_envs=ALL_ENVS // world().size, **settings)
         reports = list(agent.iterate(3 * 16 * ALL_ENVS))
     return [report["gradient_steps"] for report in reports], agent.state_dict()
@@ -215,6 +218,7 @@ def staging():
         tensor = torch.full((5,), comm.rank + 1.0)
         with (
             mock.patch.object(comm, "_cuda_aware", aware),
+            mock.patch.object(comm, "all_on_gpus", True),
             mock.patch("torch.cuda.current_stream") as stream,
             mock.patch("torch.empty_like", side_effect=lambda t, **_: like(t)) as staged,
         ):
