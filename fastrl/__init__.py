@@ -12,7 +12,11 @@ from fastrl._errors import FastRLError
 from fastrl._version import __version__ as __version__
 
 __all__ = [
+    "A2C",
+    "NPG",
+    "PPG",
     "PPO",
+    "TRPO",
     "Callback",
     "FastRLError",
     "RolloutBuffer",
@@ -31,7 +35,7 @@ _end_job_on_uncaught_exceptions()
 
 if _TYPE_CHECKING:
     from fastrl import envs, ops
-    from fastrl._agents import PPO
+    from fastrl._agents import A2C, NPG, PPG, PPO, TRPO
     from fastrl._callbacks import Callback
     from fastrl._evaluation import evaluate
     from fastrl._export import export
@@ -41,7 +45,7 @@ if _TYPE_CHECKING:
 else:
     # Loaded on first use, so that `fastrl --help` and environment workers do without torch.
     _HOMES = {
-        "PPO": "_agents",
+        **dict.fromkeys(("A2C", "NPG", "PPG", "PPO", "TRPO"), "_agents"),
         "Callback": "_callbacks",
         "train": "_runs.training",
         "export": "_export",

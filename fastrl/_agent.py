@@ -23,10 +23,11 @@ from fastrl._files import write_atomically
 from fastrl._nets.modules import Parts
 from fastrl._policy import Policy
 from fastrl._seeds import Purpose, stream_key
-from fastrl._settings.agent import AgentSettings
-from fastrl._settings.kinds import COUNT, NATURAL
+from fastrl._settings.algorithms import ALGORITHM_SETTINGS, parse_for
+from fastrl._settings.budget import Budget
+from fastrl._settings.kinds import COUNT, NATURAL, optional
 from fastrl._settings.presets import find_preset
-from fastrl._settings.schema import parse_settings, plain_settings, require_functions
+from fastrl._settings.schema import plain_settings, require_functions
 from fastrl._spaces import Array, ObservationCodec, Space, require_same_spaces, space_to_json
 from fastrl._training import Trainer
 from fastrl._version import __version__
@@ -36,9 +37,14 @@ AgentT = TypeVar("AgentT", bound="Agent")
 _STATELESS_CALLS_TO_WARN = 10
 
 
+def _budget(timesteps: Any, episodes: Any) -> Budget:
+    episodes = optional(COUNT).parse("total_episodes", episodes)
+    kind = COUNT if episodes is None else optional(COUNT)
+    return Budget(kind.parse("total_timesteps", timesteps), episodes)
+
+
 class Agent(ABC):
     _name: ClassVar[str]
-    _settings_type: ClassVar[type[AgentSettings]]
 
     def __init__(
         self,
@@ -51,13 +57,13 @@ class Agent(ABC):
     ) -> None:
         comm = world()
         comm.join()  # First, so that what is wrong on every rank is said by one.
-        given = parse_settings(settings, self._settings_type)
+        given = parse_for(self._name, settings)
         own = Parts(encoder, actor, critic)
         env = resolve(env, given)
         env_id = env if isinstance(env, str) else None
         on_gpu = given.get("device", "").startswith("cuda") and why_no_gpu() is None
         preset = find_preset(self._name, env_id, given, comm.size, on_gpu=on_gpu)
-        values = {**parse_settings(preset.settings, self._settings_type), **given}
+        values = {**parse_for(self._name, preset.settings), **given}
         source = choose_source(env, values)
         values |= source.count_setting(given.get("n_envs"))
         self._assemble(source.spaces, own, values, source.gpu)
@@ -73,7 +79,7 @@ class Agent(ABC):
         values: Mapping[str, Any],
         envs_gpu: str | None,
     ) -> None:
-        self._settings = self._settings_type(**values)
+        self._settings = ALGORITHM_SETTINGS[self._name](**values)
         inputs = ObservationCodec(spaces[0]).size * self._settings.frame_stack
         needs = Needs(inputs, bool(own.present()), envs_gpu)
         self._backends = choose_backends(self._settings, needs)
@@ -82,25 +88,31 @@ class Agent(ABC):
         self._trainer = Trainer(
             self._policy, self._make_algorithm(), self._settings, self._backends
         )
+        self._warn_of_large_minibatches()
         self._prediction_key = stream_key(self._settings.seed, Purpose.PREDICTED_ACTIONS)
         self._predictions = 0
         self._stateless_calls = 0
 
     def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
-        reasons = {}
-        if not self._policy.distribution.gaussian:
-            reasons["log_std_init"] = "the actions are discrete"
-        if given.get("desired_kl") is None:
-            reasons["adapt_every"] = "desired_kl is not set"
+        reasons = self._settings.unused(continuous=self._policy.distribution.gaussian)
         if own.critic is not None:
             reasons["critic_net_arch"] = "the critic is your own module"
-        if own.critic is not None and own.actor is not None:
+        if own.actor is not None and (own.critic is not None or self._policy.critic is None):
             reasons |= dict.fromkeys(
                 ("net_arch", "activation", "ortho_init"), "the networks are your own modules"
             )
         for name, reason in reasons.items():
-            if name in given and given[name] != getattr(self._settings_type, name):
+            if name in given and given[name] != getattr(type(self._settings), name):
                 log.warning("%s has no effect, since %s", name, reason)
+
+    def _warn_of_large_minibatches(self) -> None:
+        size, rows = self._settings.batch_size or 0, self._settings.minibatch_rows
+        if size > rows and "batch_size" not in self._settings.unused(continuous=True):
+            log.warning(
+                "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
+                size,
+                rows,
+            )
 
     @abstractmethod
     def _make_algorithm(self) -> Algorithm: ...
@@ -118,28 +130,37 @@ class Agent(ABC):
         """The environment steps collected so far, by all ranks."""
         return self._trainer.experience.timesteps
 
-    def learn(self: AgentT, total_timesteps: float, callback: Any = None) -> AgentT:
-        """Trains for that many more steps, rounded up to whole rollouts. Returns the agent.
+    def learn(
+        self: AgentT,
+        total_timesteps: float | None = None,
+        callback: Any = None,
+        *,
+        total_episodes: float | None = None,
+    ) -> AgentT:
+        """Trains for that many more steps or episodes, in whole rollouts. Returns the agent.
 
         `callback` is a `fastrl.Callback`, a function of (run, report), or a list of those.
         """
-        for _ in self._run(total_timesteps, callback):
+        for _ in self._run(_budget(total_timesteps, total_episodes), callback):
             pass
         return self
 
     def iterate(
-        self, total_timesteps: float, callback: Any = None
+        self,
+        total_timesteps: float | None = None,
+        callback: Any = None,
+        *,
+        total_episodes: float | None = None,
     ) -> Generator[Report, None, None]:
         """`learn` as a generator, which yields a dict of metrics after each update."""
-        return self._run(total_timesteps, callback, iterated=True)
+        return self._run(_budget(total_timesteps, total_episodes), callback, iterated=True)
 
     def _run(
-        self, total_timesteps: float, callback: Any, *, iterated: bool = False
+        self, budget: Budget, callback: Any, *, iterated: bool = False
     ) -> Generator[Report, None, None]:
-        timesteps = COUNT.parse("total_timesteps", total_timesteps)
         require_functions(self._settings)
         source, hooks = self._env_source(), Hooks(self, callback)
-        return self._trainer.run(source, timesteps, hooks, iterated=iterated)
+        return self._trainer.run(source, budget, hooks, iterated=iterated)
 
     def predict(
         self,
@@ -191,7 +212,11 @@ class Agent(ABC):
         if not isinstance(state_dict, Mapping) or not all(map(is_tensor, state_dict.values())):
             raise FastRLError("state_dict must map names to tensors")
         restore(self._policy.tensors(), state_dict, "state_dict")
+        self._take_new_weights()
+
+    def _take_new_weights(self) -> None:
         self._policy.refresh()
+        self._trainer.algorithm.forget_weights()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that `fastrl.load` needs to act or to train on, atomically."""

@@ -105,6 +105,8 @@ class Hooks:
 
         Ranks may have different callbacks, so they meet twice, however many they have.
         """
+        if not self._callbacks and comm.size == 1:
+            return _finite(report)
         run, own = self._run, set(report)
         run._recorded, pooled = {}, _Tallies()
 
@@ -156,9 +158,9 @@ def _number(name: Any, value: Any) -> float:
 
 
 def _finite(report: Report) -> Report:
-    def cleaned(name: str, value: Any) -> Any:
-        if value is None or type(value) is int:
-            return value
-        return number if math.isfinite(number := _number(name, value)) else None
-
-    return {name: cleaned(name, value) for name, value in report.items()}
+    cleaned = dict(report)
+    for name, value in report.items():
+        if value is not None and type(value) is not int:
+            number = value if type(value) is float else _number(name, value)
+            cleaned[name] = number if math.isfinite(number) else None
+    return cleaned

@@ -17,9 +17,11 @@ from fastrl._errors import FastRLError, log
 from fastrl._nets.modules import Parts
 from fastrl._run_files import find_checkpoint
 from fastrl._settings.agent import MACHINE_SETTINGS
-from fastrl._settings.schema import parse_settings
+from fastrl._settings.algorithms import parse_for
 from fastrl._spaces import Space, space_from_json
 from fastrl._training_state import TRAINING_PREFIXES
+
+_AUXILIARY = "aux_critic."
 
 
 @contextmanager
@@ -80,11 +82,11 @@ def from_snapshot(
             wanted = ", ".join(f"{name}=" for name in record["own_modules"]) or "no modules"
             raise FastRLError(f"a checkpoint holds weights and no code; this one needs {wanted}")
         agent_type = AGENTS[record["algo"]]
-        stored = parse_settings(record["settings"], agent_type._settings_type)
+        stored = parse_for(agent_type._name, record["settings"])
         spaces = _recorded_spaces(record)
         recorded_id = record["env"]
 
-    given = parse_settings(settings, agent_type._settings_type)
+    given = parse_for(agent_type._name, settings)
     env = resolve(env, {**portable_settings(stored), **given})
     values = portable_settings(stored, other_env=None if env == recorded_id else env) | given
     source = None
@@ -125,5 +127,8 @@ def load_weights(agent: Agent, source: Path) -> None:
                 )
                 stored = {n: t for n, t in stored.items() if not n.startswith(scaler)}
                 stored |= {n: t for n, t in own.items() if n.startswith(scaler)}
+        # Only PPG has this head, which nothing but its auxiliary phase reads.
+        stored = {n: t for n, t in stored.items() if n in own or not n.startswith(_AUXILIARY)}
+        stored = {n: t for n, t in own.items() if n.startswith(_AUXILIARY)} | stored
         restore(policy.tensors(), stored)
-    policy.refresh()
+    agent._take_new_weights()

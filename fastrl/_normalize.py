@@ -64,6 +64,11 @@ class RunningMoments:
         self.mean.copy_(torch.from_numpy(origin + shift))
         self.count.fill_(total)
 
+    def clear(self) -> None:
+        self.count.zero_()
+        self.mean.zero_()
+        self.variance.fill_(1)
+
     def refresh(self) -> None:
         """Brings whatever a subclass derives from the moments up to date."""
 

@@ -1,7 +1,8 @@
 """Objectives turn a network's outputs on some rows of a rollout into a loss and statistics."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,20 +10,25 @@ import torch
 from torch import Tensor
 
 from fastrl._compiled import core
-from fastrl._distributions import Distribution
+from fastrl._distributions import Distribution, Tensors
 from fastrl._gpu.device import gpu_holding
+from fastrl._penalties import Anchor, Bounds, decoupled
 from fastrl.ops._arguments import STAT_NAMES, PpoArguments
 from fastrl.ops._gpu_loss import PPO_LOSS
 from fastrl.ops._loss import bind_batch, dense_arguments, ppo_loss
+from fastrl.ops._torch_loss import standardized
 
-Tensors = Mapping[str, Tensor]
+Fuse = Callable[[core.PpoBatch], core.MlpPpoLoss]
+_APPROX_KL = STAT_NAMES.index("approx_kl")
 
 
 class Objective(ABC):
     """Any torch expression of the outputs will do, whichever kind of network made them."""
 
-    stat_names: tuple[str, ...]
-    """The loss's name, then those of the statistics."""
+    @property
+    @abstractmethod
+    def stat_names(self) -> tuple[str, ...]:
+        """The loss's name, then those of the statistics."""
 
     @property
     @abstractmethod
@@ -38,8 +44,8 @@ class Objective(ABC):
     def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
         """The loss, and a vector of statistics."""
 
-    def compiled(self, tables: Tensors) -> core.PpoBatch | None:
-        """The same loss over all rows of `fields`, in a form that the native network can fuse."""
+    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss | None:
+        """The same loss over all rows of `fields`, fused with a native network's passes."""
         return None
 
     def without_standardizing(self) -> tuple["Objective", tuple[str, ...]]:
@@ -52,43 +58,99 @@ class Objective(ABC):
         with torch.enable_grad():
             loss, stats = self.loss(leaves, batch)
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-        values = torch.cat([loss.detach()[None], stats])
-        on_host = gpu_holding(values) is None
-        return dict(zip(leaves, gradients, strict=True)), values.tolist() if on_host else values
+        return dict(zip(leaves, gradients, strict=True)), _as_stats(loss.detach(), stats)
+
+    def measure(self, outputs: Tensors, batch: Tensors) -> Any:
+        """Those values alone."""
+        return _as_stats(*self.loss(outputs, batch))
+
+
+def _as_stats(loss: Tensor, stats: Tensor) -> Any:
+    values = torch.cat([loss[None], stats])
+    return values.tolist() if gpu_holding(values) is None else values
 
 
 @dataclass(frozen=True, kw_only=True)
 class PpoObjective(Objective):
-    """The clipped surrogate with its entropy bonus, the value loss, or their sum."""
+    """The clipped surrogate with its entropy bonus, the value loss, and penalties, in any sum."""
 
     distribution: Distribution
     trains_actor: bool = True
     trains_critic: bool = True
-    clip_range: float
-    clip_range_vf: float | None
-    vf_coef: float
-    ent_coef: float
-    normalize_advantage: bool
+    clip_range: float = math.inf
+    clip_range_vf: float | None = None
+    vf_coef: float = 0.0
+    ent_coef: float = 0.0
+    normalize_advantage: bool = False
+    anchor: Anchor | None = None
+    bounds: Bounds | None = None
+    bounds_coef: float = 0.0
 
-    stat_names = ("loss", *STAT_NAMES)
+    @property
+    def stat_names(self) -> tuple[str, ...]:
+        return (
+            "loss",
+            *STAT_NAMES,
+            *["kl"] * bool(self.anchor),
+            *["bounds_loss"] * bool(self.bounds),
+        )
+
+    @property
+    def _is_penalized(self) -> bool:
+        return bool(self.anchor or self.bounds)
 
     @property
     def heads(self) -> tuple[str, ...]:
-        return self.distribution.heads * self.trains_actor + ("value",) * self.trains_critic
+        reads_actor = self.trains_actor or self._is_penalized
+        return self.distribution.heads * reads_actor + ("value",) * self.trains_critic
 
     @property
     def fields(self) -> tuple[str, ...]:
         actor = ("actions", "log_probs", "advantages")
         critic = ("returns",) if self.clip_range_vf is None else ("returns", "values")
-        return actor * self.trains_actor + critic * self.trains_critic
+        anchor = tuple(self.anchor.fields) if self.anchor else ()
+        return actor * self.trains_actor + critic * self.trains_critic + anchor
 
     def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
-        return ppo_loss(self._arguments(outputs, batch))
+        if self.anchor and self.anchor.is_proximal:
+            loss, stats = self._decoupled_loss(outputs, batch, self.anchor.outputs(batch))
+        else:
+            loss, stats = ppo_loss(self._arguments(outputs, batch))
+        penalties: list[tuple[Tensor | float, Tensor]] = []
+        if self.anchor:
+            kl = self.distribution.divergence(self.anchor.outputs(batch), outputs).mean()
+            penalties.append((self.anchor.kl_coef.to(kl), kl))
+        if self.bounds:
+            penalties.append((self.bounds_coef, self.bounds.loss(outputs["policy"])))
+        for coefficient, penalty in penalties:
+            loss, stats = loss + coefficient * penalty, torch.cat([stats, penalty.detach()[None]])
+        return loss, stats
+
+    def _decoupled_loss(
+        self, outputs: Tensors, batch: Tensors, proximal: Tensors
+    ) -> tuple[Tensor, Tensor]:
+        advantages, behaviour = batch["advantages"], batch["log_probs"]
+        with torch.no_grad():
+            if self.normalize_advantage:
+                advantages = standardized(
+                    advantages, torch.full_like(advantages, 1 / len(advantages))
+                )
+            now, then = (
+                self.distribution.log_prob(o, batch["actions"]) for o in (outputs, proximal)
+            )
+            old_log_probs, weights = decoupled(now, then, behaviour)
+        arguments = self._arguments(outputs, batch)._replace(
+            old_log_probs=old_log_probs, advantages=weights * advantages, normalize_advantage=False
+        )
+        loss, stats = ppo_loss(arguments)
+        stats = stats.clone()
+        stats[_APPROX_KL] = ((now - behaviour).expm1() - (now - behaviour)).mean()
+        return loss, stats
 
     def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
         """A GPU's kernel gives them with the loss, so autograd need not be asked."""
         gpu = gpu_holding(next(iter(outputs.values())))
-        if gpu is None or not PPO_LOSS.serves(gpu):
+        if gpu is None or self._is_penalized or not PPO_LOSS.serves(gpu):
             return super().gradients(outputs, batch)
         detached = {head: output.detach() for head, output in outputs.items()}
         loss, stats, found = PPO_LOSS(gpu, *dense_arguments(self._arguments(detached, batch)))
@@ -96,9 +158,19 @@ class PpoObjective(Objective):
         gradients = {head: by_head[head].view_as(output) for head, output in detached.items()}
         return gradients, torch.cat([loss[None], stats])
 
-    def compiled(self, tables: Tensors) -> core.PpoBatch:
-        actions = self.distribution
-        return bind_batch(self._arguments({}, tables), actions.size, gaussian=actions.gaussian)
+    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss:
+        actions, anchor = self.distribution, self.anchor
+        fused = fuse(
+            bind_batch(self._arguments({}, tables), actions.size, gaussian=actions.gaussian)
+        )
+        if anchor:
+            held = anchor.outputs(tables)
+            fused.add_anchor(
+                held["policy"], held.get("log_std"), anchor.kl_coef, anchor.is_proximal
+            )
+        if self.bounds:
+            fused.add_bounds(self.bounds.centre, self.bounds.scale, self.bounds_coef)
+        return fused
 
     def without_standardizing(self) -> tuple[Objective, tuple[str, ...]]:
         standardizes = self.normalize_advantage and self.trains_actor
@@ -106,8 +178,8 @@ class PpoObjective(Objective):
 
     def _arguments(self, outputs: Tensors, batch: Tensors) -> PpoArguments:
         return PpoArguments(
-            policy=outputs.get("policy"),
-            log_std=outputs.get("log_std"),
+            policy=outputs.get("policy") if self.trains_actor else None,
+            log_std=outputs.get("log_std") if self.trains_actor else None,
             values=outputs["value"].squeeze(1) if "value" in outputs else None,
             actions=batch.get("actions"),
             old_log_probs=batch.get("log_probs"),

@@ -18,6 +18,7 @@ Accumulate = Callable[[int, int], Any]
 
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-5
+_RMS_PROP_BETAS = (0.0, 0.99)
 
 
 def diverged(norm: float) -> RunError:
@@ -36,7 +37,8 @@ class _GradientMean:
 
     def pack(self, rows: int, stats: Any, /) -> None:
         torch.mul(self._gradients, rows, out=self._weighted)
-        torch.mul(stats, rows, out=self._stats)
+        if len(stats):
+            torch.mul(stats, rows, out=self._stats)
         self._rows.fill_(rows)
 
     def unpack(self) -> Tensor:
@@ -44,11 +46,44 @@ class _GradientMean:
         return (self._stats / self._rows).double()
 
 
+def over_ranks(
+    accumulate: Accumulate, gradients: Tensor, stat_count: int, comm: Communicator
+) -> Accumulate:
+    """Makes its gradient and statistics the means over all ranks' rows, in one all-reduce.
+
+    A rank may have no rows.
+    """
+    if comm.size == 1:
+        return accumulate
+    on_host = gpu_of(gradients.device) is None
+    message = gradients.new_empty(len(gradients) + stat_count + 1)
+    mean: Any = (core.GradientMean if on_host else _GradientMean)(gradients, message)
+    sent = message.numpy() if on_host else message
+
+    def accumulate_over_ranks(start: int, stop: int) -> Any:
+        if start < stop:
+            mean.pack(stop - start, accumulate(start, stop))
+        else:
+            message.zero_()
+        comm.sum_gradient(sent)
+        return mean.unpack()
+
+    return accumulate_over_ranks
+
+
 class Adam:
-    """Adam with decoupled weight decay. The caller fills `gradients`, and may set the rates."""
+    """Adam with decoupled weight decay. The caller fills `gradients`, and may set the rates.
+
+    With `rms_prop_epsilon` it is RMSprop: Adam without momentum or bias correction.
+    """
 
     def __init__(
-        self, parameters: Tensor, gradients: Tensor, threads: int, comm: Communicator = ALONE
+        self,
+        parameters: Tensor,
+        gradients: Tensor,
+        threads: int,
+        comm: Communicator = ALONE,
+        rms_prop_epsilon: float | None = None,
     ) -> None:
         self.learning_rate: Any = 0.0
         self.max_grad_norm = math.inf
@@ -59,37 +94,25 @@ class Adam:
         self.gpu = gpu_of(parameters.device)
         self.halted = parameters.new_zeros((), dtype=torch.bool)
         """While it is set, a device skips the steps. A gradient that is not finite sets it."""
-        self._gradients, self.comm = gradients, comm
+        self.comm, self._corrects_bias = comm, rms_prop_epsilon is None
+        self._constants = (
+            (*_BETAS, _EPSILON)
+            if rms_prop_epsilon is None
+            else (*_RMS_PROP_BETAS, rms_prop_epsilon)
+        )
         self._state = (parameters, gradients, self.means, self.squares, self.steps)
         if self.gpu is None:
-            self._compiled = core.Adam(*self._state, *_BETAS, _EPSILON, threads)
-
-    def over_ranks(self, accumulate: Accumulate, stat_count: int) -> Accumulate:
-        """Makes its gradient and statistics the means over all ranks' rows, in one all-reduce.
-
-        A rank may have no rows.
-        """
-        if self.comm.size == 1:
-            return accumulate
-        message = self._gradients.new_empty(len(self._gradients) + stat_count + 1)
-        mean: Any = (_GradientMean if self.gpu else core.GradientMean)(self._gradients, message)
-        sent = message if self.gpu else message.numpy()
-
-        def accumulate_over_ranks(start: int, stop: int) -> Any:
-            if start < stop:
-                mean.pack(stop - start, accumulate(start, stop))
-            else:
-                message.zero_()
-            self.comm.sum_gradient(sent)
-            return mean.unpack()
-
-        return accumulate_over_ranks
+            self._compiled = core.Adam(*self._state, *self._constants, self._corrects_bias, threads)
 
     def step(self) -> Any:
         """Returns the gradient's norm before clipping. On a device that is a tensor."""
         rates = (self.learning_rate, self.max_grad_norm, self.weight_decay)
         if self.gpu is not None:
-            return ADAM(self.gpu, (*self._state, self.halted), (*_BETAS, _EPSILON, *rates))
+            return ADAM(
+                self.gpu,
+                (*self._state, self.halted),
+                (*self._constants, *rates, self._corrects_bias),
+            )
         if not math.isfinite(norm := self._compiled.step(*rates)):
             raise diverged(norm)
         return norm

@@ -14,6 +14,7 @@ from fastrl._history import History
 from fastrl._machine import require_memory
 from fastrl._nets.base import Network
 from fastrl._nets.build import build_networks
+from fastrl._nets.linear_baseline import LinearBaseline
 from fastrl._nets.modules import Parts
 from fastrl._normalize import (
     ObservationScaler,
@@ -22,7 +23,7 @@ from fastrl._normalize import (
     RunningMoments,
     ValueScaler,
 )
-from fastrl._settings.agent import AgentSettings
+from fastrl._settings.on_policy import OnPolicySettings
 from fastrl._spaces import ActionCodec, Array, ObservationCodec, Space
 
 _BYTES_PER_INPUT = 24  # A normaliser's.
@@ -30,7 +31,11 @@ _BYTES_PER_INPUT = 24  # A normaliser's.
 
 class Policy:
     def __init__(
-        self, spaces: tuple[Space, Space], own: Parts, settings: AgentSettings, backends: Backends
+        self,
+        spaces: tuple[Space, Space],
+        own: Parts,
+        settings: OnPolicySettings,
+        backends: Backends,
     ) -> None:
         self.observations, self.actions = ObservationCodec(spaces[0]), ActionCodec(spaces[1])
         self.distribution = Distribution(self.actions.size, self.actions.continuous)
@@ -57,10 +62,12 @@ class Policy:
             self.observation_scaler,
             backends,
         )
+        self.linear_baseline = LinearBaseline(size, device) if self.critic is None else None
 
     @property
     def networks(self) -> list[Network]:
-        return [self.actor] if self.actor is self.critic else [self.actor, self.critic]
+        critic = self.critic
+        return [self.actor] if critic is None or critic is self.actor else [self.actor, critic]
 
     def encode(
         self, observations: Any, window: Any = None, episode_start: Any = None
@@ -83,8 +90,18 @@ class Policy:
             return self.actions.decode(self.distribution.mode(outputs).numpy())
         return self.actions.decode(self.distribution.sample(outputs, *noise).numpy())
 
-    def critic_outputs(self, rows: Tensor) -> Tensor:
-        return self.critic.forward(rows, ("value",))["value"][:, 0]
+    def scaled(self, rows: Tensor) -> Tensor:
+        return rows if self.observation_scaler is None else self.observation_scaler.apply(rows)
+
+    def critic_outputs(self, rows: Tensor, steps: Tensor | None = None) -> Tensor:
+        """`steps` are those of each row's episode so far, for a linear baseline. None is 0."""
+        if self.critic is not None:
+            return self.critic.forward(rows, ("value",))["value"][:, 0]
+        linear, inputs = self.linear_baseline, self.scaled(rows.to(self.device))
+        assert linear is not None
+        steps = inputs.new_zeros(len(rows)) if steps is None else steps
+        pieces = (table.split(linear.rows_at_once) for table in (inputs, steps))
+        return torch.cat(list(map(linear, *pieces))).to(rows.device)
 
     def to_returns(self, critic_outputs: Tensor) -> Tensor:
         """In the units of the rewards that training sees."""
@@ -105,6 +122,8 @@ class Policy:
         tensors: dict[str, Tensor] = {}
         for network in self.networks:
             tensors |= network.module.state_dict()
+        if self.linear_baseline is not None:
+            tensors |= self.linear_baseline.state_dict(prefix="baseline.")
         for prefix, moments in self._moments().items():
             tensors |= {f"{prefix}.{name}": value for name, value in moments.tensors().items()}
         return tensors

@@ -24,8 +24,9 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class TrainingState:
-    def __init__(self, algorithm: Algorithm, comm: Communicator) -> None:
-        self._algorithm, self._comm = algorithm, comm
+    def __init__(self, algorithm: Algorithm, comm: Communicator, *, continues: bool) -> None:
+        """`continues` says that episodes run on from one rollout into the next."""
+        self._algorithm, self._comm, self._continues = algorithm, comm, continues
         self.experience = Experience()
         self.updates = 0
         self.seconds = self.collect_seconds = self.communication_seconds = 0.0
@@ -124,6 +125,8 @@ class TrainingState:
         assert self.collector is not None
         stored, self._stored_episodes = self._stored_episodes, {}
         reason, self._why_restart = self._why_restart, _NOT_KEPT
+        if not self._continues:
+            return
         if stored:
             try:
                 self.collector.restore(stored)

@@ -8,6 +8,7 @@ namespace fastrl {
 void bind_scan(py::module_& module);
 void bind_ppo(py::module_& module);
 void bind_mlp(py::module_& module);
+void bind_mlp_objectives(py::module_& module);
 void bind_learning(py::module_& module);
 void bind_ranks(py::module_& module);
 void bind_rollout(py::module_& module);

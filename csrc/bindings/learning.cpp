@@ -14,7 +14,8 @@ struct BoundAdam {
   int threads;
 
   BoundAdam(py::handle parameters, py::handle gradients, py::handle means, py::handle squares,
-            py::handle steps, double beta1, double beta2, double epsilon, Index thread_count)
+            py::handle steps, double beta1, double beta2, double epsilon, bool corrects_bias,
+            Index thread_count)
       : threads(checked_threads(thread_count)) {
     require(beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1, "Adam's betas must be in [0, 1)");
     require(epsilon > 0, "Adam's epsilon must be positive, not ", epsilon);
@@ -27,7 +28,8 @@ struct BoundAdam {
             tensors.write<Index>(steps, "steps", {}),
             beta1,
             beta2,
-            epsilon};
+            epsilon,
+            corrects_bias};
   }
 
   double step(double learning_rate, double max_norm, double weight_decay) const {
@@ -63,7 +65,7 @@ void update(py::handle count, py::handle mean, py::handle variance, py::handle v
 void bind_learning(py::module_& module) {
   py::class_<BoundAdam>(module, "Adam")
       .def(py::init<py::handle, py::handle, py::handle, py::handle, py::handle, double, double,
-                    double, Index>())
+                    double, bool, Index>())
       .def("step", &BoundAdam::step);
   module.def("update_moments", &update);
 }

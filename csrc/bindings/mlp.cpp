@@ -1,7 +1,5 @@
 #include "bindings/mlp.h"
 
-#include "bindings/ppo.h"
-
 namespace fastrl {
 namespace {
 
@@ -20,36 +18,12 @@ int parse_head(const std::string& name) {
   fail("unknown head '", name, "'");
 }
 
-struct BoundPpoGradient : BoundInputs {
-  const PpoBatch<float>* batch;
-  Index order_size;
-  const Index* order;
-
-  BoundPpoGradient(const BoundMlp& bound, py::handle table, const BoundPpoBatch& recorded,
-                   py::handle row_order)
-      : BoundInputs(bound, table), batch(std::get_if<PpoBatch<float>>(&recorded.batch)) {
-    require(batch, "the native network needs a float32 batch");
-    require(recorded.rows == rows, "the batch has ", recorded.rows, " rows and the inputs ", rows);
-    const auto expect_head = [&](int head, Index size) {
-      require(bound.required_head_size(head) == size, "the ", kHeadNames[head], " head has ",
-              bound.mlp->head_size(head), " outputs where the batch needs ", size);
-    };
-    if (batch->advantages) expect_head(kPolicyHead, batch->action_size);
-    if (batch->actions) expect_head(kLogStdHead, batch->action_size);
-    if (batch->returns) expect_head(kValueHead, 1);
-    const Tensor& tensor = tensors.hold(Tensor(row_order, "order"), false);
-    order_size = tensor.length(0, 1);
-    order = tensor.data<Index>({order_size});
-  }
-
-  std::array<double, 6> run(Index start, Index stop) const {
-    require(0 <= start && start < stop && stop <= order_size, "rows ", start, " to ", stop,
-            " are not a part of the ", order_size, " in the order");
-    const py::gil_scoped_release release;
-    const Rows minibatch = checked_rows(order, start, stop - start, rows);
-    return flatten(network.mlp->ppo_gradient(inputs, *batch, minibatch, network.threads));
-  }
-};
+void run_on(const BoundForward& bound, py::handle order, Index start, Index stop) {
+  Arguments args;
+  const Rows chosen = RowOrder(args, order).part(start, stop, bound.rows);
+  const py::gil_scoped_release release;
+  bound.network.mlp->forward(bound.inputs, chosen, bound.outputs, bound.network.threads);
+}
 
 void backward(const BoundMlp& network, py::handle table, const HeadTensors& output_gradients,
               py::handle input_gradients) {
@@ -65,8 +39,8 @@ void backward(const BoundMlp& network, py::handle table, const HeadTensors& outp
 }  // namespace
 
 BoundMlp::BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::string, int>& heads,
-                   py::handle parameters, py::handle gradients, py::handle shift, py::handle scale,
-                   float clip, Index thread_count)
+                   py::handle parameters, py::handle gradients, py::handle constants,
+                   py::handle shift, py::handle scale, float clip, Index thread_count)
     : threads(checked_threads(thread_count)) {
   std::vector<LayerSpec> specs;
   for (const auto& [source, outputs, activation] : layers) {
@@ -82,7 +56,9 @@ BoundMlp::BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::
   }
   const Shape flat{mlp->parameter_count()};
   const float* weights = tensors.read<float>(parameters, "parameters", flat);
-  mlp->bind(weights, tensors.write<float>(gradients, "gradients", flat), scaling);
+  const Index fixed = mlp->constant_count();
+  mlp->bind(weights, tensors.write<float>(gradients, "gradients", flat),
+            fixed ? tensors.read<float>(constants, "constants", {fixed}) : nullptr, scaling);
 }
 
 Index BoundMlp::required_head_size(int head) const {
@@ -106,24 +82,34 @@ PerHead<float*> BoundInputs::hold_heads(const HeadTensors& tables, bool written)
   return data;
 }
 
+RowOrder::RowOrder(Arguments& tensors, py::handle order) {
+  const Tensor& tensor = tensors.hold(Tensor(order, "order"), false);
+  size = tensor.length(0, 1);
+  indices = tensor.data<Index>({size});
+}
+
+Rows RowOrder::part(Index start, Index stop, Index table_rows) const {
+  require(0 <= start && start < stop && stop <= size, "rows ", start, " to ", stop,
+          " are not a part of the ", size, " in the order");
+  return checked_rows(indices, start, stop - start, table_rows);
+}
+
 void bind_mlp(py::module_& module) {
   py::class_<BoundMlp>(module, "Mlp")
       .def(py::init<Index, const LayerTuples&, const std::map<std::string, int>&, py::handle,
-                    py::handle, py::handle, py::handle, float, Index>())
+                    py::handle, py::handle, py::handle, py::handle, float, Index>())
       .def("backward", &backward);
   py::class_<BoundForward>(module, "MlpForward")
       .def(py::init<const BoundMlp&, py::handle, const HeadTensors&>(), py::keep_alive<1, 2>())
-      .def("run", &BoundForward::run);
-  py::class_<BoundPpoGradient>(module, "MlpPpoGradient")
-      .def(py::init<const BoundMlp&, py::handle, const BoundPpoBatch&, py::handle>(),
-           py::keep_alive<1, 2>(), py::keep_alive<1, 4>())
-      .def("run", &BoundPpoGradient::run);
+      .def("run", &BoundForward::run)
+      .def("run_on", &run_on);
   module.def("gradient_parts", [](Index rows, Index parameter_count) {
     require(rows >= 0 && rows <= Index(1) << 60, "rows is out of range: ", rows);
     return Mlp::gradient_parts(rows, parameter_count);
   });
   module.attr("INPUT") = LayerSpec::kInput;
   module.attr("NOTHING") = LayerSpec::kNothing;
+  module.attr("CONSTANT") = LayerSpec::kConstant;
 }
 
 }  // namespace fastrl

@@ -17,8 +17,8 @@ struct BoundMlp {
   int threads;
 
   BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::string, int>& heads,
-           py::handle parameters, py::handle gradients, py::handle shift, py::handle scale,
-           float clip, Index thread_count);
+           py::handle parameters, py::handle gradients, py::handle constants, py::handle shift,
+           py::handle scale, float clip, Index thread_count);
   Index required_head_size(int head) const;
 };
 
@@ -31,6 +31,15 @@ struct BoundInputs {
 
   BoundInputs(const BoundMlp& bound, py::handle table);
   PerHead<float*> hold_heads(const HeadTensors& tables, bool written);
+};
+
+// Row numbers, which the caller may rewrite between calls.
+struct RowOrder {
+  Index size;
+  const Index* indices;
+
+  RowOrder(Arguments& tensors, py::handle order);
+  Rows part(Index start, Index stop, Index table_rows) const;
 };
 
 struct BoundForward : BoundInputs {

@@ -16,6 +16,7 @@ PYBIND11_MODULE(_core, module) {
   bind_scan(module);
   bind_ppo(module);
   bind_mlp(module);
+  bind_mlp_objectives(module);
   bind_learning(module);
   bind_ranks(module);
   bind_rollout(module);

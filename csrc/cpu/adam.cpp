@@ -22,8 +22,9 @@ double Adam::step(double learning_rate, double max_norm, double weight_decay, in
   const double norm = std::sqrt(std::accumulate(block_squares.begin(), block_squares.end(), 0.0));
   if (!std::isfinite(norm)) return norm;
 
-  const math::AdamStep step = math::adam_step(
-      {beta1, beta2, epsilon, learning_rate, max_norm, weight_decay}, norm, double(++*steps));
+  const math::AdamStep step =
+      math::adam_step({beta1, beta2, epsilon, learning_rate, max_norm, weight_decay, corrects_bias},
+                      norm, double(++*steps));
   parallel_for(blocks, threads, [&](Index block) {
     const Index at = block * kBlock;
     simd.adam(step, gradients + at, parameters + at, means + at, squares + at, block_size(block));

@@ -10,6 +10,7 @@ struct Adam {
   const float* gradients;
   Index* steps;
   double beta1, beta2, epsilon;
+  bool corrects_bias;
 
   // Clips the gradient to `max_norm`, takes a step and returns the norm before clipping. If that
   // is not finite, nothing changes.

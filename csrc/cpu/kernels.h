@@ -30,12 +30,40 @@ template <class T>
 struct PpoTiles {
   T *policy = nullptr, *log_std = nullptr, *value = nullptr;
   T *d_policy = nullptr, *d_log_std = nullptr, *d_value = nullptr;
-  T* scratch = nullptr;         // A tile of 2 * action_size features.
-  bool shared_log_std = false;  // Every row has the same.
+  T* scratch = nullptr;                   // A tile of 2 * action_size features.
+  bool shared_log_std = false;            // Every row has the same.
+  const T* proximal_log_probs = nullptr;  // If set, the ratio to these is what is clipped.
+};
+
+// What may join PPO's loss. The tables are row-major, and null pointers are left out.
+struct Penalties {
+  Index action_size = 0;
+  // The outputs of another policy, whose divergence from this one is measured and weighted.
+  const float *anchor_policy = nullptr, *anchor_log_std = nullptr;
+  double kl_coef = 0;
+  bool anchor_is_proximal = false;
+  // For each dimension, (mean - centre) * scale is 1 at the upper bound of the actions.
+  const float *bounds_centre = nullptr, *bounds_scale = nullptr;
+  double bounds_coef = 0;
+
+  FASTRL_INLINE bool any() const { return anchor_policy || bounds_centre; }
+  FASTRL_INLINE bool gaussian() const { return anchor_log_std || bounds_centre; }
+};
+// How many tiles of the policy's width they add to the loss's scratch.
+constexpr Index kPenaltyScratchTiles = 2;
+
+// The Fisher metric of one tile's distributions. Without log_std they are categorical.
+struct MetricTile {
+  Index size, count;
+  float weight;  // Of each row.
+  const float *policy, *log_std;
+  float *d_policy, *d_log_std;  // Multiplied in place.
+  float* scratch;               // A tile of `size` features.
 };
 
 struct PpoSums {
   double policy_loss = 0, value_loss = 0, entropy = 0, approx_kl = 0, clip_fraction = 0;
+  double kl = 0, bounds = 0;
   bool illegal_action = false;
 };
 
@@ -86,6 +114,13 @@ struct Kernels {
                      float clip);
   void (*dense_forward)(const DenseTile& layer);
   void (*dense_backward)(const DenseTile& layer, const DenseGradients& gradients);
+  // The change of the outputs that follows from those of the parameters and, unless null, of x.
+  void (*dense_tangent)(const DenseTile& layer, const float* d_parameters, const float* d_x,
+                        float* d_y);
+  void (*penalized_ppo_tile)(const PpoBatch<float>& batch, const Penalties& penalties,
+                             const PpoScale& scale, Rows rows, const PpoTiles<float>& tiles,
+                             PpoSums& sums);
+  void (*metric_tile)(const MetricTile& tile);
   // `draws` arrives as uniform (one feature) or normal noise and leaves as the actions.
   // `scratch` is a tile of 2 * size features.
   void (*sample_tile)(const float* policy, const float* log_std, Index size, Index count,

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/threads.h"
+#include "cpu/mlp_pass.h"
 
 namespace fastrl {
 namespace {
@@ -10,89 +10,17 @@ namespace {
 constexpr Index kMaxWidth = Index(1) << 24;
 constexpr Index kMaxGradientParts = 32;
 constexpr Index kPartialGradientBudget = Index(1) << 26;  // floats
-constexpr Index kReductionBlock = 4096;
 constexpr Index kForwardRowsPerTask = 2 * kTileRows;
+// A loss borrows this many tiles of the policy's width.
+constexpr Index kLossScratchTiles = 2 + kPenaltyScratchTiles;
 
-template <class Pointer>
-unsigned heads_of(const PerHead<Pointer>& tables) {
-  unsigned heads = 0;
-  for (int head = 0; head < kHeadCount; ++head) heads |= tables[head] ? 1u << head : 0;
-  return heads;
+void scatter(const float* tile, Index width, Rows rows, float* table) {
+  for (Index r = 0; r < rows.count; ++r) {
+    for (Index i = 0; i < width; ++i) table[rows[r] * width + i] = tile[i * kTileStride + r];
+  }
 }
 
 }  // namespace
-
-// One thread's tiles, and their way through the layers that some of the heads need.
-class Mlp::Pass {
- public:
-  Pass(const Mlp& mlp, const Kernels& simd, unsigned heads)
-      : mlp_(mlp), simd_(simd), heads_(heads) {
-    thread_local AlignedBuffer<float> memory;
-    const Index tiles = mlp.feature_count_ * kTileStride;
-    values_ = memory.reserve(2 * tiles + mlp.scratch_size_);
-    gradients_ = values_ + tiles;
-    scratch_ = gradients_ + tiles;
-  }
-
-  float* output(int head) const { return values_ + offset(mlp_.heads_[head]); }
-  float* output_gradient(int head) const { return gradients_ + offset(mlp_.heads_[head]); }
-  float* input_gradient() const { return gradients_; }
-  float* scratch() const { return scratch_; }
-
-  void forward(const float* inputs, Rows rows) {
-    const Index width = mlp_.input_size_;
-    const InputScaling& scaling = mlp_.scaling_;
-    count_ = rows.count;
-    simd_.f32.rows_to_tile(inputs, width, width, rows, values_);
-    if (scaling.shift) {
-      simd_.scale_tile(values_, width, count_, scaling.shift, scaling.scale, scaling.clip);
-    }
-    for (const Layer& layer : mlp_.layers_) {
-      if (layer.heads & heads_) simd_.dense_forward(dense(layer));
-    }
-  }
-
-  void backward(float* d_parameters, bool add, bool to_inputs) const {
-    const std::vector<Layer>& layers = mlp_.layers_;
-    for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
-      float* d_own = d_parameters + layer->first_parameter;
-      if (!(layer->heads & heads_)) {
-        if (!add) std::fill_n(d_own, layer->outputs * (layer->inputs + 1), 0.0f);
-        continue;
-      }
-      const bool to_source = layer->source >= 0 || (to_inputs && layer->inputs > 0);
-      const bool sibling_went_first = std::any_of(layers.rbegin(), layer, [&](const Layer& other) {
-        return other.source == layer->source && (other.heads & heads_);
-      });
-      simd_.dense_backward(
-          dense(*layer),
-          {gradients_ + layer->first_feature * kTileStride, d_own, add,
-           to_source ? gradients_ + offset(layer->source) : nullptr, sibling_went_first, scratch_});
-    }
-  }
-
- private:
-  // The inputs come first in the workspace.
-  Index offset(int layer) const {
-    return layer < 0 ? 0 : mlp_.layers_[layer].first_feature * kTileStride;
-  }
-
-  DenseTile dense(const Layer& layer) const {
-    return {layer.inputs,
-            layer.outputs,
-            count_,
-            layer.activation,
-            mlp_.parameters_ + layer.first_parameter,
-            values_ + offset(layer.source),
-            values_ + layer.first_feature * kTileStride};
-  }
-
-  const Mlp& mlp_;
-  const Kernels& simd_;
-  unsigned heads_;
-  Index count_ = 0;
-  float *values_, *gradients_, *scratch_;
-};
 
 Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads)
     : input_size_(inputs), feature_count_(inputs), heads_(heads) {
@@ -100,18 +28,18 @@ Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads)
           inputs);
   require(layers.size() <= 4096, "a network has at most 4096 layers, not ", layers.size());
   for (const LayerSpec& spec : layers) {
-    require(spec.source >= LayerSpec::kNothing && spec.source < int(layers_.size()), "layer ",
+    require(spec.source >= LayerSpec::kConstant && spec.source < int(layers_.size()), "layer ",
             layers_.size(), " reads layer ", spec.source, ", which does not come before it");
     require(spec.outputs >= 1 && spec.outputs <= kMaxWidth, "a layer has 1 to ", kMaxWidth,
             " units, not ", spec.outputs);
     Index width = spec.source == LayerSpec::kInput ? inputs : 0;
     if (spec.source >= 0) width = layers_[spec.source].outputs;
-    layers_.push_back({spec, width, parameter_count_, feature_count_, 0});
-    parameter_count_ += spec.outputs * (width + 1);
+    Index& count = spec.source == LayerSpec::kConstant ? constant_count_ : parameter_count_;
+    layers_.push_back({spec, width, count, feature_count_, 0});
+    count += spec.outputs * (width + 1);
     feature_count_ += spec.outputs;
-    // The loss borrows the scratch for two tiles of the policy's width.
-    scratch_size_ = std::max(
-        {scratch_size_, dense_scratch_size(width, spec.outputs), 2 * spec.outputs * kTileStride});
+    scratch_size_ = std::max({scratch_size_, dense_scratch_size(width, spec.outputs),
+                              kLossScratchTiles * spec.outputs * kTileStride});
   }
   for (int head = 0; head < kHeadCount; ++head) {
     const int last = heads[head];
@@ -126,7 +54,9 @@ Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads)
   }
 }
 
-void Mlp::bind(const float* parameters, float* gradients, InputScaling scaling) {
+void Mlp::bind(const float* parameters, float* gradients, const float* constants,
+               InputScaling scaling) {
+  constants_ = constants;
   parameters_ = parameters;
   gradients_ = gradients;
   scaling_ = scaling;
@@ -147,8 +77,12 @@ void Mlp::forward(const float* inputs, Rows range, PerHead<float*> outputs, int 
       for (int head = 0; head < kHeadCount; ++head) {
         if (!outputs[head]) continue;
         const Index width = head_size(head);
-        simd.f32.tile_to_rows(pass.output(head), width, rows.count,
-                              outputs[head] + rows.first * width, width);
+        if (rows.indices) {
+          scatter(pass.output(head), width, rows, outputs[head]);
+        } else {
+          simd.f32.tile_to_rows(pass.output(head), width, rows.count,
+                                outputs[head] + rows.first * width, width);
+        }
       }
     }
   });
@@ -161,41 +95,6 @@ Index Mlp::gradient_parts(Index rows, Index parameter_count) {
   return least(tiles, std::max<Index>(2, std::min({tiles / 2, affordable, kMaxGradientParts})));
 }
 
-// `seed(pass, simd, part, rows)` sets the output gradients of a tile whose forward pass is done.
-template <class Seed>
-void Mlp::differentiate(const float* inputs, Rows rows, unsigned heads, float* d_inputs,
-                        int threads, const Seed& seed) {
-  const std::lock_guard lock(gradient_mutex_);
-  const Kernels& simd = kernels();
-  const Index tiles = ceil_div(rows.count, kTileRows);
-  const Index parts = gradient_parts(rows.count, parameter_count_);
-  const Index stride = round_up(parameter_count_, kMaxLanes);
-  float* partial = partial_gradients_.reserve((parts - 1) * stride);
-
-  parallel_for(parts, threads, [&](Index part) {
-    Pass pass(*this, simd, heads);
-    float* d_parameters = part == 0 ? gradients_ : partial + (part - 1) * stride;
-    const Index first = tiles * part / parts, last = tiles * (part + 1) / parts;
-    for (Index tile = first; tile < last; ++tile) {
-      const Rows tile_rows = rows.slice(tile * kTileRows, kTileRows);
-      pass.forward(inputs, tile_rows);
-      seed(pass, simd, part, tile_rows);
-      pass.backward(d_parameters, tile > first, d_inputs);
-      if (!d_inputs) continue;
-      simd.f32.tile_to_rows(pass.input_gradient(), input_size_, tile_rows.count,
-                            d_inputs + tile_rows.first * input_size_, input_size_);
-    }
-  });
-  if (parts == 1) return;
-  parallel_for(ceil_div(parameter_count_, kReductionBlock), threads, [&](Index block) {
-    const Index start = block * kReductionBlock;
-    const Index size = least(kReductionBlock, parameter_count_ - start);
-    for (Index part = 1; part < parts; ++part) {
-      simd.add(gradients_ + start, partial + (part - 1) * stride + start, size);
-    }
-  });
-}
-
 void Mlp::backward(const float* inputs, Index count, PerHead<const float*> d_outputs,
                    float* d_inputs, int threads) {
   const unsigned heads = heads_of(d_outputs);
@@ -203,36 +102,49 @@ void Mlp::backward(const float* inputs, Index count, PerHead<const float*> d_out
     return layer.source == LayerSpec::kInput && (layer.heads & heads);
   });
   if (d_inputs && !reaches_inputs) std::fill_n(d_inputs, count * input_size_, 0.0f);
-  differentiate(inputs, {nullptr, 0, count}, heads, reaches_inputs ? d_inputs : nullptr, threads,
-                [&](const Pass& pass, const Kernels& simd, Index, Rows rows) {
+  differentiate({nullptr, 0, count}, heads, reaches_inputs ? d_inputs : nullptr, threads,
+                [&](Pass& pass, const Tile& tile) {
+                  pass.forward(inputs, tile.rows);
                   for (int head = 0; head < kHeadCount; ++head) {
                     if (!d_outputs[head]) continue;
-                    simd.f32.rows_to_tile(d_outputs[head], head_size(head), head_size(head), rows,
-                                          pass.output_gradient(head));
+                    pass.simd().f32.rows_to_tile(d_outputs[head], head_size(head), head_size(head),
+                                                 tile.rows, pass.output_gradient(head));
                   }
                 });
 }
 
-PpoResult Mlp::ppo_gradient(const float* inputs, const PpoBatch<float>& batch, Rows rows,
-                            int threads) {
+PpoResult Mlp::ppo_loss(const float* inputs, const PpoBatch<float>& batch,
+                        const Penalties& penalties, Rows rows, bool with_gradient, int threads) {
   const PpoScale scale = ppo_scale(batch, rows);
+  const bool gaussian = batch.actions || penalties.gaussian();
   const unsigned heads =
-      heads_of(PerHead<const void*>{batch.advantages, batch.actions, batch.returns});
-  const bool shared_log_std = batch.actions && layers_[heads_[kLogStdHead]].inputs == 0;
+      heads_of(PerHead<bool>{batch.advantages || penalties.any(), gaussian, bool(batch.returns)});
+  const bool shared_log_std = gaussian && layers_[heads_[kLogStdHead]].inputs == 0;
   std::vector<PpoSums> sums(gradient_parts(rows.count, parameter_count_));
-  differentiate(inputs, rows, heads, nullptr, threads,
-                [&](const Pass& pass, const Kernels& simd, Index part, Rows tile_rows) {
-                  const PpoTiles<float> tiles{pass.output(kPolicyHead),
-                                              pass.output(kLogStdHead),
-                                              pass.output(kValueHead),
-                                              pass.output_gradient(kPolicyHead),
-                                              pass.output_gradient(kLogStdHead),
-                                              pass.output_gradient(kValueHead),
-                                              pass.scratch(),
-                                              shared_log_std};
-                  simd.f32.ppo_tile(batch, scale, tile_rows, tiles, sums[part]);
-                });
-  return ppo_result(batch, rows, sums);
+  const auto visit = [&](Pass& pass, const Tile& tile) {
+    pass.forward(inputs, tile.rows);
+    const PpoTiles<float> tiles{pass.output(kPolicyHead),
+                                pass.output(kLogStdHead),
+                                pass.output(kValueHead),
+                                pass.output_gradient(kPolicyHead),
+                                pass.output_gradient(kLogStdHead),
+                                pass.output_gradient(kValueHead),
+                                pass.scratch(),
+                                shared_log_std};
+    if (penalties.any()) {
+      pass.simd().penalized_ppo_tile(batch, penalties, scale, tile.rows, tiles, sums[tile.part]);
+    } else {
+      pass.simd().f32.ppo_tile(batch, scale, tile.rows, tiles, sums[tile.part]);
+    }
+  };
+  if (with_gradient) {
+    differentiate(rows, heads, nullptr, threads, visit);
+  } else {
+    for_each_tile(rows, heads, threads, visit);
+  }
+  PpoResult result = ppo_result(batch, rows, sums);
+  result.loss += penalties.kl_coef * result.stats.kl + penalties.bounds_coef * result.stats.bounds;
+  return result;
 }
 
 }  // namespace fastrl

@@ -14,7 +14,8 @@ namespace fastrl {
 
 struct LayerSpec {
   static constexpr int kInput = -1;
-  static constexpr int kNothing = -2;  // A layer of biases alone, such as a learned log-std.
+  static constexpr int kNothing = -2;   // A layer of biases alone, such as a learned log-std.
+  static constexpr int kConstant = -3;  // Biases that are no parameters, but among the constants.
 
   int source;  // An earlier layer, or one of the above.
   Index outputs;
@@ -40,10 +41,14 @@ class Mlp {
   // [outputs, inputs] and then the biases.
   Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads);
 
-  void bind(const float* parameters, float* gradients, InputScaling scaling);
+  void bind(const float* parameters, float* gradients, const float* constants,
+            InputScaling scaling);
 
   Index input_size() const { return input_size_; }
   Index parameter_count() const { return parameter_count_; }
+  Index constant_count() const { return constant_count_; }
+  // The floats that hold one tile's inputs and activations.
+  Index tile_size() const { return feature_count_ * kTileStride; }
   // Zero for a head that the network lacks.
   Index head_size(int head) const;
 
@@ -55,13 +60,16 @@ class Mlp {
   void backward(const float* inputs, Index count, PerHead<const float*> d_outputs, float* d_inputs,
                 int threads);
 
-  // Sets the gradients to those of PPO's loss on the given rows.
-  PpoResult ppo_gradient(const float* inputs, const PpoBatch<float>& batch, Rows rows, int threads);
+  // PPO's loss on the given rows. If asked, it sets the gradients to the loss's.
+  PpoResult ppo_loss(const float* inputs, const PpoBatch<float>& batch, const Penalties& penalties,
+                     Rows rows, bool with_gradient, int threads);
 
   // How many copies of the gradient a pass over `rows` rows holds at once.
   static Index gradient_parts(Index rows, Index parameter_count);
 
  private:
+  friend class Fisher;
+
   struct Layer : LayerSpec {
     Index inputs;
     Index first_parameter;
@@ -69,15 +77,24 @@ class Mlp {
     unsigned heads;       // A bit for each head that depends on it.
   };
   class Pass;
+  // Tiles are grouped into parts, each of which one thread takes in order.
+  struct Tile {
+    Index part, index;
+    bool begins_part;
+    Rows rows;
+  };
 
+  template <class Visit>
+  void for_each_tile(Rows rows, unsigned heads, int threads, const Visit& visit) const;
+  // `seed(pass, tile)` sets a tile's activations and the gradients of its outputs.
   template <class Seed>
-  void differentiate(const float* inputs, Rows rows, unsigned heads, float* d_inputs, int threads,
-                     const Seed& seed);
+  void differentiate(Rows rows, unsigned heads, float* d_inputs, int threads, const Seed& seed);
 
-  Index input_size_, parameter_count_ = 0, feature_count_ = 0, scratch_size_ = 0;
+  Index input_size_, parameter_count_ = 0, constant_count_ = 0, feature_count_ = 0,
+                     scratch_size_ = 0;
   std::vector<Layer> layers_;
   PerHead<int> heads_;
-  const float* parameters_ = nullptr;
+  const float *parameters_ = nullptr, *constants_ = nullptr;
   float* gradients_ = nullptr;
   InputScaling scaling_;
   std::mutex gradient_mutex_;

@@ -68,6 +68,8 @@ PpoResult ppo_result(const PpoBatch<T>& batch, Rows rows, const std::vector<PpoS
     sums.entropy += part.entropy;
     sums.approx_kl += part.approx_kl;
     sums.clip_fraction += part.clip_fraction;
+    sums.kl += part.kl;
+    sums.bounds += part.bounds;
   }
   return {sums.policy_loss + batch.vf_coef * sums.value_loss - batch.ent_coef * sums.entropy, sums};
 }

@@ -1,4 +1,5 @@
 // Adam (Kingma and Ba 2015) with decoupled weight decay (Loshchilov and Hutter 2019).
+// With beta1 = 0 and no bias correction, it is RMSprop.
 #pragma once
 
 #include "math/elementary.h"
@@ -17,16 +18,18 @@ struct AdamStep {
 
 struct AdamSettings {
   double beta1, beta2, epsilon, learning_rate, max_norm, weight_decay;
+  bool corrects_bias;
 };
 
 // For the `count`-th step, from 1, on a gradient of that norm.
 FASTRL_INLINE AdamStep adam_step(const AdamSettings& s, double norm, double count) {
   constexpr double kNormEpsilon = 1e-6;
-  const double root_correction = std::sqrt(1 - std::pow(s.beta2, count));
+  const double correction = s.corrects_bias ? 1 - std::pow(s.beta1, count) : 1;
+  const double root_correction = s.corrects_bias ? std::sqrt(1 - std::pow(s.beta2, count)) : 1;
   return {float(at_most(s.max_norm / (norm + kNormEpsilon), 1.0)),
           float(1 - s.beta1),
           float(1 - s.beta2),
-          float(s.learning_rate * root_correction / (1 - std::pow(s.beta1, count))),
+          float(s.learning_rate * root_correction / correction),
           float(s.epsilon * root_correction),
           float(s.learning_rate * s.weight_decay)};
 }

@@ -44,6 +44,17 @@ class Categorical {
     return chosen - peak_ - log_total_;
   }
 
+  FASTRL_INLINE V probability(Index i) const { return weights_[i] * inverse_total_; }
+
+  // KL(other || this). Its gradient in our logits is our probabilities less the other's.
+  FASTRL_INLINE V divergence_from(const Categorical& other) const {
+    V total{};
+    for (Index i = 0; i < size_; ++i) {
+      total += other.probability(i) * (other.shifted(i) - shifted(i));
+    }
+    return total + (log_total_ - other.log_total_);
+  }
+
   // Inverts the cumulative distribution; never picks an action of probability zero.
   FASTRL_INLINE V sample(V uniform) const {
     const V threshold = uniform * total_;
@@ -121,5 +132,19 @@ struct Gaussian {
     }
   }
 };
+
+template <class V>
+struct NormalDivergence {
+  V value, d_mean, d_log_std;
+};
+
+// KL(other || this) of two normals in one dimension, with its gradient in this one.
+template <class V>
+FASTRL_INLINE NormalDivergence<V> normal_divergence(V mean, V log_std, V other_mean,
+                                                    V other_log_std) {
+  const V inverse_std = exp(-log_std), z = (mean - other_mean) * inverse_std;
+  const V narrowing = other_log_std - log_std, spread = expm1(narrowing + narrowing) + z * z;
+  return {Lane<V>(0.5) * spread - narrowing, z * inverse_std, -spread};
+}
 
 }  // namespace fastrl::math

@@ -66,6 +66,21 @@ FASTRL_INLINE Surrogate<V> clipped_surrogate(V log_ratio, V advantage, V clip_ra
           bounded_excess != excess ? one : V{}};
 }
 
+// The same about a proximal policy (Hilton et al. 2021): the ratio to that is clipped, and the
+// result is weighted by its probability over that of the policy that acted. As they do, we hold
+// the importance ratio to 100. The KL estimate is still from the policy that acted.
+template <class V>
+FASTRL_INLINE Surrogate<V> decoupled_surrogate(V log_ratio, V proximal_log_ratio, V advantage,
+                                               V clip_range) {
+  constexpr double kLogOfHundred = 4.605170185988092;
+  // The proximal policy cancels out of the gradient, so this limit only keeps the factors finite.
+  const V limit = constant<V>(8), near = at_most(at_least(proximal_log_ratio, -limit), limit);
+  const V weight = exp(at_most(log_ratio, constant<V>(kLogOfHundred)) - near);
+  Surrogate<V> term = clipped_surrogate(near, weight * advantage, clip_range);
+  term.approx_kl = expm1(log_ratio) - log_ratio;
+  return term;
+}
+
 template <class V>
 struct ValueError {
   V loss, d_value;

@@ -1,8 +1,7 @@
 """A learning rate that steers the KL divergence towards a target."""
 
-from fastrl._algos.descent import Descent, Number, where
+from fastrl._algos.descent import Descent, Number, steered, where
 
-_FACTOR = 1.5
 _LOWEST, _HIGHEST = 1e-6, 1e-2
 
 
@@ -29,7 +28,5 @@ class AdaptiveRate:
             self._divergences.clear()
 
     def _adapt(self, divergence: Number, target: float, is_running: Number) -> None:
-        rate = where(divergence < target / 2, self.rate * _FACTOR, self.rate)
-        rate = where(divergence > 2 * target, rate / _FACTOR, rate)
-        rate = where(rate < _LOWEST, _LOWEST, where(rate > _HIGHEST, _HIGHEST, rate))
+        rate = steered(self.rate, divergence, target, _LOWEST, _HIGHEST, loosens=True)
         self.rate = where(is_running, rate, self.rate)

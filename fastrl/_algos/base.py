@@ -13,11 +13,12 @@ Metrics = dict[str, float | None]
 
 class Algorithm(Protocol):
     @property
-    def rollout_steps(self) -> int: ...
-
-    @property
     def fields(self) -> Fields:
         """What it adds to the collected rollout."""
+
+    @property
+    def kept_bytes_per_row(self) -> int:
+        """The memory that it takes beyond those, for each row of one rollout."""
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         """Learns from one rollout. `progress`, from 0 to 1, is where the schedules stand."""
@@ -30,3 +31,6 @@ class Algorithm(Protocol):
 
     def resume(self, carried: Mapping[str, Tensor]) -> None:
         """Takes what applies to the present settings from a stored `carried`."""
+
+    def forget_weights(self) -> None:
+        """Drops what it has derived from the policy's weights, which have been replaced."""

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,12 +16,23 @@ from fastrl._optim import Adam, diverged
 
 Number = Any
 """A float or a bool on the host, and a tensor of one on a device."""
+_STEERING_FACTOR = 1.5
 
 
 def where(condition: Number, if_true: Number, if_false: Number) -> Number:
     if isinstance(condition, Tensor):
         return torch.where(condition, if_true, if_false)
     return if_true if condition else if_false
+
+
+def steered(
+    value: Number, divergence: Number, target: float, low: float, high: float, *, loosens: bool
+) -> Number:
+    """A rate, which `loosens` a step, or a penalty's weight, moved towards the KL's target."""
+    too_small, too_large = divergence < target / 2, divergence > 2 * target
+    rises, falls = (too_small, too_large) if loosens else (too_large, too_small)
+    value = where(rises, value * _STEERING_FACTOR, where(falls, value / _STEERING_FACTOR, value))
+    return where(value < low, low, where(value > high, high, value))
 
 
 class Descent:
@@ -45,6 +55,10 @@ class Descent:
         """If it holds, no later step is taken. Returns whether the caller may leave its loop."""
         return bool(condition)
 
+    def may_hold(self, condition: Number) -> bool:
+        """False only if it is known not to."""
+        return bool(condition)
+
     def step(self) -> None:
         self._norms.append(self._optimizer.step())
 
@@ -59,7 +73,8 @@ class Descent:
 
     def _means(self) -> tuple[Sequence[Number], Number, Number]:
         steps = len(self._norms)
-        return np.mean(self._stats, axis=0).tolist(), sum(self._norms) / max(steps, 1), steps
+        means = [sum(column) / len(column) for column in zip(*self._stats, strict=True)]
+        return means, sum(self._norms) / max(steps, 1), steps
 
 
 class _DeviceDescent(Descent):
@@ -80,6 +95,9 @@ class _DeviceDescent(Descent):
         self._halted |= condition
         # Ranks wait at each step anyway, and must leave with any that is on a CPU.
         return self._optimizer.comm.size > 1 and bool(read(condition))
+
+    def may_hold(self, condition: Number) -> bool:
+        return self._optimizer.comm.size == 1 or bool(read(condition))
 
     def _means(self) -> tuple[Sequence[Number], Number, Number]:
         stats = torch.stack(self._stats).double()

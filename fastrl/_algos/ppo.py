@@ -1,144 +1,123 @@
-"""Proximal policy optimisation (Schulman et al. 2017)."""
+"""Proximal policy optimisation (Schulman et al. 2017). A2C is its one unclipped step."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from fastrl._algos.actor import penalized_bounds, spread
 from fastrl._algos.adaptive_rate import AdaptiveRate
 from fastrl._algos.base import Metrics
-from fastrl._algos.descent import Number, begin_descent, settled
+from fastrl._algos.baseline import Baseline
+from fastrl._algos.descent import Number, settled
+from fastrl._algos.learner import Learner
 from fastrl._algos.minibatches import Minibatches
-from fastrl._algos.targets import TARGET_FIELDS, Targets
-from fastrl._errors import log
-from fastrl._nets.base import Network
+from fastrl._algos.proximity import VARIANTS
 from fastrl._objectives import PpoObjective
-from fastrl._optim import Adam
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
 from fastrl._settings.ppo import PPOSettings
 from fastrl._settings.schedule import value_at
 
 _KL_MARGIN = 1.5
-_KL = PpoObjective.stat_names.index("approx_kl")
 
 
 class PPOAlgorithm:
-    fields = TARGET_FIELDS
-
     def __init__(self, policy: Policy, settings: PPOSettings, threads: int) -> None:
         self._policy, self._settings = policy, settings
-        self.rollout_steps = settings.rollout_steps
-        self._targets = Targets(policy, reward_to_go=settings.value_target == "reward_to_go")
-        self._minibatches = Minibatches(settings.seed, settings.batch_size, policy.comm)
-        self._optimizers = {
-            n: Adam(n.parameters, n.gradients, threads, policy.comm) for n in policy.networks
-        }
+        self.minibatches = Minibatches(settings.seed, policy.comm)
+        self.baseline = Baseline(policy, settings, self.minibatches, threads)
+        self._actor = Learner(policy.actor, settings, threads, policy.comm)
+        self._variant = VARIANTS[settings.variant](policy, settings)
+        self._bounds = penalized_bounds(policy, settings)
+        anchor = self._variant.anchor
+        self.fields = {**self.baseline.fields, **(anchor.fields if anchor else {})}
+        self.kept_bytes_per_row = self.baseline.kept_bytes_per_row
         self._adaptive = None
         if settings.desired_kl is not None:
             start = value_at(settings.learning_rate, 0)
             self._adaptive = AdaptiveRate(start, per_epoch=settings.adapt_every == "epoch")
-        if (settings.batch_size or 0) > settings.minibatch_rows:
-            log.warning(
-                "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
-                settings.batch_size,
-                settings.minibatch_rows,
-            )
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, policy = self._settings, self._policy
-        gamma, gae_lambda = value_at(s.gamma, progress), value_at(s.gae_lambda, progress)
-        explained_variance = self._targets.compute(rollout, gamma, gae_lambda)
-
+        rate = self._adaptive.rate if self._adaptive else value_at(s.learning_rate, progress)
         objective = PpoObjective(
             distribution=policy.distribution,
             trains_critic=not s.separate_critic,
-            clip_range=value_at(s.clip_range, progress),
+            clip_range=self._variant.clip_range(progress),
             clip_range_vf=value_at(s.clip_range_vf, progress),
             vf_coef=value_at(s.vf_coef, progress),
             ent_coef=value_at(s.ent_coef, progress),
             normalize_advantage=s.normalize_advantage,
+            anchor=self._variant.anchor,
+            bounds=self._bounds,
+            bounds_coef=value_at(s.bounds_loss_coef, progress),
         )
-        rate = self._adaptive.rate if self._adaptive else value_at(s.learning_rate, progress)
-        metrics = self._fit(policy.actor, objective, rollout, s.n_epochs, rate, progress)
+        critic = self.baseline.before_actor(rollout, rate, progress)
+        metrics = self._descend(objective, rollout, rate, progress)
+        metrics |= critic | self.baseline.after_actor(rollout, rate, progress)
 
-        if s.separate_critic:
-            if s.critic_learning_rate is not None:
-                rate = value_at(s.critic_learning_rate, progress)
-            value_only = replace(objective, trains_actor=False, trains_critic=True)
-            epochs = s.n_critic_updates or s.n_epochs
-            critic = self._fit(policy.critic, value_only, rollout, epochs, rate, progress)
-            metrics["loss"] = metrics["loss"] + critic["loss"]
-            metrics["value_loss"] = critic["value_loss"]
-            for name in ("learning_rate", "grad_norm", "gradient_steps"):
-                metrics[f"critic_{name}"] = critic[name]
+        if s.separate_critic and policy.critic is not None:
+            metrics["loss"] = metrics["loss"] + objective.vf_coef * metrics["value_loss"]
+        if objective.clip_range < math.inf:
+            metrics["clip_range"] = objective.clip_range
+        else:
+            del metrics["clip_fraction"]
+        return settled(
+            {**metrics, **spread(policy, metrics["entropy"]), "ent_coef": objective.ent_coef}
+        )
 
-        if (log_std := policy.actor.module.log_std) is not None:
-            metrics["std"] = log_std.detach().exp().mean()
-        coefficients = {"clip_range": objective.clip_range, "ent_coef": objective.ent_coef}
-        return settled({**metrics, "explained_variance": explained_variance, **coefficients})
-
-    def _fit(
-        self,
-        network: Network,
-        objective: PpoObjective,
-        rollout: Rollout,
-        epochs: int,
-        learning_rate: Number,
-        progress: float,
+    def _descend(
+        self, objective: PpoObjective, rollout: Rollout, rate: Number, progress: float
     ) -> dict[str, Number]:
-        """Descends the objective until the epochs are done or the policy has moved too far."""
-        optimizer = self._optimizers[network]
-        max_grad_norm = value_at(self._settings.max_grad_norm, progress)
-        optimizer.learning_rate = learning_rate
-        optimizer.max_grad_norm = math.inf if max_grad_norm is None else max_grad_norm
-        optimizer.weight_decay = value_at(self._settings.weight_decay, progress)
-        target_kl = value_at(self._settings.target_kl, progress) if objective.trains_actor else None
-        desired_kl = value_at(self._settings.desired_kl, progress) or 0
-        adaptive = self._adaptive if objective.trains_actor else None
-        descent = begin_descent(optimizer)
+        """Until the epochs are done or the policy has moved too far."""
+        s, actor, variant, adaptive = self._settings, self._actor, self._variant, self._adaptive
+        target_kl, desired_kl = (
+            value_at(s.target_kl, progress),
+            value_at(s.desired_kl, progress) or 0,
+        )
+        names = objective.stat_names
+        kl, descent = names.index("approx_kl"), actor.begin(rate, progress)
+        wrapper = variant.begin(objective, rollout, descent, progress)
         if adaptive:
             adaptive.begin_update(descent)
 
-        for stats, ends_epoch in self._minibatches.gradients(
-            network, optimizer, objective, rollout, epochs
+        for stats, ends_epoch in self.minibatches.gradients(
+            actor.network, objective, rollout, s.batch_size, s.n_epochs, wrapper
         ):
             descent.note(stats)
-            if target_kl is not None and descent.stop_if(stats[_KL] > _KL_MARGIN * target_kl):
+            if target_kl is not None and descent.stop_if(stats[kl] > _KL_MARGIN * target_kl):
                 break
             if adaptive:
-                adaptive.before_step(stats[_KL], desired_kl, descent.is_running)
-                optimizer.learning_rate = adaptive.rate
+                adaptive.before_step(stats[kl], desired_kl, descent.is_running)
+                actor.optimizer.learning_rate = adaptive.rate
             descent.step()
+            variant.after_step(descent)
             if adaptive and ends_epoch:
                 adaptive.after_epoch(desired_kl, descent.is_running)
 
-        rate = adaptive.rate if adaptive else learning_rate
-        return {**descent.metrics(objective.stat_names), "learning_rate": rate}
+        metrics = {**descent.metrics(names), "learning_rate": adaptive.rate if adaptive else rate}
+        variant.finish(objective, rollout, metrics, progress)
+        return metrics
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {"shuffles": self._minibatches.shuffles}
-        names = ("optimizer", "critic_optimizer")
-        for prefix, (network, optimizer) in zip(names, self._optimizers.items(), strict=False):
-            tensors[f"{prefix}.steps"] = optimizer.steps
-            for moment, flat in (("mean", optimizer.means), ("square", optimizer.squares)):
-                tensors |= {f"{prefix}.{moment}.{n}": v for n, v in network.by_name(flat).items()}
-        return tensors
+        return self._actor.tensors("optimizer") | self.baseline.tensors()
 
     def carried(self) -> dict[str, Tensor]:
-        carried = {}
-        if self._targets.running_returns is not None:
-            carried["discounted_returns"] = self._targets.running_returns
+        carried = self.baseline.carried() | self._variant.carried()
         if self._adaptive:
             rates = [self._adaptive.start, float(self._adaptive.rate)]
             carried["adaptive_rate"] = torch.tensor(rates, dtype=torch.float64, device="cpu")
         return carried
 
     def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self._targets.running_returns = carried.get("discounted_returns")
+        self.baseline.resume(carried)
+        self._variant.resume(carried)
         if self._adaptive and "adaptive_rate" in carried:
             start, rate = carried["adaptive_rate"].tolist()
             if start == self._adaptive.start:  # Another learning_rate asks for a new start.
                 self._adaptive.rate = float(rate)
+
+    def forget_weights(self) -> None:
+        self._variant.forget_weights()

@@ -28,14 +28,19 @@ def _words(metavar: str, *, many: bool) -> Any:
     )
 
 
+def _shown(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+
+
 def _flag(field: "dataclasses.Field[Any]") -> tuple[str, Any, Any]:
     """tyro only collects the words: the kinds read them, as they do for Python and for files."""
     kind, letter = field.metadata["kind"], field.metadata["letter"]
     default = None if field.default is dataclasses.MISSING else field.default
-    shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+    shown, others = _shown(default), field.metadata.get("other_defaults", {})
+    hint = "".join(f"; {users}: {_shown(value)}" for users, value in others.items())
     description = tyro.conf.arg(
         help=field.metadata["help"],
-        help_behavior_hint=f"(default: {shown})",
+        help_behavior_hint=f"(default: {shown}{hint})",
         aliases=[f"-{letter}"] if letter else None,
     )
     if kind is BOOLEAN:

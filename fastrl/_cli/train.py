@@ -18,12 +18,13 @@ from fastrl._nets.modules import Parts
 from fastrl._run_files import checkpoint_path, find_checkpoint, read_run_config
 from fastrl._runs.training import run_settings, run_training
 from fastrl._settings.agent import MACHINE_SETTINGS
+from fastrl._settings.algorithms import ALGORITHM_SETTINGS, parse_for, shared_by
 from fastrl._settings.presets import NO_PRESET, find_preset
-from fastrl._settings.run import ALGORITHM_SETTINGS, TaskSettings
-from fastrl._settings.schema import parse_settings
+from fastrl._settings.run import TaskSettings
 
 # Any other change would make the run's config a lie about its earlier part.
-_FREE_ON_RESUME = ("total_timesteps", *MACHINE_SETTINGS, "env_backend", "net_backend")
+_BUDGET = ("total_timesteps", "total_episodes")
+_FREE_ON_RESUME = (*_BUDGET, *MACHINE_SETTINGS, "env_backend", "net_backend")
 
 
 def train(request: Request, comm: Communicator) -> None:
@@ -45,8 +46,9 @@ def _new(task: dict[str, Any], settings: dict[str, Any]) -> tuple[Agent, str]:
     algo = task.get("algo", TaskSettings.algo)
     env_id = resolve(allow_local_modules(task["env"]), settings)
     preset = find_preset(algo, env_id, settings)
-    timesteps = settings.get("total_timesteps") or preset.timesteps
-    agent = AGENTS[algo](env_id, **{**settings, "total_timesteps": timesteps})
+    if not any(settings.get(name) for name in _BUDGET):
+        settings = {**settings, "total_timesteps": preset.timesteps}
+    agent = AGENTS[algo](env_id, **settings)
     return agent, "starting from " + ("default settings" if preset is NO_PRESET else "its preset")
 
 
@@ -58,10 +60,13 @@ def _like(source: Path, request: Request, comm: Communicator) -> Agent:
         if record["own_modules"]:
             raise FastRLError("it has modules of your own, so go on with it from Python")
         algo, stored_env = record["algo"], record["env"]
-        stored = parse_settings(record["settings"], ALGORITHM_SETTINGS[algo])
+        stored = parse_for(algo, record["settings"])
     env = request.task.get("env") or comm.from_root(lambda: recorded_env(source, stored_env))
     env = resolve(allow_local_modules(env), portable_settings(stored) | request.agent)
     inherited = portable_settings(stored, None if env == stored_env else env)
+    inherited = shared_by(request.task.get("algo", algo), algo, inherited)
+    if any(name in request.agent for name in _BUDGET):
+        inherited |= dict.fromkeys(_BUDGET)
     return _new({"algo": algo, **request.task, "env": env}, inherited | request.agent)[0]
 
 
@@ -69,7 +74,10 @@ def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, st
     stored = split_settings(comm.from_root(lambda: read_run_config(run)))
     if "env" not in stored.task:
         raise FastRLError(f"{run} has an environment with no id, so resume it with fastrl.train")
-    asked, had = request.task | request.agent, stored.task | stored.agent
+    algo = stored.task.get("algo", TaskSettings.algo)
+    asked = request.task | parse_for(request.task.get("algo", algo), request.agent)
+    # A run from an earlier release lacks the newer settings.
+    had = vars(ALGORITHM_SETTINGS[algo]()) | stored.task | stored.agent
     if "env" in asked:
         asked["env"] = resolve(allow_local_modules(asked["env"]), stored.agent)
     for name, value in asked.items():
@@ -92,6 +100,6 @@ def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, st
         log.warning("%s ended before its first checkpoint, so it starts again", run)
         return _new(stored.task, {**stored.agent, "threads": None, **changes})
     agent = from_snapshot(last, snapshot, allow_local_modules(stored.task["env"]), Parts(), changes)
-    if changes["total_timesteps"] != had["total_timesteps"] and agent._trainer.scheduled:
+    if any(changes.get(name) != had[name] for name in _BUDGET) and agent._trainer.scheduled:
         log.warning("schedules now span the new total: %s", ", ".join(agent._trainer.scheduled))
     return agent, f"resuming at {agent.num_timesteps:,}"

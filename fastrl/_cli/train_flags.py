@@ -12,19 +12,21 @@ from fastrl._comm.agreement import require_agreement
 from fastrl._comm.base import Communicator
 from fastrl._errors import FastRLError
 from fastrl._settings import zoo
+from fastrl._settings.algorithms import ANY_ALGORITHM
 from fastrl._settings.files import plain_names, read_table
 from fastrl._settings.kinds import text
 from fastrl._settings.retired import names_for
-from fastrl._settings.run import ALGORITHM_SETTINGS, RunSettings, TaskSettings
+from fastrl._settings.run import RunSettings, TaskSettings
 from fastrl._settings.schema import names_of, parse_settings, setting
 
 _DESCRIPTION = """Train an agent and write a run folder.
 
 A flag overrides the config file, which overrides the environment's preset, which overrides the
-defaults below. A COEF is a number, or a linear schedule: lin_START (to 0) or lin_START_END."""
+defaults below. A COEF is a number, or a linear schedule: lin_START (to 0) or lin_START_END.
+Brackets name the algorithms that have a setting, unless all do."""
 # These decide which files rank 0 reads for the others.
-_SOURCES = ("config", "resume", "init_from", "env")
-_SCHEMAS = (TaskSettings, RunSettings, *ALGORITHM_SETTINGS.values())
+_SOURCES = ("config", "resume", "init_from", "env", "algo")
+_SCHEMAS = (TaskSettings, RunSettings, ANY_ALGORITHM)
 
 
 @dataclasses.dataclass
@@ -42,7 +44,9 @@ class Request(NamedTuple):
     agent: dict[str, Any]
 
 
-def read_settings_file(path: Path, env: str | None) -> dict[str, Any]:
+def read_settings_file(
+    path: Path, env: str | None, algo: str = TaskSettings.algo
+) -> dict[str, Any]:
     """Checked, but as the file has them. `env` picks the entry of a file that is keyed by id."""
     table = read_table(path)
     implied: dict[str, Any] = {}
@@ -51,8 +55,8 @@ def read_settings_file(path: Path, env: str | None) -> dict[str, Any]:
             if env is None and len(table) > 1:
                 raise FastRLError("its entries are keyed by environment, so pass --env")
             env = env or str(next(iter(table)))
-            table = dict(zoo.pick_entry(table, names_for(env)))
-            implied = {**zoo.ZOO_DEFAULTS, "env": env}
+            table = plain_names(zoo.pick_entry(table, names_for(env)))
+            implied = {**zoo.defaults(str(table.get("algo", algo)).strip().lower()), "env": env}
         known = [name for schema in _SCHEMAS for name in names_of(schema)]
         values = implied | zoo.translate(plain_names(table), known)
         parse_settings(values, *_SCHEMAS)
@@ -67,7 +71,7 @@ def split_settings(values: dict[str, Any]) -> Request:
         for schema in (TaskSettings, RunSettings)
     )
     rest = {name: value for name, value in values.items() if name not in task | run}
-    return Request(task, run, parse_settings(rest, *ALGORITHM_SETTINGS.values()))
+    return Request(task, run, parse_settings(rest, ANY_ALGORITHM))
 
 
 def _read_flags_once(arguments: Sequence[str], comm: Communicator) -> dict[str, Any]:
@@ -92,7 +96,8 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> Request:
     require_agreement(comm, {name: values[name] for name in _SOURCES if name in values})
     if "config" in values:
         path = Path(values.pop("config")).expanduser()
-        values = comm.from_root(lambda: read_settings_file(path, values.get("env"))) | values
+        env, algo = values.get("env"), values.get("algo", TaskSettings.algo)
+        values = comm.from_root(lambda: read_settings_file(path, env, algo)) | values
     request = split_settings(values)
     if not ("env" in request.task or request.run.get("resume") or request.run.get("init_from")):
         raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")

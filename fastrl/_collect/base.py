@@ -41,6 +41,11 @@ class Experience:
         self.episodes = 0
         self.recent: deque[Totals] = deque(maxlen=RECENT_EPISODES)
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """What a budget goes by."""
+        return self.timesteps, self.episodes
+
     def report(self) -> dict[str, float | None]:
         means = [sum(column) / len(column) for column in zip(*self.recent, strict=True)]
         total, length = means or (None, None)
@@ -76,7 +81,8 @@ class Collector(ABC):
         experience: Experience,
         seed: int,
     ) -> None:
-        self._source, self._buffer, self._experience = envs, buffer, experience
+        self._source, self._buffer, self.experience = envs, buffer, experience
+        self.n_envs = envs.count
         self._seed, self._noise_key = seed, stream_key(seed, Purpose.TRAINING_ACTIONS)
         self._comm, self._first_env = policy.comm, 0
         self._running = {
@@ -114,47 +120,55 @@ class Collector(ABC):
 
     def collect(self, ended: list[Episode] | None = None) -> Rollout:
         """Adds the episodes that end to `ended`, if that is given."""
+        rollout, endings = self.advance(self.experience.vector_steps, ended)
+        self.count(len(rollout.rows), endings)
+        self.experience.vector_steps += self._buffer.n_steps
+        return rollout
+
+    def advance(
+        self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
+    ) -> tuple[Rollout, Endings]:
+        """Fills the buffer and counts nothing. `first_step` decides the noise, and any reset."""
         # If this rollout fails, the environments are in no known state, and the next one resets.
         continues, self.has_episodes = self.has_episodes, False
         if not continues:
-            seed = first_env_seed(self._seed, Purpose.TRAINING_ENVS, self._experience.vector_steps)
+            seed = first_env_seed(self._seed, Purpose.TRAINING_ENVS, first_step)
             for tensor in self._running.values():
                 tensor.zero_()
-            self._begin(seed + self._first_env)
+            self._begin(seed + self._first_env, one_episode=one_episode)
         infos: list[Info] = []
         self._source.keep_final_infos(None if ended is None else infos)
-        rollout, endings = self._fill(continues, every_ending=ended is not None)
+        earlier_lengths = self._running["lengths"].clone() if continues else None
+        rollout, endings = self._fill(first_step, earlier_lengths, every_ending=ended is not None)
         self.has_episodes = True
-        self._count(len(rollout.rows), endings)
         if ended is not None:
             infos = infos or [{} for _ in endings.totals]
             for totals, row, terminated, info in zip(
                 endings.totals, *endings.places(), infos, strict=True
             ):
-                ended.append(
-                    Episode(int(row % self._source.count), *totals, bool(terminated), info)
-                )
-        return rollout
+                ended.append(Episode(int(row % self.n_envs), *totals, bool(terminated), info))
+        return rollout, endings
 
     @abstractmethod
-    def _begin(self, seed: int | None) -> None:
+    def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
         """Resets the environments, or without a seed, takes them as they have been restored."""
 
     @abstractmethod
-    def _fill(self, continues: bool, *, every_ending: bool) -> tuple[Rollout, Endings]: ...
+    def _fill(
+        self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
+    ) -> tuple[Rollout, Endings]: ...
 
-    def _count(self, rows: int, endings: Endings) -> None:
+    def count(self, rows: int, endings: Endings) -> None:
         """As one process would, that had the environments of all ranks."""
         episodes, totals = endings.of_all, endings.totals[-RECENT_EPISODES:]
         if self._comm.size > 1:
-            steps, envs = divmod(endings.places()[0][-RECENT_EPISODES:], self._source.count)
+            steps, envs = divmod(endings.places()[0][-RECENT_EPISODES:], self.n_envs)
             own = list(zip(steps.tolist(), (envs + self._first_env).tolist(), totals, strict=True))
             rows, episodes, latest = self._comm.reduce(
                 _Harvest(rows, episodes, own), _Harvest.merged
             )
             totals = [entry[-1] for entry in latest]
-        experience = self._experience
+        experience = self.experience
         experience.timesteps += rows
-        experience.vector_steps += self._buffer.n_steps
         experience.episodes += episodes
         experience.recent.extend(totals)

@@ -94,19 +94,20 @@ class DeviceCollector(Collector):
             for step in range(buffer.n_steps)
         ]
 
-    def _begin(self, seed: int | None) -> None:
-        self._steps_since_reset = self._experience.vector_steps if seed is None else 0
+    def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
+        self._steps_since_reset = self.experience.vector_steps if seed is None else 0
         if seed is None:
             self._source.checked.steps = self._steps_since_reset
         else:
-            self._source.reset(seed)
+            self._source.reset(seed, one_episode=one_episode)
         self._last_observations.copy_(self._source.latest.observations)
 
-    def _fill(self, continues: bool, *, every_ending: bool) -> tuple[Rollout, Endings]:
+    def _fill(
+        self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
+    ) -> tuple[Rollout, Endings]:
         gpu, buffer = self._gpu, self._buffer
         buffer["observations"][0].copy_(self._last_observations)
         buffer["faults"].zero_()
-        first_step = self._experience.vector_steps
         for step, (observations, sampled, fields) in enumerate(self._steps, first_step):
             outputs = self._actor.evaluate(observations, self._heads)
             policy, log_std = (outputs.get(head) for head in ("policy", "log_std"))
@@ -128,7 +129,9 @@ class DeviceCollector(Collector):
         truncated_rows = _first_rows(cut, cuts)
         finals = buffer["final_observations"].flatten(0, 1)[truncated_rows]
         last = self._last_observations
-        rollout = Rollout(buffer, _first_rows(valid, rows), last, truncated_rows, finals, continues)
+        rollout = Rollout(
+            buffer, _first_rows(valid, rows), last, truncated_rows, finals, earlier_lengths
+        )
         return rollout, _endings(episodes, latest)
 
     def _latest(self, ended: Tensor, count: int) -> Tensor:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fastrl._collect.base import Collector, Endings, Experience
 from fastrl._compiled import core
@@ -42,6 +43,8 @@ class HostCollector(Collector):
             outputs, buffer["actions"], buffer["log_probs"], self._noise_key, threads
         )
         actor, observations = policy.actor, self._envs.observations
+        self._valid = buffer["valid"].numpy().reshape(-1)
+        self._no_cuts = (observations.new_empty(0, dtype=torch.int64), observations[:0])
         if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
             forward = actor.compiled_forward(observations, outputs)
             self._drive = partial(
@@ -51,28 +54,26 @@ class HostCollector(Collector):
             bound = actor.bind_forward(observations, outputs)
             self._drive = partial(HostCollector._drive_from_python, forward=bound)
 
-    def _begin(self, seed: int | None) -> None:
+    def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
         if seed is None:
-            self._envs.steps = self._experience.vector_steps
+            self._envs.steps = self.experience.vector_steps
         else:
-            self._envs.reset(seed)
+            self._envs.reset(seed, one_episode=one_episode)
         fields = (self._buffer[name] for name in _RECORDED)
         self._recorder = core.Recorder(self._envs.compiled, *fields, *self._running.values())
 
-    def _fill(self, continues: bool, *, every_ending: bool) -> tuple[Rollout, Endings]:
+    def _fill(
+        self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
+    ) -> tuple[Rollout, Endings]:
         self._sampler.start_streams_at(self._first_env)
-        self._drive(self, self._recorder)
+        self._drive(self, first_step)
         totals, truncated_rows, final_bytes = self._recorder.take_endings()
-        observations = self._envs.observations
-        finals = np.frombuffer(final_bytes, np.float32).reshape(-1, observations.shape[1])
-        rollout = Rollout(
-            self._buffer,
-            torch.from_numpy(np.flatnonzero(self._buffer["valid"].numpy())),
-            observations,
-            torch.from_numpy(np.array(truncated_rows, np.int64)),
-            torch.from_numpy(finals),
-            continues,
-        )
+        observations, (cut, finals) = self._envs.observations, self._no_cuts
+        if truncated_rows:
+            cut = torch.from_numpy(np.array(truncated_rows, np.int64))
+            finals = torch.frombuffer(final_bytes, dtype=torch.float32).view(len(cut), -1)
+        rows = torch.from_numpy(self._valid.nonzero()[0])
+        rollout = Rollout(self._buffer, rows, observations, cut, finals, earlier_lengths)
         return rollout, Endings(len(totals), totals, self._places_of_endings)
 
     def _places_of_endings(self) -> tuple[Array, Array]:
@@ -80,9 +81,9 @@ class HostCollector(Collector):
         rows = np.flatnonzero((terminated | truncated) & valid)
         return rows, terminated.reshape(-1)[rows]
 
-    def _drive_from_python(self, recorder: core.Recorder, forward: Callable[[], None]) -> None:
+    def _drive_from_python(self, first_step: int, forward: Callable[[], None]) -> None:
+        envs, recorder = self._envs, self._recorder
         sample, decode, record = self._sampler.sample, self._decode, recorder.record
-        envs, first_step = self._envs, self._experience.vector_steps
         recorder.begin()
         for step, actions in enumerate(self._buffer["actions"].numpy()):
             forward()
@@ -91,10 +92,8 @@ class HostCollector(Collector):
             envs.step(decode(actions))
             record(step)
 
-    def _drive_natively(
-        self, recorder: core.Recorder, forward: core.MlpForward, envs: core.Envs
-    ) -> None:
-        fault = core.collect(forward, self._sampler, envs, recorder, self._experience.vector_steps)
+    def _drive_natively(self, first_step: int, forward: core.MlpForward, envs: core.Envs) -> None:
+        fault = core.collect(forward, self._sampler, envs, self._recorder, first_step)
         if fault is None:
             self._envs.steps += self._buffer.n_steps
             return

@@ -44,8 +44,8 @@ class StagedEnvs:
         self.latest = Step(*(_view(self._block, self._pinned, array) for array in self._staged))
         self._actions: Tensor | None = None
 
-    def reset(self, seed: int) -> None:
-        self.checked.reset(seed)
+    def reset(self, seed: int, *, one_episode: bool = False) -> None:
+        self.checked.reset(seed, one_episode=one_episode)
         self._upload(wait=True)
 
     def step(self, actions: Tensor) -> Step:

@@ -28,8 +28,8 @@ class TensorEnvs(StagedEnvs):
         # The recorder reports these, should a time limit need an observation that did not come.
         self._no_finals = torch.full_like(self.latest.observations, torch.nan)
 
-    def reset(self, seed: int) -> None:
-        super().reset(seed)
+    def reset(self, seed: int, *, one_episode: bool = False) -> None:
+        super().reset(seed, one_episode=one_episode)
         # Without autoreset, the host must see each step's flags.
         resets_itself = self._host.mode is not AutoresetMode.DISABLED
         self._is_here = resets_itself and self._host.tensor_device == self._gpu.device

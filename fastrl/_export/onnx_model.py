@@ -26,9 +26,10 @@ class _Deployed(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self._policy = policy
-        self.actor, self.critic = (
-            copy.deepcopy(network.module).cpu() for network in (policy.actor, policy.critic)
-        )
+        self.actor = copy.deepcopy(policy.actor.module).cpu()
+        critic = policy.linear_baseline if policy.critic is None else policy.critic.module
+        assert critic is not None
+        self.critic: nn.Module = copy.deepcopy(critic).cpu()
         if policy.actor is policy.critic:
             self.critic = self.actor
         # The critic's output is turned into a value by an affine map.
@@ -53,6 +54,9 @@ class _Deployed(nn.Module):
             rows = self._scaler.apply(rows)
         if self.actor is self.critic:
             outputs = self.actor(rows, ("policy", "value"))
+        elif self._policy.critic is None:
+            at_the_start = self.critic(rows, torch.zeros_like(rows[:, 0]))
+            outputs = self.actor(rows, ("policy",)) | {"value": at_the_start[:, None]}
         else:
             outputs = self.actor(rows, ("policy",)) | self.critic(rows, ("value",))
         value = outputs["value"][:, 0] * self._value_scale + self._value_offset

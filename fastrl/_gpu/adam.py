@@ -24,15 +24,15 @@ def _launch(module: Any, stream: int, state: Sequence[Tensor], settings: Sequenc
 
 def _twin(state: Sequence[Tensor], settings: Sequence[Any]) -> Tensor:
     parameters, gradients, means, squares, steps, halted = state
-    beta1, beta2, epsilon, rate, max_norm, decay = settings
+    beta1, beta2, epsilon, rate, max_norm, decay, corrects_bias = settings
     norm: Tensor = torch.linalg.vector_norm(gradients, dtype=torch.float64)
     norm = norm.masked_fill(halted, SKIPPED)
     halted |= ~norm.isfinite()
     steps += ~halted
     clipped = gradients * (max_norm / (norm + _NORM_EPSILON)).clamp(max=1)
     mean, square = means.lerp(clipped, 1 - beta1), squares.lerp(clipped.square(), 1 - beta2)
-    spread = (square / (1 - beta2 ** steps.double())).sqrt() + epsilon
-    change = rate * (decay * parameters + mean / (1 - beta1 ** steps.double()) / spread)
+    first, second = (1 - corrects_bias * beta ** steps.double() for beta in (beta1, beta2))
+    change = rate * (decay * parameters + mean / first / ((square / second).sqrt() + epsilon))
     for old, new in ((means, mean), (squares, square), (parameters, parameters - change)):
         old.copy_(old.where(halted, new))
     return norm
@@ -41,7 +41,8 @@ def _twin(state: Sequence[Tensor], settings: Sequence[Any]) -> Tensor:
 def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     vectors = rng.random((4, 700), np.float32)
     for rate, halted in ((0.1, False), (np.array(0.2), False), (0.1, True)):
-        yield (*vectors, np.array(3), np.array(halted)), (0.9, 0.999, 1e-5, rate, 5.0, 0.1)
+        yield (*vectors, np.array(3), np.array(halted)), (0.9, 0.999, 1e-5, rate, 5.0, 0.1, True)
+    yield (*vectors, np.array(3), np.array(False)), (0.0, 0.99, 1e-5, 0.1, 5.0, 0.0, False)
 
 
 ADAM = Kernel("Adam", _launch, _twin, _examples)

@@ -1,13 +1,16 @@
 """Any torch module, on any device, as a Network."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from fastrl._distributions import Distribution, Tensors
 from fastrl._errors import FastRLError
 from fastrl._nets.base import Network, Pullback
-from fastrl._objectives import Objective, Tensors
+from fastrl._nets.modules import ActorCritic
+from fastrl._objectives import Objective
 from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
 
@@ -19,6 +22,9 @@ _DEVICE_INPUTS, _DEVICE_ROWS = 1 << 22, 1 << 17
 
 class TorchNetwork(Network):
     """Runs the module in training mode for gradients, and in evaluation mode otherwise."""
+
+    def _like(self, module: ActorCritic) -> Network:
+        return TorchNetwork(module, self.head_sizes, self._scaler, self.parameters.device)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         size = _ROWS_PER_FORWARD
@@ -35,6 +41,16 @@ class TorchNetwork(Network):
 
         return run
 
+    def bind_forward_on(
+        self, inputs: Tensor, outputs: Tensors, order: Tensor
+    ) -> Callable[[int, int], None]:
+        def run(start: int, stop: int) -> None:
+            rows = order[start:stop]
+            for head, output in self.forward(inputs[rows], outputs).items():
+                outputs[head].index_copy_(0, rows, output)
+
+        return run
+
     def evaluate(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
         """Contiguous outputs on the network's device."""
         if self.module.training:
@@ -46,8 +62,8 @@ class TorchNetwork(Network):
     def linearize(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
     ) -> tuple[Tensors, Pullback]:
-        if not self.module.training:
-            self.module.train()
+        if self.module.training != self.has_training_mode:
+            self.module.train(self.has_training_mode)
         scaled = self._scaled(inputs).requires_grad_(to_inputs)
         with torch.enable_grad():
             outputs = self.module(scaled, heads)
@@ -61,16 +77,59 @@ class TorchNetwork(Network):
                 [output_gradients[head] for head in live],
                 materialize_grads=True,
             )
-            of_parameters = gradients[: len(self._trainable)]
-            # The zeros that torch 2.9 makes for an unused parameter require a gradient themselves.
-            pieces = [gradient.detach().to_dense().reshape(-1) for gradient in of_parameters]
-            torch.cat(pieces, out=self.gradients)
+            self._set_gradients(gradients[: len(self._trainable)])
             return gradients[-1] if to_inputs else None
 
         return outputs, backward
 
+    def _set_gradients(self, gradients: Sequence[Tensor]) -> None:
+        # The zeros that torch 2.9 makes for an unused parameter require a gradient themselves.
+        torch.cat([g.detach().to_dense().reshape(-1) for g in gradients], out=self.gradients)
+
+    def bind_fisher(
+        self, distribution: Distribution, inputs: Tensor, rows: Tensor
+    ) -> Callable[[Tensor], None]:
+        """J^T u is linear in u, so its own backward pass gives J v."""
+        outputs, _ = self.linearize(inputs[rows], distribution.heads)
+        point = {head: output.detach() for head, output in outputs.items()}
+        zeros = {head: torch.zeros_like(output) for head, output in point.items()}
+        live = [head for head, output in outputs.items() if output.requires_grad]
+        probes = [torch.zeros_like(point[head]).requires_grad_() for head in live]
+        pull_back = partial(
+            torch.autograd.grad,
+            [outputs[head] for head in live],
+            list(self._trainable.values()),
+            retain_graph=True,
+        )
+        with torch.enable_grad():
+            pulled = pull_back(probes, create_graph=True, allow_unused=True)
+        used = {n: g for n, g in zip(self._trainable, pulled, strict=True) if g is not None}
+
+        def multiply(vector: Tensor) -> None:
+            pieces = self.by_name(vector)
+            try:
+                found = torch.autograd.grad(
+                    list(used.values()), probes, [pieces[name] for name in used], retain_graph=True
+                )
+            except (RuntimeError, NotImplementedError) as error:
+                raise FastRLError(
+                    f"the natural gradient differentiates the actor's backward pass, which"
+                    f" failed: {error}"
+                ) from error
+            changes = distribution.metric(point, zeros | dict(zip(live, found, strict=True)))
+            self._set_gradients(
+                pull_back([changes[head] / len(rows) for head in live], materialize_grads=True)
+            )
+
+        return multiply
+
     def bind_objective(
-        self, objective: Objective, rollout: RolloutBuffer, order: Tensor
+        self,
+        objective: Objective,
+        rollout: RolloutBuffer,
+        order: Tensor,
+        *,
+        differentiate: bool = True,
     ) -> Accumulate:
         current = dict(self.module.named_parameters())
         for name, view in self.by_name(self.parameters).items():
@@ -79,7 +138,7 @@ class TorchNetwork(Network):
                     f"the parameter {name} no longer lies in the agent's buffer, so training would"
                     " not reach it: its module was moved, cast or given to another agent"
                 )
-        return super().bind_objective(objective, rollout, order)
+        return super().bind_objective(objective, rollout, order, differentiate=differentiate)
 
     def _scaled(self, inputs: Tensor) -> Tensor:
         """Always a copy: a module that works in place must not reach the stored observations."""

@@ -1,20 +1,30 @@
 """What algorithms may ask of a network."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fastrl._distributions import Distribution, Tensors
 from fastrl._errors import FastRLError
 from fastrl._nets.modules import ActorCritic
 from fastrl._normalize import ObservationScaler
-from fastrl._objectives import Objective, Tensors
+from fastrl._objectives import Objective
 from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
 
 Pullback = Callable[[Tensors], Tensor | None]
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def copied(module: ModuleT, name: str) -> ModuleT:
+    try:
+        return copy.deepcopy(module)
+    except Exception as error:
+        raise FastRLError(f"these settings need a copy of {name}, which failed: {error}") from error
 
 
 class Network(ABC):
@@ -33,6 +43,8 @@ class Network(ABC):
     ) -> None:
         self.module = module.to(device)
         self.head_sizes = dict(head_sizes)
+        self.has_training_mode = True
+        """Otherwise even gradients are taken in evaluation mode, without dropout's noise."""
         self._scaler = scaler
         self._trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self._trainable:
@@ -50,6 +62,13 @@ class Network(ABC):
             for (name, parameter), piece in zip(self._trainable.items(), pieces, strict=True)
         }
 
+    def copy(self) -> "Network":
+        """One with weights of its own, and the same scaler."""
+        return self._like(copied(self.module, "the network"))
+
+    @abstractmethod
+    def _like(self, module: ActorCritic) -> "Network": ...
+
     def forward(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
         outputs = {
             head: inputs.new_empty((inputs.shape[0], self.head_sizes[head])) for head in heads
@@ -62,6 +81,22 @@ class Network(ABC):
         """A function that evaluates what `inputs` then holds into `outputs`."""
 
     @abstractmethod
+    def bind_forward_on(
+        self, inputs: Tensor, outputs: Tensors, order: Tensor
+    ) -> Callable[[int, int], None]:
+        """The same for the rows order[start:stop] alone."""
+
+    @abstractmethod
+    def bind_fisher(
+        self, distribution: Distribution, inputs: Tensor, rows: Tensor
+    ) -> Callable[[Tensor], None]:
+        """A function that sets `gradients` to the policy's Fisher matrix times a vector.
+
+        The matrix is a mean over those rows. Its products share one forward pass, so they hold
+        until the parameters change, or until this is called again.
+        """
+
+    @abstractmethod
     def linearize(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
     ) -> tuple[Tensors, Pullback]:
@@ -71,16 +106,24 @@ class Network(ABC):
         """
 
     def bind_objective(
-        self, objective: Objective, rollout: RolloutBuffer, order: Tensor
+        self,
+        objective: Objective,
+        rollout: RolloutBuffer,
+        order: Tensor,
+        *,
+        differentiate: bool = True,
     ) -> Accumulate:
         """accumulate(start, stop) sets `gradients` to the objective's on rows order[start:stop].
 
-        It returns the values of the objective's `stat_names`.
+        It returns the values of the objective's `stat_names`. Without `differentiate`, that is all.
         """
 
         def accumulate(start: int, stop: int) -> Any:
             batch = rollout.gather(order[start:stop], ("observations", *objective.fields))
-            outputs, backward = self.linearize(batch.pop("observations"), objective.heads)
+            inputs = batch.pop("observations")
+            if not differentiate:
+                return objective.measure(self.forward(inputs, objective.heads), batch)
+            outputs, backward = self.linearize(inputs, objective.heads)
             gradients, stats = objective.gradients(outputs, batch)
             backward(gradients)
             return stats

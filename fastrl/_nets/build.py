@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +16,12 @@ from fastrl._distributions import Distribution
 from fastrl._errors import FastRLError
 from fastrl._machine import require_memory
 from fastrl._nets.autograd import TorchNetwork
-from fastrl._nets.base import Network
+from fastrl._nets.base import Network, copied
 from fastrl._nets.modules import ActorCritic, Mlp, Parts
 from fastrl._nets.native import NativeNetwork
 from fastrl._normalize import ObservationScaler
 from fastrl._seeds import Purpose, stream_key
-from fastrl._settings.agent import AgentSettings
+from fastrl._settings.on_policy import OnPolicySettings
 
 # A small last layer starts the policy near uniform, whatever it observes.
 _POLICY_GAIN = 0.01
@@ -33,56 +36,108 @@ def build_networks(
     input_shape: Sequence[int],
     distribution: Distribution,
     own: Parts,
-    settings: AgentSettings,
+    settings: OnPolicySettings,
     scaler: ObservationScaler | None,
     backends: Backends,
-) -> tuple[Network, Network]:
-    """The actor and the critic, which are one network unless they have separate optimisers."""
-    parts = _complete(own, input_shape, distribution.size, settings, backends)
-    log_std = None
-    if distribution.gaussian:
-        log_std = torch.full((distribution.size,), settings.log_std_init, dtype=torch.float32)
-    actor_heads = dict.fromkeys(distribution.heads, distribution.size)
+) -> tuple[Network, Network | None]:
+    """The actor and the critic, which are one network unless they have separate optimisers.
 
-    def network(held: Parts, log_std: Tensor | None, head_sizes: dict[str, int]) -> Network:
-        module = ActorCritic(input_shape, held, log_std)
+    A linear baseline is no network, so then there is no critic here.
+    """
+    if own.critic is not None and settings.baseline == "linear":
+        raise FastRLError(
+            "baseline linear takes the place of a critic, so it cannot go with critic="
+        )
+    parts, hidden = _complete(own, input_shape, distribution.size, settings, backends)
+    extras = _spread(distribution, hidden, settings, backends)
+    if settings.has_auxiliary_head:
+        if parts.encoder is None and (own.actor is not None or not settings.net_arch):
+            raise FastRLError(
+                "the auxiliary head trains features that the actor reads, so it needs the built-in"
+                " actor with a hidden layer, or an encoder"
+            )
+        extras["aux_critic"] = _mlp(settings, backends, 4, (hidden, 1), _VALUE_GAIN)
+    heads = dict.fromkeys(distribution.heads, distribution.size)
+
+    def network(module: ActorCritic, head_sizes: dict[str, int]) -> Network:
         if backends.net == "native":
             return NativeNetwork(module, head_sizes, scaler, backends.threads)
         return TorchNetwork(module, head_sizes, scaler, backends.device)
 
     if not settings.separate_critic:
-        both = network(parts, log_std, {**actor_heads, "value": 1})
+        both = network(ActorCritic(input_shape, parts, **extras), {**heads, "value": 1})
         return both, both
-    assert parts.actor is not None and parts.critic is not None
-    if parts.encoder is not None or set(parts.actor.parameters()) & set(parts.critic.parameters()):
-        raise FastRLError("an actor and a critic with separate optimisers cannot share parameters")
+    critic = None if parts.critic is None else _apart(parts, parts.critic, settings)
+    heads |= {"value": 1} if settings.has_auxiliary_head else {}
     return (
-        network(Parts(actor=parts.actor), log_std, actor_heads),
-        network(Parts(critic=parts.critic), None, {"value": 1}),
+        network(ActorCritic(input_shape, replace(parts, critic=None), **extras), heads),
+        None
+        if critic is None
+        else network(ActorCritic(input_shape, Parts(critic=critic)), {"value": 1}),
     )
+
+
+def _apart(parts: Parts, critic: nn.Module, settings: OnPolicySettings) -> nn.Module:
+    """The critic as a network of its own. Where sharing is no option, it gets its own encoder."""
+    of_actor = {
+        p for part in (parts.encoder, parts.actor) if part is not None for p in part.parameters()
+    }
+    has_encoder = parts.encoder is not None
+    if of_actor & set(critic.parameters()) or (
+        has_encoder and not settings.critic_is_always_separate
+    ):
+        raise FastRLError("an actor and a critic with separate optimisers cannot share parameters")
+    if parts.encoder is None:
+        return critic
+    return nn.Sequential(copied(parts.encoder, "the encoder"), critic)
+
+
+def _mlp(
+    settings: OnPolicySettings,
+    backends: Backends,
+    stream: int,
+    sizes: Sequence[int],
+    head_gain: float | None,
+) -> Mlp:
+    parameters = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
+    require_memory(
+        _BYTES_PER_PARAMETER * parameters + _TILE_BYTES_PER_UNIT * backends.threads * sum(sizes),
+        f"a network of {parameters:,} parameters (net_arch)",
+    )
+    rng = np.random.default_rng(stream_key(settings.seed, Purpose.WEIGHTS, stream))
+    return Mlp(sizes, settings.activation, head_gain, rng, orthogonal=settings.ortho_init)
+
+
+def _spread(
+    distribution: Distribution, hidden: int, settings: OnPolicySettings, backends: Backends
+) -> dict[str, Any]:
+    """What gives a Gaussian its log_std, as arguments of ActorCritic."""
+    if not distribution.gaussian:
+        return {}
+    start = torch.full((distribution.size,), settings.log_std_init, dtype=torch.float32)
+    if settings.std_mode != "state_dependent":
+        return {"log_std": nn.Parameter(start, requires_grad=settings.std_mode == "learned")}
+    head = _mlp(settings, backends, 3, (hidden, distribution.size), _POLICY_GAIN)
+    head.layers[0].load_state_dict(
+        {"weight": torch.zeros(distribution.size, hidden), "bias": start}
+    )
+    return {"log_std_head": head}
 
 
 def _complete(
     own: Parts,
     input_shape: Sequence[int],
     actions: int,
-    settings: AgentSettings,
+    settings: OnPolicySettings,
     backends: Backends,
-) -> Parts:
-    """Checks the caller's modules, and makes MLPs for the parts that are missing."""
+) -> tuple[Parts, int]:
+    """Checks the caller's modules, and makes MLPs for the parts that are missing.
+
+    Also gives the width of what the side heads read.
+    """
     if own.present() and settings.shared_trunk:
         raise FastRLError("shared_trunk shapes the built-in networks only: pass an encoder instead")
-
-    def mlp(stream: int, sizes: Sequence[int], head_gain: float | None) -> Mlp:
-        parameters = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
-        require_memory(
-            _BYTES_PER_PARAMETER * parameters
-            + _TILE_BYTES_PER_UNIT * backends.threads * sum(sizes),
-            f"a network of {parameters:,} parameters (net_arch)",
-        )
-        rng = np.random.default_rng(stream_key(settings.seed, Purpose.WEIGHTS, stream))
-        return Mlp(sizes, settings.activation, head_gain, rng, orthogonal=settings.ortho_init)
-
+    mlp = partial(_mlp, settings, backends)
     encoder, actor, critic = own.encoder, own.actor, own.critic
     actor_arch = settings.net_arch
     critic_arch = actor_arch if settings.critic_net_arch is None else settings.critic_net_arch
@@ -101,11 +156,11 @@ def _complete(
             _probe("actor", actor, features, (actions,))
         if critic is not None:
             _probe("critic", critic, features, (1,), ())
-    return Parts(
-        encoder,
-        mlp(1, (width, *actor_arch, actions), _POLICY_GAIN) if actor is None else actor,
-        mlp(2, (width, *critic_arch, 1), _VALUE_GAIN) if critic is None else critic,
-    )
+    if actor is None:
+        actor = mlp(1, (width, *actor_arch, actions), _POLICY_GAIN)
+    if critic is None and settings.baseline == "mlp":
+        critic = mlp(2, (width, *critic_arch, 1), _VALUE_GAIN)
+    return Parts(encoder, actor, critic), actor.sizes[-2] if isinstance(actor, Mlp) else width
 
 
 def _probe(name: str, module: nn.Module, inputs: Tensor, *row_shapes: tuple[int, ...]) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -35,21 +35,45 @@ class Parts:
 
 
 class ActorCritic(nn.Module):
-    """Maps rows of observations to the heads policy, log_std and value, each [rows, size]."""
+    """Maps rows of observations to the heads policy, log_std and value, each [rows, size].
 
-    def __init__(self, input_shape: Sequence[int], parts: Parts, log_std: Tensor | None) -> None:
+    The side heads read a built-in actor's last hidden layer, or else what the actor reads.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        parts: Parts,
+        log_std: nn.Parameter | None = None,
+        log_std_head: "Mlp | None" = None,
+        aux_critic: "Mlp | None" = None,
+    ) -> None:
         super().__init__()
         self.input_shape = tuple(input_shape)
-        self.log_std = None if log_std is None else nn.Parameter(log_std)
+        self.log_std = log_std
         self.encoder, self.actor, self.critic = parts.encoder, parts.actor, parts.critic
+        self.log_std_head, self.aux_critic = log_std_head, aux_critic
+
+    def side_heads(self) -> dict[str, "Mlp"]:
+        layers = {"log_std": self.log_std_head, "value": self.aux_critic}
+        return {head: layer for head, layer in layers.items() if layer is not None}
 
     def forward(self, rows: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
         features = rows.unflatten(1, self.input_shape)
         if self.encoder is not None:
             features = self.encoder(features)
-        outputs = {}
-        if "policy" in heads and self.actor is not None:
-            outputs["policy"] = self.actor(features)
+        sides: dict[str, nn.Module] = {
+            head: layer for head, layer in self.side_heads().items() if head in heads
+        }
+        if sides and isinstance(self.actor, Mlp):
+            hidden = self.actor.hidden(features)
+            sides |= {"policy": self.actor.layers[-1]} if "policy" in heads else {}
+            outputs = {head: layer(hidden) for head, layer in sides.items()}
+        else:
+            # On a copy, since the actor may work in place.
+            outputs = {head: layer(features.clone()) for head, layer in sides.items()}
+            if "policy" in heads and self.actor is not None:
+                outputs["policy"] = self.actor(features)
         if "log_std" in heads and self.log_std is not None:
             outputs["log_std"] = self.log_std.expand(len(rows), -1)
         if "value" in heads and self.critic is not None:
@@ -81,11 +105,18 @@ class Mlp(nn.Module):
         )
         self.sizes = tuple(sizes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def hidden(self, x: Tensor) -> Tensor:
+        """What the last layer reads."""
         x = x.reshape(-1, self.sizes[0])
-        for layer, activation in zip(self.layers, self.activations, strict=True):
-            x = layer(x) if activation == "none" else self.nonlinearity(layer(x))
+        for layer in islice(self.layers, len(self.layers) - 1):
+            x = self.nonlinearity(layer(x))
         return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        last: Tensor = self.layers[-1](self.hidden(x))
+        if self.activations[-1] != "none":
+            last = self.nonlinearity(last)
+        return last
 
 
 def _orthogonal(inputs: int, outputs: int, gain: float, rng: np.random.Generator) -> _Weights:

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from fastrl._compiled import core
+from fastrl._distributions import Distribution, Tensors
+from fastrl._machine import require_memory
 from fastrl._nets.base import Network, Pullback
 from fastrl._nets.modules import ActorCritic, Mlp
 from fastrl._normalize import OBSERVATION_CLIP, ObservationScaler
-from fastrl._objectives import Objective, Tensors
+from fastrl._objectives import Objective
 from fastrl._optim import Accumulate
 from fastrl._storage import CPU, RolloutBuffer
 from fastrl.ops._library import dense
@@ -30,11 +33,14 @@ def _layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[s
     heads = {}
     if module.log_std is not None:
         heads["log_std"] = 0
-        layers.append((core.NOTHING, len(module.log_std), "none"))
+        source = core.NOTHING if module.log_std.requires_grad else core.CONSTANT
+        layers.append((source, len(module.log_std), "none"))
     features = core.INPUT if module.encoder is None else chain(module.encoder, core.INPUT)
     for head, part in (("policy", module.actor), ("value", module.critic)):
         if part is not None:
             heads[head] = chain(part, features)
+    for head, part in module.side_heads().items():
+        heads[head] = chain(part, layers[heads["policy"]][0])
     return layers, heads
 
 
@@ -47,19 +53,46 @@ class NativeNetwork(Network):
         threads: int,
     ) -> None:
         super().__init__(module, head_sizes, scaler, CPU)
+        self._threads, self._fisher_rows = threads, 0
+        self._bound: tuple[Objective, RolloutBuffer, Tensor, core.MlpPpoLoss | None] | None = None
+        """The latest. With small rollouts, binding anew would take longer than the step."""
+        log_std = module.log_std
         self._mlp = core.Mlp(
             math.prod(module.input_shape),
             *_layer_tree(module),
             self.parameters,
             self.gradients,
+            None if log_std is None or log_std.requires_grad else log_std.detach(),
             None if scaler is None else scaler.shift,
             None if scaler is None else scaler.scale,
             OBSERVATION_CLIP,
             threads,
         )
 
+    def _like(self, module: ActorCritic) -> Network:
+        return NativeNetwork(module, self.head_sizes, self._scaler, self._threads)
+
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         return self.compiled_forward(inputs, outputs).run
+
+    def bind_forward_on(
+        self, inputs: Tensor, outputs: Tensors, order: Tensor
+    ) -> Callable[[int, int], None]:
+        return partial(self.compiled_forward(inputs, outputs).run_on, order)
+
+    @cached_property
+    def _fisher(self) -> core.MlpFisher:
+        return core.MlpFisher(self._mlp)
+
+    def bind_fisher(
+        self, distribution: Distribution, inputs: Tensor, rows: Tensor
+    ) -> Callable[[Tensor], None]:
+        if len(rows) > self._fisher_rows:
+            what = f"Fisher products on {len(rows):,} rows (sub_sampling_factor)"
+            require_memory(len(rows) * self._fisher.bytes_per_row(), what)
+            self._fisher_rows = len(rows)
+        self._fisher.linearize(inputs, rows)
+        return self._fisher.multiply
 
     def compiled_forward(self, inputs: Tensor, outputs: Tensors) -> core.MlpForward:
         return core.MlpForward(self._mlp, inputs, outputs)
@@ -76,10 +109,21 @@ class NativeNetwork(Network):
         return self.forward(inputs, heads), backward
 
     def bind_objective(
-        self, objective: Objective, rollout: RolloutBuffer, order: Tensor
+        self,
+        objective: Objective,
+        rollout: RolloutBuffer,
+        order: Tensor,
+        *,
+        differentiate: bool = True,
     ) -> Accumulate:
-        batch = objective.compiled({name: rollout[name].flatten(0, 1) for name in objective.fields})
-        if batch is None:
-            return super().bind_objective(objective, rollout, order)
-        inputs = rollout["observations"].flatten(0, 1)
-        return core.MlpPpoGradient(self._mlp, inputs, batch, order).run
+        bound = self._bound
+        if not (bound and bound[1] is rollout and bound[2] is order and bound[0] == objective):
+            inputs = rollout["observations"].flatten(0, 1)
+            tables = {name: rollout[name].flatten(0, 1) for name in objective.fields}
+            fused = objective.compiled(
+                tables, lambda batch: core.MlpPpoLoss(self._mlp, inputs, batch, order)
+            )
+            bound = self._bound = (objective, rollout, order, fused)
+        if (fused := bound[3]) is None:
+            return super().bind_objective(objective, rollout, order, differentiate=differentiate)
+        return fused.differentiate if differentiate else fused.measure

@@ -16,6 +16,7 @@ from fastrl._checkpoint import Snapshot, read_checkpoint
 from fastrl._errors import FastRLError
 from fastrl._files import write_atomically
 from fastrl._run_files import checkpoint_path, read_metrics, snapshot_steps
+from fastrl._settings.budget import Budget
 from fastrl._settings.run import RunSettings
 
 _SECONDS_BETWEEN_COPIES = 0.25
@@ -35,21 +36,23 @@ class Plan(NamedTuple):
 
 class Keeper:
     def __init__(
-        self, run: Path, settings: RunSettings, total: int, take: Callable[[], Snapshot]
+        self, run: Path, settings: RunSettings, total: Budget, take: Callable[[], Snapshot]
     ) -> None:
         self._run, self._settings, self._take = run, settings, take
-        self._period = settings.save_freq or math.ceil(total / _DEFAULT_SNAPSHOTS)
+        unit, goal = total.shown
+        self._unit = "timesteps" if settings.save_freq else unit
+        self._period = settings.save_freq or math.ceil(goal / _DEFAULT_SNAPSHOTS)
         self.latest = take()
         self._copied_at, self._saved_at = time.monotonic(), -math.inf
-        self._timesteps = timesteps_of(self.latest)
+        self._count: int = self.latest.record["counters"][self._unit]
         self._best_score = self._stored_best_score()
         self._unsaved_best: Snapshot | None = None
 
     def plan(self, report: Report) -> Plan | None:
         """None if this update's state is not wanted."""
         now, score = time.monotonic(), report.get(self._settings.score)
-        earlier, self._timesteps = self._timesteps, report["timesteps"]
-        numbered = self._timesteps // self._period > earlier // self._period
+        earlier, self._count = self._count, report[self._unit]
+        numbered = self._count // self._period > earlier // self._period
         numbered &= self._settings.keep_snapshots > 0
         due = numbered or now - self._saved_at >= self._settings.save_seconds
         improved = score is not None and (self._best_score is None or score > self._best_score)

@@ -37,9 +37,10 @@ class Display:
             log.warning("standard output was closed; the run goes on")
 
     @contextmanager
-    def progress(self, done: int, total: int) -> Iterator[Show]:
+    def progress(self, unit: str, done: int, total: int) -> Iterator[Show]:
+        """`unit` is the metric that counts."""
         if not (self._may_draw and sys.stdout.isatty()):
-            yield self._lines(total)
+            yield self._lines(unit, total)
             return
         from rich import progress
 
@@ -54,19 +55,19 @@ class Display:
             task = bar.add_task("", total=total, completed=done)
             yield lambda report: bar.update(
                 task,
-                completed=report["timesteps"],
-                total=max(total, report["timesteps"]),
+                completed=report[unit],
+                total=max(total, report[unit]),
                 description=_status(report),
             )
 
-    def _lines(self, total: int) -> Show:
-        due = 0.0
+    def _lines(self, unit: str, total: int) -> Show:
+        due, label = 0.0, unit.removeprefix("time")
 
         def show(report: Mapping[str, Any]) -> None:
             nonlocal due
-            done = report["timesteps"]
+            done = report[unit]
             if time.monotonic() >= due or done >= total:
                 due = time.monotonic() + _SECONDS_BETWEEN_LINES
-                self.say(f"{done:>{len(f'{total:,}')},}/{total:,} steps  {_status(report)}")
+                self.say(f"{done:>{len(f'{total:,}')},}/{total:,} {label}  {_status(report)}")
 
         return show

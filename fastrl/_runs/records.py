@@ -14,6 +14,7 @@ from fastrl._runs import accounts
 from fastrl._runs.folder import RunFolder
 from fastrl._runs.keeper import Keeper, timesteps_of
 from fastrl._runs.logs import Logs
+from fastrl._settings.budget import Budget
 from fastrl._settings.run import RunSettings
 
 
@@ -40,7 +41,7 @@ class Records:
     """`stack` closes what it opens."""
 
     def __init__(
-        self, stack: ExitStack, agent: Agent, run: RunSettings, total: int, workers: int | None
+        self, stack: ExitStack, agent: Agent, run: RunSettings, total: Budget, workers: int | None
     ) -> None:
         self._agent, self._started = agent, time.perf_counter()
         self._folder = stack.enter_context(closing(_open_folder(agent, run)))

@@ -16,6 +16,8 @@ _TAGS = {
     "episode_length": "rollout/ep_len_mean",
     "policy_loss": "train/policy_gradient_loss",
     "entropy": "train/entropy_loss",
+    "surrogate": "train/policy_objective",
+    "kl": "train/kl_divergence_loss",
     "eval_return_mean": "eval/mean_reward",
     "eval_return_std": "eval/std_reward",
     "eval_length_mean": "eval/mean_ep_length",

@@ -75,15 +75,15 @@ def run_training(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Every rank calls it, and gets the summary. `workers` is for the run's config."""
-    comm, total = agent._backends.comm, agent._settings.total_timesteps
-    if total is None:
+    comm, total = agent._backends.comm, agent._settings.budget
+    if not total.is_set:
         raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
     display = Display(comm, quiet=run.quiet)
     with comm.together(), ExitStack() as stack:
         judge = _prepare(agent, run)
         records = Records(stack, agent, run, total, workers) if comm.rank == 0 else None
         if records:
-            display.say(f"{agent._name} on {agent._env_source().name} for {total:,} steps{origin}")
+            display.say(f"{agent._name} on {agent._env_source().name} for {total}{origin}")
             for line in (*accounts.opening_lines(agent), f"run folder: {records.path}"):
                 display.say(line)
         try:
@@ -131,16 +131,18 @@ def _learn(
 ) -> str:
     """Returns what ended the training."""
     comm, state = agent._backends.comm, agent._trainer.state
-    total, done = agent._settings.total_timesteps or 0, agent.num_timesteps
+    total, experience = agent._settings.budget, state.experience
+    done = experience.counts
     latest = read_metrics(records.path)[-1:] if records else []
     reached = comm.broadcast(any(meets_goal(run, report) for report in latest))
-    if reached or done >= total:
-        limit = "stop_at_return" if reached else "total_timesteps"
+    if limit := "stop_at_return" if reached else total.spent_by(*done):
         log.warning("the run has reached its %s: raise that to train on", limit)
     else:
-        reports = agent._run(total - done, [*watchers(run, done), *callbacks])
+        reports = agent._run(total.less(*done), [*watchers(run, done[0]), *callbacks])
         # A failure in here must be announced before the loop is closed, which is a vote to stop.
-        with closing(reports), comm.together(), display.progress(done, total) as show:
+        unit, goal = total.shown
+        progress = display.progress(unit, getattr(experience, unit), goal)
+        with closing(reports), comm.together(), progress as show:
             for report in reports:
                 if records:
                     records.logs.write(report)
@@ -157,4 +159,4 @@ def _learn(
         records.save_the_present()
     if reached:
         return "stop_at_return"
-    return "total_timesteps" if agent.num_timesteps >= total else "callback"
+    return total.spent_by(*experience.counts) or "callback"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastrl._errors import FastRLError
+from fastrl._settings.budget import Budget
 from fastrl._settings.kinds import (
     BOOLEAN,
     COUNT,
@@ -37,6 +38,9 @@ class AgentSettings:
         None,
         optional(COUNT),
         "Environment steps of the whole run, on all ranks. Schedules span them.",
+    )
+    total_episodes: int | None = setting(
+        None, optional(COUNT), "The same in episodes. With both, the first to be reached counts."
     )
     seed: int = setting(
         0, NATURAL, "Decides the weights, the episodes, the actions and the shuffling."
@@ -99,7 +103,7 @@ class AgentSettings:
         True, BOOLEAN, "Start from orthogonal weights, or else from torch's uniform ones."
     )
     log_std_init: float = setting(
-        0.0, number(-20, 20), "The learned log standard deviation of Box actions, at the start."
+        0.0, number(-20, 20), "The log standard deviation of Box actions, at the start."
     )
 
     normalize_obs: bool = setting(
@@ -119,6 +123,14 @@ class AgentSettings:
             raise FastRLError(
                 f"env_workers ({self.env_workers}) is more than n_envs ({self.n_envs})"
             )
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.total_timesteps, self.total_episodes)
+
+    def unused(self, *, continuous: bool) -> dict[str, str]:
+        """Settings that the others, or the kind of action, leave without effect, and why."""
+        return {} if continuous else {"log_std_init": "the actions are discrete"}
 
     @property
     def separate_critic(self) -> bool:

@@ -186,6 +186,9 @@ FINITE = number(-_LARGEST_FLOAT32)
 POSITIVE = number(0, above_low=True)
 NATURAL = integer(0)
 COUNT = integer(1)
+FRACTION_COEF = coefficient(0, 1)
+NOT_NEGATIVE_COEF = coefficient(0)
+POSITIVE_COEF = coefficient(0, above_low=True)
 
 
 def text(metavar: str) -> Kind:

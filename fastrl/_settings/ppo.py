@@ -1,64 +1,55 @@
-"""PPO's settings. Names that Stable-Baselines3 has mean what they mean there."""
+"""The settings of PPO, and of the two algorithms that are built from it."""
 
+import math
 from dataclasses import dataclass
 
 from fastrl._errors import FastRLError
-from fastrl._settings.agent import AgentSettings
-from fastrl._settings.kinds import BOOLEAN, COUNT, choice, coefficient, optional
+from fastrl._settings.kinds import (
+    BOOLEAN,
+    COUNT,
+    NOT_NEGATIVE_COEF,
+    POSITIVE,
+    POSITIVE_COEF,
+    choice,
+    number,
+    optional,
+)
+from fastrl._settings.on_policy import OnPolicySettings
 from fastrl._settings.schedule import Coefficient
-from fastrl._settings.schema import setting
+from fastrl._settings.schema import fixed, revised, setting
 
-_DEFAULT_ROLLOUT_ROWS = 2048
-_FEWEST_DEFAULT_STEPS = 16
-_FRACTION = coefficient(0, 1)
-_NOT_NEGATIVE = coefficient(0)
-_POSITIVE = coefficient(0, above_low=True)
+_OF_THE_PENALTY = tuple(f"kl_penalty_{part}" for part in ("target", "init", "min", "max", "hinge"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOSettings(AgentSettings):
-    n_steps: int | None = setting(
-        None,
-        optional(COUNT),
-        "Steps of each environment per rollout; none takes 2048 / n_envs, and at least 16.",
-    )
-    batch_size: int | None = setting(
-        64, optional(COUNT), "Rows per minibatch on each rank; none takes the whole rollout."
-    )
+class PPOSettings(OnPolicySettings):
     n_epochs: int = setting(10, COUNT, "Passes over each rollout.")
-    learning_rate: Coefficient = setting(3e-4, _NOT_NEGATIVE, "Adam's step size.")
-    gamma: Coefficient = setting(0.99, _FRACTION, "The discount.")
-    gae_lambda: Coefficient = setting(0.95, _FRACTION, "The decay of the advantage trace.")
-    value_target: str = setting(
-        "gae",
-        choice("gae", "reward_to_go"),
-        "What the critic fits: advantages plus values, or discounted rewards.",
+    variant: str = setting(
+        "clip",
+        choice("clip", "kl_penalty", "ewma"),
+        "What keeps an update small: clipping, a KL penalty, or clipping about a moving average.",
     )
-    clip_range: Coefficient = setting(0.2, _POSITIVE, "How far the probability ratio may leave 1.")
-    clip_range_vf: Coefficient | None = setting(
-        None, optional(_POSITIVE), "How far the critic's output may move in one update."
+    clip_range: Coefficient = setting(
+        0.2, POSITIVE_COEF, "How far the probability ratio may leave 1."
     )
-    normalize_advantage: bool = setting(True, BOOLEAN, "Standardise each minibatch's advantages.")
-    ent_coef: Coefficient = setting(0.0, _NOT_NEGATIVE, "The weight of the entropy bonus.")
-    vf_coef: Coefficient = setting(0.5, _NOT_NEGATIVE, "The weight of the value loss.")
-    max_grad_norm: Coefficient | None = setting(
-        0.5, optional(_POSITIVE), "Gradients are clipped to this norm."
+    ewma_decay: float = setting(0.889, number(0, 1), "Of that average, at each gradient step.")
+    kl_penalty_target: Coefficient = setting(
+        0.01, POSITIVE_COEF, "The KL of one update that the penalty's weight adapts to."
     )
-    weight_decay: Coefficient = setting(0.0, _NOT_NEGATIVE, "Decoupled, as in AdamW.")
+    kl_penalty_init: float = setting(1.0, POSITIVE, "That weight, at the start.")
+    kl_penalty_min: float = setting(0.03, POSITIVE, "Its lower bound.")
+    kl_penalty_max: float = setting(35.0, POSITIVE, "Its upper bound.")
+    kl_penalty_hinge: float = setting(
+        50.0, number(0), "The weight of the KL's squared excess over twice its target."
+    )
     target_kl: Coefficient | None = setting(
-        None, optional(_POSITIVE), "End an update when a minibatch's KL passes 1.5 times this."
+        None, optional(POSITIVE_COEF), "End an update when a minibatch's KL passes 1.5 times this."
     )
     desired_kl: Coefficient | None = setting(
-        None, optional(_POSITIVE), "Adapt the learning rate, to keep the KL near this."
+        None, optional(POSITIVE_COEF), "Adapt the learning rate, to keep the KL near this."
     )
     adapt_every: str = setting(
         "minibatch", choice("minibatch", "epoch"), "How often desired_kl adapts the rate."
-    )
-    critic_learning_rate: Coefficient | None = setting(
-        None, optional(_NOT_NEGATIVE), "Gives the critic its own optimiser, with this step size."
-    )
-    n_critic_updates: int | None = setting(
-        None, optional(COUNT), "Gives the critic its own optimiser, with this many passes."
     )
 
     def __post_init__(self) -> None:
@@ -70,25 +61,77 @@ class PPOSettings(AgentSettings):
                 "desired_kl adapts the learning rate, so learning_rate must be where it starts: a"
                 f" number from 1e-6 to 1e-2, not {self.learning_rate}"
             )
-        if self.shared_trunk and self.separate_critic:
+        if not self.kl_penalty_min <= self.kl_penalty_init <= self.kl_penalty_max:
             raise FastRLError(
-                "critic_learning_rate and n_critic_updates need a critic of its own:"
-                " turn shared_trunk off"
+                f"kl_penalty_init ({self.kl_penalty_init:g}) must lie from kl_penalty_min"
+                f" ({self.kl_penalty_min:g}) to kl_penalty_max ({self.kl_penalty_max:g})"
             )
 
-    @property
-    def separate_critic(self) -> bool:
-        return self.critic_learning_rate is not None or self.n_critic_updates is not None
-
-    @property
-    def rollout_steps(self) -> int:
-        return self.n_steps or max(_DEFAULT_ROLLOUT_ROWS // self.n_envs, _FEWEST_DEFAULT_STEPS)
-
-    @property
-    def minibatch_rows(self) -> int:
-        rows = self.rollout_steps * self.n_envs
-        return min(self.batch_size or rows, rows)
+    def unused(self, *, continuous: bool) -> dict[str, str]:
+        idle = ("clip_range",) if self.variant == "kl_penalty" else _OF_THE_PENALTY
+        idle += ("ewma_decay",) * (self.variant != "ewma")
+        reasons = dict.fromkeys(idle, f"the variant is {self.variant}")
+        if self.desired_kl is None:
+            reasons["adapt_every"] = "desired_kl is not set"
+        return super().unused(continuous=continuous) | reasons
 
     @property
     def passes(self) -> int:
         return self.n_epochs
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2CSettings(PPOSettings):
+    """One unclipped step on the whole rollout."""
+
+    n_steps: int | None = revised(PPOSettings, "n_steps", 5)
+    learning_rate: Coefficient = revised(PPOSettings, "learning_rate", 7e-4)
+    gae_lambda: Coefficient = revised(PPOSettings, "gae_lambda", 1.0)
+    normalize_advantage: bool = revised(PPOSettings, "normalize_advantage", False)
+    use_rms_prop: bool = setting(True, BOOLEAN, "Step with RMSprop, or else with Adam.")
+    rms_prop_eps: float = setting(1e-5, number(1e-30, 1e6), "Added to RMSprop's denominator.")
+
+    batch_size: int | None = fixed(None)
+    n_epochs: int = fixed(1)
+    variant: str = fixed("clip")
+    clip_range: Coefficient = fixed(math.inf)
+    clip_range_vf: Coefficient | None = fixed(None)
+    ewma_decay: float = fixed(0.0)
+    kl_penalty_target: Coefficient = fixed(1.0)
+    kl_penalty_init: float = fixed(1.0)
+    kl_penalty_min: float = fixed(1.0)
+    kl_penalty_max: float = fixed(1.0)
+    kl_penalty_hinge: float = fixed(0.0)
+    target_kl: Coefficient | None = fixed(None)
+    desired_kl: Coefficient | None = fixed(None)
+    adapt_every: str = fixed("minibatch")
+
+    def unused(self, *, continuous: bool) -> dict[str, str]:
+        own = {} if self.use_rms_prop else {"rms_prop_eps": "use_rms_prop is off"}
+        return super().unused(continuous=continuous) | own
+
+    @property
+    def rms_prop_epsilon(self) -> float | None:
+        return self.rms_prop_eps if self.use_rms_prop else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPGSettings(PPOSettings):
+    critic_is_always_separate = True
+    has_auxiliary_head = True
+
+    n_epochs: int = revised(PPOSettings, "n_epochs", 1)
+    learning_rate: Coefficient = revised(PPOSettings, "learning_rate", 5e-4)
+    # The auxiliary loss competes with a KL, so the scale of its targets matters.
+    normalize_value: bool = revised(PPOSettings, "normalize_value", True)
+    n_policy_updates: int = setting(32, COUNT, "Rollouts before each auxiliary phase.")
+    n_aux_epochs: int = setting(6, COUNT, "That phase's passes over them.")
+    clone_coef: Coefficient = setting(
+        1.0, NOT_NEGATIVE_COEF, "The weight of the KL that holds the policy in that phase."
+    )
+    aux_batch_size: int | None = setting(
+        None, optional(COUNT), "Rows per minibatch in that phase; none takes batch_size."
+    )
+    aux_learning_rate: Coefficient | None = setting(
+        None, optional(NOT_NEGATIVE_COEF), "The actor's step size in it; none takes learning_rate."
+    )

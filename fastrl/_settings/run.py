@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fastrl._settings.agent import AgentSettings
+from fastrl._settings.algorithms import ALGORITHM_SETTINGS
 from fastrl._settings.kinds import (
     BOOLEAN,
     COUNT,
@@ -14,10 +14,7 @@ from fastrl._settings.kinds import (
     optional,
     text,
 )
-from fastrl._settings.ppo import PPOSettings
 from fastrl._settings.schema import setting
-
-ALGORITHM_SETTINGS: dict[str, type[AgentSettings]] = {"ppo": PPOSettings}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,24 @@ def setting(default: Any, kind: Kind, help_text: str, *, letter: str | None = No
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def revised(base: type[Any], name: str, default: Any, help_text: str | None = None) -> Any:
+    """A setting of `base`, for a subclass in which it has another default."""
+    metadata = base.__dataclass_fields__[name].metadata
+    return setting(default, metadata["kind"], help_text or metadata["help"])
+
+
+def fixed(value: Any) -> Any:
+    """A setting of the base class that a subclass does not offer."""
+    return dataclasses.field(default=value, init=False)
+
+
+def fields_of(schema: Any) -> list["dataclasses.Field[Any]"]:
+    return [field for field in dataclasses.fields(schema) if field.init]
+
+
 def parse_settings(values: Mapping[str, Any], *schemas: type[Any]) -> dict[str, Any]:
     """Checks and converts `values`, each of which must be a field of one of the dataclasses."""
-    kinds = {f.name: f.metadata["kind"] for schema in schemas for f in dataclasses.fields(schema)}
+    kinds = {f.name: f.metadata["kind"] for schema in schemas for f in fields_of(schema)}
     for name in values:
         if name not in kinds:
             raise FastRLError(f"unknown setting {name!r}{suggest(name, kinds)}")
@@ -27,7 +42,7 @@ def parse_settings(values: Mapping[str, Any], *schemas: type[Any]) -> dict[str, 
 
 
 def names_of(schema: type[Any]) -> list[str]:
-    return [field.name for field in dataclasses.fields(schema)]
+    return [field.name for field in fields_of(schema)]
 
 
 def require_functions(settings: Any) -> None:
@@ -48,4 +63,4 @@ def plain_settings(settings: Any) -> dict[str, Any]:
             return str(value)
         return list(value) if isinstance(value, tuple) else value
 
-    return {f.name: plain(getattr(settings, f.name)) for f in dataclasses.fields(settings)}
+    return {f.name: plain(getattr(settings, f.name)) for f in fields_of(settings)}

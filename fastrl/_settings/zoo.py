@@ -7,8 +7,6 @@ from typing import Any
 from fastrl._errors import FastRLError, log, suggest
 from fastrl._settings.kinds import BOOLEAN
 
-# What the Zoo and Stable-Baselines3 do where an entry is silent, if fastrl would do otherwise.
-ZOO_DEFAULTS = {"preset": False, "n_envs": 1, "n_steps": 2048}
 _LONGEST_EXPRESSION = 4096
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
 _VEC_NORMALIZE = {"norm_obs": True, "norm_reward": True, "clip_obs": 10, "clip_reward": 10}
@@ -20,6 +18,11 @@ Settings = dict[str, Any]
 
 class _Unsupported(ValueError):
     """Its text names what cannot be honoured."""
+
+
+def defaults(algo: str) -> Settings:
+    """What the Zoo and Stable-Baselines3 do where an entry is silent, if fastrl might not."""
+    return {"preset": False, "n_envs": 1, "n_steps": 5 if algo == "a2c" else 2048}
 
 
 def is_keyed_by_env(table: Mapping[Any, Any]) -> bool:

@@ -58,7 +58,7 @@ def gae(
     inputs = (rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
     check_gae(*inputs, out)
     if is_unobserved(*inputs[:5], *(out or ())) and not needs_gradient(*inputs[:3]):
-        return _compute_gae(*inputs, out)
+        return unchecked_gae(*inputs, out)
     if out is None:
         results: tuple[Tensor, Tensor] = _gae_op(*inputs)
         return results
@@ -126,7 +126,7 @@ def _empty_gae(*given: Any) -> tuple[Tensor, Tensor]:
     return rewards.new_empty(rewards.shape), rewards.new_empty(rewards.shape)
 
 
-def _compute_gae(
+def unchecked_gae(
     rewards: Tensor,
     values: Tensor,
     next_values: Tensor,
@@ -162,12 +162,12 @@ def _compute_gae(
 
 
 def _run_gae(*given: Any) -> tuple[Tensor, Tensor]:
-    return _compute_gae(*_gae_inputs(*given))
+    return unchecked_gae(*_gae_inputs(*given))
 
 
 def _run_gae_into(*given: Any) -> None:
     arguments: tuple[Any, ...] = (*given[:-2], given[-2:])
-    _compute_gae(*arguments)
+    unchecked_gae(*arguments)
 
 
 def _save_gae(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -18,7 +18,10 @@ def _refuse(rows: Tensor, message: str) -> None:
         raise FastRLError(message.format(row=int(rows.nonzero()[0, 0])))
 
 
-def _categorical(logits: Tensor, actions: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
+def categorical_terms(
+    logits: Tensor, actions: Tensor, masks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each row's log-probability and entropy."""
     _refuse((actions < 0) | (actions >= logits.shape[1]), "actions[{row}] is outside the logits")
     if masks is not None:
         _refuse(~masks.any(1), "action_masks[{row}] allows no action")
@@ -31,13 +34,13 @@ def _categorical(logits: Tensor, actions: Tensor, masks: Tensor | None) -> tuple
     return log_probs.gather(1, actions[:, None])[:, 0], -(log_probs.exp() * finite_log_probs).sum(1)
 
 
-def _gaussian(mean: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+def gaussian_terms(mean: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     z = (actions - mean) * (-log_std).exp()
     log_prob = (-0.5 * z * z - log_std - _HALF_LOG_TWO_PI).sum(1)
     return log_prob, (log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
 
 
-def _standardized(advantages: Tensor, shares: Tensor) -> Tensor:
+def standardized(advantages: Tensor, shares: Tensor) -> Tensor:
     """By the unbiased spread. A single row has none, and is left as it is."""
     centred = advantages - advantages[shares.argmax()[None]]  # Makes a constant exactly zero.
     centred = centred - (shares * centred).sum()
@@ -72,13 +75,13 @@ def torch_ppo_loss(a: PpoArguments) -> tuple[Tensor, Tensor]:
         actions = rows(a.actions).detach()
         if a.log_std is None:
             masks = None if a.action_masks is None else rows(a.action_masks, filler=1)
-            log_probs, entropies = _categorical(rows(a.policy), actions, masks)
+            log_probs, entropies = categorical_terms(rows(a.policy), actions, masks)
         else:
             log_std = rows(a.log_std.expand(a.policy.shape))
-            log_probs, entropies = _gaussian(rows(a.policy), log_std, actions)
+            log_probs, entropies = gaussian_terms(rows(a.policy), log_std, actions)
         advantages = rows(a.advantages).detach()
         if a.normalize_advantage:
-            advantages = _standardized(advantages, shares)
+            advantages = standardized(advantages, shares)
         log_ratio = log_probs - rows(a.old_log_probs).detach()
         ratio = log_ratio.exp()
         bounded = ratio.clamp(1 - a.clip_range, 1 + a.clip_range)

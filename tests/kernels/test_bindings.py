@@ -31,7 +31,7 @@ COEFFICIENTS = (0.2, 0.2, 0.5, 0.0, True)
 
 
 def mlp_arguments():
-    return [3, LAYERS, HEADS, floats(33), floats(33), floats(3), floats(3), 10.0, 1]
+    return [3, LAYERS, HEADS, floats(33), floats(33), None, floats(3), floats(3), 10.0, 1]
 
 
 def batch_arguments(gaussian):
@@ -67,6 +67,9 @@ def pendulum_arguments():
 def valid_calls():
     mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
     outputs = [[floats(6, 2), floats(2), floats(6)] for _ in range(2)]
+    fused, fisher = core.MlpPpoLoss(mlp, floats(6, 3), batch, longs(4)), core.MlpFisher(mlp)
+    fisher.linearize(floats(6, 3), longs(4))
+    forward = core.MlpForward(mlp, floats(6, 3), {"policy": floats(6, 2)})
     return {
         "discount_cumsum": (
             core.discount_cumsum,
@@ -86,10 +89,29 @@ def valid_calls():
             [floats(6, 3), floats(6, 2), floats(6, 3)],
         ),
         "fused gradient": (
-            lambda x, order: core.MlpPpoGradient(mlp, x, batch, order).run(0, 4),
+            lambda x, order: core.MlpPpoLoss(mlp, x, batch, order).differentiate(0, 4),
             [floats(6, 3), longs(4)],
         ),
-        "adam": (core.Adam, [*floats(4, 7), longs(), 0.9, 0.999, 1e-5, 1]),
+        "constants": (
+            lambda x: core.Mlp(
+                3,
+                [(core.CONSTANT, 2, "none"), *LAYERS[1:]],
+                HEADS,
+                *floats(2, 31),
+                x,
+                None,
+                None,
+                0.0,
+                1,
+            ),
+            [floats(2)],
+        ),
+        "forward on rows": (lambda order: forward.run_on(order, 0, 4), [longs(4)]),
+        "anchor": (fused.add_anchor, [*floats(2, 6, 2), doubles(), True]),
+        "bounds": (fused.add_bounds, [*floats(2, 2), 1.0]),
+        "linearize": (lambda x: fisher.linearize(x, longs(4)), [floats(6, 3)]),
+        "fisher product": (fisher.multiply, [floats(33)]),
+        "adam": (core.Adam, [*floats(4, 7), longs(), 0.9, 0.999, 1e-5, True, 1]),
         "moments": (core.update_moments, [doubles(), doubles(3), doubles(3), floats(5, 3), None]),
         "sampler": (core.Sampler, sampler_arguments()),
         "env buffers": (core.EnvBuffers, env_arguments()),
@@ -129,7 +151,7 @@ def test_each_spoilt_tensor_is_refused(name):
     ("layers", "heads", "message"),
     [
         ([(0, 2, "none")], {}, "does not come before"),
-        ([(-3, 2, "none")], {}, "does not come before"),
+        ([(-4, 2, "none")], {}, "does not come before"),
         ([(core.INPUT, 0, "none")], {}, "units"),
         ([(core.INPUT, 2**62, "none")], {}, "units"),
         ([(core.INPUT, 2, "swish")], {}, "unknown activation"),
@@ -151,8 +173,10 @@ def test_indices_are_checked(index):
     for call in (
         lambda: core.gather(floats(6, 3), rows, floats(2, 3), 1),
         lambda: core.update_moments(doubles(), doubles(3), doubles(3), floats(6, 3), rows),
-        lambda: core.MlpPpoGradient(mlp, floats(6, 3), batch, rows).run(0, 2),
-        lambda: core.MlpPpoGradient(mlp, floats(6, 3), batch, longs(4)).run(0, index),
+        lambda: core.MlpPpoLoss(mlp, floats(6, 3), batch, rows).differentiate(0, 2),
+        lambda: core.MlpPpoLoss(mlp, floats(6, 3), batch, longs(4)).differentiate(0, index),
+        lambda: core.MlpForward(mlp, floats(6, 3), {"value": floats(6, 1)}).run_on(rows, 0, 2),
+        lambda: core.MlpFisher(mlp).linearize(floats(6, 3), rows),
         lambda: core.record(floats(6, 3), index, floats(3), "x"),
         lambda: core.Sampler(*sampler_arguments()).sample(index, 0),
         lambda: core.Recorder(*recorder_arguments()).record(index),
@@ -166,10 +190,24 @@ def test_indices_are_checked(index):
 def test_a_batch_must_fit_the_network():
     no_value = core.Mlp(3, LAYERS, {"log_std": 0, "policy": 2}, *mlp_arguments()[3:])
     with pytest.raises(FastRLError, match="no value head"):
-        core.MlpPpoGradient(no_value, floats(6, 3), core.PpoBatch(*batch_arguments(True)), longs(4))
+        core.MlpPpoLoss(no_value, floats(6, 3), core.PpoBatch(*batch_arguments(True)), longs(4))
     wide = core.PpoBatch(5, False, longs(6), *floats(4, 6), None, None, *COEFFICIENTS)
     with pytest.raises(FastRLError, match="2 outputs where the batch needs 5"):
-        core.MlpPpoGradient(core.Mlp(*mlp_arguments()), floats(6, 3), wide, longs(4))
+        core.MlpPpoLoss(core.Mlp(*mlp_arguments()), floats(6, 3), wide, longs(4))
+
+
+def test_penalties_and_fisher_products_refuse_what_they_cannot_use():
+    arguments = mlp_arguments()
+    mlp = core.Mlp(*arguments)
+    fused = core.MlpPpoLoss(mlp, floats(6, 3), core.PpoBatch(*batch_arguments(True)), longs(4))
+    with pytest.raises(FastRLError, match="different kinds of action"):
+        fused.add_anchor(floats(6, 2), None, doubles(), False)
+    with pytest.raises(FastRLError, match="no policy head"):
+        core.MlpFisher(core.Mlp(3, LAYERS, {"value": 3}, *arguments[3:]))
+    with pytest.raises(FastRLError, match="needs linearize first"):
+        core.MlpFisher(mlp).multiply(floats(33))
+    with pytest.raises(FastRLError, match="gradients"):
+        core.MlpFisher(mlp).multiply(arguments[4])
 
 
 @pytest.mark.parametrize(
@@ -195,7 +233,7 @@ def test_a_collector_takes_only_parts_that_belong_together(stranger, message):
             [(core.NOTHING, 1, "none"), (core.INPUT, 1, "none")],
             {"log_std": 0, "policy": 1},
         )
-        mlp = core.Mlp(3, layers, heads, floats(5), floats(5), None, None, 0.0, 1)
+        mlp = core.Mlp(3, layers, heads, floats(5), floats(5), None, None, None, 0.0, 1)
         return [
             core.MlpForward(mlp, tables[0], {"policy": means, "log_std": log_stds}),
             core.Sampler(means, log_stds, floats(5, 4, 1), floats(5, 4), 0, 1),

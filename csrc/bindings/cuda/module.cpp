@@ -159,7 +159,7 @@ void update_moments(Object count, Object mean, Object variance, Object values, O
 }
 
 void adam(Object parameters, Object gradients, Object means, Object squares, Object steps,
-          Object halted, const std::array<double, 6>& s, Object learning_rate, Object norm,
+          Object halted, const std::array<double, 7>& s, Object learning_rate, Object norm,
           Object scratch, Handle stream) {
   const Shape flat{Tensor(parameters, "parameters").length(0, 1)};
   Arguments args;
@@ -169,7 +169,7 @@ void adam(Object parameters, Object gradients, Object means, Object squares, Obj
                         args.write<float>(squares, "squares", flat),
                         args.read<float>(gradients, "gradients", flat),
                         args.write<Index>(steps, "steps", {}),
-                        {s[0], s[1], s[2], s[3], s[4], s[5]},
+                        {s[0], s[1], s[2], s[3], s[4], s[5], s[6] != 0},
                         args.read_optional<double>(learning_rate, "learning_rate", {}),
                         args.write<Flag>(halted, "halted", {}),
                         args.write<double>(norm, "norm", {}),

@@ -37,6 +37,29 @@ inline void dense_forward(const DenseTile& layer) {
   });
 }
 
+// d_y = activation'(y) (d_W x + d_b + W d_x)
+inline void dense_tangent(const DenseTile& layer, const float* d_parameters, const float* d_x,
+                          float* d_y) {
+  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  const Index vectors = ceil_div(count, kLanes);
+  const float *const y = layer.y, *const d_bias = d_parameters + outputs * inputs;
+  multiply({inputs, d_parameters, inputs, 1, layer.x, kTileStride, d_y, kTileStride, d_bias, false},
+           outputs, vectors);
+  if (d_x) {
+    multiply(
+        {inputs, layer.parameters, inputs, 1, d_x, kTileStride, d_y, kTileStride, nullptr, true},
+        outputs, vectors);
+  }
+  if (layer.activation == Activation::kNone) return;
+  with_activation(layer.activation, [=](auto kind) {
+    for (Index i = 0; i < outputs; ++i) {
+      for (Index at = i * kTileStride, end = at + count; at < end; at += kLanes) {
+        store(d_y + at, math::activation_gradient<kind()>(load(y + at), load(d_y + at)));
+      }
+    }
+  });
+}
+
 // Takes d_y back through the activation, in place, and sums it over the rows.
 inline void bias_gradient(const DenseTile& layer, const DenseGradients& g) {
   const Index outputs = layer.outputs, count = layer.count;

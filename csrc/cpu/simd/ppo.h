@@ -85,7 +85,7 @@ struct PolicyColumns {
 };
 
 template <class T>
-void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const T* proximal,
                     const Column<T>& weights, PolicyColumns<T>& columns, PpoSums& sums) {
   using V = Vec<T>;
   const Field<T> old_log_probs(batch.old_log_probs, rows), advantages(batch.advantages, rows);
@@ -95,7 +95,10 @@ void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
   for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
     const V weight = weights[row], log_ratio = columns.log_probs[row] - old_log_probs[row];
     const V advantage = standardized(advantages[row]);
-    const auto term = math::clipped_surrogate(log_ratio, advantage, clip_range);
+    const auto term = proximal ? math::decoupled_surrogate(
+                                     log_ratio, columns.log_probs[row] - load(proximal + row),
+                                     advantage, clip_range)
+                               : math::clipped_surrogate(log_ratio, advantage, clip_range);
     loss.add(weight, term.loss);
     entropy.add(weight, columns.entropies[row]);
     approx_kl.add(weight, term.approx_kl);
@@ -124,7 +127,7 @@ void categorical_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows
     columns.log_probs.set(row, policy.log_prob(classes[row]));
     columns.entropies.set(row, policy.entropy());
   }
-  surrogate_loss(batch, scale, rows, weights, columns, sums);
+  surrogate_loss(batch, scale, rows, tiles.proximal_log_probs, weights, columns, sums);
   for (Index row = 0; row < rows.count; row += lanes) {
     const auto policy = policies[row / lanes];
     policy.backward(classes[row], columns.d_log_probs[row], -ent_coef * weights[row]);
@@ -156,7 +159,7 @@ void gaussian_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
     columns.log_probs.set(
         row, policy.log_prob(read_features(actions, row), features(tiles.d_policy, row)));
   }
-  surrogate_loss(batch, scale, rows, weights, columns, sums);
+  surrogate_loss(batch, scale, rows, tiles.proximal_log_probs, weights, columns, sums);
   for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
     policy_at(row).backward(read_features(actions, row), columns.d_log_probs[row],
                             -ent_coef * weights[row], features(tiles.d_policy, row),
@@ -183,11 +186,10 @@ void value_loss(const PpoBatch<T>& batch, Rows rows, const PpoTiles<T> tiles,
   sums.value_loss += loss.total();
 }
 
+// Each row's share of the minibatch.
 template <class T>
-void ppo_tile(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const PpoTiles<T>& tiles,
-              PpoSums& sums) {
-  // Each row's share of the minibatch.
-  Column<T> weights;
+FASTRL_INLINE void row_shares(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                              Column<T>& weights) {
   if (batch.weights) {
     rows_to_tile(batch.weights, 1, 1, rows, weights.values);
     for (Index r = 0; r < rows.count; ++r) weights.values[r] *= scale.inverse_weight;
@@ -195,6 +197,13 @@ void ppo_tile(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const 
     for (T& weight : weights.values) weight = T(scale.inverse_weight);
     for (Index r = rows.count; r < kTileRows; ++r) weights.values[r] = 0;
   }
+}
+
+template <class T>
+void ppo_tile(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const PpoTiles<T>& tiles,
+              PpoSums& sums) {
+  Column<T> weights;
+  row_shares(batch, scale, rows, weights);
   if (batch.classes) categorical_loss(batch, scale, rows, tiles, weights, sums);
   if (batch.actions) gaussian_loss(batch, scale, rows, tiles, weights, sums);
   if (batch.returns) value_loss(batch, rows, tiles, weights, sums);

@@ -2,6 +2,8 @@
 // so the table is a constant.
 #include "cpu/simd/adam.h"
 #include "cpu/simd/dense.h"
+#include "cpu/simd/metric.h"
+#include "cpu/simd/penalties.h"
 #include "cpu/simd/ppo.h"
 #include "cpu/simd/sampling.h"
 #include "cpu/simd/scan.h"
@@ -26,6 +28,9 @@ extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
                                scale_tile,
                                dense_forward,
                                dense_backward,
+                               dense_tangent,
+                               penalized_ppo_tile,
+                               metric_tile,
                                sample_tile,
                                add,
                                sum_squares,

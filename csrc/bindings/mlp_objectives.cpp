@@ -1,0 +1,114 @@
+// What the native network fuses with its passes: PPO's loss, and products with the Fisher matrix.
+#include "bindings/mlp.h"
+#include "bindings/ppo.h"
+#include "cpu/fisher.h"
+
+namespace fastrl {
+namespace {
+
+struct BoundPpoLoss : BoundInputs {
+  const PpoBatch<float>* batch;
+  RowOrder order;
+  Penalties penalties;
+  const double* kl_coef = nullptr;  // The caller may change it between calls.
+
+  BoundPpoLoss(const BoundMlp& bound, py::handle table, const BoundPpoBatch& recorded,
+               py::handle row_order)
+      : BoundInputs(bound, table),
+        batch(std::get_if<PpoBatch<float>>(&recorded.batch)),
+        order(tensors, row_order) {
+    require(batch, "the native network needs a float32 batch");
+    require(recorded.rows == rows, "the batch has ", recorded.rows, " rows and the inputs ", rows);
+    if (batch->advantages) expect_head(kPolicyHead, batch->action_size);
+    if (batch->actions) expect_head(kLogStdHead, batch->action_size);
+    if (batch->returns) expect_head(kValueHead, 1);
+  }
+
+  void expect_head(int head, Index size) const {
+    require(network.required_head_size(head) == size, "the ", kHeadNames[head], " head has ",
+            network.mlp->head_size(head), " outputs where the batch needs ", size);
+  }
+
+  Index penalized_size(bool gaussian) {
+    require(!batch->action_masks, "penalties take no action_masks");
+    require(!batch->advantages || gaussian == bool(batch->actions),
+            "the penalty and the batch are for different kinds of action");
+    penalties.action_size = network.required_head_size(kPolicyHead);
+    if (gaussian) expect_head(kLogStdHead, penalties.action_size);
+    return penalties.action_size;
+  }
+
+  void add_anchor(py::handle policy, py::handle log_std, py::handle coefficient, bool is_proximal) {
+    require(batch->advantages || !is_proximal, "a proximal policy needs a batch with actions");
+    const Shape shape{rows, penalized_size(!log_std.is_none())};
+    kl_coef = tensors.read<double>(coefficient, "kl_coef", {});
+    penalties.anchor_log_std = tensors.read_optional<float>(log_std, "the anchor's log_std", shape);
+    penalties.anchor_policy = tensors.read<float>(policy, "the anchor's policy", shape);
+    penalties.anchor_is_proximal = is_proximal;
+  }
+
+  void add_bounds(py::handle centre, py::handle scale, double coefficient) {
+    const Shape shape{penalized_size(true)};
+    penalties.bounds_scale = tensors.read<float>(scale, "the bounds' scale", shape);
+    penalties.bounds_centre = tensors.read<float>(centre, "the bounds' centre", shape);
+    penalties.bounds_coef = coefficient;
+  }
+
+  // The penalties' statistics follow the loss's.
+  template <bool WithGradient>
+  std::vector<double> run(Index start, Index stop) const {
+    Penalties now = penalties;
+    if (kl_coef) now.kl_coef = *kl_coef;
+    const py::gil_scoped_release release;
+    const PpoResult result = network.mlp->ppo_loss(
+        inputs, *batch, now, order.part(start, stop, rows), WithGradient, network.threads);
+    const auto plain = flatten(result);
+    std::vector<double> stats(plain.begin(), plain.end());
+    if (now.anchor_policy) stats.push_back(result.stats.kl);
+    if (now.bounds_centre) stats.push_back(result.stats.bounds);
+    return stats;
+  }
+};
+
+struct BoundFisher {
+  const BoundMlp& network;
+  Fisher fisher;
+
+  explicit BoundFisher(const BoundMlp& bound) : network(bound), fisher(*bound.mlp) {}
+
+  void linearize(py::handle table, py::handle rows) {
+    BoundInputs bound(network, table);
+    const RowOrder order(bound.tensors, rows);
+    const py::gil_scoped_release release;
+    fisher.linearize(bound.inputs, order.part(0, order.size, bound.rows), network.threads);
+  }
+
+  void multiply(py::handle vector) {
+    Arguments args = network.tensors;  // It must not be the gradients' memory.
+    const float* values = args.read<float>(vector, "vector", {network.mlp->parameter_count()});
+    const py::gil_scoped_release release;
+    fisher.multiply(values, network.threads);
+  }
+};
+
+}  // namespace
+
+void bind_mlp_objectives(py::module_& module) {
+  py::class_<BoundPpoLoss>(module, "MlpPpoLoss")
+      .def(py::init<const BoundMlp&, py::handle, const BoundPpoBatch&, py::handle>(),
+           py::keep_alive<1, 2>(), py::keep_alive<1, 4>())
+      .def("add_anchor", &BoundPpoLoss::add_anchor)
+      .def("add_bounds", &BoundPpoLoss::add_bounds)
+      .def("differentiate", &BoundPpoLoss::run<true>)
+      .def("measure", &BoundPpoLoss::run<false>);
+  py::class_<BoundFisher>(module, "MlpFisher")
+      .def(py::init<const BoundMlp&>(), py::keep_alive<1, 2>())
+      .def("bytes_per_row",
+           [](const BoundFisher& bound) {
+             return bound.network.mlp->tile_size() * Index(sizeof(float)) / kTileRows;
+           })
+      .def("linearize", &BoundFisher::linearize)
+      .def("multiply", &BoundFisher::multiply);
+}
+
+}  // namespace fastrl

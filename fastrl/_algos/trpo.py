@@ -1,0 +1,165 @@
+"""Trust region policy optimisation (Schulman et al. 2015), and without its line search, the
+natural policy gradient (Kakade 2001). For the surrogate's gradient g and the Fisher matrix F,
+
+    x = (F + damping)^-1 g,    step = x * sqrt(2 target_kl / x . (F + damping) x)
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from fastrl._algos.actor import anchor_at_present, penalized_bounds, spread
+from fastrl._algos.base import Metrics
+from fastrl._algos.baseline import Baseline
+from fastrl._algos.conjugate_gradient import conjugate_gradient, dot
+from fastrl._algos.descent import Number, settled
+from fastrl._algos.minibatches import Minibatches, measure
+from fastrl._errors import log
+from fastrl._normalize import MinibatchStandardizer
+from fastrl._objectives import PpoObjective
+from fastrl._optim import diverged, over_ranks
+from fastrl._penalties import Anchor
+from fastrl._policy import Policy
+from fastrl._rollout import Rollout
+from fastrl._settings.schedule import value_at
+from fastrl._settings.trpo import TRPOSettings
+
+
+class TRPOAlgorithm:
+    def __init__(self, policy: Policy, settings: TRPOSettings, threads: int) -> None:
+        self._policy, self._settings = policy, settings
+        self._minibatches = Minibatches(settings.seed, policy.comm)
+        self._baseline = Baseline(policy, settings, self._minibatches, threads)
+        self._anchor = Anchor(policy.distribution, policy.device)
+        self._bounds = penalized_bounds(policy, settings)
+        self.fields = {**self._baseline.fields, **self._anchor.fields}
+        self.kept_bytes_per_row = self._baseline.kept_bytes_per_row
+        self._announced_skips: set[str] = set()
+        # The solver and the search need one function of the weights.
+        policy.actor.has_training_mode = False
+
+    def update(self, rollout: Rollout, progress: float) -> Metrics:
+        s, policy = self._settings, self._policy
+        rate = value_at(s.learning_rate, progress)
+        critic = self._baseline.before_actor(rollout, rate, progress)
+        if s.normalize_advantage:
+            advantages, rows = rollout.buffer["advantages"].view(-1), rollout.rows
+            MinibatchStandardizer(advantages, rows, [0, len(rows)], policy.comm).apply()
+        anchor_at_present(policy, self._anchor, rollout)
+        objective = PpoObjective(
+            distribution=policy.distribution,
+            trains_critic=False,
+            ent_coef=value_at(s.ent_coef, progress),
+            anchor=self._anchor,
+            bounds=self._bounds,
+            bounds_coef=value_at(s.bounds_loss_coef, progress),
+        )
+        metrics = self._step(objective, rollout, value_at(s.target_kl, progress))
+        critic |= self._baseline.after_actor(rollout, rate, progress)
+        return settled({**metrics, **critic, **spread(policy, metrics["entropy"])})
+
+    def _step(self, objective: PpoObjective, rollout: Rollout, target_kl: float) -> Metrics:
+        actor, comm, names = self._policy.actor, self._policy.comm, objective.stat_names
+        accumulate = actor.bind_objective(objective, rollout.buffer, rollout.rows)
+        stats = over_ranks(accumulate, actor.gradients, len(names), comm)(0, len(rollout.rows))
+        before = _floats(dict(zip(names, stats, strict=True)))
+        gradient = -actor.gradients.double()
+        if not math.isfinite(norm := math.sqrt(dot(gradient, gradient))):
+            raise diverged(norm)
+
+        after, backtracks, iterations = None, 0, 0
+        if norm == 0:
+            reason = "the surrogate's gradient is zero, as with constant advantages"
+        else:
+            # Only its direction matters, and at unit length no product leaves float32's range.
+            x, curvature, iterations = conjugate_gradient(
+                self._damped_fisher(rollout), gradient / norm, self._settings.cg_max_steps, comm
+            )
+            reason = "the curvature along the gradient is not positive; cg_damping adds to it"
+            if iterations:
+                step = x * math.sqrt(2 * target_kl / curvature)
+                after, backtracks = self._search(
+                    objective, rollout, step, before["loss"], target_kl
+                )
+                reason = "no length of it that was tried is acceptable"
+        if after is None and reason not in self._announced_skips:
+            self._announced_skips.add(reason)
+            log.warning(
+                "a policy step was skipped (the metric step_skipped marks each): %s", reason
+            )
+        final = after or {**before, "kl": 0.0}
+        return {
+            "surrogate": -final["policy_loss"],
+            **{name: final[name] for name in ("kl", "entropy", "bounds_loss") if name in final},
+            "grad_norm": norm,
+            "cg_steps": iterations,
+            "backtracks": backtracks,
+            "step_skipped": int(after is None),
+        }
+
+    def _damped_fisher(self, rollout: Rollout) -> Callable[[Tensor], Tensor]:
+        s, policy, rows = self._settings, self._policy, rollout.rows
+        if s.sub_sampling_factor > 1:
+            # At random: every k-th row would often be the same few environments.
+            self._minibatches.shuffle(rows := rows.clone())
+            rows = rows[: -(-len(rows) // s.sub_sampling_factor)]
+        actor, observations = policy.actor, rollout.buffer["observations"].flatten(0, 1)
+        vector = torch.empty_like(actor.parameters)
+        own = actor.bind_fisher(policy.distribution, observations, rows) if len(rows) else None
+
+        def accumulate(start: int, stop: int) -> tuple[()]:
+            assert own is not None
+            own(vector)
+            return ()
+
+        mean = over_ranks(accumulate, actor.gradients, 0, policy.comm)
+
+        def multiply(direction: Tensor) -> Tensor:
+            vector.copy_(direction)
+            mean(0, len(rows))
+            return torch.add(actor.gradients, direction, alpha=s.cg_damping)
+
+        return multiply
+
+    def _search(
+        self, objective: PpoObjective, rollout: Rollout, step: Tensor, loss: float, target_kl: float
+    ) -> tuple[dict[str, float] | None, int]:
+        """Takes the longest step that lowers the loss within the limit. Returns the statistics
+        there, or None with the policy as it was, and how many lengths it refused.
+        """
+        s, policy = self._settings, self._policy
+        parameters = policy.actor.parameters
+        start, kept = parameters.clone(), False
+        try:
+            for refused in range(tries := max(s.line_search_max_iter, 1)):
+                parameters.copy_(
+                    torch.add(start, step, alpha=s.line_search_shrinking_factor**refused)
+                )
+                found = _floats(measure(policy.actor, objective, rollout, policy.comm))
+                kept = math.isfinite(found["loss"]) and math.isfinite(found["kl"])
+                if s.line_search_max_iter:
+                    kept = kept and found["kl"] <= target_kl and found["loss"] < loss
+                if kept:
+                    return found, refused
+            return None, tries
+        finally:
+            if not kept:
+                parameters.copy_(start)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._baseline.tensors()
+
+    def carried(self) -> dict[str, Tensor]:
+        return self._baseline.carried()
+
+    def resume(self, carried: Mapping[str, Tensor]) -> None:
+        self._baseline.resume(carried)
+
+    def forget_weights(self) -> None:
+        pass
+
+
+def _floats(stats: Mapping[str, Number]) -> dict[str, float]:
+    return {name: float(value or 0) for name, value in settled(stats).items()}

@@ -1,0 +1,151 @@
+"""What the on-policy algorithms share. Stable-Baselines3's names mean what they mean there."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fastrl._errors import FastRLError
+from fastrl._settings.agent import AgentSettings
+from fastrl._settings.kinds import (
+    BOOLEAN,
+    COUNT,
+    FRACTION_COEF,
+    NATURAL,
+    NOT_NEGATIVE_COEF,
+    POSITIVE_COEF,
+    choice,
+    optional,
+)
+from fastrl._settings.schedule import Coefficient
+from fastrl._settings.schema import setting
+
+_DEFAULT_ROLLOUT_ROWS = 2048
+_FEWEST_DEFAULT_STEPS = 16
+# Whole episodes are collected in pieces of this many steps.
+_STEPS_OF_A_PIECE = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicySettings(AgentSettings):
+    critic_is_always_separate: ClassVar[bool] = False
+    has_auxiliary_head: ClassVar[bool] = False
+
+    n_steps: int | None = setting(
+        None,
+        optional(COUNT),
+        "Steps of each environment per rollout; none takes 2048 / n_envs, and at least 16.",
+    )
+    batch_episodes: int | None = setting(
+        None, optional(COUNT), "Make each rank's rollout this many whole episodes instead."
+    )
+    warmup_episodes: int = setting(
+        0, NATURAL, "Episodes that each rank plays for normalize_obs before the first rollout."
+    )
+    batch_size: int | None = setting(
+        64, optional(COUNT), "Rows per minibatch on each rank; none takes the whole rollout."
+    )
+    learning_rate: Coefficient = setting(3e-4, NOT_NEGATIVE_COEF, "The optimiser's step size.")
+    max_grad_norm: Coefficient | None = setting(
+        0.5, optional(POSITIVE_COEF), "Gradients are clipped to this norm."
+    )
+    weight_decay: Coefficient = setting(0.0, NOT_NEGATIVE_COEF, "Decoupled, as in AdamW.")
+
+    gamma: Coefficient = setting(0.99, FRACTION_COEF, "The discount.")
+    gae_lambda: Coefficient = setting(0.95, FRACTION_COEF, "The decay of the advantage trace.")
+    normalize_advantage: bool = setting(True, BOOLEAN, "Standardise each batch's advantages.")
+    ent_coef: Coefficient = setting(0.0, NOT_NEGATIVE_COEF, "The weight of the entropy bonus.")
+    std_mode: str = setting(
+        "learned",
+        choice("learned", "fixed", "state_dependent"),
+        "Where the standard deviation of Box actions comes from.",
+    )
+    bounds_loss_coef: Coefficient = setting(
+        0.0, NOT_NEGATIVE_COEF, "The weight of a penalty on means beyond the actions' bounds."
+    )
+
+    baseline: str = setting(
+        "mlp",
+        choice("mlp", "linear"),
+        "The critic: a network, or a least-squares fit on observation and time features.",
+    )
+    baseline_fit: str = setting(
+        "previous",
+        choice("previous", "current", "both"),
+        "The rollouts that the critic was last fitted on when it gives a rollout's advantages.",
+    )
+    value_target: str = setting(
+        "gae",
+        choice("gae", "reward_to_go"),
+        "What the critic fits: advantages plus values, or discounted rewards.",
+    )
+    vf_coef: Coefficient = setting(0.5, NOT_NEGATIVE_COEF, "The weight of the value loss.")
+    clip_range_vf: Coefficient | None = setting(
+        None, optional(POSITIVE_COEF), "How far the critic's output may move in one update."
+    )
+    critic_learning_rate: Coefficient | None = setting(
+        None,
+        optional(NOT_NEGATIVE_COEF),
+        "Gives the critic its own optimiser, with this step size.",
+    )
+    n_critic_updates: int | None = setting(
+        None, optional(COUNT), "Gives the critic its own optimiser, with this many passes."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shared_trunk and (reason := self._why_separate()):
+            raise FastRLError(f"{reason} a critic of its own: turn shared_trunk off")
+        if self.baseline_fit == "both" and self.clip_range_vf is not None:
+            raise FastRLError(
+                "clip_range_vf holds the critic near its outputs on one rollout, so it cannot go"
+                " with baseline_fit both"
+            )
+
+    def _why_separate(self) -> str | None:
+        if self.critic_is_always_separate:
+            return "this algorithm needs"
+        if self.critic_learning_rate is not None or self.n_critic_updates is not None:
+            return "critic_learning_rate and n_critic_updates need"
+        if self.baseline == "linear":
+            return "baseline linear is"
+        return (
+            None if self.baseline_fit == "previous" else f"baseline_fit {self.baseline_fit} needs"
+        )
+
+    def unused(self, *, continuous: bool) -> dict[str, str]:
+        reasons = super().unused(continuous=continuous)
+        if not continuous:
+            reasons |= dict.fromkeys(("std_mode", "bounds_loss_coef"), "the actions are discrete")
+        if self.batch_episodes is not None:
+            reasons["n_steps"] = "batch_episodes is set"
+        if not self.normalize_obs:
+            reasons["warmup_episodes"] = "normalize_obs is off"
+        if self.baseline == "linear":
+            of_a_network = ("critic_net_arch", "critic_learning_rate", "n_critic_updates")
+            reasons |= dict.fromkeys(
+                (*of_a_network, "vf_coef", "clip_range_vf"), "the baseline is linear"
+            )
+        return reasons
+
+    @property
+    def separate_critic(self) -> bool:
+        return self._why_separate() is not None
+
+    @property
+    def rms_prop_epsilon(self) -> float | None:
+        """None takes Adam."""
+        return None
+
+    @property
+    def rollout_steps(self) -> int:
+        """Those that the collector takes at a time."""
+        if self.batch_episodes is not None:
+            return _STEPS_OF_A_PIECE
+        return self.n_steps or max(_DEFAULT_ROLLOUT_ROWS // self.n_envs, _FEWEST_DEFAULT_STEPS)
+
+    @property
+    def minibatch_rows(self) -> int:
+        """For whole episodes, whose lengths nobody knows yet, this is a guess."""
+        if self.batch_episodes is not None:
+            return self.batch_size or _DEFAULT_ROLLOUT_ROWS
+        rows = self.rollout_steps * self.n_envs
+        return min(self.batch_size or rows, rows)
