@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch.distributions import Categorical, Independent, Normal
+from torch.distributions import Categorical, Independent, Normal, kl_divergence
 
 
 def assert_close(actual, expected, tolerance, least_scale=1e-3):
@@ -80,21 +80,69 @@ def mlp_outputs(weights, inputs, activation):
     """The heads of an agent's MLPs, from float64 tensors under the names of its state_dict."""
     function = {"tanh": torch.tanh, "relu": torch.relu, "elu": torch.nn.functional.elu}[activation]
 
-    def run(part, x, *, is_head):
-        depth = sum(name.startswith(part) for name in weights) // 2
-        for i in range(depth):
+    def run(part, x, *, is_head, up_to=None):
+        depth = sum(name.startswith(f"{part}.") for name in weights) // 2
+        for i in range(depth)[:up_to]:
             x = x @ weights[f"{part}.layers.{i}.weight"].T + weights[f"{part}.layers.{i}.bias"]
             x = x if is_head and i == depth - 1 else function(x)
         return x
 
     features = run("encoder", inputs, is_head=False)
+    hidden = run("actor", features, is_head=True, up_to=-1)
     outputs = {
-        "policy": run("actor", features, is_head=True),
-        "value": run("critic", features, is_head=True),
+        head: run(part, x, is_head=True)
+        for head, part, x in (
+            ("policy", "actor", features),
+            ("value", "critic", features),
+            ("log_std", "log_std_head", hidden),
+            ("aux_value", "aux_critic", hidden),
+        )
+        if f"{part}.layers.0.bias" in weights
     }
     if "log_std" in weights:
         outputs["log_std"] = weights["log_std"].expand(len(inputs), -1)
     return outputs
+
+
+def policy_of(weights, inputs, activation="tanh"):
+    outputs = mlp_outputs(weights, inputs.double(), activation)
+    return distribution(outputs["policy"], outputs.get("log_std"))
+
+
+def frozen(weights):
+    return {name: value.detach().clone() for name, value in weights.items()}
+
+
+def mean_kl(old_weights, weights, inputs, activation="tanh"):
+    old, new = (policy_of(w, inputs, activation) for w in (frozen(old_weights), weights))
+    return kl_divergence(old, new).mean()
+
+
+def flat_gradient(loss, weights, **options):
+    leaves = [value for value in weights.values() if value.requires_grad]
+    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True, **options)
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def kl_hessian_product(weights, inputs, vector, activation="tanh"):
+    slope = flat_gradient(mean_kl(weights, weights, inputs, activation), weights, create_graph=True)
+    return flat_gradient(slope @ vector.double(), weights)
+
+
+def rollout_targets(weights, rollout, gamma, gae_lambda):
+    """The advantages and returns of a rollout's rows, under an agent's tanh critic."""
+    buffer = rollout.buffer
+    following = torch.cat([buffer["observations"][1:], rollout.last_observations[None]])
+    following.flatten(0, 1)[rollout.truncated_rows] = rollout.final_observations
+    values = [
+        mlp_outputs(frozen(weights), x.double(), "tanh")["value"][..., 0]
+        for x in (buffer["observations"], following)
+    ]
+    flags = buffer["terminated"], buffer["truncated"]
+    return [
+        torch.from_numpy(x).flatten()
+        for x in gae(buffer["rewards"], *values, *flags, gamma, gae_lambda)
+    ]
 
 
 def philox(counter, key):

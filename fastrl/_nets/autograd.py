@@ -71,6 +71,9 @@ class TorchNetwork(Network):
         def backward(output_gradients: Tensors) -> Tensor | None:
             # Not `.grad`, which a caller's zero_grad() would disconnect from the flat buffer.
             live = [head for head in output_gradients if outputs[head].requires_grad]
+            if not live:
+                self.gradients.zero_()
+                return torch.zeros_like(scaled) if to_inputs else None
             gradients = torch.autograd.grad(
                 [outputs[head] for head in live],
                 [*self._trainable.values(), *[scaled] * to_inputs],

@@ -5,6 +5,7 @@ from collections import Counter as Tally
 from functools import partial
 from itertools import islice
 
+import family
 import gymnasium
 import numpy as np
 import pytest
@@ -97,6 +98,41 @@ def test_it_learns_what_the_native_path_does(trainer_gpu, case):
     assert isinstance(collector._source, NativeOnGpu) == (is_native and bool(trainer_gpu.module))
     assert_same_outcome(found, on_host(env(), **settings))
     assert case != "kl stop" or 0 < found[0][0]["gradient_steps"] < 12
+
+
+FAMILY_CASES = {
+    "a2c": ("CartPole-v1", {"baseline": "linear", "normalize_obs": True, "warmup_episodes": 3}),
+    "kl_penalty": (
+        "Pendulum-v1",
+        {"n_epochs": 4, "kl_penalty_hinge": 1e4, "kl_penalty_target": 1e-5},
+    ),
+    "ewma": ("CartPole-v1", {"n_epochs": 9, "clip_range": 0.2, "target_kl": 1e-4}),
+    "ppg": ("Pendulum-v1", {"std_mode": "state_dependent", "bounds_loss_coef": 1}),
+    "trpo": ("Pendulum-v1", {"batch_episodes": 6, "cg_max_steps": 2, "std_mode": "fixed"}),
+    "npg": ("CartPole-v1", {"baseline_fit": "both", "cg_max_steps": 2}),
+}
+
+
+@pytest.mark.parametrize("member", FAMILY_CASES)
+def test_so_do_the_other_algorithms(trainer_gpu, member, tmp_path):
+    env, settings = FAMILY_CASES[member]
+    settings = settings | ({} if member == "a2c" else {"batch_size": None})
+    agent = family.make(member, env, device=str(trainer_gpu.device), **settings)
+    found = outcome(agent)
+    with on_the_host():
+        assert_same_outcome(found, outcome(family.make(member, env, device="cpu", **settings)))
+    agent.save(tmp_path / "agent")
+    resumed = fastrl.load(tmp_path / "agent", device=str(trainer_gpu.device))
+    torch.testing.assert_close(resumed.learn(1).state_dict(), agent.learn(1).state_dict())
+
+
+@pytest.mark.parametrize("member", ["a2c", "kl_penalty", "ewma"])
+def test_ppos_relatives_wait_no_more_than_it_does(member, monkeypatch):
+    meta = torch.device("meta")
+    monkeypatch.setattr(_backends, "_asked_device", lambda *_: meta)
+    with standing_in(Waits(meta, None)) as gpu:
+        family.make(member, "Pendulum-v1", n_envs=2, n_steps=16, device="cuda").learn(60)
+    assert gpu.waits["read"] == 2 * 2
 
 
 def test_minibatches_and_a_stop_within_an_epoch(emulated_gpu):

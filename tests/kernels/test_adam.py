@@ -32,6 +32,19 @@ def test_matches_float64_adamw(isa, size, max_norm, decay):
     assert_close(parameters - start, expected - start, 1e-4)
 
 
+def test_matches_float64_rms_prop(isa):
+    parameters, gradients = torch.randn(2, 133)
+    start, expected = parameters.clone(), parameters.double().requires_grad_()
+    oracle = torch.optim.RMSprop([expected], 0.01, alpha=0.99, eps=1e-3)
+    optimizer = Adam(parameters, gradients, 1, rms_prop_epsilon=1e-3)
+    optimizer.learning_rate = 0.01
+    for step in range(20):
+        expected.grad = gradients.normal_(std=10.0 ** (step % 5 - 4)).double()
+        oracle.step()
+        optimizer.step()
+    assert_close(parameters - start, expected - start, 1e-4)
+
+
 def test_the_same_bits_on_any_thread_count():
     results, gradient = [], torch.randn(100_003)
     for threads in (1, 3):

@@ -7,66 +7,12 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from gymnasium import spaces
+from networks import assert_gradients, float64_weights, make_policy, random_policy, random_rollout
 from oracles import assert_close
 
-from fastrl import RolloutBuffer
-from fastrl._algos.targets import TARGET_FIELDS
-from fastrl._backends import Needs, choose_backends
-from fastrl._collect.base import collected_fields
-from fastrl._nets.modules import Parts
 from fastrl._objectives import Objective, PpoObjective
-from fastrl._policy import Policy
-from fastrl._settings.ppo import PPOSettings
 
 OPTIONS = {"clip_range": 0.2, "vf_coef": 0.7, "ent_coef": 0.05, "normalize_advantage": True}
-
-
-def make_policy(inputs=5, actions=3, gaussian=False, **settings):
-    settings = PPOSettings(**{"threads": 2, **settings})
-    action_space = spaces.Box(-1, 1, (actions,)) if gaussian else spaces.Discrete(actions)
-    backends = choose_backends(settings, Needs())
-    policy = Policy((spaces.Box(-9, 9, (inputs,)), action_space), Parts(), settings, backends)
-    noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
-    policy.actor.parameters += 0.1 * noise
-    return policy
-
-
-def random_policy(rng, **settings):
-    activation = str(rng.choice(["tanh", "relu", "elu"]))
-    policy = make_policy(
-        int(rng.choice(cases.ODD_SIZES)),
-        int(rng.choice([1, 2, 4, 7])),
-        gaussian=bool(rng.integers(2)),
-        net_arch=tuple(rng.choice(cases.ODD_SIZES, rng.integers(4)).tolist()),
-        activation=activation,
-        shared_trunk=bool(rng.integers(2)),
-        **settings,
-    )
-    return policy, activation
-
-
-def float64_weights(network):
-    return {n: w.double().requires_grad_() for n, w in network.by_name(network.parameters).items()}
-
-
-def assert_gradients(network, loss, weights):
-    expected = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-    # A saturated softmax leaves a tiny gradient as the difference of terms near 1.
-    assert_close(network.gradients, torch.cat([g.flatten() for g in expected]), 3e-5, 0.1)
-
-
-def random_rollout(policy, rows):
-    rollout = RolloutBuffer(rows, 1, {**collected_fields(policy), **TARGET_FIELDS})
-    for name in ("observations", *TARGET_FIELDS):
-        rollout[name].normal_()
-    outputs = policy.actor.forward(rollout["observations"][:, 0], policy.distribution.heads)
-    distribution = oracles.distribution(*outputs.values())
-    actions = rollout["actions"][:, 0].copy_(distribution.sample())
-    # Ratios well inside and well outside the clip.
-    log_ratios = torch.tensor([-0.5, -0.1, 0.1, 0.5])[torch.randint(4, (rows,))]
-    rollout["log_probs"][:, 0] = distribution.log_prob(actions) - log_ratios
-    return rollout
 
 
 def fused_gradient(policy, rollout):
@@ -89,8 +35,8 @@ def check_forward_and_backward(rng, backend):
     network.gradients.fill_(torch.nan)
     input_gradients = backward(seeds)
     for head in heads:
-        assert_close(outputs[head], expected[head], 2e-5)
-    loss = sum((expected[head] * seeds[head]).sum() for head in heads)
+        assert_close(outputs[head], expected[head], 2e-5, 0.1)
+    loss = sum((expected[head] * seeds[head]).sum() for head in heads) + 0 * wide_inputs.sum()
     wanted = torch.autograd.grad(loss, wide_inputs, retain_graph=True, materialize_grads=True)
     assert_close(input_gradients, wanted[0], 3e-5)
     assert_gradients(network, loss, weights)

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import family
 import gymnasium
 import numpy as np
 import torch
@@ -51,6 +52,70 @@ def as_one():
         shape = {"n_envs": ALL_ENVS // world().size, "batch_size": None}
         agent = fastrl.PPO(env, **SMALL | shape | {"learning_rate": 3e-3} | settings)
         results[name] = outcome(agent, 3 * 16 * ALL_ENVS)
+    return results
+
+
+# The same for the other algorithms, which take whole batches here.
+FAMILY_AS_ONE = {
+    "a2c": ("CartPole-v1", {"normalize_advantage": True, "baseline": "linear"}),
+    "kl_penalty": (
+        "Pendulum-v1",
+        {"n_epochs": 4, "kl_penalty_hinge": 1e4, "kl_penalty_target": 1e-5},
+    ),
+    "ewma": ("CartPole-v1", {"baseline_fit": "both", "clip_range": 0.2}),
+    "ppg": ("Pendulum-v1", {"std_mode": "state_dependent", "net_backend": "torch"}),
+    "trpo": (
+        "Pendulum-v1",
+        {**NORMALIZED, "target_kl": 0.2, "cg_damping": 0.01, "cg_max_steps": 2},
+    ),
+    "npg": (
+        "CartPole-v1",
+        {"batch_episodes": 24, "normalize_obs": True, "warmup_episodes": 12, "cg_max_steps": 2},
+    ),
+}
+
+
+def family_as_one():
+    results, ranks = {}, world().size
+    for member, (env, settings) in FAMILY_AS_ONE.items():
+        shares = {
+            name: value // ranks for name, value in settings.items() if name.endswith("_episodes")
+        }
+        shape = {"n_envs": ALL_ENVS // ranks, "threads": 1} | (
+            {} if member == "a2c" else {"batch_size": None}
+        )
+        results[member] = outcome(
+            family.make(member, env, **settings | shares | shape), 3 * 32 * ALL_ENVS
+        )
+    return results
+
+
+def family_resuming():
+    """In the middle of what each carries from one update to the next."""
+    results = []
+    for member in ("ppg", "kl_penalty", "ewma", "trpo"):
+        subsample = {"sub_sampling_factor": 3} if member == "trpo" else {}
+        whole = family.make(
+            member, "Pendulum-v1", threads=1, baseline_fit="both", **subsample
+        ).learn(1)
+        whole.save(path := f"own{world().rank}/{member}")
+        results.append(
+            [a.learn(1).learn(1)._snapshot().tensors for a in (fastrl.load(path), whole)]
+        )
+    return results
+
+
+def family_without_rows():
+    results = []
+    for member in family.MEMBERS:
+        env = SyncVectorEnv([partial(Counter, 1 + 100 * world().rank)] * (1 + 2 * world().rank))
+        settings = {
+            "n_envs": env.num_envs,
+            "n_steps": 1,
+            "max_episode_steps": None,
+            "baseline": "linear",
+        }
+        results.append(outcome(family.make(member, env, threads=1, **settings), 14))
     return results
 
 

@@ -10,7 +10,15 @@ from toys import same_tensors
 
 import fastrl
 
-OF_ANY_SIZE = ("as_one", "minibatches", "resuming", "callbacks", "whole_run", "threads")
+OF_ANY_SIZE = (
+    "as_one",
+    "family_as_one",
+    "minibatches",
+    "resuming",
+    "callbacks",
+    "whole_run",
+    "threads",
+)
 OF_TWO = (
     *(
         "uneven",
@@ -20,7 +28,14 @@ OF_TWO = (
         "unlike_devices",
         "caught_failures",
     ),
-    *("warnings", "env_workers", "staging", "finalize_by_hand"),
+    *(
+        "warnings",
+        "env_workers",
+        "family_resuming",
+        "family_without_rows",
+        "staging",
+        "finalize_by_hand",
+    ),
 )
 JOBS = {"2": (mpich, 2), "3": (mpich, 3), "4": (mpich, 4), "2-open-mpi": (open_mpi, 2)}
 
@@ -51,7 +66,7 @@ def pair(request, jobs):
 
 @pytest.fixture(scope="module")
 def alone():
-    return scenarios.as_one()
+    return scenarios.as_one() | scenarios.family_as_one()
 
 
 def assert_identical(outcomes):
@@ -73,7 +88,21 @@ def test_ranks_equal_one_process_with_all_of_their_rows(job, alone, case):
     assert_as_one([results[case] for results in job["as_one"]], alone[case])
 
 
+@pytest.mark.parametrize("member", scenarios.FAMILY_AS_ONE)
+def test_so_do_those_of_the_other_algorithms(job, alone, member):
+    assert_as_one([results[member] for results in job["family_as_one"]], alone[member])
+
+
+def test_the_other_algorithms_resume_exactly_and_bear_a_rank_without_rows(pair):
+    assert all(same_tensors(*both) for rank in pair["family_resuming"] for both in rank)
+    for outcomes in zip(*pair["family_without_rows"], strict=True):
+        assert_identical(outcomes)
+        assert all(tensor.isfinite().all() for tensor in outcomes[0][1][-1].values())
+
+
 def test_those_cases_take_their_branches(alone):
+    assert any(report["backtracks"] for report in alone["trpo"][0])
+    assert min(report["kl"] for report in alone["kl_penalty"][0]) > 2e-5
     assert 0 < min(report["gradient_steps"] for report in alone["kl_stop"][0]) < 30
     assert len({report["learning_rate"] for report in alone["adaptive"][0]}) > 1
 

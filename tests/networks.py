@@ -1,0 +1,67 @@
+"""Random networks and rollouts, for tests of the kernels."""
+
+import cases
+import oracles
+import torch
+from gymnasium import spaces
+from oracles import assert_close
+
+from fastrl import RolloutBuffer
+from fastrl._algos.targets import TARGET_FIELDS
+from fastrl._backends import Needs, choose_backends
+from fastrl._collect.base import collected_fields
+from fastrl._nets.modules import Parts
+from fastrl._policy import Policy
+from fastrl._settings.ppo import PPOSettings
+
+
+def make_policy(inputs=5, actions=3, gaussian=False, **settings):
+    settings = PPOSettings(**{"threads": 2, **settings})
+    action_space = spaces.Box(-1, 1, (actions,)) if gaussian else spaces.Discrete(actions)
+    backends = choose_backends(settings, Needs())
+    policy = Policy((spaces.Box(-9, 9, (inputs,)), action_space), Parts(), settings, backends)
+    noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
+    policy.actor.parameters += 0.1 * noise
+    if policy.actor.module.log_std_head is not None:  # Or ratios would overflow.
+        policy.actor.module.log_std_head.layers[0].weight.data *= 0.1
+    return policy
+
+
+def random_policy(rng, **settings):
+    activation = str(rng.choice(["tanh", "relu", "elu"]))
+    policy = make_policy(
+        int(rng.choice(cases.ODD_SIZES)),
+        int(rng.choice([1, 2, 4, 7])),
+        gaussian=bool(rng.integers(2)),
+        net_arch=tuple(rng.choice(cases.ODD_SIZES, rng.integers(4)).tolist()),
+        activation=activation,
+        shared_trunk=bool(rng.integers(2)),
+        std_mode=str(rng.choice(["learned", "fixed", "state_dependent"])),
+        **settings,
+    )
+    return policy, activation
+
+
+def float64_weights(network):
+    parameters = network.module.named_parameters()
+    return {n: w.detach().double().requires_grad_(w.requires_grad) for n, w in parameters}
+
+
+def assert_gradients(network, loss, weights):
+    # A saturated softmax leaves a tiny gradient as the difference of terms near 1.
+    assert_close(network.gradients, oracles.flat_gradient(loss, weights), 3e-5, 0.1)
+
+
+def random_rollout(policy, rows, more_fields=()):
+    rollout = RolloutBuffer(
+        rows, 1, {**collected_fields(policy), **TARGET_FIELDS, **dict(more_fields)}
+    )
+    for name in ("observations", *TARGET_FIELDS):
+        rollout[name].normal_()
+    outputs = policy.actor.forward(rollout["observations"][:, 0], policy.distribution.heads)
+    distribution = oracles.distribution(*outputs.values())
+    actions = rollout["actions"][:, 0].copy_(distribution.sample())
+    # Ratios well inside and well outside the clip.
+    log_ratios = torch.tensor([-0.5, -0.1, 0.1, 0.5])[torch.randint(4, (rows,))]
+    rollout["log_probs"][:, 0] = distribution.log_prob(actions) - log_ratios
+    return rollout
