@@ -19,10 +19,15 @@ import trainers
 ZOO_ROLLOUTS = 62
 
 
-def run(env: str, seed: int, threads: int, workers: int) -> tuple[float, float, float]:
-    """The closing evaluation's return, the training's seconds, and the whole process's."""
+def run(
+    algo: str, env: str, seed: int, threads: int = 1, workers: int = 1
+) -> tuple[float, float, float]:
+    """The closing evaluation's return, the training's seconds, and the whole process's.
+
+    `algo` may be followed by flags.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        flags = f"--algo ppo --env {env} --seed {seed} --threads {threads} --device cpu --quiet"
+        flags = f"--algo {algo} --env {env} --seed {seed} --threads {threads} --device cpu --quiet"
         flags += f" --workers {workers}"
         started = time.perf_counter()
         command = [sys.executable, "-m", "fastrl", "train", *flags.split(), "--run-dir", folder]
@@ -35,6 +40,7 @@ def run(env: str, seed: int, threads: int, workers: int) -> tuple[float, float, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="LunarLander-v3")
+    parser.add_argument("--algo", default="ppo", help="such as trpo, or 'ppo --variant ewma'")
     parser.add_argument("--seeds", type=int, default=10, help="how many, from 0")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--workers", type=int, default=1)
@@ -43,10 +49,10 @@ def main() -> None:
     if args.peer and args.env != "LunarLander-v3":
         parser.error("--peer is for LunarLander-v3")
 
-    harness.start(f"The preset for {args.env}, threads {args.threads}, workers {args.workers}")
+    harness.start(f"{args.algo} on {args.env}, threads {args.threads}, workers {args.workers}")
     results = []
     for seed in range(args.seeds):
-        results.append(run(args.env, seed, args.threads, args.workers))
+        results.append(run(args.algo, args.env, seed, args.threads, args.workers))
         line = "  seed {}: return {:.1f}, training {:.2f} s, process {:.2f} s"
         print(line.format(seed, *results[-1]), flush=True)
     returns, training, whole = np.array(results).T
@@ -56,7 +62,7 @@ def main() -> None:
     )
     if args.peer:
         seconds = trainers.race(args.env, "native", trainers.ZOO_LANDER, ZOO_ROLLOUTS, 100, bar=50)
-        if (theirs := seconds.get("Stable-Baselines3")) is not None:
+        if (theirs := seconds.get("stable_baselines3")) is not None:
             ratio = theirs / training.mean()
             print(f"The preset trains {ratio:.0f}x as fast{harness.verdict(ratio, 100)}")
 

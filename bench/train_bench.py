@@ -32,8 +32,8 @@ def main() -> None:
     harness.start("PPO end to end, one thread")
     pendulum_against_sgemm()
     # Random policies score about 22 and -180.
-    trainers.race("CartPole-v1", "gymnasium", CARTPOLE, rollouts=5, learnt=100, bar=10)
-    trainers.race("LunarLander-v3", "native", trainers.ZOO_LANDER, rollouts=8, learnt=-120, bar=50)
+    trainers.race("CartPole-v1", "gymnasium", CARTPOLE, turns=5, learnt=100, bar=10)
+    trainers.race("LunarLander-v3", "native", trainers.ZOO_LANDER, turns=8, learnt=-120, bar=50)
 
 
 if __name__ == "__main__":

@@ -32,8 +32,9 @@ def exported(tmp_path, observations, actions, **settings):
             spaces.Discrete(4),
             {**SCALED, "encoder": nn.Sequential(nn.Conv2d(2, 3, 3), nn.Dropout(), nn.Flatten())},
         ),
+        (FAR, UNEVEN, {**SCALED, "baseline": "linear", "std_mode": "state_dependent"}),
     ],
-    ids=["box", "discrete", "own module"],
+    ids=["box", "discrete", "own module", "linear baseline"],
 )
 def test_the_model_acts_as_the_agent_does_at_any_batch_size(
     observations, actions, settings, tmp_path

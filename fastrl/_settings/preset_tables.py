@@ -1,0 +1,103 @@
+"""The presets, a column for each environment. docs/benchmarks.md says where they are from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`timesteps` is the command line's default budget, in which `settings` solve the task."""
+
+    timesteps: int
+    settings: Mapping[str, Any]
+
+
+Table = Mapping[str, tuple[float | None, ...]]
+"""A row named lin_NAME is a schedule that falls to 0. Without timesteps, a column is no preset."""
+
+# fmt: off
+_IDS = (
+    "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0",
+    "LunarLander-v3", "LunarLanderContinuous-v3",
+)
+_PPO: Table = {
+    "timesteps":         (51_200,  204_800, 204_800, 409_600, 204_800, 491_520,   983_040),
+    "n_envs":            (32,      32,      64,      32,      32,      32,        32),
+    "n_steps":           (64,      128,     32,      64,      256,     128,       256),
+    "batch_size":        (256,     128,     256,     128,     1024,    256,       256),
+    "n_epochs":          (4,       2,       2,       3,       4,       4,         3),
+    "lin_learning_rate": (2e-3,    5e-3,    3e-3,    6e-3,    1.2e-3,  3e-3,      3e-3),
+    "gamma":             (0.998,   0.98,    0.996,   0.998,   0.998,   0.997,     0.997),
+    "gae_lambda":        (0.97,    0.82,    0.96,    0.86,    0.96,    0.96,      0.96),
+    "ent_coef":          (0.01,    0.02,    0.02,    0.02,    0.003,   0.007,     0.01),
+    "clip_range":        (0.2,     0.24,    0.2,     0.22,    0.2,     0.25,      0.22),
+    "vf_coef":           (1.3,     1.1,     1.2,     1.1,     0.5,     1.0,       0.7),
+    "log_std_init":      (None,    0.5,     None,    None,    0.0,     None,      -0.3),
+}
+_KL_PENALTY: Table = {
+    **{name: row for name, row in _PPO.items() if name != "clip_range"},
+    "timesteps":         (51_200,  204_800, 204_800, 409_600, 204_800, 737_280,   983_040),
+    "kl_penalty_target": (None,    None,    None,    None,    None,    0.003,     None),
+}
+_A2C: Table = {
+    "timesteps":         (204_800, 819_200, 409_600, 819_200, 409_600, 1_966_080, None),
+    "n_steps":           (16,      4,       8,       8,       64,      16,        None),
+    "lin_learning_rate": (2e-3,    3e-3,    2e-3,    2e-3,    1e-3,    3e-3,      None),
+    "gamma":             (0.998,   0.95,    0.996,   0.998,   0.998,   0.998,     None),
+    "gae_lambda":        (0.97,    0.9,     0.96,    0.86,    0.96,    0.96,      None),
+    "ent_coef":          (0.003,   0.003,   0.005,   0.005,   0.003,   0.015,     None),
+    "vf_coef":           (1.3,     1.1,     1.2,     1.1,     0.5,     2.0,       None),
+}
+_NATURAL: Table = {
+    "timesteps":         (102_400, 409_600, 204_800, 409_600, None,    1_474_560, 1_474_560),
+    "n_envs":            (32,      32,      64,      32,      None,    64,        32),
+    "n_steps":           (64,      128,     32,      64,      None,    128,       256),
+    "lin_target_kl":     (0.02,    0.01,    0.02,    0.02,    None,    0.012,     0.012),
+    "cg_damping":        (0.05,    0.1,     0.05,    0.05,    None,    0.05,      0.05),
+    "learning_rate":     (3e-3,    3e-3,    3e-3,    3e-3,    None,    None,      3e-3),
+    "lin_learning_rate": (None,    None,    None,    None,    None,    3e-3,      None),
+    "gamma":             (0.998,   0.98,    0.996,   0.998,   None,    0.997,     0.997),
+    "gae_lambda":        (0.97,    0.82,    0.96,    0.86,    None,    0.9,       0.96),
+    "ent_coef":          (0.0,     0.01,    0.0,     0.0,     None,    0.02,      0.008),
+    "log_std_init":      (None,    0.5,     None,    None,    None,    None,      -0.3),
+}
+# fmt: on
+_NORMALIZED = {"normalize_obs": True, "normalize_value": True}
+
+
+def _presets(table: Table, **shared: Any) -> dict[str, Preset]:
+    presets = {}
+    for column, env_id in enumerate(_IDS):
+        own: dict[str, Any] = {
+            name.removeprefix("lin_"): f"lin_{row[column]}"
+            if name.startswith("lin_")
+            else row[column]
+            for name, row in table.items()
+            if row[column] is not None
+        }
+        if timesteps := own.pop("timesteps", None):
+            presets[env_id] = Preset(timesteps, own | shared)
+    return presets
+
+
+_OF_BOTH_NATURAL = _presets(
+    _NATURAL,
+    **_NORMALIZED,
+    batch_size=256,
+    n_critic_updates=4,
+    cg_max_steps=10,
+    sub_sampling_factor=4,
+)
+# By algorithm, or by PPO's variant.
+PRESETS = {
+    "ppo": _presets(_PPO, **_NORMALIZED),
+    "kl_penalty": _presets(_KL_PENALTY, **_NORMALIZED),
+    # The average trails by 8 steps and not by a whole update, so its range is narrower.
+    "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),
+    "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32, normalize_advantage=True),
+    "trpo": _OF_BOTH_NATURAL,
+    "npg": _OF_BOTH_NATURAL,
+}
+PHASES = {"n_policy_updates": 8, "n_aux_epochs": 2, "aux_batch_size": 512}
+"""What PPG adds to the preset of its PPO."""
