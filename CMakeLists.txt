@@ -34,7 +34,8 @@ if(FASTRL_SANITIZE)
 endif()
 
 file(GLOB portable_sources CONFIGURE_DEPENDS
-     csrc/core/*.cpp csrc/cpu/*.cpp csrc/envs/*.cpp csrc/rollout/*.cpp csrc/bindings/*.cpp)
+     csrc/core/*.cpp csrc/cpu/*.cpp csrc/envs/*.cpp csrc/rollout/*.cpp csrc/replay/*.cpp
+     csrc/bindings/*.cpp)
 pybind11_add_module(_core ${portable_sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
 

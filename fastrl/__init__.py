@@ -13,12 +13,17 @@ from fastrl._version import __version__ as __version__
 
 __all__ = [
     "A2C",
+    "ACER",
+    "DDPG",
     "NPG",
     "PPG",
     "PPO",
+    "SAC",
+    "TD3",
     "TRPO",
     "Callback",
     "FastRLError",
+    "ReplayBuffer",
     "RolloutBuffer",
     "envs",
     "evaluate",
@@ -35,22 +40,26 @@ _end_job_on_uncaught_exceptions()
 
 if _TYPE_CHECKING:
     from fastrl import envs, ops
-    from fastrl._agents import A2C, NPG, PPG, PPO, TRPO
+    from fastrl._agents import A2C, ACER, DDPG, NPG, PPG, PPO, SAC, TD3, TRPO
     from fastrl._callbacks import Callback
     from fastrl._evaluation import evaluate
     from fastrl._export import export
     from fastrl._loading import load
+    from fastrl._replay.buffer import ReplayBuffer
     from fastrl._runs.training import train
     from fastrl._storage import RolloutBuffer
 else:
     # Loaded on first use, so that `fastrl --help` and environment workers do without torch.
     _HOMES = {
-        **dict.fromkeys(("A2C", "NPG", "PPG", "PPO", "TRPO"), "_agents"),
+        **dict.fromkeys(
+            ("A2C", "ACER", "DDPG", "NPG", "PPG", "PPO", "SAC", "TD3", "TRPO"), "_agents"
+        ),
         "Callback": "_callbacks",
         "train": "_runs.training",
         "export": "_export",
         "load": "_loading",
         "evaluate": "_evaluation",
+        "ReplayBuffer": "_replay.buffer",
         "RolloutBuffer": "_storage",
     }
 

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, is_tensor, nn
 
-from fastrl._algos.base import Algorithm
 from fastrl._backends import Needs, choose_backends, why_no_gpu
 from fastrl._callbacks import Hooks, Report
 from fastrl._checkpoint import Snapshot, cpu_copies, restore
@@ -25,11 +24,11 @@ from fastrl._policy import Policy
 from fastrl._seeds import Purpose, stream_key
 from fastrl._settings.algorithms import ALGORITHM_SETTINGS, parse_for
 from fastrl._settings.budget import Budget
-from fastrl._settings.kinds import COUNT, NATURAL, optional
+from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
 from fastrl._settings.presets import find_preset
 from fastrl._settings.schema import plain_settings, require_functions
 from fastrl._spaces import Array, ObservationCodec, Space, require_same_spaces, space_to_json
-from fastrl._training import Trainer
+from fastrl._training.base import Trainer
 from fastrl._version import __version__
 
 AgentT = TypeVar("AgentT", bound="Agent")
@@ -45,6 +44,7 @@ def _budget(timesteps: Any, episodes: Any) -> Budget:
 
 class Agent(ABC):
     _name: ClassVar[str]
+    _policy_type: ClassVar[type[Policy]] = Policy
 
     def __init__(
         self,
@@ -84,11 +84,8 @@ class Agent(ABC):
         needs = Needs(inputs, bool(own.present()), envs_gpu)
         self._backends = choose_backends(self._settings, needs)
         self._own_modules = list(own.present())
-        self._policy = Policy(spaces, own, self._settings, self._backends)
-        self._trainer = Trainer(
-            self._policy, self._make_algorithm(), self._settings, self._backends
-        )
-        self._warn_of_large_minibatches()
+        self._policy = self._policy_type(spaces, own, self._settings, self._backends)
+        self._trainer = self._make_trainer()
         self._prediction_key = stream_key(self._settings.seed, Purpose.PREDICTED_ACTIONS)
         self._predictions = 0
         self._stateless_calls = 0
@@ -105,17 +102,8 @@ class Agent(ABC):
             if name in given and given[name] != getattr(type(self._settings), name):
                 log.warning("%s has no effect, since %s", name, reason)
 
-    def _warn_of_large_minibatches(self) -> None:
-        size, rows = self._settings.batch_size or 0, self._settings.minibatch_rows
-        if size > rows and "batch_size" not in self._settings.unused(continuous=True):
-            log.warning(
-                "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
-                size,
-                rows,
-            )
-
     @abstractmethod
-    def _make_algorithm(self) -> Algorithm: ...
+    def _make_trainer(self) -> Trainer: ...
 
     @property
     def observation_space(self) -> Space:
@@ -218,9 +206,17 @@ class Agent(ABC):
         self._policy.refresh()
         self._trainer.algorithm.forget_weights()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes all that `fastrl.load` needs to act or to train on, atomically."""
-        write_atomically(Path(path), self._snapshot().to_bytes())
+    def save(self, path: str | os.PathLike[str], *, replay: bool | None = None) -> None:
+        """Writes all that `fastrl.load` needs to act or to train on, atomically.
+
+        `replay` says whether that includes a replay buffer. None goes by `save_replay`.
+        """
+        wanted = optional(BOOLEAN).parse("replay", replay)
+        if (buffers := self._trainer.state.replay.frozen(wanted=wanted)) is None:
+            log.warning(
+                "the replay buffers are left out: only rank 0 has them all, once learn has ended"
+            )
+        write_atomically(Path(path), self._snapshot().with_tensors((buffers or dict)()).to_bytes())
 
     def _snapshot(self) -> Snapshot:
         """A run takes several a second, so what cannot change is worked out once."""

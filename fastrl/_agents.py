@@ -1,11 +1,18 @@
 """The public agents: each pairs an algorithm with its settings."""
 
 from fastrl._agent import Agent
+from fastrl._algos.acer import ACERAlgorithm
 from fastrl._algos.ppg import PPGAlgorithm
 from fastrl._algos.ppo import PPOAlgorithm
+from fastrl._algos.sac import SACAlgorithm
+from fastrl._algos.td3 import TD3Algorithm
 from fastrl._algos.trpo import TRPOAlgorithm
+from fastrl._q_policy import QPolicy
+from fastrl._settings.off_policy import ACERSettings, DDPGSettings, SACSettings, TD3Settings
 from fastrl._settings.ppo import A2CSettings, PPGSettings, PPOSettings
 from fastrl._settings.trpo import NPGSettings, TRPOSettings
+from fastrl._training.off_policy import OffPolicyTrainer
+from fastrl._training.on_policy import OnPolicyTrainer
 
 
 class PPO(Agent):
@@ -25,8 +32,9 @@ class PPO(Agent):
     _name = "ppo"
     _settings: PPOSettings
 
-    def _make_algorithm(self) -> PPOAlgorithm:
-        return PPOAlgorithm(self._policy, self._settings, self._backends.threads)
+    def _make_trainer(self) -> OnPolicyTrainer:
+        algorithm = PPOAlgorithm(self._policy, self._settings, self._backends.threads)
+        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
 
 
 class A2C(Agent):
@@ -38,8 +46,9 @@ class A2C(Agent):
     _name = "a2c"
     _settings: A2CSettings
 
-    def _make_algorithm(self) -> PPOAlgorithm:
-        return PPOAlgorithm(self._policy, self._settings, self._backends.threads)
+    def _make_trainer(self) -> OnPolicyTrainer:
+        algorithm = PPOAlgorithm(self._policy, self._settings, self._backends.threads)
+        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
 
 
 class PPG(Agent):
@@ -51,8 +60,9 @@ class PPG(Agent):
     _name = "ppg"
     _settings: PPGSettings
 
-    def _make_algorithm(self) -> PPGAlgorithm:
-        return PPGAlgorithm(self._policy, self._settings, self._backends.threads)
+    def _make_trainer(self) -> OnPolicyTrainer:
+        algorithm = PPGAlgorithm(self._policy, self._settings, self._backends.threads)
+        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
 
 
 class TRPO(Agent):
@@ -64,8 +74,9 @@ class TRPO(Agent):
     _name = "trpo"
     _settings: TRPOSettings
 
-    def _make_algorithm(self) -> TRPOAlgorithm:
-        return TRPOAlgorithm(self._policy, self._settings, self._backends.threads)
+    def _make_trainer(self) -> OnPolicyTrainer:
+        algorithm = TRPOAlgorithm(self._policy, self._settings, self._backends.threads)
+        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
 
 
 class NPG(Agent):
@@ -77,8 +88,73 @@ class NPG(Agent):
     _name = "npg"
     _settings: NPGSettings
 
-    def _make_algorithm(self) -> TRPOAlgorithm:
-        return TRPOAlgorithm(self._policy, self._settings, self._backends.threads)
+    def _make_trainer(self) -> OnPolicyTrainer:
+        algorithm = TRPOAlgorithm(self._policy, self._settings, self._backends.threads)
+        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
 
 
-AGENTS: dict[str, type[Agent]] = {agent._name: agent for agent in (PPO, A2C, PPG, TRPO, NPG)}
+class ACER(Agent):
+    """Actor-critic with experience replay (Wang et al. 2016), for Discrete actions.
+
+    It takes the arguments of `PPO`, with settings of its own.
+    """
+
+    _name = "acer"
+    _settings: ACERSettings
+
+    def _make_trainer(self) -> OffPolicyTrainer:
+        algorithm = ACERAlgorithm(self._policy, self._settings, self._backends.threads)
+        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+
+
+class DDPG(Agent):
+    """The deep deterministic policy gradient (Lillicrap et al. 2015), for bounded Box actions.
+
+    It takes the arguments of `PPO`, with settings of its own.
+    """
+
+    _name = "ddpg"
+    _policy_type = QPolicy
+    _policy: QPolicy
+    _settings: DDPGSettings
+
+    def _make_trainer(self) -> OffPolicyTrainer:
+        algorithm = TD3Algorithm(self._policy, self._settings, self._backends.threads)
+        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+
+
+class TD3(Agent):
+    """Twin delayed DDPG (Fujimoto et al. 2018), for bounded Box actions.
+
+    It takes the arguments of `PPO`, with settings of its own.
+    """
+
+    _name = "td3"
+    _policy_type = QPolicy
+    _policy: QPolicy
+    _settings: TD3Settings
+
+    def _make_trainer(self) -> OffPolicyTrainer:
+        algorithm = TD3Algorithm(self._policy, self._settings, self._backends.threads)
+        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+
+
+class SAC(Agent):
+    """Soft actor-critic (Haarnoja et al. 2018), for bounded Box actions.
+
+    It takes the arguments of `PPO`, with settings of its own.
+    """
+
+    _name = "sac"
+    _policy_type = QPolicy
+    _policy: QPolicy
+    _settings: SACSettings
+
+    def _make_trainer(self) -> OffPolicyTrainer:
+        algorithm = SACAlgorithm(self._policy, self._settings, self._backends.threads)
+        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+
+
+AGENTS: dict[str, type[Agent]] = {
+    agent._name: agent for agent in (PPO, A2C, PPG, TRPO, NPG, ACER, DDPG, TD3, SAC)
+}

@@ -22,6 +22,9 @@ class Snapshot(NamedTuple):
     record: dict[str, Any]
     tensors: dict[str, Tensor]
 
+    def with_tensors(self, more: Mapping[str, Tensor]) -> "Snapshot":
+        return Snapshot(self.record, {**self.tensors, **more})
+
     def to_bytes(self) -> bytes:
         metadata = {"fastrl_format": str(FORMAT_VERSION), "fastrl": json.dumps(self.record)}
         try:

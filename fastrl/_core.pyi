@@ -27,6 +27,8 @@ def gae(
     threads: int,
     /,
 ) -> None: ...
+def weighted_cumsum(x: Tensor, factors: Tensor, out: Tensor, threads: int, /) -> None: ...
+def draw_table(out: Tensor, key: int, step: int, normal: bool, /) -> None: ...
 def update_moments(
     count: Tensor, mean: Tensor, variance: Tensor, values: Tensor, rows: Tensor | None, /
 ) -> None: ...
@@ -83,6 +85,7 @@ class Mlp:
         threads: int,
         /,
     ) -> None: ...
+    def tape_bytes_per_row(self) -> int: ...
     def backward(
         self,
         inputs: Tensor,
@@ -107,9 +110,79 @@ class MlpPpoLoss:
 
 class MlpFisher:
     def __init__(self, mlp: Mlp, /) -> None: ...
-    def bytes_per_row(self) -> int: ...
     def linearize(self, inputs: Tensor, rows: Tensor, /) -> None: ...
     def multiply(self, vector: Tensor, /) -> None: ...
+
+class MlpTape:
+    def __init__(
+        self,
+        mlp: Mlp,
+        inputs: Tensor,
+        outputs: Mapping[str, Tensor],
+        output_gradients: Mapping[str, Tensor],
+        input_gradients: Tensor | None,
+        /,
+    ) -> None: ...
+    def forward(self) -> None: ...
+    def backward(self) -> None: ...
+
+class TdTargets:
+    def __init__(
+        self,
+        rewards: Tensor,
+        discounts: Tensor,
+        next_values: Tensor,
+        log_probs: Tensor | None,
+        log_alpha: Tensor | None,
+        returns: Tensor,
+        /,
+    ) -> None: ...
+    def run(self) -> None: ...
+
+class Squash:
+    def __init__(
+        self, mean: Tensor, log_std: Tensor | None, table: Tensor, log_probs: Tensor, key: int, /
+    ) -> None: ...
+    def bind_loss(
+        self,
+        values: Tensor,
+        d_actions: Tensor,
+        log_alpha: Tensor | None,
+        d_mean: Tensor,
+        d_log_std: Tensor | None,
+        /,
+    ) -> None: ...
+    def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool: ...
+    def differentiate(self) -> list[float]: ...
+
+class Lerp:
+    def __init__(self, average: Tensor, original: Tensor, /) -> None: ...
+    def run(self, share: float, /) -> None: ...
+
+class ReplayAdder:
+    def __init__(
+        self,
+        ring: Sequence[Tensor],
+        capacity: int,
+        pool: Sequence[Tensor],
+        fields: Sequence[tuple[Tensor, Tensor]],
+        outcome: Sequence[Tensor],
+        /,
+    ) -> None: ...
+    def run(self, first: int, /) -> int: ...
+
+class ReplayDraw:
+    def __init__(
+        self,
+        ring: Sequence[Tensor],
+        capacity: int,
+        n_steps: int,
+        key: int,
+        out: Sequence[Tensor],
+        copies: Sequence[tuple[Tensor, Tensor | None, Tensor, int]],
+        /,
+    ) -> None: ...
+    def run(self, step: int, coefficients: Sequence[float], /) -> None: ...
 
 class Adam:
     def __init__(
@@ -180,6 +253,9 @@ class Recorder:
         running_lengths: Tensor,
         /,
     ) -> None: ...
+    def keep_next_observations(self, table: Tensor, /) -> None: ...
+    def count_endings(self) -> int: ...
+    def places(self) -> list[tuple[int, bool]]: ...
     def begin(self) -> None: ...
     def record(self, step: int, /) -> None: ...
     def take_endings(self) -> tuple[list[tuple[float, int]], list[int], bytearray]: ...

@@ -14,6 +14,7 @@ from fastrl._gpu.device import gpu_of, read
 from fastrl._gpu.moments import UPDATE_MOMENTS
 from fastrl._spaces import Array
 from fastrl._storage import CPU, allocate
+from fastrl.ops._scan import forward_cumsum
 
 _VARIANCE_EPSILON = 1e-8
 OBSERVATION_CLIP = 10.0
@@ -76,21 +77,31 @@ class RunningMoments:
         return {"count": self.count, "mean": self.mean, "variance": self.variance}
 
 
-class ObservationScaler(RunningMoments):
-    """Networks read `shift` and `scale` in place, so observations are stored and passed raw."""
+@dataclass(frozen=True)
+class Scaling:
+    """Networks read these in place, so observations are stored and passed raw."""
 
-    def __init__(self, size: int, comm: Communicator = ALONE, device: torch.device = CPU) -> None:
+    shift: Tensor
+    scale: Tensor
+
+    def apply(self, inputs: Tensor) -> Tensor:
+        shift, scale = (tensor.to(inputs.device) for tensor in (self.shift, self.scale))
+        return ((inputs - shift) * scale).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+
+
+class ObservationScaler(RunningMoments):
+    """`with_actions` is for inputs that end in that many `actions`, which pass as they are."""
+
+    def __init__(
+        self, size: int, comm: Communicator = ALONE, device: torch.device = CPU, actions: int = 0
+    ) -> None:
         super().__init__(size, comm, device)
-        self.shift = allocate((size,), device=device)
-        self.scale = allocate((size,), device=device).fill_(1)
+        shift, scale = (allocate((size + actions,), device=device).fill_(x) for x in (0, 1))
+        self.scaling, self.with_actions = Scaling(shift[:size], scale[:size]), Scaling(shift, scale)
 
     def refresh(self) -> None:
-        self.shift.copy_(self.mean)
-        self.scale.copy_((self.variance + _VARIANCE_EPSILON).rsqrt())
-
-    def apply(self, observations: Tensor) -> Tensor:
-        shift, scale = (tensor.to(observations.device) for tensor in (self.shift, self.scale))
-        return ((observations - shift) * scale).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+        self.scaling.shift.copy_(self.mean)
+        self.scaling.scale.copy_((self.variance + _VARIANCE_EPSILON).rsqrt())
 
 
 class _OfOneNumber(RunningMoments):
@@ -135,6 +146,17 @@ class RewardShaping:
 
 class RewardScaler(_OfOneNumber):
     """The moments of the discounted return so far, whose spread divides the rewards."""
+
+    def observe(
+        self, rewards: Tensor, ended: Tensor, rows: Tensor, gamma: float, earlier: Tensor | None
+    ) -> Tensor:
+        """Takes time-major steps. `earlier` is each episode's sum so far, and so is the result."""
+        terms = rewards.double()
+        if earlier is not None:
+            terms[0] += gamma * earlier.to(terms.device)
+        discounted = forward_cumsum(terms, gamma, ended)
+        self.update(discounted.view(-1, 1), rows)
+        return discounted[-1].masked_fill(ended[-1], 0)
 
     def divisor_for(self, rewards: Tensor) -> Any:
         mean, std = self._mean_and_std(rewards.device)

@@ -84,6 +84,7 @@ class Adam:
         threads: int,
         comm: Communicator = ALONE,
         rms_prop_epsilon: float | None = None,
+        epsilon: float = _EPSILON,
     ) -> None:
         self.learning_rate: Any = 0.0
         self.max_grad_norm = math.inf
@@ -96,9 +97,7 @@ class Adam:
         """While it is set, a device skips the steps. A gradient that is not finite sets it."""
         self.comm, self._corrects_bias = comm, rms_prop_epsilon is None
         self._constants = (
-            (*_BETAS, _EPSILON)
-            if rms_prop_epsilon is None
-            else (*_RMS_PROP_BETAS, rms_prop_epsilon)
+            (*_BETAS, epsilon) if rms_prop_epsilon is None else (*_RMS_PROP_BETAS, rms_prop_epsilon)
         )
         self._state = (parameters, gradients, self.means, self.squares, self.steps)
         if self.gpu is None:

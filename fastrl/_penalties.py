@@ -62,8 +62,7 @@ class Bounds:
     @classmethod
     def of(cls, actions: ActionCodec, device: torch.device) -> "Bounds":
         low, high = (bound.astype(np.float64) / 2 for bound in (actions.low, actions.high))
-        largest = float(min(np.finfo(actions.low.dtype).max, np.finfo(np.float32).max)) / 2
-        is_closed = (-largest < low) & (low < high) & (high < largest)
+        is_closed = actions.is_bounded & (low < high)
         centre, scale = (low + high) * is_closed, is_closed / np.where(is_closed, high - low, 1)
         return cls(*(torch.tensor(x, dtype=torch.float32, device=device) for x in (centre, scale)))
 

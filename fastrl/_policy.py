@@ -1,6 +1,7 @@
 """A policy is all that acting needs: spaces, networks and normalisers."""
 
 import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrl._backends import Backends
-from fastrl._distributions import Distribution
+from fastrl._distributions import Distribution, Tensors
 from fastrl._errors import FastRLError
 from fastrl._history import History
 from fastrl._machine import require_memory
@@ -23,22 +24,28 @@ from fastrl._normalize import (
     RunningMoments,
     ValueScaler,
 )
-from fastrl._settings.on_policy import OnPolicySettings
+from fastrl._settings.agent import AgentSettings
 from fastrl._spaces import ActionCodec, Array, ObservationCodec, Space
 
 _BYTES_PER_INPUT = 24  # A normaliser's.
 
 
+Evaluate = Callable[[Network, Tensor, Collection[str]], Tensors]
+"""A network's forward pass, or that of a copy that is being exported."""
+
+
 class Policy:
+    """An actor with a critic of states."""
+
     def __init__(
         self,
         spaces: tuple[Space, Space],
         own: Parts,
-        settings: OnPolicySettings,
+        settings: AgentSettings,
         backends: Backends,
     ) -> None:
-        self.observations, self.actions = ObservationCodec(spaces[0]), ActionCodec(spaces[1])
-        self.distribution = Distribution(self.actions.size, self.actions.continuous)
+        self.observations = ObservationCodec(spaces[0])
+        self.actions, self.distribution = self._actions_for(spaces[1], settings)
         self.history = History(
             settings.frame_stack, settings.obs_differences, self.observations.input_shape
         )
@@ -50,19 +57,39 @@ class Policy:
         comm = self.comm = backends.comm
         device = self.device = backends.device if backends.gpu is None else backends.gpu.device
         self.observation_scaler = (
-            ObservationScaler(size, comm, device) if settings.normalize_obs else None
+            ObservationScaler(size, comm, device, self.actions.size)
+            if settings.normalize_obs
+            else None
         )
         self.reward_scaler = RewardScaler(comm, device) if settings.normalize_reward else None
         self.value_scaler = ValueScaler(comm, device) if settings.normalize_value else None
-        self.actor, self.critic = build_networks(
-            self.history.input_shape,
-            self.distribution,
-            own,
-            settings,
-            self.observation_scaler,
-            backends,
+        self.linear_baseline = (
+            LinearBaseline(size, device) if settings.layout.linear_baseline else None
         )
-        self.linear_baseline = LinearBaseline(size, device) if self.critic is None else None
+        self._value_heads = ("policy", "value") if settings.layout.action_values else ("value",)
+        self.actor, self.critic = self._build(own, settings, backends)
+
+    def _actions_for(
+        self, space: Space, settings: AgentSettings
+    ) -> tuple[ActionCodec, Distribution]:
+        actions = ActionCodec(space)
+        if settings.layout.action_values and actions.continuous:
+            others = "ppo, a2c, ppg, trpo, npg" + ", ddpg, td3, sac" * bool(
+                actions.is_bounded.all()
+            )
+            raise FastRLError(
+                f"this algorithm needs Discrete actions, and the space is {space}."
+                f" These fit it: {others}"
+            )
+        return actions, Distribution(actions.size, actions.continuous)
+
+    def _build(
+        self, own: Parts, settings: AgentSettings, backends: Backends
+    ) -> tuple[Network, Network | None]:
+        scaling = self.observation_scaler.scaling if self.observation_scaler else None
+        return build_networks(
+            self.history.input_shape, self.distribution, own, settings, scaling, backends
+        )
 
     @property
     def networks(self) -> list[Network]:
@@ -91,14 +118,21 @@ class Policy:
         return self.actions.decode(self.distribution.sample(outputs, *noise).numpy())
 
     def scaled(self, rows: Tensor) -> Tensor:
-        return rows if self.observation_scaler is None else self.observation_scaler.apply(rows)
+        return rows if self.actor.scaler is None else self.actor.scaler.apply(rows)
+
+    def estimate(self, rows: Tensor, evaluate: Evaluate) -> Tensor:
+        """Each row's value, by the networks."""
+        assert self.critic is not None
+        outputs = evaluate(self.critic, rows, self._value_heads)
+        if "policy" in self._value_heads:
+            return (outputs["policy"].softmax(1) * outputs["value"]).sum(1)
+        return outputs["value"][:, 0]
 
     def critic_outputs(self, rows: Tensor, steps: Tensor | None = None) -> Tensor:
         """`steps` are those of each row's episode so far, for a linear baseline. None is 0."""
-        if self.critic is not None:
-            return self.critic.forward(rows, ("value",))["value"][:, 0]
-        linear, inputs = self.linear_baseline, self.scaled(rows.to(self.device))
-        assert linear is not None
+        if (linear := self.linear_baseline) is None:
+            return self.estimate(rows, Network.forward)
+        inputs = self.scaled(rows.to(self.device))
         steps = inputs.new_zeros(len(rows)) if steps is None else steps
         pieces = (table.split(linear.rows_at_once) for table in (inputs, steps))
         return torch.cat(list(map(linear, *pieces))).to(rows.device)
@@ -120,8 +154,8 @@ class Policy:
     def tensors(self) -> dict[str, Tensor]:
         """The live weights and statistics by name. Call `refresh` after writing to them."""
         tensors: dict[str, Tensor] = {}
-        for network in self.networks:
-            tensors |= network.module.state_dict()
+        for prefix, network in self._by_prefix():
+            tensors |= network.module.state_dict(prefix=prefix)
         if self.linear_baseline is not None:
             tensors |= self.linear_baseline.state_dict(prefix="baseline.")
         for prefix, moments in self._moments().items():
@@ -129,7 +163,13 @@ class Policy:
         return tensors
 
     def module_buffers(self) -> dict[str, Tensor]:
-        return {name: b for net in self.networks for name, b in net.module.named_buffers()}
+        return {
+            p + name: b for p, net in self._by_prefix() for name, b in net.module.named_buffers()
+        }
+
+    def _by_prefix(self) -> list[tuple[str, Network]]:
+        """The actor and the first critic need none."""
+        return [(f"twin{i - 1}." * (i > 1), network) for i, network in enumerate(self.networks)]
 
     def refresh(self) -> None:
         for moments in self._moments().values():

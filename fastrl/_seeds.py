@@ -15,6 +15,10 @@ class Purpose(IntEnum):
     PREDICTED_ACTIONS = 4
     EVALUATION_ENVS = 5
     EVALUATION_ACTIONS = 6
+    REPLAY = 7
+    TARGET_ACTIONS = 8
+    ACTOR_ACTIONS = 9
+    REPLAY_COUNTS = 10
 
 
 def stream_key(seed: int, purpose: Purpose, index: int = 0) -> int:

@@ -13,6 +13,7 @@ from fastrl._machine import require_memory
 
 Array = NDArray[Any]
 Space = spaces.Space[Any]
+_LARGEST_BOUND = 1e30
 
 
 def as_array(values: Any) -> Array:
@@ -133,12 +134,30 @@ class ActionCodec:
             )
         self._dtype = space.dtype
 
+    @property
+    def is_bounded(self) -> Array:
+        """For each dimension. Some environments declare float32's extremes for no bounds."""
+        bounds = np.array([self.space.low, self.space.high], np.float64)  # type: ignore[attr-defined]
+        return np.asarray((np.abs(bounds) < _LARGEST_BOUND).all(0)).reshape(-1)
+
     def decode(self, actions: Array) -> Array:
         """A new batch, which the environments may keep or change."""
         if not self.continuous:
             return (actions + self._first_class).astype(self._dtype, copy=False)
         clipped: Array = np.minimum(np.maximum(actions, self.low), self.high)
         return clipped.astype(self._dtype, copy=False).reshape(self._batch_shape)
+
+
+class ScaledActionCodec(ActionCodec):
+    """Takes -1 and 1 for each dimension's bounds."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space)
+        low, high = (bound.astype(np.float64) / 2 for bound in (self.low, self.high))
+        self.centre, self.half_range = low + high, high - low
+
+    def decode(self, actions: Array) -> Array:
+        return super().decode(actions * self.half_range + self.centre)
 
 
 def require_same_spaces(

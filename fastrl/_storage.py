@@ -43,7 +43,7 @@ def row_bytes(fields: Fields) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
 
 
-def _checked_fields(fields: Any) -> Fields:
+def checked_fields(fields: Any) -> Fields:
     if not isinstance(fields, Mapping) or not fields:
         raise FastRLError("fields must map at least one name to a (shape, dtype) pair")
     checked = {}
@@ -56,14 +56,14 @@ def _checked_fields(fields: Any) -> Fields:
     return checked
 
 
-def _checked_device(device: Any) -> torch.device:
+def checked_device(device: Any) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (TypeError, RuntimeError, AssertionError, ImportError) as error:
         raise FastRLError(f"device {device!r} cannot be used: {error}") from None
 
 
-def _as_tensor(name: str, value: Any) -> Tensor:
+def as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()
     try:
@@ -91,8 +91,8 @@ class RolloutBuffer:
     ) -> None:
         self.n_steps: int = COUNT.parse("n_steps", n_steps)
         self.n_envs: int = COUNT.parse("n_envs", n_envs)
-        fields = _checked_fields(fields)
-        self._device = _checked_device(device)
+        fields = checked_fields(fields)
+        self._device = checked_device(device)
         self._gpu = gpu_of(self._device)
         (require_memory if self._gpu is None else self._gpu.require_memory)(
             self.n_steps * self.n_envs * row_bytes(fields),
@@ -115,7 +115,7 @@ class RolloutBuffer:
         if not isinstance(step, int | np.integer) or not 0 <= step < self.n_steps:
             raise FastRLError(f"step must be from 0 to {self.n_steps - 1}, not {step!r}")
         for name, value in values.items():
-            field, tensor = self[name], _as_tensor(name, value)
+            field, tensor = self[name], as_tensor(name, value)
             if not torch.can_cast(tensor.dtype, field.dtype):
                 raise FastRLError(f"{name} holds {field.dtype}, which cannot take {tensor.dtype}")
             if tensor.is_meta:
@@ -131,7 +131,7 @@ class RolloutBuffer:
 
     def gather(self, rows: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Copies of the given rows of the named fields, or of all fields."""
-        rows = _as_tensor("rows", rows).contiguous()
+        rows = as_tensor("rows", rows).contiguous()
         tables = {n: self[n].flatten(0, 1) for n in (self._fields if names is None else names)}
         if self._gpu is not None:
             gathered = GATHER(self._gpu, list(tables.values()), self._rows_on_device(rows))
@@ -162,7 +162,7 @@ class RolloutBuffer:
         """
         size = COUNT.parse("batch_size", batch_size)
         shape = (self.n_steps, self.n_envs)
-        keep = _as_tensor("valid", np.ones(shape, bool) if valid is None else valid)
+        keep = as_tensor("valid", np.ones(shape, bool) if valid is None else valid)
         if keep.shape != shape or keep.dtype != torch.bool:
             raise FastRLError(
                 f"valid must be booleans of shape {list(shape)},"

@@ -9,13 +9,14 @@ from fastrl._algos.base import Algorithm
 from fastrl._collect.base import Collector, Experience
 from fastrl._comm.base import Communicator
 from fastrl._errors import FastRLError, log
+from fastrl._replay_state import REPLAY_PREFIX, ReplayState
 from fastrl._settings.kinds import NATURAL
 from fastrl._team import RankStates
 
 ALGORITHM_PREFIX = "algorithm."
 # What these hold depends on the settings, the environment and the rank, so it may be absent.
 _CARRIED_PREFIX, _EPISODES_PREFIX = "carried.", "episodes."
-TRAINING_PREFIXES = (ALGORITHM_PREFIX, _CARRIED_PREFIX, _EPISODES_PREFIX)
+TRAINING_PREFIXES = (ALGORITHM_PREFIX, _CARRIED_PREFIX, _EPISODES_PREFIX, REPLAY_PREFIX)
 _NOT_KEPT = "the environments' state was not kept"
 
 
@@ -27,7 +28,7 @@ class TrainingState:
     def __init__(self, algorithm: Algorithm, comm: Communicator, *, continues: bool) -> None:
         """`continues` says that episodes run on from one rollout into the next."""
         self._algorithm, self._comm, self._continues = algorithm, comm, continues
-        self.experience = Experience()
+        self.experience, self.replay = Experience(), ReplayState(comm)
         self.updates = 0
         self.seconds = self.collect_seconds = self.communication_seconds = 0.0
         self.collector: Collector | None = None
@@ -47,6 +48,7 @@ class TrainingState:
         self._stored_episodes, self.collector = self._episodes(), None
 
     def move_on(self) -> None:
+        self.replay.move_on()
         self._of_all_ranks, self._gathered_for = None, 0
 
     def counters(self) -> dict[str, Any]:
@@ -87,6 +89,7 @@ class TrainingState:
         own = {name: tensors.pop(name) for name in names}
         arrays = {n: t.numpy() for n, t in own.items() if episodes or n.startswith(_CARRIED_PREFIX)}
         self._restore_counters(counters)
+        self.replay.restore(tensors, self.experience.timesteps)
         self._of_all_ranks = RankStates(NATURAL.parse("ranks", counters.get("ranks", 1)), arrays)
         self._algorithm.resume(self._of_all_ranks.of_rank(0, _CARRIED_PREFIX))
         if self._of_all_ranks.ranks == self._comm.size:
@@ -95,6 +98,7 @@ class TrainingState:
     def follow_root(self) -> None:
         """Takes rank 0's counters, and this rank's part of what it holds."""
         comm = self._comm
+        self.replay.follow_root()
         if comm.size == 1 and self._of_all_ranks is None:
             return
 

@@ -12,6 +12,8 @@ void bind_mlp_objectives(py::module_& module);
 void bind_learning(py::module_& module);
 void bind_ranks(py::module_& module);
 void bind_rollout(py::module_& module);
+void bind_replay(py::module_& module);
+void bind_q_learning(py::module_& module);
 void bind_envs(py::module_& module);
 void bind_collector(py::module_& module);
 

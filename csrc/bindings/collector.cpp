@@ -46,7 +46,7 @@ py::object collect_rollout(const BoundForward& forward, const BoundSampler& samp
   }
   if (collection.interrupted) throw py::error_already_set();
   if (const auto& fault = collection.fault) return py::make_tuple(fault->step, cast(fault->in_env));
-  recorded.endings = std::move(collection.endings);
+  for (Ending& ending : collection.endings) recorded.endings.push_back(std::move(ending));
   return py::none();
 }
 

@@ -33,7 +33,7 @@ void backward(const BoundMlp& network, py::handle table, const HeadTensors& outp
   float* d_inputs = bound.tensors.write_optional<float>(input_gradients, "input_gradients",
                                                         {bound.rows, network.mlp->input_size()});
   const py::gil_scoped_release release;
-  network.mlp->backward(bound.inputs, bound.rows, {d[0], d[1], d[2]}, d_inputs, network.threads);
+  network.mlp->backward(bound.inputs, bound.rows, d, d_inputs, network.threads);
 }
 
 }  // namespace
@@ -98,6 +98,10 @@ void bind_mlp(py::module_& module) {
   py::class_<BoundMlp>(module, "Mlp")
       .def(py::init<Index, const LayerTuples&, const std::map<std::string, int>&, py::handle,
                     py::handle, py::handle, py::handle, py::handle, float, Index>())
+      .def("tape_bytes_per_row",
+           [](const BoundMlp& bound) {
+             return bound.mlp->tile_size() * Index(sizeof(float)) / kTileRows;
+           })
       .def("backward", &backward);
   py::class_<BoundForward>(module, "MlpForward")
       .def(py::init<const BoundMlp&, py::handle, const HeadTensors&>(), py::keep_alive<1, 2>())

@@ -1,7 +1,7 @@
-// What the native network fuses with its passes: PPO's loss, and products with the Fisher matrix.
+// The native network's ways to a gradient: PPO's loss, Fisher products, and a kept forward pass.
 #include "bindings/mlp.h"
 #include "bindings/ppo.h"
-#include "cpu/fisher.h"
+#include "cpu/tape.h"
 
 namespace fastrl {
 namespace {
@@ -70,24 +70,67 @@ struct BoundPpoLoss : BoundInputs {
   }
 };
 
+unsigned policy_heads(const Mlp& mlp) {
+  const Index size = mlp.head_size(kPolicyHead), spreads = mlp.head_size(kLogStdHead);
+  require(size > 0, "the network has no policy head");
+  require(spreads == 0 || spreads == size, "the log_std head has ", spreads,
+          " outputs and the policy head ", size);
+  return heads_of(PerHead<Index>{size, spreads, 0});
+}
+
 struct BoundFisher {
   const BoundMlp& network;
-  Fisher fisher;
+  Tape tape;
 
-  explicit BoundFisher(const BoundMlp& bound) : network(bound), fisher(*bound.mlp) {}
+  explicit BoundFisher(const BoundMlp& bound)
+      : network(bound), tape(*bound.mlp, policy_heads(*bound.mlp)) {}
 
   void linearize(py::handle table, py::handle rows) {
     BoundInputs bound(network, table);
     const RowOrder order(bound.tensors, rows);
     const py::gil_scoped_release release;
-    fisher.linearize(bound.inputs, order.part(0, order.size, bound.rows), network.threads);
+    tape.forward(bound.inputs, order.part(0, order.size, bound.rows), {}, network.threads);
   }
 
   void multiply(py::handle vector) {
     Arguments args = network.tensors;  // It must not be the gradients' memory.
     const float* values = args.read<float>(vector, "vector", {network.mlp->parameter_count()});
     const py::gil_scoped_release release;
-    fisher.multiply(values, network.threads);
+    tape.fisher_product(values, network.threads);
+  }
+};
+
+// With `input_gradients`, which are those of the last inputs, backward sets them alone.
+struct BoundTape : BoundForward {
+  PerHead<float*> d_outputs;
+  Tape tape;
+  Index width = 0;
+  float* d_inputs = nullptr;
+
+  BoundTape(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
+            const HeadTensors& output_gradients, py::handle input_gradients)
+      : BoundForward(bound, table, heads),
+        d_outputs(hold_heads(output_gradients, false)),
+        tape(*bound.mlp, heads_of(outputs)) {
+    require(rows > 0, "inputs has no rows");
+    require(heads_of(outputs) == heads_of(d_outputs), "each output needs a gradient");
+    if (input_gradients.is_none()) return;
+    width = Tensor(input_gradients, "input_gradients").length(1, 2);
+    require(width >= 1 && width <= bound.mlp->input_size() &&
+                bound.mlp->reads_inputs(heads_of(outputs)),
+            "these outputs do not depend on ", width, " inputs");
+    d_inputs = tensors.write<float>(input_gradients, "input_gradients", {rows, width});
+  }
+
+  void forward() {
+    const py::gil_scoped_release release;
+    tape.forward(inputs, {nullptr, 0, rows}, outputs, network.threads);
+  }
+
+  void backward() {
+    const py::gil_scoped_release release;
+    if (d_inputs) return tape.backward_to_inputs(d_outputs, width, d_inputs, network.threads);
+    tape.backward(d_outputs, network.threads);
   }
 };
 
@@ -103,12 +146,14 @@ void bind_mlp_objectives(py::module_& module) {
       .def("measure", &BoundPpoLoss::run<false>);
   py::class_<BoundFisher>(module, "MlpFisher")
       .def(py::init<const BoundMlp&>(), py::keep_alive<1, 2>())
-      .def("bytes_per_row",
-           [](const BoundFisher& bound) {
-             return bound.network.mlp->tile_size() * Index(sizeof(float)) / kTileRows;
-           })
       .def("linearize", &BoundFisher::linearize)
       .def("multiply", &BoundFisher::multiply);
+  py::class_<BoundTape>(module, "MlpTape")
+      .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&,
+                    py::handle>(),
+           py::keep_alive<1, 2>())
+      .def("forward", &BoundTape::forward)
+      .def("backward", &BoundTape::backward);
 }
 
 }  // namespace fastrl

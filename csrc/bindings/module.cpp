@@ -20,6 +20,8 @@ PYBIND11_MODULE(_core, module) {
   bind_learning(module);
   bind_ranks(module);
   bind_rollout(module);
+  bind_replay(module);
+  bind_q_learning(module);
   bind_envs(module);
   bind_collector(module);
 }

@@ -121,6 +121,20 @@ BoundRecorder::BoundRecorder(const BoundEnvBuffers& envs, py::handle observation
     : recorder(envs.buffers, hold_fields(tensors, envs.buffers, observations, rewards, terminated,
                                          truncated, valid, running_returns, running_lengths)) {}
 
+void BoundRecorder::keep_next_observations(py::handle table) {
+  const EnvBuffers& envs = recorder.buffers();
+  const Shape shape{recorder.steps(), envs.envs, envs.observation_size};
+  recorder.keep_next_observations(tensors.write<float>(table, "next_observations", shape));
+}
+
+std::vector<std::pair<Index, bool>> BoundRecorder::places() const {
+  std::vector<std::pair<Index, bool>> found;
+  for (const Ending& ending : endings) {
+    found.emplace_back(ending.row % recorder.buffers().envs, ending.final_observation.empty());
+  }
+  return found;
+}
+
 void BoundRecorder::begin() {
   check_step(0, recorder.steps());
   recorder.record_observations(0, all_envs(recorder.buffers()));
@@ -161,6 +175,9 @@ void bind_rollout(py::module_& module) {
       .def(py::init<const BoundEnvBuffers&, Object, Object, Object, Object, Object, Object,
                     Object>(),
            py::keep_alive<1, 2>())
+      .def("keep_next_observations", &BoundRecorder::keep_next_observations)
+      .def("count_endings", [](const BoundRecorder& bound) { return bound.endings.size(); })
+      .def("places", &BoundRecorder::places)
       .def("begin", &BoundRecorder::begin)
       .def("record", &BoundRecorder::record)
       .def("take_endings", &BoundRecorder::take_endings);

@@ -40,8 +40,11 @@ struct BoundRecorder {
   BoundRecorder(const BoundEnvBuffers& envs, py::handle observations, py::handle rewards,
                 py::handle terminated, py::handle truncated, py::handle valid,
                 py::handle running_returns, py::handle running_lengths);
+  void keep_next_observations(py::handle table);
   void begin();
   void record(Index step);
+  // The environment of each ending, and whether it terminated.
+  std::vector<std::pair<Index, bool>> places() const;
   py::tuple take_endings();
 };
 

@@ -19,7 +19,7 @@ Scan<T> scan_over(const Tensor& rewards, double gamma, double decay) {
   return scan;
 }
 
-// Defines both scans as calls of run(scan, device, last), where `last` is their last argument.
+// Defines the scans as calls of run(scan, device, last), where `last` is their last argument.
 template <class Last, class Run>
 void define_scans(py::module_& module, Run run) {
   using Object = py::handle;
@@ -35,6 +35,16 @@ void define_scans(py::module_& module, Run run) {
       const py::gil_scoped_release release;
       run(scan, terms.device(), last);
     });
+  });
+  module.def("weighted_cumsum", [run](Object x, Object factors, Object out, Last last) {
+    const Tensor terms(x, "x");
+    Arguments args;
+    args.hold(terms, false);
+    Scan<float> scan = scan_over<float>(terms, 1, 1);
+    scan.factors = args.read<float>(factors, "factors", terms.shape());
+    scan.sums = args.write<float>(out, "out", terms.shape());
+    const py::gil_scoped_release release;
+    run(scan, terms.device(), last);
   });
   module.def("gae", [run](Object rewards, Object values, Object next_values, Object terminated,
                           Object truncated, double gamma, double gae_lambda, Object advantages,

@@ -93,10 +93,11 @@ struct DenseTile {
 };
 
 struct DenseGradients {
-  float* d_y;  // Overwritten.
-  float* d_parameters;
+  float* d_y;           // Overwritten.
+  float* d_parameters;  // May be null.
   bool add_to_parameters;
-  float* d_x;  // May be null.
+  float* d_x;
+  Index first_x;  // The inputs before this one get no gradient.
   bool add_to_x;
   float* scratch;  // dense_scratch_size floats.
 };
@@ -104,6 +105,18 @@ struct DenseGradients {
 FASTRL_INLINE constexpr Index dense_scratch_size(Index inputs, Index outputs) {
   return kTileRows * (round_up(inputs, kMaxLanes) + kMaxLanes) + outputs * kMaxLanes;
 }
+
+// Actions in [-1, 1], from flat tables that are padded to whole vectors. With log_std they are
+// tanh(mean + std * noise), and otherwise tanh(mean) + noise, each part clipped.
+struct Squashing {
+  Index size;
+  const float *mean, *log_std;
+  float* noise;  // Standard normals. With log_std, they are multiplied by the std.
+  float noise_std, noise_clip;
+  float *actions, *slopes;  // A slope is tanh's derivative.
+  float* log_densities;
+};
+constexpr float kLowestLogStd = -20, kHighestLogStd = 2;
 
 struct Kernels {
   const char* name;
@@ -129,6 +142,8 @@ struct Kernels {
   double (*sum_squares)(const float* values, Index size);
   void (*adam)(const math::AdamStep& step, const float* gradients, float* parameters, float* means,
                float* squares, Index size);
+  void (*lerp)(float* target, const float* source, float share, Index size);
+  void (*squash)(const Squashing& squashing);
   const envs::Kinds* envs;
 };
 

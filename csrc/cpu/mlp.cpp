@@ -1,6 +1,7 @@
 #include "cpu/mlp.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/mlp_pass.h"
 
@@ -13,12 +14,6 @@ constexpr Index kPartialGradientBudget = Index(1) << 26;  // floats
 constexpr Index kForwardRowsPerTask = 2 * kTileRows;
 // A loss borrows this many tiles of the policy's width.
 constexpr Index kLossScratchTiles = 2 + kPenaltyScratchTiles;
-
-void scatter(const float* tile, Index width, Rows rows, float* table) {
-  for (Index r = 0; r < rows.count; ++r) {
-    for (Index i = 0; i < width; ++i) table[rows[r] * width + i] = tile[i * kTileStride + r];
-  }
-}
 
 }  // namespace
 
@@ -74,16 +69,7 @@ void Mlp::forward(const float* inputs, Rows range, PerHead<float*> outputs, int 
     for (Index start = 0; start < share.count; start += kTileRows) {
       const Rows rows = share.slice(start, kTileRows);
       pass.forward(inputs, rows);
-      for (int head = 0; head < kHeadCount; ++head) {
-        if (!outputs[head]) continue;
-        const Index width = head_size(head);
-        if (rows.indices) {
-          scatter(pass.output(head), width, rows, outputs[head]);
-        } else {
-          simd.f32.tile_to_rows(pass.output(head), width, rows.count,
-                                outputs[head] + rows.first * width, width);
-        }
-      }
+      pass.write_outputs(outputs, rows);
     }
   });
 }
@@ -95,22 +81,21 @@ Index Mlp::gradient_parts(Index rows, Index parameter_count) {
   return least(tiles, std::max<Index>(2, std::min({tiles / 2, affordable, kMaxGradientParts})));
 }
 
-void Mlp::backward(const float* inputs, Index count, PerHead<const float*> d_outputs,
-                   float* d_inputs, int threads) {
-  const unsigned heads = heads_of(d_outputs);
-  const bool reaches_inputs = std::any_of(layers_.begin(), layers_.end(), [&](const Layer& layer) {
+bool Mlp::reads_inputs(unsigned heads) const {
+  return std::any_of(layers_.begin(), layers_.end(), [&](const Layer& layer) {
     return layer.source == LayerSpec::kInput && (layer.heads & heads);
   });
-  if (d_inputs && !reaches_inputs) std::fill_n(d_inputs, count * input_size_, 0.0f);
-  differentiate({nullptr, 0, count}, heads, reaches_inputs ? d_inputs : nullptr, threads,
-                [&](Pass& pass, const Tile& tile) {
-                  pass.forward(inputs, tile.rows);
-                  for (int head = 0; head < kHeadCount; ++head) {
-                    if (!d_outputs[head]) continue;
-                    pass.simd().f32.rows_to_tile(d_outputs[head], head_size(head), head_size(head),
-                                                 tile.rows, pass.output_gradient(head));
-                  }
-                });
+}
+
+void Mlp::backward(const float* inputs, Index count, PerHead<float*> d_outputs, float* d_inputs,
+                   int threads) {
+  const unsigned heads = heads_of(d_outputs);
+  if (d_inputs && !reads_inputs(heads))
+    std::fill_n(std::exchange(d_inputs, nullptr), count * input_size_, 0.0f);
+  differentiate({nullptr, 0, count}, heads, d_inputs, threads, [&](Pass& pass, const Tile& tile) {
+    pass.forward(inputs, tile.rows);
+    pass.read_output_gradients(d_outputs, tile.rows);
+  });
 }
 
 PpoResult Mlp::ppo_loss(const float* inputs, const PpoBatch<float>& batch,

@@ -29,6 +29,14 @@ constexpr const char* kHeadNames[kHeadCount] = {"policy", "log_std", "value"};
 template <class T>
 using PerHead = std::array<T, kHeadCount>;
 
+// A bit for each head that has a table.
+template <class Pointer>
+unsigned heads_of(const PerHead<Pointer>& tables) {
+  unsigned heads = 0;
+  for (int head = 0; head < kHeadCount; ++head) heads |= tables[head] ? 1u << head : 0;
+  return heads;
+}
+
 // Applied to the inputs on their way in: clamp((x - shift) * scale, -clip, clip).
 struct InputScaling {
   const float *shift = nullptr, *scale = nullptr;
@@ -51,13 +59,14 @@ class Mlp {
   Index tile_size() const { return feature_count_ * kTileStride; }
   // Zero for a head that the network lacks.
   Index head_size(int head) const;
+  bool reads_inputs(unsigned heads) const;
 
   // Evaluates the heads whose outputs are not null, and only the layers that they need.
   void forward(const float* inputs, Rows range, PerHead<float*> outputs, int threads) const;
 
   // Sets the gradients from those of the outputs. `d_inputs` may be null; with input scaling, it
   // is the gradient of the scaled inputs.
-  void backward(const float* inputs, Index count, PerHead<const float*> d_outputs, float* d_inputs,
+  void backward(const float* inputs, Index count, PerHead<float*> d_outputs, float* d_inputs,
                 int threads);
 
   // PPO's loss on the given rows. If asked, it sets the gradients to the loss's.
@@ -68,7 +77,7 @@ class Mlp {
   static Index gradient_parts(Index rows, Index parameter_count);
 
  private:
-  friend class Fisher;
+  friend class Tape;
 
   struct Layer : LayerSpec {
     Index inputs;

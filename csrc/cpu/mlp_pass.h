@@ -8,13 +8,6 @@
 
 namespace fastrl {
 
-template <class Pointer>
-unsigned heads_of(const PerHead<Pointer>& tables) {
-  unsigned heads = 0;
-  for (int head = 0; head < kHeadCount; ++head) heads |= tables[head] ? 1u << head : 0;
-  return heads;
-}
-
 // One thread's tiles, and their way through the layers that some of the heads need.
 class Mlp::Pass {
  public:
@@ -51,6 +44,28 @@ class Mlp::Pass {
     }
   }
 
+  void write_outputs(const PerHead<float*>& tables, Rows rows) const {
+    for (int head = 0; head < kHeadCount; ++head) {
+      float* table = tables[head];
+      if (!table) continue;
+      const Index width = mlp_.head_size(head);
+      const float* tile = output(head);
+      if (!rows.indices)
+        simd_.f32.tile_to_rows(tile, width, rows.count, table + rows.first * width, width);
+      for (Index r = 0; rows.indices && r < rows.count; ++r) {
+        for (Index i = 0; i < width; ++i) table[rows[r] * width + i] = tile[i * kTileStride + r];
+      }
+    }
+  }
+
+  void read_output_gradients(const PerHead<float*>& tables, Rows rows) const {
+    for (int head = 0; head < kHeadCount; ++head) {
+      if (!tables[head]) continue;
+      const Index width = mlp_.head_size(head);
+      simd_.f32.rows_to_tile(tables[head], width, width, rows, output_gradient(head));
+    }
+  }
+
   // Sets each output's gradient to its derivative along `direction`, a change of the parameters.
   void tangent(const float* direction) const {
     for (const Layer& layer : mlp_.layers_) {
@@ -65,23 +80,23 @@ class Mlp::Pass {
     }
   }
 
-  void backward(float* d_parameters, bool add, bool to_inputs) const {
+  // `d_parameters` may be null. The inputs get their gradient from `first_input` on.
+  void backward(float* d_parameters, bool add, Index first_input) const {
     const std::vector<Layer>& layers = mlp_.layers_;
     for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
       if (layer->source == LayerSpec::kConstant) continue;
-      float* d_own = d_parameters + layer->first_parameter;
+      float* d_own = d_parameters ? d_parameters + layer->first_parameter : nullptr;
       if (!(layer->heads & heads_)) {
-        if (!add) std::fill_n(d_own, layer->outputs * (layer->inputs + 1), 0.0f);
+        if (d_own && !add) std::fill_n(d_own, layer->outputs * (layer->inputs + 1), 0.0f);
         continue;
       }
-      const bool to_source = layer->source >= 0 || (to_inputs && layer->inputs > 0);
+      const Index first_x = layer->source >= 0 ? 0 : first_input;
       const bool sibling_went_first = std::any_of(layers.rbegin(), layer, [&](const Layer& other) {
         return other.source == layer->source && (other.heads & heads_);
       });
-      simd_.dense_backward(
-          dense(*layer),
-          {gradients_ + layer->first_feature * kTileStride, d_own, add,
-           to_source ? gradients_ + offset(layer->source) : nullptr, sibling_went_first, scratch_});
+      simd_.dense_backward(dense(*layer), {gradients_ + layer->first_feature * kTileStride, d_own,
+                                           add, gradients_ + offset(layer->source), first_x,
+                                           sibling_went_first, scratch_});
     }
   }
 
@@ -135,7 +150,7 @@ void Mlp::differentiate(Rows rows, unsigned heads, float* d_inputs, int threads,
   for_each_tile(rows, heads, threads, [&](Pass& pass, const Tile& tile) {
     seed(pass, tile);
     float* d_parameters = tile.part == 0 ? gradients_ : partial + (tile.part - 1) * stride;
-    pass.backward(d_parameters, !tile.begins_part, d_inputs);
+    pass.backward(d_parameters, !tile.begins_part, d_inputs ? 0 : input_size_);
     if (!d_inputs) return;
     simd.f32.tile_to_rows(pass.input_gradient(), input_size_, tile.rows.count,
                           d_inputs + tile.rows.first * input_size_, input_size_);

@@ -11,6 +11,7 @@
 #include "math/moments.h"
 #include "math/ppo.h"
 #include "math/scan.h"
+#include "replay/ring.h"
 
 namespace fastrl::cuda {
 
@@ -80,6 +81,9 @@ struct Gathering {
   Rows rows;
 };
 void gather(const Gathering& gathering, Stream stream);
+
+void sample_replay(const replay::Ring& ring, const replay::Draw& draw,
+                   const std::vector<replay::Copy>& copies, Stream stream);
 
 // A column with a value that is not finite, or from a row outside the table, stays as it was.
 Index moments_scratch_size(Index rows, Index width);

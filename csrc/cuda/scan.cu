@@ -13,7 +13,7 @@ constexpr Index kShortestLongScan = 128, kWidestLongScan = 2048;
 
 template <class T>
 struct Term {
-  T term, value;
+  T term, value, decay;
   bool cut;
 };
 
@@ -23,9 +23,10 @@ __device__ __forceinline__ Term<T> read_term(const Scan<T>& s, Index at) {
     const Flag terminated = s.terminated[at], truncated = s.truncated[at];
     const T value = s.values[at];
     return {math::td_error(s.rewards[at], value, s.next_values[at], terminated != 0, s.gamma),
-            value, (terminated | truncated) != 0};
+            value, s.decay, (terminated | truncated) != 0};
   } else {
-    return {s.rewards[at], 0, s.terminated && s.terminated[at]};
+    return {s.rewards[at], 0, s.factors ? s.factors[at] : s.decay,
+            s.terminated && s.terminated[at]};
   }
 }
 
@@ -48,7 +49,7 @@ template <bool IsGae, class T>
 __device__ __forceinline__ void write_sums(const Scan<T>& s, Index column, Index start, Index stop,
                                            T later) {
   walk_back<IsGae>(s, column, start, stop, [&](Index at, const Term<T>& step) {
-    s.sums[at] = later = math::scan_step(step.term, s.decay, step.cut, later);
+    s.sums[at] = later = math::scan_step(step.term, step.decay, step.cut, later);
     if (IsGae) s.returns[at] = later + step.value;
   });
 }
@@ -85,7 +86,7 @@ FASTRL_KERNEL(kBlock) scan_long(const Scan<T> s, const int lanes) {
 
   Stretch<T> own{0, 1, false};
   walk_back<IsGae>(s, column, start, stop, [&](Index, const Term<T>& step) {
-    own = Stretch<T>{step.term, s.decay, step.cut}.before(own);
+    own = Stretch<T>{step.term, step.decay, step.cut}.before(own);
   });
   stretches[thread] = own;
   __syncthreads();

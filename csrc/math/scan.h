@@ -15,6 +15,7 @@ struct Scan {
   const Flag *terminated, *truncated;
   T gamma, decay;
   T *sums, *returns;
+  const T* factors;  // If set, a sum without flags has these in place of its decay.
 };
 
 }  // namespace fastrl

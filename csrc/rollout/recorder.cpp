@@ -54,6 +54,12 @@ void Recorder::record_outcome(Index step, Rows envs, std::vector<Ending>& ending
     rollout.terminated[row] = terminated || !valid;
     rollout.truncated[row] = truncated;
     rollout.valid[row] = valid;
+    if (rollout.next_observations) {
+      const float* table =
+          valid && (terminated || truncated) ? b.final_observations : b.observations;
+      const Index size = b.observation_size;
+      std::copy_n(table + env * size, size, rollout.next_observations + row * size);
+    }
     if (!valid) continue;
     rollout.running_returns[env] += b.rewards[env];
     rollout.running_lengths[env] += 1;

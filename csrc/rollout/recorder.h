@@ -16,6 +16,7 @@ struct RolloutFields {
   // Of each environment's episode so far. These last from one rollout to the next.
   double* running_returns;
   Index* running_lengths;
+  float* next_observations = nullptr;  // What each step produced, before any reset.
 };
 
 struct Episode {
@@ -46,6 +47,8 @@ class Recorder {
 
   Index steps() const { return rollout_.steps; }
   const EnvBuffers& buffers() const { return buffers_; }
+
+  void keep_next_observations(float* table) { rollout_.next_observations = table; }
 
   // Stores the current observations as those of `step`.
   void record_observations(Index step, Rows envs);

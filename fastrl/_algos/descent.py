@@ -45,6 +45,10 @@ class Descent:
     def is_running(self) -> Number:
         return True
 
+    @property
+    def has_notes(self) -> bool:
+        return bool(self._stats)
+
     def number(self, value: Number) -> Number:
         return float(value)
 

@@ -11,26 +11,34 @@ from fastrl._nets.base import Network
 from fastrl._objectives import Objective
 from fastrl._optim import Adam
 from fastrl._rollout import Batch
-from fastrl._settings.on_policy import OnPolicySettings
+from fastrl._settings.agent import AgentSettings
 from fastrl._settings.schedule import value_at
 
 
 class Learner:
     def __init__(
-        self, network: Network, settings: OnPolicySettings, threads: int, comm: Communicator
+        self, network: Network, settings: AgentSettings, threads: int, comm: Communicator
     ) -> None:
         self.network, self._settings = network, settings
         self.optimizer = Adam(
-            network.parameters, network.gradients, threads, comm, settings.rms_prop_epsilon
+            network.parameters,
+            network.gradients,
+            threads,
+            comm,
+            settings.rms_prop_epsilon,
+            settings.adam_epsilon,
         )
 
     def begin(self, learning_rate: Number, progress: float) -> Descent:
+        self.set_rates(learning_rate, progress)
+        return begin_descent(self.optimizer)
+
+    def set_rates(self, learning_rate: Number, progress: float) -> None:
         optimizer = self.optimizer
         max_grad_norm = value_at(self._settings.max_grad_norm, progress)
         optimizer.learning_rate = learning_rate
         optimizer.max_grad_norm = math.inf if max_grad_norm is None else max_grad_norm
         optimizer.weight_decay = value_at(self._settings.weight_decay, progress)
-        return begin_descent(optimizer)
 
     def fit(
         self,

@@ -142,7 +142,7 @@ class MovingProximalPolicy(Clipping):
     ) -> Wrapper:
         network = self._average.network
         if self._total is None:
-            network.parameters.copy_(self._policy.actor.parameters)
+            self._average.restart()
         self._total = descent.number(1.0 if self._total is None else self._total)
         self._average.copy_untrained()
 

@@ -126,13 +126,10 @@ class Targets:
         self, scaler: RewardScaler, rewards: Tensor, rollout: Rollout, gamma: float
     ) -> Tensor:
         ended = rollout.buffer["terminated"] | rollout.buffer["truncated"]
-        terms, earlier = rewards.double(), self.running_returns
-        continues = rollout.earlier_lengths is not None
-        if continues and earlier is not None and earlier.shape == terms[0].shape:
-            terms[0] += gamma * earlier.to(terms.device)
-        discounted = forward_cumsum(terms, gamma, ended)
-        self.running_returns = discounted[-1].masked_fill(ended[-1], 0)
-        scaler.update(discounted.view(-1, 1), rollout.rows)
+        earlier = None if rollout.earlier_lengths is None else self.running_returns
+        if earlier is not None and earlier.shape != ended[0].shape:
+            earlier = None
+        self.running_returns = scaler.observe(rewards, ended, rollout.rows, gamma, earlier)
         return torch.div(rewards, scaler.divisor_for(rewards))
 
 

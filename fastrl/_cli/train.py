@@ -24,7 +24,7 @@ from fastrl._settings.run import TaskSettings
 
 # Any other change would make the run's config a lie about its earlier part.
 _BUDGET = ("total_timesteps", "total_episodes")
-_FREE_ON_RESUME = (*_BUDGET, *MACHINE_SETTINGS, "env_backend", "net_backend")
+_FREE_ON_RESUME = (*_BUDGET, *MACHINE_SETTINGS, "env_backend", "net_backend", "save_replay")
 
 
 def train(request: Request, comm: Communicator) -> None:

@@ -12,7 +12,7 @@ from fastrl._comm.agreement import require_agreement
 from fastrl._comm.base import Communicator
 from fastrl._errors import FastRLError
 from fastrl._settings import zoo
-from fastrl._settings.algorithms import ANY_ALGORITHM
+from fastrl._settings.algorithms import ALGORITHM_SETTINGS, ANY_ALGORITHM
 from fastrl._settings.files import plain_names, read_table
 from fastrl._settings.kinds import text
 from fastrl._settings.retired import names_for
@@ -44,25 +44,33 @@ class Request(NamedTuple):
     agent: dict[str, Any]
 
 
-def read_settings_file(
-    path: Path, env: str | None, algo: str = TaskSettings.algo
-) -> dict[str, Any]:
-    """Checked, but as the file has them. `env` picks the entry of a file that is keyed by id."""
-    table = read_table(path)
-    implied: dict[str, Any] = {}
+def _algorithm_of(values: dict[str, Any]) -> str | None:
+    """None if it is that of a stored run."""
+    if "algo" not in values and (values.get("resume") or values.get("init_from")):
+        return None
+    return str(
+        parse_settings({"algo": values.get("algo", TaskSettings.algo)}, TaskSettings)["algo"]
+    )
+
+
+def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """Checked, but as the file has them. The flags' env picks the entry of a file keyed by id."""
+    table, env = read_table(path), flags.get("env")
+    _algorithm_of(flags)  # A wrong flag is not the file's fault.
     try:
-        if zoo.is_keyed_by_env(table):
+        if is_keyed := zoo.is_keyed_by_env(table):
             if env is None and len(table) > 1:
                 raise FastRLError("its entries are keyed by environment, so pass --env")
             env = env or str(next(iter(table)))
-            table = plain_names(zoo.pick_entry(table, names_for(env)))
-            implied = {**zoo.defaults(str(table.get("algo", algo)).strip().lower()), "env": env}
-        known = [name for schema in _SCHEMAS for name in names_of(schema)]
-        values = implied | zoo.translate(plain_names(table), known)
-        parse_settings(values, *_SCHEMAS)
+            table = dict(zoo.pick_entry(table, names_for(env)))
+        table = plain_names(table)
+        algo = _algorithm_of(table | flags)
+        schemas = (TaskSettings, RunSettings, ALGORITHM_SETTINGS[algo] if algo else ANY_ALGORITHM)
+        values = zoo.translate(table, [name for schema in schemas for name in names_of(schema)])
+        parse_settings(values, *schemas)
     except FastRLError as error:
         raise FastRLError(f"{path}: {error}") from None
-    return values
+    return {**zoo.defaults(algo), "env": env, **values} if is_keyed else values
 
 
 def split_settings(values: dict[str, Any]) -> Request:
@@ -96,8 +104,7 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> Request:
     require_agreement(comm, {name: values[name] for name in _SOURCES if name in values})
     if "config" in values:
         path = Path(values.pop("config")).expanduser()
-        env, algo = values.get("env"), values.get("algo", TaskSettings.algo)
-        values = comm.from_root(lambda: read_settings_file(path, env, algo)) | values
+        values = comm.from_root(lambda: read_settings_file(path, values)) | values
     request = split_settings(values)
     if not ("env" in request.task or request.run.get("resume") or request.run.get("init_from")):
         raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")

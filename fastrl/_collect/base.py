@@ -85,10 +85,12 @@ class Collector(ABC):
         self.n_envs = envs.count
         self._seed, self._noise_key = seed, stream_key(seed, Purpose.TRAINING_ACTIONS)
         self._comm, self._first_env = policy.comm, 0
+        device = buffer["rewards"].device
         self._running = {
-            "returns": allocate((envs.count,), torch.float64, policy.device),
-            "lengths": allocate((envs.count,), torch.int64, policy.device),
+            "returns": allocate((envs.count,), torch.float64, device),
+            "lengths": allocate((envs.count,), torch.int64, device),
         }
+        """Of the episodes in progress. A reset zeroes it, and a checkpoint holds it."""
         self.has_episodes = False
 
     def follow(self, envs_before: int) -> None:
@@ -129,25 +131,35 @@ class Collector(ABC):
         self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
     ) -> tuple[Rollout, Endings]:
         """Fills the buffer and counts nothing. `first_step` decides the noise, and any reset."""
-        # If this rollout fails, the environments are in no known state, and the next one resets.
+        continues = self._start(first_step, ended, one_episode=one_episode)
+        earlier_lengths = self._running["lengths"].clone() if continues else None
+        rollout, endings = self._fill(first_step, earlier_lengths, every_ending=ended is not None)
+        self._finish(endings, ended)
+        return rollout, endings
+
+    def _start(
+        self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
+    ) -> bool:
+        """Returns whether the episodes carry on."""
+        # If what follows fails, the environments are in no known state, and the next start resets.
         continues, self.has_episodes = self.has_episodes, False
         if not continues:
             seed = first_env_seed(self._seed, Purpose.TRAINING_ENVS, first_step)
             for tensor in self._running.values():
                 tensor.zero_()
             self._begin(seed + self._first_env, one_episode=one_episode)
-        infos: list[Info] = []
-        self._source.keep_final_infos(None if ended is None else infos)
-        earlier_lengths = self._running["lengths"].clone() if continues else None
-        rollout, endings = self._fill(first_step, earlier_lengths, every_ending=ended is not None)
+        self._infos: list[Info] = []
+        self._source.keep_final_infos(None if ended is None else self._infos)
+        return continues
+
+    def _finish(self, endings: Endings, ended: list[Episode] | None) -> None:
         self.has_episodes = True
         if ended is not None:
-            infos = infos or [{} for _ in endings.totals]
+            infos = self._infos or [{} for _ in endings.totals]
             for totals, row, terminated, info in zip(
                 endings.totals, *endings.places(), infos, strict=True
             ):
                 ended.append(Episode(int(row % self.n_envs), *totals, bool(terminated), info))
-        return rollout, endings
 
     @abstractmethod
     def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:

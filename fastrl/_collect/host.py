@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fastrl._collect.base import Collector, Endings, Experience
 from fastrl._compiled import core
-from fastrl._distributions import POLICY_NOT_FINITE
+from fastrl._distributions import POLICY_NOT_FINITE, Distribution, Tensors
 from fastrl._envs.base import VecEnv
 from fastrl._envs.checked import CheckedEnvs
 from fastrl._envs.native import NativeEnvs
@@ -39,13 +40,16 @@ class HostCollector(Collector):
         self._envs, self._decode = CheckedEnvs(envs), policy.actions.decode
         distribution = policy.distribution
         outputs = {head: allocate((envs.count, distribution.size)) for head in distribution.heads}
-        self._sampler = distribution.sampler(
-            outputs, buffer["actions"], buffer["log_probs"], self._noise_key, threads
-        )
+        self._sampler = self._make_sampler(distribution, outputs, threads)
         actor, observations = policy.actor, self._envs.observations
+        self._actions = list(buffer["actions"].numpy())
         self._valid = buffer["valid"].numpy().reshape(-1)
         self._no_cuts = (observations.new_empty(0, dtype=torch.int64), observations[:0])
-        if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
+        if (
+            isinstance(actor, NativeNetwork)
+            and isinstance(envs, NativeEnvs)
+            and isinstance(self._sampler, core.Sampler)
+        ):
             forward = actor.compiled_forward(observations, outputs)
             self._drive = partial(
                 HostCollector._drive_natively, forward=forward, envs=envs.compiled
@@ -54,13 +58,18 @@ class HostCollector(Collector):
             bound = actor.bind_forward(observations, outputs)
             self._drive = partial(HostCollector._drive_from_python, forward=bound)
 
+    def _make_sampler(self, distribution: Distribution, outputs: Tensors, threads: int) -> Any:
+        sampled = self._buffer["actions"], self._buffer["log_probs"]
+        return distribution.sampler(outputs, *sampled, self._noise_key, threads)
+
     def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
         if seed is None:
             self._envs.steps = self.experience.vector_steps
         else:
             self._envs.reset(seed, one_episode=one_episode)
         fields = (self._buffer[name] for name in _RECORDED)
-        self._recorder = core.Recorder(self._envs.compiled, *fields, *self._running.values())
+        totals = (self._running[name] for name in ("returns", "lengths"))
+        self._recorder = core.Recorder(self._envs.compiled, *fields, *totals)
 
     def _fill(
         self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
@@ -85,7 +94,7 @@ class HostCollector(Collector):
         envs, recorder = self._envs, self._recorder
         sample, decode, record = self._sampler.sample, self._decode, recorder.record
         recorder.begin()
-        for step, actions in enumerate(self._buffer["actions"].numpy()):
+        for step, actions in enumerate(self._actions):
             forward()
             if not sample(step, first_step + step):
                 raise RunError(POLICY_NOT_FINITE)

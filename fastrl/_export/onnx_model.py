@@ -5,7 +5,8 @@ import copy
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -14,7 +15,10 @@ from torch import Tensor, nn
 from fastrl._agent import Agent
 from fastrl._errors import FastRLError
 from fastrl._extras import import_extra
+from fastrl._nets.base import Network
+from fastrl._normalize import Scaling
 from fastrl._policy import Policy
+from fastrl._spaces import ScaledActionCodec
 
 _OPSET = 18
 _EXAMPLE_ROWS = 3
@@ -26,20 +30,16 @@ class _Deployed(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self._policy = policy
-        self.actor = copy.deepcopy(policy.actor.module).cpu()
-        critic = policy.linear_baseline if policy.critic is None else policy.critic.module
-        assert critic is not None
-        self.critic: nn.Module = copy.deepcopy(critic).cpu()
-        if policy.actor is policy.critic:
-            self.critic = self.actor
+        self.parts = nn.ModuleList(
+            copy.deepcopy(network.module) for network in policy.networks
+        ).cpu()
+        self.linear = policy.linear_baseline and copy.deepcopy(policy.linear_baseline).cpu()
+        scalers = (network.scaler for network in policy.networks)
+        self._scalings = [
+            s and Scaling(s.shift.cpu().clone(), s.scale.cpu().clone()) for s in scalers
+        ]
         # The critic's output is turned into a value by an affine map.
         offset, at_one = policy.to_values(torch.tensor([0.0, 1.0], dtype=torch.float64)).tolist()
-        self._scaler = copy.copy(policy.observation_scaler)
-        if self._scaler is not None:
-            self._scaler.shift, self._scaler.scale = (
-                self._scaler.shift.cpu(),
-                self._scaler.scale.cpu(),
-            )
         self._value_offset, self._value_scale = offset, at_one - offset
 
     def example(self) -> Tensor:
@@ -49,18 +49,21 @@ class _Deployed(nn.Module):
         return torch.zeros(shape, dtype=torch.int64 if is_discrete else torch.float32)
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        rows = self._inputs(observation)
-        if self._scaler is not None:
-            rows = self._scaler.apply(rows)
-        if self.actor is self.critic:
-            outputs = self.actor(rows, ("policy", "value"))
-        elif self._policy.critic is None:
-            at_the_start = self.critic(rows, torch.zeros_like(rows[:, 0]))
-            outputs = self.actor(rows, ("policy",)) | {"value": at_the_start[:, None]}
+        rows, policy = self._inputs(observation), self._policy
+        of_actor = self.parts[0](self._scaled(0, rows), ("policy", "value"))
+
+        def evaluate(network: Network, inputs: Tensor, heads: Collection[str]) -> Any:
+            index = policy.networks.index(network)
+            return self.parts[index](self._scaled(index, inputs), heads) if index else of_actor
+
+        if self.linear is None:
+            value = policy.estimate(rows, evaluate)
         else:
-            outputs = self.actor(rows, ("policy",)) | self.critic(rows, ("value",))
-        value = outputs["value"][:, 0] * self._value_scale + self._value_offset
-        return self._action(outputs["policy"]), value
+            value = self.linear(self._scaled(0, rows), torch.zeros_like(rows[:, 0]))
+        return self._action(of_actor["policy"]), value * self._value_scale + self._value_offset
+
+    def _scaled(self, index: int, inputs: Tensor) -> Tensor:
+        return inputs if (scaling := self._scalings[index]) is None else scaling.apply(inputs)
 
     def _inputs(self, observation: Tensor) -> Tensor:
         space, history = self._policy.observations.space, self._policy.history
@@ -79,6 +82,11 @@ class _Deployed(nn.Module):
         if isinstance(space, spaces.Discrete):
             return outputs.argmax(1) + int(space.start)
         assert isinstance(space, spaces.Box)
+        if isinstance(codec := self._policy.actions, ScaledActionCodec):
+            centre, half = (
+                torch.tensor(x, dtype=torch.float32) for x in (codec.centre, codec.half_range)
+            )
+            outputs = outputs.tanh() * half + centre
         low, high = (torch.tensor(bound, dtype=torch.float32) for bound in (space.low, space.high))
         return torch.minimum(torch.maximum(outputs.reshape(-1, *space.shape), low), high)
 

@@ -22,7 +22,7 @@ def _launch(
     module.sample(policy, log_std, *noise, *out, scratch, stream)
 
 
-def _uniforms(noise: Noise, rows: int, blocks: int, device: torch.device) -> Tensor:
+def random_words(noise: Noise, rows: int, blocks: int, device: torch.device) -> Tensor:
     """[rows, blocks, 4], by csrc/core/rng.h. The low 64 bits of a product survive its overflow."""
     key, first_stream, step = noise
     streams = torch.arange(first_stream, first_stream + rows, device=device)[:, None] & _WORD
@@ -37,7 +37,11 @@ def _uniforms(noise: Noise, rows: int, blocks: int, device: torch.device) -> Ten
             (first >> 32 & _WORD) ^ words[3] ^ high,
             first & _WORD,
         )
-    return ((torch.stack(words, -1) >> 9).float() + 0.5) * 2.0**-23
+    return torch.stack(words, -1)
+
+
+def _uniforms(noise: Noise, rows: int, blocks: int, device: torch.device) -> Tensor:
+    return ((random_words(noise, rows, blocks, device) >> 9).float() + 0.5) * 2.0**-23
 
 
 def _twin(

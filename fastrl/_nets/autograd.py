@@ -8,11 +8,8 @@ from torch import Tensor
 
 from fastrl._distributions import Distribution, Tensors
 from fastrl._errors import FastRLError
-from fastrl._nets.base import Network, Pullback
+from fastrl._nets.base import Network, Pullback, Tape
 from fastrl._nets.modules import ActorCritic
-from fastrl._objectives import Objective
-from fastrl._optim import Accumulate
-from fastrl._storage import RolloutBuffer
 
 # Bounds the activations held at once when a whole rollout is evaluated.
 _ROWS_PER_FORWARD = 2048
@@ -20,11 +17,26 @@ _ROWS_PER_FORWARD = 2048
 _DEVICE_INPUTS, _DEVICE_ROWS = 1 << 22, 1 << 17
 
 
+class _TorchTape:
+    def __init__(
+        self, linearize: Callable[[], tuple[Tensors, Callable[[], object]]], outputs: Tensors
+    ) -> None:
+        self._linearize, self._outputs = linearize, outputs
+
+    def forward(self) -> None:
+        found, self._backward = self._linearize()
+        for head, output in found.items():
+            self._outputs[head].copy_(output.detach())
+
+    def backward(self) -> None:
+        self._backward()
+
+
 class TorchNetwork(Network):
     """Runs the module in training mode for gradients, and in evaluation mode otherwise."""
 
     def _like(self, module: ActorCritic) -> Network:
-        return TorchNetwork(module, self.head_sizes, self._scaler, self.parameters.device)
+        return TorchNetwork(module, self.head_sizes, self.scaler, self.parameters.device)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         size = _ROWS_PER_FORWARD
@@ -85,6 +97,33 @@ class TorchNetwork(Network):
 
         return outputs, backward
 
+    def bind_tape(
+        self,
+        inputs: Tensor,
+        outputs: Tensors,
+        output_gradients: Tensors,
+        input_gradients: Tensor | None = None,
+    ) -> Tape:
+        def linearize() -> tuple[Tensors, Callable[[], object]]:
+            if input_gradients is None:
+                found, backward = self.linearize(inputs, outputs)
+                return found, partial(backward, output_gradients)
+            self.module.eval()
+            scaled = self._scaled(inputs).requires_grad_()
+            with torch.enable_grad():
+                found = self.module(scaled.clone(), outputs)
+
+            def to_inputs() -> None:
+                seeds = [output_gradients[head] for head in found]
+                (whole,) = torch.autograd.grad(
+                    list(found.values()), scaled, seeds, materialize_grads=True
+                )
+                input_gradients.copy_(whole.detach()[:, -input_gradients.shape[1] :])
+
+            return found, to_inputs
+
+        return _TorchTape(linearize, outputs)
+
     def _set_gradients(self, gradients: Sequence[Tensor]) -> None:
         # The zeros that torch 2.9 makes for an unused parameter require a gradient themselves.
         torch.cat([g.detach().to_dense().reshape(-1) for g in gradients], out=self.gradients)
@@ -126,14 +165,7 @@ class TorchNetwork(Network):
 
         return multiply
 
-    def bind_objective(
-        self,
-        objective: Objective,
-        rollout: RolloutBuffer,
-        order: Tensor,
-        *,
-        differentiate: bool = True,
-    ) -> Accumulate:
+    def require_connected(self) -> None:
         current = dict(self.module.named_parameters())
         for name, view in self.by_name(self.parameters).items():
             if name not in current or current[name].data_ptr() != view.data_ptr():
@@ -141,9 +173,8 @@ class TorchNetwork(Network):
                     f"the parameter {name} no longer lies in the agent's buffer, so training would"
                     " not reach it: its module was moved, cast or given to another agent"
                 )
-        return super().bind_objective(objective, rollout, order, differentiate=differentiate)
 
     def _scaled(self, inputs: Tensor) -> Tensor:
         """Always a copy: a module that works in place must not reach the stored observations."""
-        inputs = inputs.to(self.parameters.device, copy=self._scaler is None)
-        return inputs if self._scaler is None else self._scaler.apply(inputs)
+        inputs = inputs.to(self.parameters.device, copy=self.scaler is None)
+        return inputs if self.scaler is None else self.scaler.apply(inputs)

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,21 @@ from torch import Tensor, nn
 from fastrl._distributions import Distribution, Tensors
 from fastrl._errors import FastRLError
 from fastrl._nets.modules import ActorCritic
-from fastrl._normalize import ObservationScaler
+from fastrl._normalize import Scaling
 from fastrl._objectives import Objective
 from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
 
 Pullback = Callable[[Tensors], Tensor | None]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Tape(Protocol):
+    """A forward pass that is kept for the backward pass."""
+
+    def forward(self) -> None: ...
+
+    def backward(self) -> None: ...
 
 
 def copied(module: ModuleT, name: str) -> ModuleT:
@@ -38,14 +46,14 @@ class Network(ABC):
         self,
         module: ActorCritic,
         head_sizes: Mapping[str, int],
-        scaler: ObservationScaler | None,
+        scaler: Scaling | None,
         device: torch.device,
     ) -> None:
         self.module = module.to(device)
         self.head_sizes = dict(head_sizes)
         self.has_training_mode = True
         """Otherwise even gradients are taken in evaluation mode, without dropout's noise."""
-        self._scaler = scaler
+        self.scaler = scaler
         self._trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self._trainable:
             raise FastRLError("the network has no trainable parameters")
@@ -61,6 +69,9 @@ class Network(ABC):
             name: piece.view(parameter.shape)
             for (name, parameter), piece in zip(self._trainable.items(), pieces, strict=True)
         }
+
+    def require_connected(self) -> None:  # noqa: B027
+        """Refuses to train a module whose parameters have left the flat buffer."""
 
     def copy(self) -> "Network":
         """One with weights of its own, and the same scaler."""
@@ -85,6 +96,18 @@ class Network(ABC):
         self, inputs: Tensor, outputs: Tensors, order: Tensor
     ) -> Callable[[int, int], None]:
         """The same for the rows order[start:stop] alone."""
+
+    @abstractmethod
+    def bind_tape(
+        self,
+        inputs: Tensor,
+        outputs: Tensors,
+        output_gradients: Tensors,
+        input_gradients: Tensor | None = None,
+    ) -> Tape:
+        """Its backward pass sets `gradients`. Given `input_gradients`, it sets those instead: they
+        are of the last inputs, as scaled, and the module is then in evaluation mode.
+        """
 
     @abstractmethod
     def bind_fisher(

@@ -47,9 +47,10 @@ class ActorCritic(nn.Module):
         log_std: nn.Parameter | None = None,
         log_std_head: "Mlp | None" = None,
         aux_critic: "Mlp | None" = None,
+        value_size: int = 1,
     ) -> None:
         super().__init__()
-        self.input_shape = tuple(input_shape)
+        self.input_shape, self._value_size = tuple(input_shape), value_size
         self.log_std = log_std
         self.encoder, self.actor, self.critic = parts.encoder, parts.actor, parts.critic
         self.log_std_head, self.aux_critic = log_std_head, aux_critic
@@ -77,7 +78,7 @@ class ActorCritic(nn.Module):
         if "log_std" in heads and self.log_std is not None:
             outputs["log_std"] = self.log_std.expand(len(rows), -1)
         if "value" in heads and self.critic is not None:
-            outputs["value"] = self.critic(features).reshape(-1, 1)
+            outputs["value"] = self.critic(features).reshape(-1, self._value_size)
         return outputs
 
 

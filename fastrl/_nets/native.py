@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fastrl._compiled import core
 from fastrl._distributions import Distribution, Tensors
 from fastrl._machine import require_memory
-from fastrl._nets.base import Network, Pullback
+from fastrl._nets.base import Network, Pullback, Tape
 from fastrl._nets.modules import ActorCritic, Mlp
-from fastrl._normalize import OBSERVATION_CLIP, ObservationScaler
+from fastrl._normalize import OBSERVATION_CLIP, Scaling
 from fastrl._objectives import Objective
 from fastrl._optim import Accumulate
 from fastrl._storage import CPU, RolloutBuffer
@@ -49,7 +49,7 @@ class NativeNetwork(Network):
         self,
         module: ActorCritic,
         head_sizes: Mapping[str, int],
-        scaler: ObservationScaler | None,
+        scaler: Scaling | None,
         threads: int,
     ) -> None:
         super().__init__(module, head_sizes, scaler, CPU)
@@ -70,7 +70,7 @@ class NativeNetwork(Network):
         )
 
     def _like(self, module: ActorCritic) -> Network:
-        return NativeNetwork(module, self.head_sizes, self._scaler, self._threads)
+        return NativeNetwork(module, self.head_sizes, self.scaler, self._threads)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         return self.compiled_forward(inputs, outputs).run
@@ -79,6 +79,17 @@ class NativeNetwork(Network):
         self, inputs: Tensor, outputs: Tensors, order: Tensor
     ) -> Callable[[int, int], None]:
         return partial(self.compiled_forward(inputs, outputs).run_on, order)
+
+    def bind_tape(
+        self,
+        inputs: Tensor,
+        outputs: Tensors,
+        output_gradients: Tensors,
+        input_gradients: Tensor | None = None,
+    ) -> Tape:
+        size = len(inputs) * self._mlp.tape_bytes_per_row()
+        require_memory(size, f"the activations of {len(inputs):,} rows (batch_size)")
+        return core.MlpTape(self._mlp, inputs, outputs, output_gradients, input_gradients)
 
     @cached_property
     def _fisher(self) -> core.MlpFisher:
@@ -89,7 +100,7 @@ class NativeNetwork(Network):
     ) -> Callable[[Tensor], None]:
         if len(rows) > self._fisher_rows:
             what = f"Fisher products on {len(rows):,} rows (sub_sampling_factor)"
-            require_memory(len(rows) * self._fisher.bytes_per_row(), what)
+            require_memory(len(rows) * self._mlp.tape_bytes_per_row(), what)
             self._fisher_rows = len(rows)
         self._fisher.linearize(inputs, rows)
         return self._fisher.multiply

@@ -48,7 +48,7 @@ def opening_lines(agent: Agent) -> Iterator[str]:
     yield f"net_backend {backends.net}: {backends.net_reason}"
     networks = agent._policy.networks
     parts = (f"{n} {_shape_of(p)}" for net in networks for n, p in net.module.named_children())
-    linear = ["a linear baseline"] * (agent._policy.critic is None)
+    linear = ["a linear baseline"] * (agent._policy.linear_baseline is not None)
     count = sum(len(network.parameters) for network in networks)
     yield f"network: {', '.join([*parts, *linear])}; {count:,} trainable parameters"
 
@@ -61,7 +61,7 @@ def resolved_config(agent: Agent, run: RunSettings, workers: int | None) -> dict
         "workers": workers,
         **{name: value for name, value in vars(run).items() if name not in _OF_THIS_CALL},
         **plain_settings(s),
-        "n_steps": s.n_steps if s.batch_episodes else s.rollout_steps,
+        **s.resolved(),
         # Not the GPU that this rank took, which every rank would then be given.
         "device": str(backends.device) if ":" in agent._settings.device else backends.device.type,
         "threads": backends.threads,

@@ -15,6 +15,7 @@ from fastrl._callbacks import Report
 from fastrl._checkpoint import Snapshot, read_checkpoint
 from fastrl._errors import FastRLError
 from fastrl._files import write_atomically
+from fastrl._replay_state import ReplayState
 from fastrl._run_files import checkpoint_path, read_metrics, snapshot_steps
 from fastrl._settings.budget import Budget
 from fastrl._settings.run import RunSettings
@@ -36,13 +37,20 @@ class Plan(NamedTuple):
 
 class Keeper:
     def __init__(
-        self, run: Path, settings: RunSettings, total: Budget, take: Callable[[], Snapshot]
+        self,
+        run: Path,
+        settings: RunSettings,
+        total: Budget,
+        take: Callable[[], Snapshot],
+        replay: ReplayState,
     ) -> None:
         self._run, self._settings, self._take = run, settings, take
         unit, goal = total.shown
         self._unit = "timesteps" if settings.save_freq else unit
         self._period = settings.save_freq or math.ceil(goal / _DEFAULT_SNAPSHOTS)
-        self.latest = take()
+        self._replay = replay
+        self.latest, self._buffers = take(), replay.frozen() or dict
+        """The latest state that can be resumed, and its replay buffers."""
         self._copied_at, self._saved_at = time.monotonic(), -math.inf
         self._count: int = self.latest.record["counters"][self._unit]
         self._best_score = self._stored_best_score()
@@ -56,27 +64,41 @@ class Keeper:
         numbered &= self._settings.keep_snapshots > 0
         due = numbered or now - self._saved_at >= self._settings.save_seconds
         improved = score is not None and (self._best_score is None or score > self._best_score)
-        if due or improved or now - self._copied_at >= _SECONDS_BETWEEN_COPIES:
+        # A replay buffer can be taken back by one report only.
+        if (
+            due
+            or improved
+            or self._replay.is_saved
+            or now - self._copied_at >= _SECONDS_BETWEEN_COPIES
+        ):
             return Plan(score if improved else None, due, numbered)
         return None
 
     def keep(self, plan: Plan, before_saving: Callable[[], None]) -> None:
-        self.copy()
+        snapshot = self.copy()
         if plan.best_score is not None:
-            self._unsaved_best, self._best_score = self.latest, plan.best_score
+            self._unsaved_best, self._best_score = snapshot, plan.best_score
         if plan.saves:
             before_saving()
             self.save(numbered=plan.numbered)
 
-    def copy(self) -> None:
-        self.latest, self._copied_at = self._take(), time.monotonic()
+    def copy(self) -> Snapshot:
+        snapshot, self._copied_at = self._take(), time.monotonic()
+        if (buffers := self._replay.frozen()) is not None:
+            self.latest, self._buffers = snapshot, buffers
+        return snapshot
 
     def save(self, *, numbered: bool = False) -> None:
         """`last` goes first, so that no crash leaves another file ahead of it."""
         content = self.latest.to_bytes()
-        write_atomically(checkpoint_path(self._run, "last"), content)
+        last = (
+            self.latest.with_tensors(buffers).to_bytes()
+            if (buffers := self._buffers())
+            else content
+        )
+        write_atomically(checkpoint_path(self._run, "last"), last)
         best = self.latest if self._best_score is None else self._unsaved_best
-        if best is not None:
+        if best is not None and timesteps_of(best) <= timesteps_of(self.latest):
             best_content = content if best is self.latest else best.to_bytes()
             write_atomically(checkpoint_path(self._run, "best"), best_content)
             self._unsaved_best = None

@@ -50,7 +50,7 @@ class Records:
         (self.path / SUMMARY).unlink(missing_ok=True)  # It would speak of an earlier end.
         self.logs = Logs(self.path, agent.num_timesteps, as_csv=run.csv, as_events=run.tensorboard)
         stack.callback(self.logs.close)
-        self.keeper = Keeper(self.path, run, total, agent._snapshot)
+        self.keeper = Keeper(self.path, run, total, agent._snapshot, agent._trainer.state.replay)
 
     def save_the_present(self) -> None:
         self.keeper.copy()

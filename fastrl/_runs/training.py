@@ -148,6 +148,8 @@ def _learn(
                     records.logs.write(report)
                 if plan := comm.broadcast(records.keeper.plan(report) if records else None):
                     state.gather(for_all=False)
+                    if plan.saves:
+                        state.replay.gather()
                     if records:
                         records.keeper.keep(plan, records.logs.flush)
                 show(report)
@@ -155,6 +157,7 @@ def _learn(
                     display.say(f"stopping: {run.score} has reached {run.stop_at_return:g}")
                     break
         state.gather(for_all=True)
+        state.replay.gather()
     if records:
         records.save_the_present()
     if reached:

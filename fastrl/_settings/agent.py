@@ -1,7 +1,7 @@
 """The settings that every algorithm has."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from fastrl._errors import FastRLError
 from fastrl._settings.budget import Budget
@@ -10,15 +10,19 @@ from fastrl._settings.kinds import (
     COUNT,
     DEVICE,
     FINITE,
+    FRACTION_COEF,
     KEYWORDS,
     NATURAL,
+    NOT_NEGATIVE_COEF,
     POSITIVE,
+    POSITIVE_COEF,
     SIZES,
     choice,
     integer,
     number,
     optional,
 )
+from fastrl._settings.schedule import Coefficient
 from fastrl._settings.schema import setting
 
 DEFAULT_N_ENVS = 8
@@ -32,8 +36,24 @@ SETTINGS_OF_A_RANK = (
 ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool")
 
 
+class Layout(NamedTuple):
+    """What an algorithm needs of its networks."""
+
+    std_mode: str = "learned"
+    separate_critic: bool = False
+    """With an optimiser of its own."""
+    copies_encoder: bool = False
+    """Such a critic gets its own, where otherwise an encoder would be refused."""
+    linear_baseline: bool = False
+    auxiliary_head: bool = False
+    action_values: bool = False
+    """The critic has an output for each action."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings:
+    adam_epsilon: ClassVar[float] = 1e-5
+
     total_timesteps: int | None = setting(
         None,
         optional(COUNT),
@@ -79,6 +99,17 @@ class AgentSettings:
     reward_clip: float | None = setting(
         None, optional(POSITIVE), "Limits their size, after the scale and any normalisation."
     )
+
+    batch_size: int | None = setting(
+        64, optional(COUNT), "Rows per minibatch on each rank; none takes the whole rollout."
+    )
+    learning_rate: Coefficient = setting(3e-4, NOT_NEGATIVE_COEF, "The optimiser's step size.")
+    max_grad_norm: Coefficient | None = setting(
+        0.5, optional(POSITIVE_COEF), "Gradients are clipped to this norm."
+    )
+    weight_decay: Coefficient = setting(0.0, NOT_NEGATIVE_COEF, "Decoupled, as in AdamW.")
+
+    gamma: Coefficient = setting(0.99, FRACTION_COEF, "The discount.")
 
     device: str = setting(
         "auto", DEVICE, "Where training runs; auto takes a GPU if that is likely faster."
@@ -132,16 +163,29 @@ class AgentSettings:
         """Settings that the others, or the kind of action, leave without effect, and why."""
         return {} if continuous else {"log_std_init": "the actions are discrete"}
 
+    def resolved(self) -> dict[str, Any]:
+        """The values that it has worked out, for settings that may be none."""
+        return {}
+
     @property
-    def separate_critic(self) -> bool:
-        """Whether the critic has an optimiser of its own."""
-        return False
+    def layout(self) -> Layout:
+        return Layout()
+
+    @property
+    def rms_prop_epsilon(self) -> float | None:
+        """None takes Adam."""
+        return None
+
+    @property
+    def rollout_steps(self) -> int:
+        """Those that the collector takes at a time."""
+        raise NotImplementedError
 
     @property
     def minibatch_rows(self) -> int:
         raise NotImplementedError
 
     @property
-    def passes(self) -> int:
+    def passes(self) -> float:
         """How often a collected row is trained on."""
         raise NotImplementedError

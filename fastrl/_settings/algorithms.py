@@ -6,18 +6,29 @@ from typing import Any
 
 from fastrl._errors import FastRLError
 from fastrl._settings.agent import AgentSettings
-from fastrl._settings.on_policy import OnPolicySettings
+from fastrl._settings.off_policy import ACERSettings, DDPGSettings, SACSettings, TD3Settings
 from fastrl._settings.ppo import A2CSettings, PPGSettings, PPOSettings
 from fastrl._settings.schema import fields_of, names_of, parse_settings
 from fastrl._settings.trpo import NPGSettings, TRPOSettings
 
-ALGORITHM_SETTINGS: dict[str, type[OnPolicySettings]] = {
+ALGORITHM_SETTINGS: dict[str, type[AgentSettings]] = {
     "ppo": PPOSettings,
     "a2c": A2CSettings,
     "ppg": PPGSettings,
     "trpo": TRPOSettings,
     "npg": NPGSettings,
+    "acer": ACERSettings,
+    "ddpg": DDPGSettings,
+    "td3": TD3Settings,
+    "sac": SACSettings,
 }
+# What a checkpoint's weights depend on.
+_SHAPING = (
+    *("seed", "preset", "env_kwargs", "env_backend", "max_episode_steps", "frame_stack"),
+    *("obs_differences", "reward_shift", "reward_scale", "reward_clip", "net_backend", "net_arch"),
+    *("critic_net_arch", "shared_trunk", "activation", "std_mode", "baseline", "n_critics"),
+    *("normalize_obs", "normalize_reward", "normalize_value"),
+)
 
 
 def parse_for(algo: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +50,7 @@ def _versions() -> dict[str, dict[str, "dataclasses.Field[Any]"]]:
 
 
 def _merged(versions: Mapping[str, "dataclasses.Field[Any]"]) -> Any:
-    """The first algorithm's version, whose kind is the widest, with the help of all."""
+    """The first algorithm's version, with the help of all, and their values."""
     helps: dict[str, list[str]] = {}
     defaults: dict[Any, list[str]] = {}
     for algo, field in versions.items():
@@ -51,7 +62,9 @@ def _merged(versions: Mapping[str, "dataclasses.Field[Any]"]) -> Any:
         for text, algos in helps.items()
     ]
     others = {", ".join(algos): default for default, algos in list(defaults.items())[1:]}
-    metadata = {**first.metadata, "help": " ".join(texts), "other_defaults": others}
+    # The first algorithm's kinds take all that the others' do, but for SAC's temperature.
+    kind = versions["sac"].metadata["kind"] if first.name == "ent_coef" else first.metadata["kind"]
+    metadata = {**first.metadata, "kind": kind, "help": " ".join(texts), "other_defaults": others}
     default = None if first.default is dataclasses.MISSING else first.default
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -67,8 +80,5 @@ def shared_by(algo: str, other: str, values: Mapping[str, Any]) -> dict[str, Any
     """What `algo` can take over from the settings of `other`: all, or what shapes the policy."""
     if algo == other:
         return dict(values)
-    shaping = {*names_of(AgentSettings), "std_mode", "baseline"} - {
-        "total_timesteps",
-        "total_episodes",
-    }
-    return {name: value for name, value in values.items() if name in shaping}
+    own = names_of(ALGORITHM_SETTINGS[algo])
+    return {name: value for name, value in values.items() if name in _SHAPING and name in own}

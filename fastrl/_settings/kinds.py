@@ -1,5 +1,6 @@
 """The kinds of value that a setting can have. Each reads Python values and typed text alike."""
 
+import contextlib
 import json
 import numbers
 import os
@@ -124,6 +125,23 @@ def optional(kind: Kind) -> Kind:
 
     return replace(
         kind, metavar=f"{kind.metavar}|none", expected=f"{kind.expected}, or none", convert=convert
+    )
+
+
+def either(*kinds: Kind) -> Kind:
+    """The first of them that takes the value."""
+
+    def convert(value: Any) -> Any:
+        for kind in kinds[:-1]:
+            with contextlib.suppress(ValueError, TypeError):
+                return kind.convert(value)
+        return kinds[-1].convert(value)
+
+    metavar, expected = (
+        [getattr(kind, part) for kind in kinds] for part in ("metavar", "expected")
+    )
+    return replace(
+        kinds[0], metavar="|".join(metavar), expected=", or ".join(expected), convert=convert
     )
 
 

@@ -1,10 +1,10 @@
 """What the on-policy algorithms share. Stable-Baselines3's names mean what they mean there."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from fastrl._errors import FastRLError
-from fastrl._settings.agent import AgentSettings
+from fastrl._settings.agent import AgentSettings, Layout
 from fastrl._settings.kinds import (
     BOOLEAN,
     COUNT,
@@ -27,7 +27,6 @@ _STEPS_OF_A_PIECE = 64
 @dataclass(frozen=True, kw_only=True)
 class OnPolicySettings(AgentSettings):
     critic_is_always_separate: ClassVar[bool] = False
-    has_auxiliary_head: ClassVar[bool] = False
 
     n_steps: int | None = setting(
         None,
@@ -40,16 +39,6 @@ class OnPolicySettings(AgentSettings):
     warmup_episodes: int = setting(
         0, NATURAL, "Episodes that each rank plays for normalize_obs before the first rollout."
     )
-    batch_size: int | None = setting(
-        64, optional(COUNT), "Rows per minibatch on each rank; none takes the whole rollout."
-    )
-    learning_rate: Coefficient = setting(3e-4, NOT_NEGATIVE_COEF, "The optimiser's step size.")
-    max_grad_norm: Coefficient | None = setting(
-        0.5, optional(POSITIVE_COEF), "Gradients are clipped to this norm."
-    )
-    weight_decay: Coefficient = setting(0.0, NOT_NEGATIVE_COEF, "Decoupled, as in AdamW.")
-
-    gamma: Coefficient = setting(0.99, FRACTION_COEF, "The discount.")
     gae_lambda: Coefficient = setting(0.95, FRACTION_COEF, "The decay of the advantage trace.")
     normalize_advantage: bool = setting(True, BOOLEAN, "Standardise each batch's advantages.")
     ent_coef: Coefficient = setting(0.0, NOT_NEGATIVE_COEF, "The weight of the entropy bonus.")
@@ -131,16 +120,26 @@ class OnPolicySettings(AgentSettings):
         return self._why_separate() is not None
 
     @property
-    def rms_prop_epsilon(self) -> float | None:
-        """None takes Adam."""
-        return None
+    def layout(self) -> Layout:
+        return Layout(
+            std_mode=self.std_mode,
+            separate_critic=self.separate_critic,
+            copies_encoder=self.critic_is_always_separate,
+            linear_baseline=self.baseline == "linear",
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        return {} if self.batch_episodes else {"n_steps": self.rollout_steps}
 
     @property
     def rollout_steps(self) -> int:
-        """Those that the collector takes at a time."""
         if self.batch_episodes is not None:
             return _STEPS_OF_A_PIECE
         return self.n_steps or max(_DEFAULT_ROLLOUT_ROWS // self.n_envs, _FEWEST_DEFAULT_STEPS)
+
+    @property
+    def passes(self) -> int:
+        raise NotImplementedError
 
     @property
     def minibatch_rows(self) -> int:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fastrl._errors import FastRLError
+from fastrl._settings.agent import Layout
 from fastrl._settings.kinds import (
     BOOLEAN,
     COUNT,
@@ -118,7 +119,6 @@ class A2CSettings(PPOSettings):
 @dataclass(frozen=True, kw_only=True)
 class PPGSettings(PPOSettings):
     critic_is_always_separate = True
-    has_auxiliary_head = True
 
     n_epochs: int = revised(PPOSettings, "n_epochs", 1)
     learning_rate: Coefficient = revised(PPOSettings, "learning_rate", 5e-4)
@@ -135,3 +135,7 @@ class PPGSettings(PPOSettings):
     aux_learning_rate: Coefficient | None = setting(
         None, optional(NOT_NEGATIVE_COEF), "The actor's step size in it; none takes learning_rate."
     )
+
+    @property
+    def layout(self) -> Layout:
+        return super().layout._replace(auxiliary_head=True)

@@ -36,9 +36,19 @@ _PPO: Table = {
     "log_std_init":      (None,    0.5,     None,    None,    0.0,     None,      -0.3),
 }
 _KL_PENALTY: Table = {
-    **{name: row for name, row in _PPO.items() if name != "clip_range"},
-    "timesteps":         (51_200,  204_800, 204_800, 409_600, 204_800, 737_280,   983_040),
-    "kl_penalty_target": (None,    None,    None,    None,    None,    0.003,     None),
+    **_PPO,
+    "timesteps":         (51_200,  204_800, 204_800, 409_600, 204_800, 983_040,   983_040),
+    "n_envs":            (32,      32,      64,      32,      32,      64,        32),
+    "batch_size":        (256,     128,     256,     128,     1024,    512,       256),
+    "ent_coef":          (0.01,    0.02,    0.02,    0.02,    0.003,   0.04,      0.01),
+    "kl_penalty_target": (0.01,    0.01,    0.01,    0.01,    0.01,    0.02,      0.01),
+}
+_PPG: Table = {
+    **_PPO,
+    "timesteps":         (102_400, 204_800, 204_800, 409_600, 204_800, 491_520,   983_040),
+    "n_epochs":          (2,       2,       2,       3,       4,       4,         3),
+    "clip_range":        (0.1,     0.24,    0.2,     0.22,    0.2,     0.25,      0.22),
+    "n_policy_updates":  (4,       8,       8,       8,       8,       8,         8),
 }
 _A2C: Table = {
     "timesteps":         (204_800, 819_200, 409_600, 819_200, 409_600, 1_966_080, None),
@@ -53,13 +63,13 @@ _NATURAL: Table = {
     "timesteps":         (102_400, 409_600, 204_800, 409_600, None,    1_474_560, 1_474_560),
     "n_envs":            (32,      32,      64,      32,      None,    64,        32),
     "n_steps":           (64,      128,     32,      64,      None,    128,       256),
-    "lin_target_kl":     (0.02,    0.01,    0.02,    0.02,    None,    0.012,     0.012),
+    "lin_target_kl":     (0.02,    0.01,    0.02,    0.02,    None,    0.02,      0.012),
     "cg_damping":        (0.05,    0.1,     0.05,    0.05,    None,    0.05,      0.05),
     "learning_rate":     (3e-3,    3e-3,    3e-3,    3e-3,    None,    None,      3e-3),
     "lin_learning_rate": (None,    None,    None,    None,    None,    3e-3,      None),
     "gamma":             (0.998,   0.98,    0.996,   0.998,   None,    0.997,     0.997),
     "gae_lambda":        (0.97,    0.82,    0.96,    0.86,    None,    0.9,       0.96),
-    "ent_coef":          (0.0,     0.01,    0.0,     0.0,     None,    0.02,      0.008),
+    "ent_coef":          (0.0,     0.01,    0.0,     0.0,     None,    0.04,      0.008),
     "log_std_init":      (None,    0.5,     None,    None,    None,    None,      -0.3),
 }
 # fmt: on
@@ -95,9 +105,8 @@ PRESETS = {
     "kl_penalty": _presets(_KL_PENALTY, **_NORMALIZED),
     # The average trails by 8 steps and not by a whole update, so its range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),
+    "ppg": _presets(_PPG, **_NORMALIZED, n_aux_epochs=2, aux_batch_size=512),
     "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32, normalize_advantage=True),
     "trpo": _OF_BOTH_NATURAL,
     "npg": _OF_BOTH_NATURAL,
 }
-PHASES = {"n_policy_updates": 8, "n_aux_epochs": 2, "aux_batch_size": 512}
-"""What PPG adds to the preset of its PPO."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fastrl._settings.preset_tables import PHASES, PRESETS, Preset
+from fastrl._settings.preset_tables import PRESETS, Preset
 
 NO_PRESET = Preset(1_000_000, {})
 _BATCH_SIZES = ("batch_size", "aux_batch_size")
@@ -12,12 +12,8 @@ _BATCH_SIZES = ("batch_size", "aux_batch_size")
 
 def _listed(algo: str, env_id: str, given: Mapping[str, Any]) -> Preset:
     env_id = "CartPole-v1" if env_id == "CartPole-v0" else env_id
-    if algo not in ("ppo", "ppg"):
-        return PRESETS[algo].get(env_id, NO_PRESET)
-    preset = PRESETS.get(given.get("variant", ""), PRESETS["ppo"]).get(env_id, NO_PRESET)
-    if algo == "ppo" or preset is NO_PRESET:
-        return preset
-    return Preset(preset.timesteps, {**preset.settings, **PHASES})
+    variant = given.get("variant", "") if algo == "ppo" else ""
+    return PRESETS.get(variant, PRESETS.get(algo, {})).get(env_id, NO_PRESET)
 
 
 def _divided(preset: Preset, ranks: int) -> Preset:
@@ -31,7 +27,7 @@ def _divided(preset: Preset, ranks: int) -> Preset:
 def _for_a_gpu(preset: Preset, given: Mapping[str, Any]) -> Preset:
     """More environments make larger minibatches there, and not more: each has a fixed cost."""
     own = preset.settings
-    if "batch_size" not in own:
+    if "batch_size" not in own or "buffer_size" in own:
         return preset
     envs = given.get("n_envs", own["n_envs"])
     batch = own["batch_size"] * envs // own["n_envs"]
@@ -51,6 +47,8 @@ def find_preset(
     settings = dict((_for_a_gpu(preset, given) if on_gpu else preset).settings)
     if given.get("desired_kl") is not None and isinstance(settings["learning_rate"], str):
         settings["learning_rate"] = settings["learning_rate"].removeprefix("lin_")  # It adapts.
+    if given.get("variant") == "kl_penalty":
+        settings.pop("clip_range", None)
     if given.get("batch_episodes") is not None:
-        del settings["n_steps"]
+        settings.pop("n_steps", None)
     return Preset(preset.timesteps, settings)

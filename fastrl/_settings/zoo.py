@@ -20,9 +20,11 @@ class _Unsupported(ValueError):
     """Its text names what cannot be honoured."""
 
 
-def defaults(algo: str) -> Settings:
+def defaults(algo: str | None) -> Settings:
     """What the Zoo and Stable-Baselines3 do where an entry is silent, if fastrl might not."""
-    return {"preset": False, "n_envs": 1, "n_steps": 5 if algo == "a2c" else 2048}
+    own: Settings = {"n_steps": 2048} if algo in ("ppo", "ppg", "trpo", "npg") else {}
+    own |= {"noise_type": None} if algo in ("ddpg", "td3") else {}
+    return {"preset": False, "n_envs": 1, **own}
 
 
 def is_keyed_by_env(table: Mapping[Any, Any]) -> bool:
@@ -100,16 +102,17 @@ def _net_arch(value: Any) -> Settings:
         value = value[0]
     if not isinstance(value, dict):
         return {"net_arch": value}
-    if unknown := [str(key) for key in value if key not in ("pi", "vf")]:
+    critic = "qf" if "qf" in value else "vf"
+    if unknown := [str(key) for key in value if key not in ("pi", critic)]:
         raise _Unsupported(f"net_arch's {', '.join(unknown)}")
-    return {"net_arch": value.get("pi", []), "critic_net_arch": value.get("vf", [])}
+    return {"net_arch": value.get("pi", []), "critic_net_arch": value.get(critic, [])}
 
 
 def _policy_kwargs(value: Any) -> Settings:
     settings: Settings = {}
     refused = []
     for key, option in _as_table("policy_kwargs", value).items():
-        if key in ("log_std_init", "ortho_init"):
+        if key in ("log_std_init", "ortho_init", "n_critics"):
             settings[key] = option
         elif key == "net_arch":
             settings |= _net_arch(option)

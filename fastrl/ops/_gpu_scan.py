@@ -24,6 +24,12 @@ def _gae_into(*arguments: Any) -> None:
     reference.gae(*inputs)
 
 
+def _weighted_sum_into(x: Any, factors: Any, out: Any) -> None:
+    out.copy_(x)
+    for t in reversed(range(len(x) - 1)):
+        out[t].addcmul_(factors[t], out[t + 1])
+
+
 DISCOUNT_CUMSUM = Kernel(
     "discount_cumsum",
     lambda module, stream, *arguments: module.discount_cumsum(*arguments, stream),
@@ -35,4 +41,10 @@ GAE = Kernel(
     lambda module, stream, *arguments: module.gae(*arguments, stream),
     _gae_into,
     lambda rng: ((*x[:3], *flags, 0.99, 0.9, *x[3:]) for x, flags in _rollouts(rng)),
+)
+WEIGHTED_CUMSUM = Kernel(
+    "weighted_cumsum",
+    lambda module, stream, *arguments: module.weighted_cumsum(*arguments, stream),
+    _weighted_sum_into,
+    lambda rng: ((x[0], np.tanh(x[1]), x[2]) for x, _ in _rollouts(rng) if x.dtype == np.float32),
 )

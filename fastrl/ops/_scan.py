@@ -9,7 +9,7 @@ from fastrl._compiled import core
 from fastrl._gpu.device import Kernel, gpu_holding
 from fastrl.ops import reference
 from fastrl.ops._arguments import check_discount_cumsum, check_gae, spread_flags
-from fastrl.ops._gpu_scan import DISCOUNT_CUMSUM, GAE
+from fastrl.ops._gpu_scan import DISCOUNT_CUMSUM, GAE, WEIGHTED_CUMSUM
 from fastrl.ops._library import KERNEL_DTYPES, define, dense, is_unobserved, needs_gradient
 
 _GAE_TENSORS = (
@@ -70,6 +70,16 @@ def forward_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> Tensor:
     """y[t] = x[t] + gamma * y[t - 1], starting afresh after dones: `discount_cumsum`'s adjoint."""
     starts = None if dones is None else dones.roll(1, 0).flip(0)
     return discount_cumsum(x.flip(0), gamma, starts).flip(0)
+
+
+def weighted_cumsum(x: Tensor, factors: Tensor) -> Tensor:
+    """y[t] = x[t] + factors[t] * y[t + 1], for contiguous float32 tensors of one shape."""
+    sums = torch.empty_like(x)
+    if (gpu := gpu_holding(x)) is None:
+        core.weighted_cumsum(x, factors, sums, torch.get_num_threads())
+    else:
+        WEIGHTED_CUMSUM(gpu, x, factors, sums)
+    return sums
 
 
 def _compiled_for(tensor: Tensor, kernel: Kernel) -> tuple[Any, int] | None:

@@ -80,7 +80,7 @@ Ant-v4:
 
 def read(name, content, env=None):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    request = split_settings(read_settings_file(Path(name), env))
+    request = split_settings(read_settings_file(Path(name), {"env": env}))
     return request.task | request.run | request.agent
 
 

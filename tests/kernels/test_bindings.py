@@ -204,7 +204,7 @@ def test_penalties_and_fisher_products_refuse_what_they_cannot_use():
         fused.add_anchor(floats(6, 2), None, doubles(), False)
     with pytest.raises(FastRLError, match="no policy head"):
         core.MlpFisher(core.Mlp(3, LAYERS, {"value": 3}, *arguments[3:]))
-    with pytest.raises(FastRLError, match="needs linearize first"):
+    with pytest.raises(FastRLError, match="needs a forward pass first"):
         core.MlpFisher(mlp).multiply(floats(33))
     with pytest.raises(FastRLError, match="gradients"):
         core.MlpFisher(mlp).multiply(arguments[4])

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "bindings/ppo_batch.h"
+#include "bindings/replay.h"
 #include "bindings/scan.h"
 #include "cuda/kernels.h"
 
@@ -218,6 +219,11 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<BoundPpoBatch>(module, "PpoBatch", py::module_local())
       .def(py::init(&bind_batch<true>))
       .def("loss", &ppo_loss);
+  define_draw(module).def("run", [](const BoundDraw& bound, std::uint64_t step,
+                                    const BoundDraw::Coefficients& c, Handle stream) {
+    cuda::sample_replay(bound.ring, bound.at(step, c), bound.copies,
+                        {bound.tensors.device(), stream});
+  });
   module.def("sample", &sample);
   module.def("record", &record);
   module.def("gather", &gather);

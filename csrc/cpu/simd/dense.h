@@ -37,20 +37,10 @@ inline void dense_forward(const DenseTile& layer) {
   });
 }
 
-// d_y = activation'(y) (d_W x + d_b + W d_x)
-inline void dense_tangent(const DenseTile& layer, const float* d_parameters, const float* d_x,
-                          float* d_y) {
-  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
-  const Index vectors = ceil_div(count, kLanes);
-  const float *const y = layer.y, *const d_bias = d_parameters + outputs * inputs;
-  multiply({inputs, d_parameters, inputs, 1, layer.x, kTileStride, d_y, kTileStride, d_bias, false},
-           outputs, vectors);
-  if (d_x) {
-    multiply(
-        {inputs, layer.parameters, inputs, 1, d_x, kTileStride, d_y, kTileStride, nullptr, true},
-        outputs, vectors);
-  }
+inline void through_activation(const DenseTile& layer, float* d_y) {
   if (layer.activation == Activation::kNone) return;
+  const Index outputs = layer.outputs, count = layer.count;
+  const float* const y = layer.y;
   with_activation(layer.activation, [=](auto kind) {
     for (Index i = 0; i < outputs; ++i) {
       for (Index at = i * kTileStride, end = at + count; at < end; at += kLanes) {
@@ -58,6 +48,22 @@ inline void dense_tangent(const DenseTile& layer, const float* d_parameters, con
       }
     }
   });
+}
+
+// d_y = activation'(y) (d_W x + d_b + W d_x)
+inline void dense_tangent(const DenseTile& layer, const float* d_parameters, const float* d_x,
+                          float* d_y) {
+  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  const Index vectors = ceil_div(count, kLanes);
+  const float* const d_bias = d_parameters + outputs * inputs;
+  multiply({inputs, d_parameters, inputs, 1, layer.x, kTileStride, d_y, kTileStride, d_bias, false},
+           outputs, vectors);
+  if (d_x) {
+    multiply(
+        {inputs, layer.parameters, inputs, 1, d_x, kTileStride, d_y, kTileStride, nullptr, true},
+        outputs, vectors);
+  }
+  through_activation(layer, d_y);
 }
 
 // Takes d_y back through the activation, in place, and sums it over the rows.
@@ -105,13 +111,16 @@ inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
 
 // Lanes of d_y past the last row must be zero.
 inline void dense_backward(const DenseTile& layer, const DenseGradients& g) {
-  bias_gradient(layer, g);
-  if (layer.inputs == 0) return;
-  weight_gradient(layer, g);
-  if (!g.d_x) return;
-  multiply({layer.outputs, layer.parameters, 1, layer.inputs, g.d_y, kTileStride, g.d_x,
-            kTileStride, nullptr, g.add_to_x},
-           layer.inputs, ceil_div(layer.count, kLanes));
+  if (g.d_parameters) {
+    bias_gradient(layer, g);
+    if (layer.inputs > 0) weight_gradient(layer, g);
+  } else {
+    through_activation(layer, g.d_y);
+  }
+  if (g.first_x >= layer.inputs) return;
+  multiply({layer.outputs, layer.parameters + g.first_x, 1, layer.inputs, g.d_y, kTileStride,
+            g.d_x + g.first_x * kTileStride, kTileStride, nullptr, g.add_to_x},
+           layer.inputs - g.first_x, ceil_div(layer.count, kLanes));
 }
 
 }  // namespace fastrl::FASTRL_ISA

@@ -8,7 +8,7 @@
 
 namespace fastrl::FASTRL_ISA {
 
-enum class ScanKind { kSum, kSumWithEnds, kGae };
+enum class ScanKind { kSum, kSumWithEnds, kSumWithFactors, kGae };
 
 template <class V, class T>
 FASTRL_INLINE auto flags_at(const Flag* flags) {
@@ -26,6 +26,8 @@ FASTRL_INLINE V scan_at(const Scan<T>& s, Index at, V later) {
   V sum;
   if constexpr (Kind == ScanKind::kSum) {
     sum = math::scan_step(reward, decay, false, later);
+  } else if constexpr (Kind == ScanKind::kSumWithFactors) {
+    sum = math::scan_step(reward, load_as<V>(s.factors + at), false, later);
   } else if constexpr (Kind == ScanKind::kSumWithEnds) {
     sum = math::scan_step(reward, decay, flags_at<V, T>(s.terminated + at) != 0, later);
   } else {
@@ -64,6 +66,7 @@ void scan_columns(const Scan<T> s, Index first, Index columns) {
 template <class T>
 void scan(const Scan<T>& s, Index first, Index columns) {
   if (s.values) return scan_columns<ScanKind::kGae>(s, first, columns);
+  if (s.factors) return scan_columns<ScanKind::kSumWithFactors>(s, first, columns);
   if (s.terminated) return scan_columns<ScanKind::kSumWithEnds>(s, first, columns);
   scan_columns<ScanKind::kSum>(s, first, columns);
 }

@@ -7,6 +7,7 @@
 #include "cpu/simd/ppo.h"
 #include "cpu/simd/sampling.h"
 #include "cpu/simd/scan.h"
+#include "cpu/simd/squash.h"
 #include "cpu/simd/sums.h"
 #include "cpu/simd/tile.h"
 
@@ -35,6 +36,8 @@ extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
                                add,
                                sum_squares,
                                adam,
+                               lerp,
+                               squash,
                                &env_kinds};
 
 }  // namespace fastrl::FASTRL_ISA

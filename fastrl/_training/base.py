@@ -1,83 +1,92 @@
-"""The loop of an on-policy agent: collect a rollout, learn from it, report."""
+"""What every agent's loop does: budgets, reports, callbacks, and keeping the ranks in step."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Generator
 
 import numpy as np
 from torch import Tensor
 
-from fastrl._algos.base import Algorithm
+from fastrl._algos.base import Algorithm, Metrics
 from fastrl._backends import Backends
 from fastrl._callbacks import Episode, Hooks, Report
-from fastrl._collect.base import Collector, collected_fields
-from fastrl._collect.device import DeviceCollector, device_fields, envs_for
-from fastrl._collect.episodes import whole_episodes
-from fastrl._collect.host import HostCollector
+from fastrl._collect.base import Collector, Experience
 from fastrl._comm.agreement import require_agreement
 from fastrl._comm.base import ALONE
 from fastrl._envs.base import VecEnv
 from fastrl._envs.remembering import with_history
 from fastrl._envs.source import EnvSource
 from fastrl._errors import log
-from fastrl._machine import require_memory
 from fastrl._policy import Policy
-from fastrl._rollout import Rollout
-from fastrl._settings.agent import SETTINGS_OF_A_RANK
+from fastrl._settings.agent import SETTINGS_OF_A_RANK, AgentSettings
 from fastrl._settings.budget import Budget
-from fastrl._settings.on_policy import OnPolicySettings
 from fastrl._settings.schedule import Schedule
 from fastrl._settings.schema import plain_settings
-from fastrl._storage import RolloutBuffer, row_bytes
 from fastrl._team import Team, copy_from_root, meet
 from fastrl._training_state import ALGORITHM_PREFIX, TrainingState, prefixed
 
-# Row orders and the temporaries of computing targets.
-_WORKING_BYTES_PER_ROW = 64
+
+class Pace:
+    """Where one call of `learn` stands in its budget, and in the schedules."""
+
+    def __init__(self, budget: Budget, total: Budget, experience: Experience) -> None:
+        self._budget, self._experience, self._first = budget, experience, experience.counts
+        self._span, self._origin = (total, (0, 0)) if total.is_set else (budget, self._first)
+
+    def _since(self, origin: tuple[int, int]) -> tuple[int, int]:
+        return self._experience.timesteps - origin[0], self._experience.episodes - origin[1]
+
+    @property
+    def left(self) -> Budget:
+        return self._budget.less(*self._since(self._first))
+
+    @property
+    def is_over(self) -> bool:
+        return self._budget.spent_by(*self._since(self._first)) is not None
+
+    def progress(self, uncounted_timesteps: int = 0) -> float:
+        """Read before collecting, so that the last update still has a rate above zero."""
+        timesteps, episodes = self._since(self._origin)
+        return min(self._span.share(timesteps + uncounted_timesteps, episodes), 1.0)
 
 
-class Trainer:
+class Trainer(ABC):
     def __init__(
-        self, policy: Policy, algorithm: Algorithm, settings: OnPolicySettings, backends: Backends
+        self,
+        policy: Policy,
+        algorithm: Algorithm,
+        settings: AgentSettings,
+        backends: Backends,
+        *,
+        continues: bool = True,
     ) -> None:
         self._policy, self.algorithm = policy, algorithm
         self._settings, self._backends, self._comm = settings, backends, backends.comm
-        self.state = TrainingState(algorithm, self._comm, continues=settings.batch_episodes is None)
+        self.state = TrainingState(algorithm, self._comm, continues=continues)
         self.experience = self.state.experience
         self._envs: VecEnv | None = None
 
+    @abstractmethod
     def open(self, source: EnvSource) -> Collector:
-        """Makes the environments and the rollout's memory, unless they are there."""
-        if self.state.collector is not None:
-            return self.state.collector
-        s, policy, gpu = self._settings, self._policy, self._backends.gpu
-        fields = {**collected_fields(policy), **self.algorithm.fields}
-        fields |= device_fields(policy) if gpu else {}
-        self._require_memory(source, row_bytes(fields))
-        buffer = RolloutBuffer(s.rollout_steps, s.n_envs, fields, device=policy.device)
-        envs = source.open(s.n_envs, s.env_workers, self._backends.threads)
-        envs = self._envs = with_history(envs, policy.history)
-        log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
-        collector: Collector
-        if gpu is None:
-            threads = self._backends.threads
-            collector = HostCollector(policy, envs, buffer, self.experience, s.seed, threads)
-        else:
-            with self._backends.for_torch():
-                on_device = envs_for(gpu, envs, policy, strict=s.strict)
-            collector = DeviceCollector(gpu, policy, on_device, buffer, self.experience, s.seed)
-        self.state.attach(collector)
-        return collector
+        """Makes the environments and the memory for their steps, unless they are there."""
 
-    def _require_memory(self, source: EnvSource, bytes_per_row: int) -> None:
-        s, steps, ranks = self._settings, self._settings.rollout_steps, self._comm.local_size
-        bytes_per_row += _WORKING_BYTES_PER_ROW + self.algorithm.kept_bytes_per_row
-        rollout = steps * s.n_envs * bytes_per_row
-        what = f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
-        what += ", with what the algorithm keeps of it," * (self.algorithm.kept_bytes_per_row > 0)
-        if (gpu := self._backends.gpu) is not None:
-            gpu.require_memory(rollout, what)
-        on_host = source.bytes_needed(s.n_envs, s.env_workers) + (0 if gpu else rollout)
-        require_memory(ranks * on_host, what + f" on each of {ranks} ranks" * (ranks > 1))
+    @abstractmethod
+    def _advance(
+        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
+    ) -> tuple[Metrics, float]:
+        """Up to the next report. Returns its metrics, and the seconds spent collecting."""
+
+    @property
+    def _has_even_rounds(self) -> bool:
+        """Whether the timesteps from one check of the budget to the next are known."""
+        return True
+
+    def _open_envs(self, source: EnvSource) -> VecEnv:
+        s = self._settings
+        envs = source.open(s.n_envs, s.env_workers, self._backends.threads)
+        self._envs = with_history(envs, self._policy.history)
+        log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
+        return self._envs
 
     def restart_episodes(self) -> None:
         if self.state.collector is not None:
@@ -98,7 +107,7 @@ class Trainer:
         if self._comm.size > 1:
             tensors = self.tensors()
             facts = plain_settings(self._settings) | dict.fromkeys(SETTINGS_OF_A_RANK)
-            facts["n_steps"] = self._settings.rollout_steps
+            facts |= self._settings.resolved()
             facts |= {name: f"{t.dtype} of shape {list(t.shape)}" for name, t in tensors.items()}
             require_agreement(self._comm, facts | {"the order of the weights": list(tensors)})
             copy_from_root(self._comm, tensors)
@@ -133,39 +142,29 @@ class Trainer:
     def _updates(
         self, source: EnvSource, budget: Budget, hooks: Hooks, team: Team
     ) -> Generator[Report, None, None]:
-        comm, experience, total = self._comm, self.experience, self._settings.budget
-        first, used = experience.counts, (0, 0)
+        comm, pace = self._comm, Pace(budget, self._settings.budget, self.experience)
         self._announce_budget(budget, team.envs)
         self.open(source)
         comm.pass_on_warnings()
         go_on = True
         while go_on:
-            # Measured before the rollout, so that the last update still has a rate above zero.
-            share = total.share(*experience.counts) if total.is_set else budget.share(*used)
             ended: list[Episode] = []
-            report = self._step(
-                source, team, min(share, 1.0), ended if hooks.want_episodes else None
-            )
-            used = (experience.timesteps - first[0], experience.episodes - first[1])
-            is_last = budget.spent_by(*used) is not None
+            report = self._step(source, team, pace, ended if hooks.want_episodes else None)
+            is_last = pace.is_over
             if is_last or team.is_watched:  # From here on, any one rank may be asked to save.
                 self.state.gather(for_all=True)
             yield hooks.after_update(report, ended, comm if team.has_callbacks else ALONE)
             go_on = comm.vote(not (is_last or hooks.stopping))
+        self.state.replay.gather()
 
     @property
     def scheduled(self) -> list[str]:
         return [name for name, v in vars(self._settings).items() if isinstance(v, Schedule)]
 
-    @property
-    def _warms_up(self) -> bool:
-        s = self._settings
-        return bool(s.warmup_episodes and s.normalize_obs and not self.experience.timesteps)
-
     def _announce_budget(self, budget: Budget, envs: int) -> None:
         s, timesteps = self._settings, budget.timesteps
         rows = s.rollout_steps * envs
-        if timesteps and timesteps % rows and not (s.batch_episodes or self._warms_up):
+        if timesteps and timesteps % rows and self._has_even_rounds:
             log.warning(
                 f"{timesteps:,} timesteps are rounded up to {timesteps + -timesteps % rows:,},"
                 f" a whole number of {rows:,}-step rollouts"
@@ -178,45 +177,26 @@ class Trainer:
                     f" {', '.join(self.scheduled)}"
                 )
 
-    def _collect(
-        self, source: EnvSource, episodes: int | None, ended: list[Episode] | None
-    ) -> Rollout:
-        collector = self.open(source)
-        try:
-            if episodes is None:
-                return collector.collect(ended)
-            fields = {**collected_fields(self._policy), **self.algorithm.fields}
-            return whole_episodes(collector, self._policy, fields, episodes, source, ended)
-        except BaseException:
-            if self._settings.env_workers:  # A failure has ended them.
-                self.close()
-            raise
-
-    def _observe(self, rollout: Rollout) -> None:
-        if (scaler := self._policy.observation_scaler) is not None:
-            scaler.update(rollout.buffer["observations"].flatten(0, 1), rollout.rows)
-
     def _step(
-        self, source: EnvSource, team: Team, progress: float, ended: list[Episode] | None
+        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
     ) -> Report:
         collector, state, comm = self.open(source), self.state, self._comm
         collector.follow(team.envs_before)
+        for network in self._policy.networks:
+            network.require_connected()
         state.move_on()
         communicated, started = comm.seconds, time.perf_counter()
-        with self._backends.for_torch():
-            if self._warms_up:
-                self._observe(self._collect(source, self._settings.warmup_episodes, ended))
-            earlier = self.experience.timesteps
-            rollout = self._collect(source, self._settings.batch_episodes, ended)
-            collected = time.perf_counter()
-            has_rows = self.experience.timesteps > earlier
-            metrics = self.algorithm.update(rollout, progress) if has_rows else {}
-            # Only now: the update must see the observations as the policy saw them.
-            self._observe(rollout)
+        try:
+            with self._backends.for_torch():
+                metrics, collecting = self._advance(source, team, pace, ended)
+        except BaseException:
+            if self._settings.env_workers and not collector.has_episodes:
+                self.close()  # A failure while they stepped has ended them.
+            raise
         if comm.size > 1 and (drifting := self._drifting_tensors(team)):
             copy_from_root(comm, drifting)
         state.updates += 1
-        times = [time.perf_counter() - started, collected - started, comm.seconds - communicated]
+        times = [time.perf_counter() - started, collecting, comm.seconds - communicated]
         return {**self._report(times), **metrics}
 
     def _drifting_tensors(self, team: Team) -> dict[str, Tensor]:

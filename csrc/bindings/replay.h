@@ -1,0 +1,114 @@
+// Replay memory's tensors and those of a draw, checked alike for the CPU and for CUDA. What the
+// ring's own tensors hold is trusted: only `add` writes them.
+#pragma once
+
+#include <array>
+#include <tuple>
+
+#include "bindings/tensor.h"
+#include "replay/ring.h"
+
+namespace fastrl {
+
+template <>
+inline constexpr DType kDType<replay::Code>{0, 32};
+
+// counts, starts, codes and rewards.
+using RingTensors = std::array<py::object, 4>;
+
+inline replay::Ring hold_ring(Arguments& args, const RingTensors& tensors, Index capacity,
+                              bool written) {
+  const Index envs = Tensor(tensors[0], "counts").length(0, 1);
+  const Index rows = Tensor(tensors[2], "codes").length(0, 1);
+  require(envs > 0 && rows % envs == 0 && capacity > 0 && capacity < rows / envs, "a ring of ",
+          rows, " slots cannot hold ", capacity, " transitions for each of ", envs,
+          " environments");
+  const auto hold = [&](int i, const char* name) {
+    return args.hold(Tensor(tensors[i], name), written);
+  };
+  return {envs,
+          rows / envs,
+          capacity,
+          hold(0, "counts").data<Index>({envs}),
+          hold(1, "starts").data<Index>({envs + 1}),
+          hold(2, "codes").data<replay::Code>({rows}),
+          hold(3, "the ring's rewards").data<float>({rows})};
+}
+
+// The bytes of a row of a field, which is [slots, width].
+inline Index field_row_bytes(const replay::Ring& ring, const Tensor& table) {
+  table.expect(table.dtype(), {ring.envs * ring.slots, table.length(1, 2)});
+  return table.nbytes() / (ring.envs * ring.slots);
+}
+
+struct BoundDraw {
+  // A field, the pool if the next rows are wanted, a target, and its first column to write.
+  using Copies = std::vector<std::tuple<py::object, py::object, py::object, Index>>;
+  // gamma, and the rewards' shift, scale and clip.
+  using Coefficients = std::array<float, 4>;
+
+  Arguments tensors;
+  replay::Ring ring;
+  replay::Draw draw;
+  std::vector<replay::Copy> copies;
+  std::vector<Arguments> targets;  // Apart, since two copies may write to one.
+
+  // `out` has the tables of replay::Draw, in its order.
+  BoundDraw(const RingTensors& memory, Index capacity, Index n_steps, std::uint64_t key,
+            const std::array<py::object, 8>& out, const Copies& wanted)
+      : ring(hold_ring(tensors, memory, capacity, false)) {
+    require(n_steps >= 1, "n_steps must be at least 1, not ", n_steps);
+    const Tensor rows(out[0], "rows");
+    const Shape shape{rows.length(0, 2), rows.length(1, 2)};
+    draw = {shape[0],
+            shape[1],
+            n_steps,
+            key,
+            0,
+            0,
+            0,
+            0,
+            0,
+            tensors.write<Index>(out[0], "rows", shape),
+            tensors.write<Index>(out[1], "next_rows", shape),
+            tensors.write<float>(out[2], "rewards", shape),
+            tensors.write<float>(out[3], "discounts", shape),
+            tensors.write<Flag>(out[4], "terminated", shape),
+            tensors.write<Flag>(out[5], "truncated", shape),
+            tensors.write<Flag>(out[6], "continues", shape),
+            tensors.write<Flag>(out[7], "valid", shape)};
+    for (const auto& [field, finals, into, column] : wanted) {
+      Arguments& args = targets.emplace_back(tensors);
+      const Tensor table = args.hold(Tensor(field, "field"), false);
+      const Index bytes = field_row_bytes(ring, table), width = table.length(1, 2);
+      const char* pool = nullptr;
+      if (!finals.is_none()) {
+        const Tensor& held = args.hold(Tensor(finals, "finals"), false);
+        held.expect(table.dtype(), {held.length(0, 2), width});
+        pool = held.bytes();
+      }
+      const Tensor& target = args.hold(Tensor(into, "target"), true);
+      const Index room = target.length(1, 2), item = table.dtype().bits / 8;
+      target.expect(table.dtype(), {rows.numel(), room});
+      require(column >= 0 && column <= room - width, "the target has no ", width, " columns from ",
+              column);
+      copies.push_back({table.bytes(), pool, target.bytes() + column * item, bytes, room * item});
+    }
+  }
+
+  replay::Draw at(std::uint64_t step, const Coefficients& c) const {
+    replay::Draw now = draw;
+    now.step = step;
+    std::tie(now.gamma, now.reward_shift, now.reward_scale, now.reward_clip) =
+        std::tie(c[0], c[1], c[2], c[3]);
+    return now;
+  }
+};
+
+inline py::class_<BoundDraw> define_draw(py::module_& module) {
+  return py::class_<BoundDraw>(module, "ReplayDraw", py::module_local())
+      .def(py::init<const RingTensors&, Index, Index, std::uint64_t,
+                    const std::array<py::object, 8>&, const BoundDraw::Copies&>());
+}
+
+}  // namespace fastrl

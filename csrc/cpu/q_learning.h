@@ -1,0 +1,51 @@
+// What lies between the networks of DDPG, TD3 and SAC: squashed actions, the critics' targets, and
+// the gradient of the actor's loss. Tables are row-major, and those of several critics are stacked.
+#pragma once
+
+#include <array>
+
+#include "core/aligned_buffer.h"
+#include "core/common.h"
+
+namespace fastrl {
+
+// reward + discount * (the least of the next values - alpha * log_prob)
+struct TdTargets {
+  Index critics, rows;
+  const float *rewards, *discounts, *next_values;
+  const float *log_probs, *log_alpha;  // Both may be null.
+  float* returns;
+
+  void run() const;
+};
+
+// The actor's loss is the mean of alpha * log_prob - the least of the critics' values.
+struct ActorLoss {
+  Index critics = 0;
+  const float *values, *d_actions;  // Each critic's Q, and its dQ/da.
+  const float* log_alpha;           // Null without a log_std.
+  float *d_mean, *d_log_std;
+};
+
+class SquashedActions {
+ public:
+  // Each row of `actions` is `stride` after the one before. `log_std` may be null.
+  SquashedActions(Index rows, Index size, const float* mean, const float* log_std, float* actions,
+                  Index stride, float* log_probs);
+
+  // Returns whether the actor's outputs were finite.
+  bool draw(std::uint64_t key, std::uint64_t step, float noise_std, float noise_clip);
+  // For the latest draw. Returns the loss, the mean value and the entropy.
+  std::array<double, 3> differentiate(const ActorLoss& loss) const;
+
+ private:
+  enum Table { kMean, kLogStd, kNoise, kActions, kSlopes, kLogDensities, kTableCount };
+  float* table(Table which) const { return tables_ + which * padded_; }
+
+  Index rows_, size_, stride_, padded_;
+  const float *mean_, *log_std_;
+  float *actions_, *log_probs_, *tables_;
+  AlignedBuffer<float> memory_;
+};
+
+}  // namespace fastrl

@@ -1,0 +1,90 @@
+// Replay memory, and drawing from it on the CPU or a GPU.
+//
+// Each environment has a ring of slots, and a transition's next observation is the one in the slot
+// after it. Where the following transition does not begin there, it is in the pool of finals.
+#pragma once
+
+#include "core/rng.h"
+
+namespace fastrl::replay {
+
+// A slot's code has these flags, and above them, 0 or one more than a place in the pool.
+using Code = std::int32_t;
+constexpr Code kTerminated = 1, kTruncated = 2, kFlags = 3;
+constexpr int kFlagBits = 2;
+
+struct Ring {
+  Index envs, slots;
+  Index capacity;  // The latest so many transitions of an environment are drawn from.
+  Index* counts;   // Of each environment's transitions so far.
+  Index* starts;   // [envs + 1]: how many can be drawn from the environments before each.
+  Code* codes;     // This and every table is [envs * slots].
+  float* rewards;
+
+  FASTRL_INLINE Index row(Index env, Index count) const { return env * slots + count % slots; }
+};
+
+// `batch` sequences of `length` transitions, as time-major tables. Each transition looks up to
+// `n_steps` ahead: its reward is their discounted sum, and the rest is of the last of them.
+struct Draw {
+  Index length, batch, n_steps;
+  std::uint64_t key, step;
+  float gamma;
+  float reward_shift, reward_scale, reward_clip;
+  Index *rows, *next_rows;     // A next row of -1 - i is place i of the pool.
+  float *rewards, *discounts;  // Of the next observation's value: 0 after a termination.
+  Flag *terminated, *truncated;
+  Flag* continues;  // Whether the transition after it begins where it ended.
+  Flag* valid;      // False past an environment's newest transition, which is then repeated.
+};
+
+// Rows of a table, to a part of each row of a target.
+struct Copy {
+  const char *table, *pool;  // With a pool, it takes the next rows.
+  char* target;
+  Index row_bytes, target_stride;
+
+  FASTRL_INLINE const char* source(const Draw& draw, Index at) const {
+    const Index row = pool ? draw.next_rows[at] : draw.rows[at];
+    return row >= 0 ? table + row * row_bytes : pool + (-1 - row) * row_bytes;
+  }
+};
+
+// Fills entry `at` of the draw's tables. The ring must not be empty.
+FASTRL_INLINE void pick(const Ring& ring, const Draw& draw, Index at) {
+  const Index sequence = draw.length == 1 ? at : at % draw.batch;
+  const RandomWords bits = philox(draw.key, draw.step, std::uint32_t(sequence), 0);
+  const Index choice = (Index(bits.word[0] >> 1) << 32 | bits.word[1]) % ring.starts[ring.envs];
+  Index env = 0;
+  for (Index above = ring.envs; above - env > 1;) {
+    const Index middle = (env + above) / 2;
+    (ring.starts[middle] <= choice ? env : above) = middle;
+  }
+  const Index end = ring.counts[env];
+  Index count = end - (ring.starts[env + 1] - choice) + (draw.length == 1 ? 0 : at / draw.batch);
+  draw.valid[at] = count < end;
+  count = least(count, end - 1);
+
+  const Index first = env * ring.slots;
+  Index row = draw.rows[at] = ring.row(env, count);
+  float total = 0, discount = 1;
+  for (Index left = draw.n_steps;;) {
+    const float reward = (ring.rewards[row] + draw.reward_shift) * draw.reward_scale;
+    const float limit = draw.reward_clip;
+    total += discount * (reward > limit ? limit : reward < -limit ? -limit : reward);
+    discount *= draw.gamma;
+    const Code code = ring.codes[row];
+    const bool continues = code == 0 && ++count < end;
+    row = row + 1 == first + ring.slots ? first : row + 1;
+    if (continues && --left > 0) continue;
+    draw.next_rows[at] = code > kFlags ? -Index(code >> kFlagBits) : row;
+    draw.rewards[at] = total;
+    draw.discounts[at] = code & kTerminated ? 0 : discount;
+    draw.terminated[at] = (code & kTerminated) != 0;
+    draw.truncated[at] = (code & kTruncated) != 0;
+    draw.continues[at] = continues;
+    return;
+  }
+}
+
+}  // namespace fastrl::replay

@@ -1,0 +1,168 @@
+"""Actor-critic with experience replay (Wang et al. 2016), for discrete actions.
+
+Each rollout gets one gradient step, and then a Poisson number of replayed sequences get one each.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._algos.acer_terms import policy_ascent, retrace, through_softmax, within_trust_region
+from fastrl._algos.base import Metrics
+from fastrl._algos.descent import settled
+from fastrl._algos.learner import Learner
+from fastrl._algos.value_limit import ValueLimit
+from fastrl._distributions import Tensors
+from fastrl._gpu.device import gpu_holding
+from fastrl._nets.average import MovingAverage
+from fastrl._optim import over_ranks
+from fastrl._policy import Policy
+from fastrl._replay.memory import ReplayMemory
+from fastrl._replay.ring import Copy, Drawn
+from fastrl._seeds import Purpose, stream_key
+from fastrl._settings.kinds import NATURAL
+from fastrl._settings.off_policy import ACERSettings
+from fastrl._settings.schedule import value_at
+from fastrl._storage import Fields, RolloutBuffer
+
+_STATS = ("value_loss", "q_mean", "entropy", "importance_ratio", "projected_fraction")
+# With float64, this keeps 1 / p^2 finite.
+_LEAST_LOG_PROB = -100.0
+
+
+def _log_probs(logits: Tensor, shape: torch.Size) -> Tensor:
+    return logits.detach().double().log_softmax(-1).clamp(min=_LEAST_LOG_PROB).view(*shape, -1)
+
+
+class ACERAlgorithm:
+    def __init__(self, policy: Policy, settings: ACERSettings, threads: int) -> None:
+        self._policy, self._settings = policy, settings
+        self._learner = Learner(policy.actor, settings, threads, policy.comm)
+        self._average, self._limit = MovingAverage(policy.actor), ValueLimit(policy.comm)
+        self.fields: Fields = {"behaviour": ((policy.actions.size,), torch.float32)}
+        self._key, self._steps = stream_key(settings.seed, Purpose.REPLAY_COUNTS), 0
+        self._accumulate = over_ranks(
+            self._differentiate, policy.actor.gradients, len(_STATS), policy.comm
+        )
+
+    def attach(self, memory: ReplayMemory) -> None:
+        s, policy, latest = self._settings, self._policy, memory.latest
+        self._memory, shape = memory, (s.n_steps, s.batch_size or s.n_envs)
+        names = ("observations", "next_observations", "actions", "behaviour")
+        fields = {name: (latest[name].shape[2:], latest[name].dtype) for name in names}
+        buffer, drawn = (
+            RolloutBuffer(*shape, fields, device=policy.device),
+            Drawn.empty(*shape, policy.device),
+        )
+        self._draw = memory.bind_draw(
+            drawn, [Copy(n, buffer[n].view(shape[0] * shape[1], -1)) for n in names]
+        )
+        self._replayed = {name: buffer[name] for name in names} | drawn._asdict()
+        self._own = {
+            name: latest[name] for name in (*names, "rewards", "terminated", "truncated", "valid")
+        }
+        inputs, logits = (latest[name].flatten(0, 1) for name in ("observations", "behaviour"))
+        self._record_behaviour = policy.actor.bind_forward(inputs, {"policy": logits})
+
+    def begin_report(self, progress: float, rows: int) -> None:
+        self._descent = self._learner.begin(
+            value_at(self._settings.learning_rate, progress), progress
+        )
+
+    def schedule(self, progress: float) -> None:
+        s = self._settings
+        self._learner.set_rates(value_at(s.learning_rate, progress), progress)
+        self._gamma, self._ent_coef, self._vf_coef = (
+            value_at(x, progress) for x in (s.gamma, s.ent_coef, s.vf_coef)
+        )
+
+    def update(self, may_replay: bool) -> None:
+        self._record_behaviour()
+        self._memory.store()
+        own = {name: table.to(self._policy.device) for name, table in self._own.items()}
+        own["rewards"] = self._memory.shaped(own["rewards"])
+        own["discounts"] = self._gamma * ~own["terminated"]
+        own["continues"] = ~(own["terminated"] | own["truncated"])
+        self._step(own)
+        if may_replay:
+            count = np.random.default_rng([self._key, self._steps]).poisson(
+                self._settings.replay_ratio
+            )
+            for _ in range(self._policy.comm.broadcast(int(count))):
+                self._draw(self._steps, self._gamma)
+                self._step(self._replayed)
+
+    def _step(self, batch: Tensors) -> None:
+        self._batch, self._steps = batch, self._steps + 1
+        self._descent.note(self._accumulate(0, batch["valid"].numel()))
+        self._descent.step()
+        self._average.move(1 - self._settings.average_decay)
+
+    def _differentiate(self, start: int, rows: int) -> Any:
+        s, batch, network = self._settings, self._batch, self._policy.actor
+        inputs, shape = batch["observations"].flatten(0, 1), batch["valid"].shape
+        next_values = self._policy.critic_outputs(batch["next_observations"].flatten(0, 1))
+        outputs, backward = network.linearize(inputs, ("policy", "value"))
+        log_probs, behaviour = (
+            _log_probs(x, shape) for x in (outputs["policy"], batch["behaviour"])
+        )
+        values = outputs["value"].detach().view_as(log_probs)
+        taken = batch["actions"][..., None] == torch.arange(values.shape[-1], device=values.device)
+        value, log_ratio = ((table * taken).sum(-1) for table in (values, log_probs - behaviour))
+        ratios = log_ratio.exp()
+
+        rewards, discounts, continues = (batch[n] for n in ("rewards", "discounts", "continues"))
+        targets = retrace(rewards, discounts, continues, value, next_values.view(shape), ratios)
+        ascent = policy_ascent(
+            log_probs, behaviour, taken, values, targets, s.importance_clip, self._ent_coef
+        )
+        is_projected = torch.zeros_like(batch["valid"])
+        if s.trust_region is not None:
+            average = _log_probs(
+                self._average.network.forward(inputs, ("policy",))["policy"], shape
+            )
+            ascent, is_projected = within_trust_region(ascent, log_probs, average, s.trust_region)
+        shares, errors = batch["valid"] / rows, value - targets
+        gradients = {
+            "policy": -shares[..., None] * through_softmax(ascent, log_probs),
+            "value": (2 * self._vf_coef * shares * errors)[..., None] * taken,
+        }
+        backward({head: gradient.float().flatten(0, 1) for head, gradient in gradients.items()})
+
+        entropy = -(log_probs.exp() * log_probs).sum(-1)
+        columns = torch.stack(
+            [
+                x.float()
+                for x in (
+                    errors * errors,
+                    value,
+                    entropy,
+                    ratios.clamp(max=s.importance_clip),
+                    is_projected,
+                )
+            ]
+        )
+        stats = (columns * shares).sum((1, 2))
+        return stats if gpu_holding(stats) else stats.tolist()
+
+    def end_report(self) -> Metrics:
+        rate = self._learner.optimizer.learning_rate
+        metrics = settled({**self._descent.metrics(_STATS), "learning_rate": rate})
+        self._limit.check(metrics, self._memory, self._gamma)
+        return metrics
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._learner.tensors("optimizer") | self._average.tensors("average")
+
+    def carried(self) -> dict[str, Tensor]:
+        return {"gradient_steps": torch.tensor(self._steps, device="cpu"), **self._limit.carried()}
+
+    def resume(self, carried: Mapping[str, Tensor]) -> None:
+        self._steps = NATURAL.parse("gradient_steps", carried.get("gradient_steps", 0))
+        self._limit.resume(carried)
+
+    def forget_weights(self) -> None:
+        self._average.restart()

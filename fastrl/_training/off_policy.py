@@ -1,0 +1,136 @@
+"""The loop of an off-policy agent: many rounds of a few steps and some learning for each report."""
+
+import math
+import time
+
+import numpy as np
+import torch
+
+from fastrl._algos.base import Metrics, OffPolicyAlgorithm
+from fastrl._backends import Backends
+from fastrl._callbacks import Episode
+from fastrl._collect.base import collected_fields
+from fastrl._collect.stepping import SteppingCollector
+from fastrl._envs.source import EnvSource
+from fastrl._gpu.adam import ADAM
+from fastrl._gpu.device import read
+from fastrl._gpu.moments import UPDATE_MOMENTS
+from fastrl._gpu.replay import DRAW
+from fastrl._gpu.rows import GATHER
+from fastrl._machine import require_memory
+from fastrl._policy import Policy
+from fastrl._replay.memory import ReplayMemory
+from fastrl._settings.off_policy import OffPolicySettings
+from fastrl._settings.schedule import value_at
+from fastrl._storage import RolloutBuffer
+from fastrl._team import Team
+from fastrl._training.base import Pace, Trainer
+from fastrl.ops._gpu_loss import PPO_LOSS
+from fastrl.ops._gpu_scan import WEIGHTED_CUMSUM
+
+GPU_KERNELS = (DRAW, GATHER, WEIGHTED_CUMSUM, PPO_LOSS, UPDATE_MOMENTS, ADAM)
+
+
+class OffPolicyTrainer(Trainer):
+    algorithm: OffPolicyAlgorithm
+    _settings: OffPolicySettings
+
+    def __init__(
+        self,
+        policy: Policy,
+        algorithm: OffPolicyAlgorithm,
+        settings: OffPolicySettings,
+        backends: Backends,
+    ) -> None:
+        super().__init__(policy, algorithm, settings, backends)
+        self.state.replay.is_used, self.state.replay.is_saved = True, settings.save_replay
+
+    def open(self, source: EnvSource) -> SteppingCollector:
+        if isinstance(collector := self.state.collector, SteppingCollector):
+            return collector
+        s, ranks = self._settings, self._comm.local_size
+        require_memory(
+            ranks * source.bytes_needed(s.n_envs, s.env_workers),
+            f"{s.n_envs:,} environments (n_envs)",
+        )
+        latest, threads = self._memory().latest, self._backends.threads
+        envs = self._open_envs(source)
+        collector = SteppingCollector(self._policy, envs, latest, self.experience, s, threads)
+        self.state.attach(collector)
+        return collector
+
+    def _memory(self) -> ReplayMemory:
+        """Not made before training needs it, so that a loaded agent acts on any machine."""
+        replay, s, policy = self.state.replay, self._settings, self._policy
+        if replay.memory is None:
+            if (gpu := self._backends.gpu) is not None:
+                for kernel in GPU_KERNELS:
+                    kernel.serves(gpu, strict=s.strict)
+            fields = {**collected_fields(policy), **self.algorithm.fields}
+            latest = RolloutBuffer(
+                s.rollout_steps, s.n_envs, fields | {"next_observations": fields["observations"]}
+            )
+            kept = {"actions": fields["actions"], **self.algorithm.fields}
+            memory = ReplayMemory(policy, s, latest, kept)
+            self.algorithm.attach(memory)
+            replay.memory = memory
+        return replay.memory
+
+    def _advance(
+        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
+    ) -> tuple[Metrics, float]:
+        s, comm, algorithm = self._settings, self._comm, self.algorithm
+        collector, memory, left = self.open(source), self._memory(), pace.left
+        rows = s.rollout_steps * team.envs
+        per_report = math.ceil(s.report_steps / rows)
+        # Reports fall on the same steps however training is cut up.
+        rounds = per_report - self.experience.vector_steps // s.rollout_steps % per_report
+        rounds = min(rounds, math.ceil((left.timesteps or rounds * rows) / rows))
+        warm_steps = math.ceil(s.learning_starts / team.envs)
+        filling = comm.reduce((warm_steps - memory.steps_added) // s.rollout_steps, max)
+        if collector.explorer:
+            collector.explorer.random_steps = warm_steps
+
+        def schedule(progress: float) -> None:
+            algorithm.schedule(progress)
+            self._gamma = value_at(s.gamma, progress)
+            if collector.explorer:
+                collector.explorer.schedule(progress)
+
+        collector.begin_report(ended)
+        algorithm.begin_report(pace.progress(), math.ceil(rows / comm.size))
+        memory.rescale_rewards()
+        stored, collecting = int(read(memory.ring.counts.sum())), 0.0
+        is_scheduled, normalizes = bool(self.scheduled), s.normalize_obs or s.normalize_reward
+        for index in range(rounds):
+            if is_scheduled or index == 0:
+                schedule(pace.progress(index * rows))
+            started = time.perf_counter()
+            collector.step()
+            collecting += time.perf_counter() - started
+            algorithm.update(index >= filling)
+            if normalizes:
+                self._observe(collector, memory)
+            if left.episodes and self._episodes_in_report(collector) >= left.episodes:
+                break
+        metrics = algorithm.end_report()
+        collector.end_report(int(read(memory.ring.counts.sum())) - stored, ended)
+        return metrics, collecting
+
+    def _episodes_in_report(self, collector: SteppingCollector) -> int:
+        self._comm.sum(count := np.array([collector.episodes_in_report]))
+        return int(count[0])
+
+    def _observe(self, collector: SteppingCollector, memory: ReplayMemory) -> None:
+        policy, latest, device = self._policy, memory.latest, self._policy.device
+        rows = torch.from_numpy(np.flatnonzero(latest["valid"].numpy())).to(device)
+        if policy.observation_scaler is not None:
+            policy.observation_scaler.update(latest["observations"].flatten(0, 1).to(device), rows)
+        if policy.reward_scaler is not None:
+            rewards = policy.reward_shaping.before_normalizing(latest["rewards"]).to(device)
+            ends, sums = (
+                (latest["terminated"] | latest["truncated"]).to(device),
+                collector.discounted_returns,
+            )
+            sums.copy_(policy.reward_scaler.observe(rewards, ends, rows, self._gamma, sums))
+            memory.rescale_rewards()

@@ -1,0 +1,113 @@
+"""The loop of an on-policy agent: collect a rollout, and learn from it."""
+
+import time
+
+from fastrl._algos.base import Metrics, OnPolicyAlgorithm
+from fastrl._backends import Backends
+from fastrl._callbacks import Episode
+from fastrl._collect.base import Collector, collected_fields
+from fastrl._collect.device import DeviceCollector, device_fields, envs_for
+from fastrl._collect.episodes import whole_episodes
+from fastrl._collect.host import HostCollector
+from fastrl._envs.source import EnvSource
+from fastrl._errors import log
+from fastrl._machine import require_memory
+from fastrl._policy import Policy
+from fastrl._rollout import Rollout
+from fastrl._settings.on_policy import OnPolicySettings
+from fastrl._storage import RolloutBuffer, row_bytes
+from fastrl._team import Team
+from fastrl._training.base import Pace, Trainer
+
+# Row orders and the temporaries of computing targets.
+_WORKING_BYTES_PER_ROW = 64
+
+
+class OnPolicyTrainer(Trainer):
+    algorithm: OnPolicyAlgorithm
+    _settings: OnPolicySettings
+
+    def __init__(
+        self,
+        policy: Policy,
+        algorithm: OnPolicyAlgorithm,
+        settings: OnPolicySettings,
+        backends: Backends,
+    ) -> None:
+        super().__init__(
+            policy, algorithm, settings, backends, continues=not settings.batch_episodes
+        )
+        self._fields = {**collected_fields(policy), **algorithm.fields}
+        size, rows = settings.batch_size or 0, settings.minibatch_rows
+        if size > rows and "batch_size" not in settings.unused(continuous=True):
+            log.warning(
+                "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
+                size,
+                rows,
+            )
+
+    def open(self, source: EnvSource) -> Collector:
+        if self.state.collector is not None:
+            return self.state.collector
+        s, policy, gpu = self._settings, self._policy, self._backends.gpu
+        fields = {**self._fields, **(device_fields(policy) if gpu else {})}
+        self._require_memory(source, row_bytes(fields))
+        buffer = RolloutBuffer(s.rollout_steps, s.n_envs, fields, device=policy.device)
+        envs = self._open_envs(source)
+        collector: Collector
+        if gpu is None:
+            threads = self._backends.threads
+            collector = HostCollector(policy, envs, buffer, self.experience, s.seed, threads)
+        else:
+            with self._backends.for_torch():
+                on_device = envs_for(gpu, envs, policy, strict=s.strict)
+            collector = DeviceCollector(gpu, policy, on_device, buffer, self.experience, s.seed)
+        self.state.attach(collector)
+        return collector
+
+    def _require_memory(self, source: EnvSource, bytes_per_row: int) -> None:
+        s, steps, ranks = self._settings, self._settings.rollout_steps, self._comm.local_size
+        bytes_per_row += _WORKING_BYTES_PER_ROW + self.algorithm.kept_bytes_per_row
+        rollout = steps * s.n_envs * bytes_per_row
+        what = f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
+        what += ", with what the algorithm keeps of it," * (self.algorithm.kept_bytes_per_row > 0)
+        if (gpu := self._backends.gpu) is not None:
+            gpu.require_memory(rollout, what)
+        on_host = source.bytes_needed(s.n_envs, s.env_workers) + (0 if gpu else rollout)
+        require_memory(ranks * on_host, what + f" on each of {ranks} ranks" * (ranks > 1))
+
+    @property
+    def _warms_up(self) -> bool:
+        s = self._settings
+        return bool(s.warmup_episodes and s.normalize_obs and not self.experience.timesteps)
+
+    @property
+    def _has_even_rounds(self) -> bool:
+        return not (self._settings.batch_episodes or self._warms_up)
+
+    def _advance(
+        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
+    ) -> tuple[Metrics, float]:
+        progress, started = pace.progress(), time.perf_counter()
+        if self._warms_up:
+            self._observe(self._collect(source, self._settings.warmup_episodes, ended))
+        earlier = self.experience.timesteps
+        rollout = self._collect(source, self._settings.batch_episodes, ended)
+        collecting = time.perf_counter() - started
+        has_rows = self.experience.timesteps > earlier
+        metrics = self.algorithm.update(rollout, progress) if has_rows else {}
+        # Only now: the update must see the observations as the policy saw them.
+        self._observe(rollout)
+        return metrics, collecting
+
+    def _collect(
+        self, source: EnvSource, episodes: int | None, ended: list[Episode] | None
+    ) -> Rollout:
+        collector = self.open(source)
+        if episodes is None:
+            return collector.collect(ended)
+        return whole_episodes(collector, self._policy, self._fields, episodes, source, ended)
+
+    def _observe(self, rollout: Rollout) -> None:
+        if (scaler := self._policy.observation_scaler) is not None:
+            scaler.update(rollout.buffer["observations"].flatten(0, 1), rollout.rows)
