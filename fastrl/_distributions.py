@@ -48,7 +48,7 @@ class Distribution:
         Row i's noise depends on (key, noise_step, i) alone. It returns whether all were finite.
         """
         policy, log_std = outputs["policy"], outputs.get("log_std")
-        return core.Sampler(policy, log_std, actions, log_probs, key, threads)
+        return core.Sampler(policy, log_std, actions, log_probs, key, threads, None)
 
     def sample(self, outputs: Tensors, key: int, noise_step: int) -> Tensor:
         rows = len(outputs["policy"])

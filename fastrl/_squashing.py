@@ -76,7 +76,7 @@ class _DeviceSquash:
     def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
         # New memory each time: the upload may still be reading the last.
         noise = torch.empty_like(self._mean, device="cpu", pin_memory=self._mean.is_cuda)
-        core.draw_table(noise, self._key, step, True)
+        core.draw_normals(noise, self._key, step)
         noise, x = noise.to(self._mean.device, non_blocking=True), self._mean
         if self._log_std is None:
             self._actions.copy_(

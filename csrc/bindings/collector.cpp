@@ -21,7 +21,7 @@ void require_one_pipeline(const BoundForward& forward, const BoundSampler& sampl
               sampler.rows == forward.rows &&
               sampler.outputs.size == forward.network.mlp->head_size(kPolicyHead),
           "the sampler does not read this network's outputs");
-  require(bool(sampler.outputs.log_std) == !kind.classes &&
+  require(bool(sampler.fields.actions) == !kind.classes &&
               sampler.outputs.size == (kind.classes ? kind.classes : kind.action_size),
           "the policy's outputs do not fit the actions of ", kind.id);
   require(std::memcmp(&recorder.buffers(), &buffers, sizeof(buffers)) == 0 &&
@@ -34,8 +34,9 @@ py::object collect_rollout(const BoundForward& forward, const BoundSampler& samp
                            BoundEnvs& bound, BoundRecorder& recorded, std::uint64_t noise_step) {
   const BoundEnvs::Claim claim(bound);
   require_one_pipeline(forward, sampler, bound.batch, recorded.recorder);
-  const Actor actor{*forward.network.mlp, forward.outputs, sampler.fields, sampler.noise,
-                    noise_step};
+  const Actor actor{*forward.network.mlp, forward.outputs,
+                    sampler.fields,       sampler.noise,
+                    noise_step,           sampler.exploration ? &*sampler.exploration : nullptr};
   Collection collection;
   {
     const py::gil_scoped_release release;

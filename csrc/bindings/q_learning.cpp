@@ -106,9 +106,9 @@ void bind_q_learning(py::module_& module) {
         return bound.actions->differentiate(bound.loss);
       });
   py::class_<BoundLerp>(module, "Lerp").def(py::init<Object, Object>()).def("run", &BoundLerp::run);
-  module.def("draw_table", [](Object out, std::uint64_t key, std::uint64_t step, bool normal) {
+  module.def("draw_normals", [](Object out, std::uint64_t key, std::uint64_t step) {
     const Tensor table(out, "out");
-    draw_table(key, step, normal, table.data<float>(table.shape()), table.numel());
+    draw_normals(key, step, table.data<float>(table.shape()), table.numel());
   });
 }
 

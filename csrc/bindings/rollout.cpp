@@ -69,7 +69,8 @@ void shuffle_rows(py::handle rows, std::uint64_t key, std::uint64_t step) {
 }  // namespace
 
 BoundSampler::BoundSampler(py::handle policy, py::handle log_std, py::handle actions,
-                           py::handle log_probs, std::uint64_t noise_key, Index thread_count)
+                           py::handle log_probs, std::uint64_t noise_key, Index thread_count,
+                           const std::optional<std::array<py::object, 6>>& exploring)
     : steps(Tensor(log_probs, "log_probs").length(0, 2)),
       noise{noise_key, 0},
       threads(checked_threads(thread_count)) {
@@ -78,19 +79,32 @@ BoundSampler::BoundSampler(py::handle policy, py::handle log_std, py::handle act
   const Index size = checked_action_size(table.length(1, 2));
   outputs = {size, tensors.read<float>(policy, "policy", {rows, size}),
              tensors.read_optional<float>(log_std, "log_std", {rows, size})};
-  if (outputs.log_std) {
+  if (outputs.log_std || exploring) {
     fields.actions = tensors.write<float>(actions, "actions", {steps, rows, size});
   } else {
     fields.classes = tensors.write<Index>(actions, "actions", {steps, rows});
   }
   fields.log_probs = tensors.write<float>(log_probs, "log_probs", {steps, rows});
+  if (!exploring) return;
+  const auto& [state, terminated, truncated, centre, half_range, scaled] = *exploring;
+  exploration = {0,
+                 0,
+                 0,
+                 tensors.write<float>(state, "noise", {rows, size}),
+                 tensors.read<Flag>(terminated, "terminated", {rows}),
+                 tensors.read<Flag>(truncated, "truncated", {rows}),
+                 tensors.read<double>(centre, "centre", {size}),
+                 tensors.read<double>(half_range, "half_range", {size}),
+                 tensors.write<float>(scaled, "scaled", {rows, size})};
 }
 
 bool BoundSampler::sample(Index step, std::uint64_t noise_step) const {
   check_step(step, steps);
   const py::gil_scoped_release release;
-  return sample_actions(outputs, {nullptr, 0, rows}, noise, noise_step,
-                        fields.from_row(step * rows, outputs.size), threads);
+  const Rows all{nullptr, 0, rows};
+  const SampledActions sampled = fields.from_row(step * rows, outputs.size);
+  if (exploration) return explore(*exploration, outputs, all, noise, noise_step, sampled.actions);
+  return sample_actions(outputs, all, noise, noise_step, sampled, threads);
 }
 
 BoundEnvBuffers::BoundEnvBuffers(py::handle observations, py::handle final_observations,
@@ -162,7 +176,14 @@ py::tuple BoundRecorder::take_endings() {
 void bind_rollout(py::module_& module) {
   using Object = py::handle;
   py::class_<BoundSampler>(module, "Sampler")
-      .def(py::init<Object, Object, Object, Object, std::uint64_t, Index>())
+      .def(py::init<Object, Object, Object, Object, std::uint64_t, Index,
+                    const std::optional<std::array<py::object, 6>>&>())
+      .def("explore_with",
+           [](BoundSampler& sampler, std::uint64_t random_steps, float decay, float spread) {
+             require(bool(sampler.exploration), "this sampler does not explore");
+             Exploration& e = *sampler.exploration;
+             std::tie(e.random_steps, e.decay, e.spread) = std::tie(random_steps, decay, spread);
+           })
       .def("start_streams_at",
            [](BoundSampler& sampler, std::uint32_t first) { sampler.noise.first_stream = first; })
       .def("sample", &BoundSampler::sample);

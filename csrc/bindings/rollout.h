@@ -1,12 +1,15 @@
 #pragma once
 
+#include <array>
+
 #include "bindings/bindings.h"
-#include "cpu/sampling.h"
+#include "cpu/exploration.h"
 #include "rollout/recorder.h"
 
 namespace fastrl {
 
 // Reads one step's policy outputs and writes into time-major [steps, rows, ...] fields.
+// `exploring` has the tables of an Exploration, in its order.
 struct BoundSampler {
   Arguments tensors;
   PolicyOutputs outputs;
@@ -14,9 +17,11 @@ struct BoundSampler {
   Index steps, rows;
   Noise noise;
   int threads;
+  std::optional<Exploration> exploration;
 
   BoundSampler(py::handle policy, py::handle log_std, py::handle actions, py::handle log_probs,
-               std::uint64_t noise_key, Index thread_count);
+               std::uint64_t noise_key, Index thread_count,
+               const std::optional<std::array<py::object, 6>>& exploring);
   bool sample(Index step, std::uint64_t noise_step) const;
 };
 

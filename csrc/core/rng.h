@@ -61,17 +61,10 @@ FASTRL_INLINE void draw_row(Noise noise, std::uint64_t step, Index row, Index no
   }
 }
 
-// A flat table of standard normals, or of uniforms between 0 and 1. Each stream gives four.
-inline void draw_table(std::uint64_t key, std::uint64_t step, bool normal, float* draws,
-                       Index size) {
+// A flat table of standard normals. Each stream gives four.
+inline void draw_normals(std::uint64_t key, std::uint64_t step, float* draws, Index size) {
   for (Index first = 0; first < size; first += 4) {
-    const RandomWords bits = philox(key, step, std::uint32_t(first / 4), 0);
-    const Index count = least(4, size - first);
-    float four[4];
-    for (Index i = 0; normal && i < count; i += 2)
-      to_normals(bits.word[i], bits.word[i + 1], four + i);
-    for (Index i = 0; i < count; ++i)
-      draws[first + i] = normal ? four[i] : to_uniform(bits.word[i]);
+    draw_row({key, 0}, step, first / 4, least(4, size - first), draws + first, 1);
   }
 }
 

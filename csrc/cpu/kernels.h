@@ -98,7 +98,7 @@ struct DenseGradients {
   bool add_to_parameters;
   float* d_x;
   Index first_x;  // The inputs before this one get no gradient.
-  bool add_to_x;
+  bool add_to_x, x_is_rectified;
   float* scratch;  // dense_scratch_size floats.
 };
 

@@ -43,6 +43,8 @@ Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads)
     require(last >= 0 && last < int(layers_.size()) && layers_[last].heads == 0 &&
                 std::none_of(layers_.begin(), layers_.end(), reads_it),
             "the ", kHeadNames[head], " head must be a last layer of its own, not layer ", last);
+    require(layers_[last].activation == Activation::kNone, "the ", kHeadNames[head],
+            " head must be linear");
     for (int layer = last; layer >= 0; layer = layers_[layer].source) {
       layers_[layer].heads |= 1u << head;
     }

@@ -91,12 +91,14 @@ class Mlp::Pass {
         continue;
       }
       const Index first_x = layer->source >= 0 ? 0 : first_input;
+      const bool is_rectified =
+          layer->source >= 0 && layers[layer->source].activation == Activation::kRelu;
       const bool sibling_went_first = std::any_of(layers.rbegin(), layer, [&](const Layer& other) {
         return other.source == layer->source && (other.heads & heads_);
       });
       simd_.dense_backward(dense(*layer), {gradients_ + layer->first_feature * kTileStride, d_own,
                                            add, gradients_ + offset(layer->source), first_x,
-                                           sibling_went_first, scratch_});
+                                           sibling_went_first, is_rectified, scratch_});
     }
   }
 

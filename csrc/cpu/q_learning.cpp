@@ -48,7 +48,7 @@ bool SquashedActions::draw(std::uint64_t key, std::uint64_t step, float noise_st
   const Index count = rows_ * size_;
   std::copy_n(mean_, count, table(kMean));
   if (log_std_) std::copy_n(log_std_, count, table(kLogStd));
-  if (log_std_ || noise_std != 0) draw_table(key, step, true, table(kNoise), count);
+  if (log_std_ || noise_std != 0) draw_normals(key, step, table(kNoise), count);
   kernels().squash({count, table(kMean), log_std_ ? table(kLogStd) : nullptr, table(kNoise),
                     noise_std, noise_clip, table(kActions), table(kSlopes), table(kLogDensities)});
   const float *actions = table(kActions), *log_densities = table(kLogDensities);

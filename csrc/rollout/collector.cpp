@@ -33,13 +33,16 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
                               actor.outputs[kLogStdHead]};
   const SampledActions sampled = actor.fields.from_row(step * buffers.envs, outputs.size);
   actor.network.forward(buffers.observations, envs, actor.outputs, 1);
-  if (!sample_actions(outputs, envs, actor.noise, actor.first_noise_step + step, sampled, 1)) {
-    return CollectionFault{step, {}};
-  }
+  const Exploration* exploration = actor.exploration;
+  const std::uint64_t noise_step = actor.first_noise_step + step;
+  const bool finite =
+      exploration ? explore(*exploration, outputs, envs, actor.noise, noise_step, sampled.actions)
+                  : sample_actions(outputs, envs, actor.noise, noise_step, sampled, 1);
+  if (!finite) return CollectionFault{step, {}};
   if (sampled.classes) {
     batch.take_classes(sampled.classes, envs);
   } else {
-    batch.clip_actions(sampled.actions, envs);
+    batch.clip_actions(exploration ? exploration->scaled : sampled.actions, envs);
   }
   batch.step(envs, envs::Autoreset::kSameStep);
   if (const NotFinite found = find_not_finite(buffers, envs); found.env >= 0) {

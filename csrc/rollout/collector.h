@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 
+#include "cpu/exploration.h"
 #include "cpu/mlp.h"
 #include "cpu/sampling.h"
 #include "envs/batch.h"
@@ -19,6 +20,7 @@ struct Actor {
   SampledActions fields;    // For all steps.
   Noise noise;
   std::uint64_t first_noise_step;
+  const Exploration* exploration;  // If set, it chooses the actions.
 };
 
 struct CollectionFault {

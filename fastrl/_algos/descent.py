@@ -53,7 +53,8 @@ class Descent:
         return float(value)
 
     def note(self, stats: Sequence[Number]) -> None:
-        self._stats.append(stats)
+        # Flat, since thousands of small lists would keep the garbage collector busy.
+        self._stats += stats
 
     def stop_if(self, condition: Number) -> bool:
         """If it holds, no later step is taken. Returns whether the caller may leave its loop."""
@@ -68,16 +69,17 @@ class Descent:
 
     def metrics(self, stat_names: Sequence[str]) -> dict[str, Number]:
         """Means up to the minibatch that stopped it."""
-        stats, norm, steps = self._means()
+        stats, norm, steps = self._means(len(stat_names))
         return {
             **dict(zip(stat_names, stats, strict=True)),
             "grad_norm": norm,
             "gradient_steps": steps,
         }
 
-    def _means(self) -> tuple[Sequence[Number], Number, Number]:
+    def _means(self, count: int) -> tuple[Sequence[Number], Number, Number]:
         steps = len(self._norms)
-        means = [sum(column) / len(column) for column in zip(*self._stats, strict=True)]
+        columns = (self._stats[first::count] for first in range(count))
+        means = [sum(column) / len(column) for column in columns]
         return means, sum(self._norms) / max(steps, 1), steps
 
 
@@ -95,6 +97,9 @@ class _DeviceDescent(Descent):
             return value
         return self._halted.new_full((), value, dtype=torch.float64)
 
+    def note(self, stats: Sequence[Number]) -> None:
+        self._stats.append(stats)
+
     def stop_if(self, condition: Number) -> bool:
         self._halted |= condition
         # Ranks wait at each step anyway, and must leave with any that is on a CPU.
@@ -103,7 +108,7 @@ class _DeviceDescent(Descent):
     def may_hold(self, condition: Number) -> bool:
         return self._optimizer.comm.size == 1 or bool(read(condition))
 
-    def _means(self) -> tuple[Sequence[Number], Number, Number]:
+    def _means(self, count: int) -> tuple[Sequence[Number], Number, Number]:
         stats = torch.stack(self._stats).double()
         norms = torch.stack(self._norms or [self.number(SKIPPED)])
         taken = norms != SKIPPED

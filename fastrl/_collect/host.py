@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,11 +44,7 @@ class HostCollector(Collector):
         self._actions = list(buffer["actions"].numpy())
         self._valid = buffer["valid"].numpy().reshape(-1)
         self._no_cuts = (observations.new_empty(0, dtype=torch.int64), observations[:0])
-        if (
-            isinstance(actor, NativeNetwork)
-            and isinstance(envs, NativeEnvs)
-            and isinstance(self._sampler, core.Sampler)
-        ):
+        if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
             forward = actor.compiled_forward(observations, outputs)
             self._drive = partial(
                 HostCollector._drive_natively, forward=forward, envs=envs.compiled
@@ -58,9 +53,15 @@ class HostCollector(Collector):
             bound = actor.bind_forward(observations, outputs)
             self._drive = partial(HostCollector._drive_from_python, forward=bound)
 
-    def _make_sampler(self, distribution: Distribution, outputs: Tensors, threads: int) -> Any:
+    def _make_sampler(
+        self, distribution: Distribution, outputs: Tensors, threads: int
+    ) -> core.Sampler:
         sampled = self._buffer["actions"], self._buffer["log_probs"]
         return distribution.sampler(outputs, *sampled, self._noise_key, threads)
+
+    def follow(self, envs_before: int) -> None:
+        super().follow(envs_before)
+        self._sampler.start_streams_at(envs_before)
 
     def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
         if seed is None:
@@ -74,7 +75,6 @@ class HostCollector(Collector):
     def _fill(
         self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
     ) -> tuple[Rollout, Endings]:
-        self._sampler.start_streams_at(self._first_env)
         self._drive(self, first_step)
         totals, truncated_rows, final_bytes = self._recorder.take_endings()
         observations, (cut, finals) = self._envs.observations, self._no_cuts

@@ -1,18 +1,20 @@
 """Collecting for replay: a few steps at a time, with episodes counted only now and then."""
 
-from typing import Any
+import math
 
 import numpy as np
 import torch
 
 from fastrl._callbacks import Episode
 from fastrl._collect.base import Endings, Experience
-from fastrl._collect.exploration import Explorer
 from fastrl._collect.host import HostCollector
+from fastrl._compiled import core
 from fastrl._distributions import Distribution, Tensors
 from fastrl._envs.base import VecEnv
 from fastrl._policy import Policy
 from fastrl._settings.off_policy import OffPolicySettings, QLearningSettings
+from fastrl._settings.schedule import value_at
+from fastrl._spaces import ScaledActionCodec
 from fastrl._storage import RolloutBuffer, allocate
 
 
@@ -28,20 +30,34 @@ class SteppingCollector(HostCollector):
         settings: OffPolicySettings,
         threads: int,
     ) -> None:
-        self._settings = settings
-        self.explorer: Explorer | None = None
+        self._settings, self._codec = settings, policy.actions
         super().__init__(policy, envs, buffer, experience, settings.seed, threads)
         self.discounted_returns = allocate((envs.count,), torch.float64)
         """For normalising rewards."""
         self._running["discounted_returns"] = self.discounted_returns
-        if self.explorer:
-            self._running["noise"] = self.explorer.noise
 
-    def _make_sampler(self, distribution: Distribution, outputs: Tensors, threads: int) -> Any:
-        if not isinstance(self._settings, QLearningSettings):
+    def _make_sampler(
+        self, distribution: Distribution, outputs: Tensors, threads: int
+    ) -> core.Sampler:
+        if not isinstance(codec := self._codec, ScaledActionCodec):
             return super()._make_sampler(distribution, outputs, threads)
-        self.explorer = Explorer(self._settings, outputs, self._buffer, self._comm.rank)
-        return self.explorer
+        mean, outcome = outputs["policy"], self._envs.buffers
+        noise = self._running["noise"] = allocate(mean.shape)
+        arrays = (outcome.terminated, outcome.truncated, codec.centre, codec.half_range)
+        exploring = (noise, *map(torch.from_numpy, arrays), allocate(mean.shape))
+        sampled = self._buffer["actions"], self._buffer["log_probs"]
+        return core.Sampler(
+            mean, outputs.get("log_std"), *sampled, self._noise_key, threads, exploring
+        )
+
+    def explore(self, random_steps: int, progress: float) -> None:
+        """Sets the noise of Box actions, of which each environment's first few are random."""
+        if not isinstance(s := self._settings, QLearningSettings):
+            return
+        decay, spread = 0.0, value_at(s.noise_std, progress) if s.noise_type else 0.0
+        if s.noise_type == "ornstein-uhlenbeck":
+            decay, spread = 1 - s.noise_theta * s.noise_dt, spread * math.sqrt(s.noise_dt)
+        self._sampler.explore_with(random_steps, decay, spread)
 
     def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
         super()._begin(seed)
@@ -49,15 +65,11 @@ class SteppingCollector(HostCollector):
 
     def begin_report(self, ended: list[Episode] | None) -> None:
         self._start(self.experience.vector_steps, ended)
-        if not self.explorer:
-            self._sampler.start_streams_at(self._first_env)
 
     def step(self) -> None:
         """Fills the buffer."""
         self._drive(self, self.experience.vector_steps)
         self.experience.vector_steps += self._buffer.n_steps
-        if self.explorer:
-            self.explorer.forget_ended(-1)
 
     @property
     def episodes_in_report(self) -> int:
@@ -69,5 +81,8 @@ class SteppingCollector(HostCollector):
         # Rows only put the episodes in order, and name their environments.
         places = np.arange(len(envs)) * self.n_envs + envs
         endings = Endings(len(totals), totals, lambda: (places, terminated))
+        if "noise" in self._running:  # The sampler would, but a checkpoint does not keep the flags.
+            outcome = self._envs.buffers
+            self._running["noise"].numpy()[outcome.terminated | outcome.truncated] = 0
         self._finish(endings, ended)
         self.count(rows, endings)

@@ -88,14 +88,11 @@ class OffPolicyTrainer(Trainer):
         rounds = min(rounds, math.ceil((left.timesteps or rounds * rows) / rows))
         warm_steps = math.ceil(s.learning_starts / team.envs)
         filling = comm.reduce((warm_steps - memory.steps_added) // s.rollout_steps, max)
-        if collector.explorer:
-            collector.explorer.random_steps = warm_steps
 
         def schedule(progress: float) -> None:
             algorithm.schedule(progress)
             self._gamma = value_at(s.gamma, progress)
-            if collector.explorer:
-                collector.explorer.schedule(progress)
+            collector.explore(warm_steps, progress)
 
         collector.begin_report(ended)
         algorithm.begin_report(pace.progress(), math.ceil(rows / comm.size))

@@ -55,7 +55,7 @@ def recorder_arguments():
 
 
 def sampler_arguments():
-    return [floats(4, 2), floats(4, 2), floats(5, 4, 2), floats(5, 4), 0, 1]
+    return [floats(4, 2), floats(4, 2), floats(5, 4, 2), floats(5, 4), 0, 1, None]
 
 
 def pendulum_arguments():
@@ -236,7 +236,7 @@ def test_a_collector_takes_only_parts_that_belong_together(stranger, message):
         mlp = core.Mlp(3, layers, heads, floats(5), floats(5), None, None, None, 0.0, 1)
         return [
             core.MlpForward(mlp, tables[0], {"policy": means, "log_std": log_stds}),
-            core.Sampler(means, log_stds, floats(5, 4, 1), floats(5, 4), 0, 1),
+            core.Sampler(means, log_stds, floats(5, 4, 1), floats(5, 4), 0, 1, None),
             core.Envs(*arguments[:5], buffers, 1),
             core.Recorder(buffers, *recorder_arguments()[1:]),
         ]

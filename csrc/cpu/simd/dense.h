@@ -1,5 +1,5 @@
-// A dense layer on one tile. Fused: the bias into the product, and the bias gradient into the
-// activation's.
+// A dense layer on one tile. Fused: the bias and a ReLU into the product, and the bias gradient
+// into the activation's.
 #pragma once
 
 #include "cpu/simd/gemm.h"
@@ -26,9 +26,10 @@ inline void dense_forward(const DenseTile& layer) {
   const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
   const float *weights = layer.parameters, *bias = weights + outputs * inputs;
   float* const y = layer.y;
-  multiply({inputs, weights, inputs, 1, layer.x, kTileStride, y, kTileStride, bias, false}, outputs,
-           ceil_div(count, kLanes));
-  if (layer.activation == Activation::kNone) return;
+  const bool is_relu = layer.activation == Activation::kRelu;
+  multiply({inputs, weights, inputs, 1, layer.x, kTileStride, y, kTileStride, bias, false, is_relu},
+           outputs, ceil_div(count, kLanes));
+  if (is_relu || layer.activation == Activation::kNone) return;
   with_activation(layer.activation, [=](auto kind) {
     for (Index row = 0; row < count; row += kLanes) {
       const auto values = features(y, row);
@@ -109,17 +110,19 @@ inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
   }
 }
 
-// Lanes of d_y past the last row must be zero.
+// Lanes of d_y past the last row must be zero. Without d_parameters, a ReLU's gradient is taken by
+// the layers that read it, so a head cannot have one.
 inline void dense_backward(const DenseTile& layer, const DenseGradients& g) {
   if (g.d_parameters) {
     bias_gradient(layer, g);
     if (layer.inputs > 0) weight_gradient(layer, g);
-  } else {
+  } else if (layer.activation != Activation::kRelu) {
     through_activation(layer, g.d_y);
   }
   if (g.first_x >= layer.inputs) return;
   multiply({layer.outputs, layer.parameters + g.first_x, 1, layer.inputs, g.d_y, kTileStride,
-            g.d_x + g.first_x * kTileStride, kTileStride, nullptr, g.add_to_x},
+            g.d_x + g.first_x * kTileStride, kTileStride, nullptr, g.add_to_x, false,
+            !g.d_parameters && g.x_is_rectified ? layer.x + g.first_x * kTileStride : nullptr},
            layer.inputs - g.first_x, ceil_div(layer.count, kLanes));
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/simd.h"
+#include "math/elementary.h"
 
 namespace fastrl::FASTRL_ISA {
 
@@ -23,8 +24,10 @@ struct Product {
   Index b_stride;
   float* c;
   Index c_stride;
-  const float* row_bias;  // If set, each row of C starts from its entry.
-  bool add;               // Otherwise C starts from itself, or from zero.
+  const float* row_bias;        // If set, each row of C starts from its entry.
+  bool add;                     // Otherwise C starts from itself, or from zero.
+  bool rectify = false;         // C ends as max(C, 0).
+  const float* gate = nullptr;  // Laid out as C, which ends as zero where this is not positive.
 };
 
 #define FASTRL_UNROLLED _Pragma("GCC unroll 8")
@@ -58,6 +61,20 @@ FASTRL_INLINE void multiply_block(const Product& p, Index row, Index column) {
     FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
       FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
         sums[i][j] += load(c + i * c_stride + j * kLanes);
+      }
+    }
+  }
+  if (p.rectify) {
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] =
+          math::at_least(sums[i][j], Floats{});
+    }
+  }
+  if (p.gate) {
+    const float* gate = p.gate + row * c_stride + column;
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
+        sums[i][j] = load(gate + i * c_stride + j * kLanes) > 0.0f ? sums[i][j] : Floats{};
       }
     }
   }
@@ -101,9 +118,21 @@ __attribute__((noinline)) inline Index multiply_one_vector(const Product& p, Ind
   return row;
 }
 
+// An odd vector would have a block to itself, too small to hide the latency.
+__attribute__((noinline)) inline void multiply_three_vectors(const Product& p, Index rows,
+                                                             Index column) {
+  Index row = 0;
+  for (; rows - row >= 4; row += 4) multiply_block<4, 3>(p, row, column);
+  if (row < rows) multiply_rows(p, row, rows, column, 3);
+}
+
 // Goes through B in panels of 64 columns, which stay in the first-level cache.
 inline void multiply(const Product& p, Index rows, Index vectors) {
   if (vectors == 1) return multiply_rows(p, multiply_one_vector(p, rows), rows, 0, 1);
+  if (kBlockRows * kBlockVectors == 12 && vectors % 2 && rows >= 4) {
+    vectors -= 3;
+    multiply_three_vectors(p, rows, vectors * kLanes);
+  }
   constexpr Index panel = 64 / kLanes;
   for (Index first = 0; first < vectors; first += panel) {
     multiply_rows(p, 0, rows, first * kLanes, least(panel, vectors - first));

@@ -1,0 +1,86 @@
+"""SAC on Pendulum, one update a step: against Stable-Baselines3 and SBX, and against sgemm."""
+
+import os
+import time
+from collections import deque
+from itertools import pairwise
+
+import harness
+import numpy as np
+
+import fastrl
+
+ENV, TURN, TURNS = "Pendulum-v1", 1000, 12
+SETTINGS = {"batch_size": 100, "learning_rate": 1e-3, "seed": 0, "device": "cpu"}
+BARS = {"stable_baselines3": 25, "sbx": 8}
+
+
+def hold_to_one_core() -> None:
+    """XLA has no setting that keeps all of its work on one thread."""
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+def against_peers() -> None:
+    own = {"net_arch": [64, 64], "threads": 1, "preset": False, **SETTINGS}
+    agents = {
+        name: fastrl.SAC(ENV, env_backend=backend, **own)
+        for name, backend in (("fastrl", "native"), ("fastrl on Gymnasium", "gymnasium"))
+    }
+    for name in BARS:
+        if library := harness.peer(name):
+            agents[name] = library.SAC(
+                "MlpPolicy", ENV, policy_kwargs={"net_arch": [64, 64]}, **SETTINGS
+            )
+
+    def train(name: str) -> float:
+        """Returns the mean return of the training episodes so far."""
+        agent = agents[name]
+        if name not in BARS:
+            return deque(agent.iterate(TURN), 1)[0]["episode_return"]
+        agent.learn(TURN, reset_num_timesteps=False)
+        return float(np.mean([episode["r"] for episode in agent.ep_info_buffer]))
+
+    # The first turn has the random steps, and JAX's compiling.
+    seconds, returns = dict.fromkeys(agents, 0.0), {name: train(name) for name in agents}
+    for _ in range(TURNS):
+        for name in agents:
+            started = time.perf_counter()
+            returns[name] = train(name)
+            seconds[name] += (time.perf_counter() - started) / (TURN * TURNS)
+    if min(returns.values()) < -900:  # A random policy scores about -1,200.
+        raise SystemExit(f"not everyone learnt: the returns are {returns}")
+    harness.report(f"64-64, batch 100: time per step of {TURN * TURNS:,}", seconds, BARS)
+    print("  returns: " + ", ".join(f"{name} {value:.0f}" for name, value in returns.items()))
+
+
+def against_sgemm() -> None:
+    agent = fastrl.SAC(ENV, net_arch=[256, 256], batch_size=256, threads=1, preset=False).learn(200)
+    actor, critic = (
+        sum(a * b for a, b in pairwise(s)) for s in ((3, 256, 256, 2), (4, 256, 256, 1))
+    )
+    # The actor goes forward twice and back once. Each critic goes forward three times, back to its
+    # weights once, and back to its inputs once. The way back to the weights is two products.
+    flops = 2 * 256 * (4 * actor + 2 * 6 * critic)
+    sgemms, steps = harness.sgemm_contenders(), 20
+    seconds = harness.race({"fastrl": lambda: agent.learn(steps), **sgemms}, rounds=25)
+    rate = harness.SGEMM_FLOPS / min(seconds[name] for name in sgemms)
+    share = 100 * flops * steps / seconds["fastrl"] / rate
+    print(
+        f"\n256-256, batch 256\n  {1e3 * seconds['fastrl'] / steps:.2f} ms a step at"
+        f" {flops / 1e6:.0f} Mflop: {share:.0f}% of sgemm's {rate / 1e9:.0f} GFLOP/s"
+        f"{harness.verdict(share, 60, unit='%')}"
+    )
+
+
+def main() -> None:
+    hold_to_one_core()
+    harness.start(f"SAC on {ENV}, one thread")
+    against_peers()
+    against_sgemm()
+
+
+if __name__ == "__main__":
+    main()
