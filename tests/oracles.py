@@ -109,6 +109,17 @@ def policy_of(weights, inputs, activation="tanh"):
     return distribution(outputs["policy"], outputs.get("log_std"))
 
 
+def squashed(outputs, noise):
+    """An actor's actions for these standard normals, and their log-probabilities, or zeros."""
+    if "log_std" not in outputs:
+        return outputs["policy"].tanh(), torch.zeros(len(noise), dtype=torch.float64)
+    normal = Normal(outputs["policy"], outputs["log_std"].clip(-20, 2).exp())
+    x = normal.mean + normal.stddev * noise
+    # As a function of the noise, since x - mean has no digits left beside a tiny deviation.
+    log_density = Normal(0.0, 1.0).log_prob(noise) - normal.stddev.log()
+    return x.tanh(), (log_density + 2 * x.cosh().log()).sum(1)
+
+
 def frozen(weights):
     return {name: value.detach().clone() for name, value in weights.items()}
 

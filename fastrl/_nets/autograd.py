@@ -114,9 +114,10 @@ class TorchNetwork(Network):
                 found = self.module(scaled.clone(), outputs)
 
             def to_inputs() -> None:
-                seeds = [output_gradients[head] for head in found]
+                live = [head for head in found if found[head].requires_grad]
+                seeds = [output_gradients[head] for head in live]
                 (whole,) = torch.autograd.grad(
-                    list(found.values()), scaled, seeds, materialize_grads=True
+                    [found[head] for head in live], scaled, seeds, materialize_grads=True
                 )
                 input_gradients.copy_(whole.detach()[:, -input_gradients.shape[1] :])
 

@@ -49,7 +49,7 @@ class Network(ABC):
         scaler: Scaling | None,
         device: torch.device,
     ) -> None:
-        self.module = module.to(device)
+        self.module = module.to(device).eval()
         self.head_sizes = dict(head_sizes)
         self.has_training_mode = True
         """Otherwise even gradients are taken in evaluation mode, without dropout's noise."""

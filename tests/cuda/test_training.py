@@ -8,6 +8,7 @@ from itertools import islice
 import family
 import gymnasium
 import numpy as np
+import off_policy
 import pytest
 import torch
 from commands import untimed
@@ -133,6 +134,20 @@ def test_ppos_relatives_wait_no_more_than_it_does(member, monkeypatch):
     with standing_in(Waits(meta, None)) as gpu:
         family.make(member, "Pendulum-v1", n_envs=2, n_steps=16, device="cuda").learn(60)
     assert gpu.waits["read"] == 2 * 2
+
+
+@pytest.mark.parametrize("member", off_policy.MEMBERS)
+def test_so_do_the_off_policy_ones(trainer_gpu, member, tmp_path):
+    settings = {"normalize_obs": True, "normalize_reward": True, "buffer_size": 30}
+    agent = off_policy.make(member, device=str(trainer_gpu.device), **settings)
+    found = outcome(agent, 2)
+    agent.save(tmp_path / "agent")
+    with on_the_host():
+        assert_same_outcome(found, outcome(off_policy.make(member, device="cpu", **settings), 2))
+        moved = fastrl.load(tmp_path / "agent", device="cpu").learn(10).state_dict()
+    resumed = fastrl.load(tmp_path / "agent", device=str(trainer_gpu.device)).learn(10)
+    assert same_tensors(*map(off_policy.whole_state, (resumed, agent.learn(10))))
+    torch.testing.assert_close(moved, agent.state_dict(), rtol=1e-3, atol=1e-4)
 
 
 def test_minibatches_and_a_stop_within_an_epoch(emulated_gpu):

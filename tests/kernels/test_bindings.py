@@ -25,6 +25,14 @@ def flags(*shape):
     return torch.ones(shape, dtype=torch.bool)
 
 
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def ring():
+    return [longs(2), longs(3), ints(8), floats(8)]
+
+
 LAYERS = [(core.NOTHING, 2, "none"), (core.INPUT, 4, "tanh"), (1, 2, "none"), (1, 1, "none")]
 HEADS = {"log_std": 0, "policy": 2, "value": 3}
 COEFFICIENTS = (0.2, 0.2, 0.5, 0.0, True)
@@ -111,6 +119,52 @@ def valid_calls():
         "bounds": (fused.add_bounds, [*floats(2, 2), 1.0]),
         "linearize": (lambda x: fisher.linearize(x, longs(4)), [floats(6, 3)]),
         "fisher product": (fisher.multiply, [floats(33)]),
+        "tape": (
+            lambda x, y, d_y: core.MlpTape(mlp, x, {"policy": y}, {"policy": d_y}, floats(6, 2)),
+            [floats(6, 3), *floats(2, 6, 2)],
+        ),
+        "weighted_cumsum": (core.weighted_cumsum, [*floats(3, 5, 3), 1]),
+        "td targets": (
+            lambda *tables: core.TdTargets(*tables[:4], floats(1), tables[4]),
+            [*floats(2, 4), floats(2, 4), *floats(2, 4)],
+        ),
+        "squash": (core.Squash, [*floats(3, 4, 2), floats(4), 0]),
+        "squash's loss": (
+            lambda *t: core.Squash(*floats(3, 4, 2), floats(4), 0).bind_loss(
+                *t[:2], floats(1), *t[2:]
+            ),
+            [floats(2, 4), floats(2, 4, 2), *floats(2, 4, 2)],
+        ),
+        "lerp": (core.Lerp, [*floats(2, 5)]),
+        "explorer": (
+            lambda *tables: core.Sampler(*sampler_arguments()[:-1], tables),
+            [floats(4, 2), *flags(2, 4), *doubles(2, 2), floats(4, 2)],
+        ),
+        "replay adder": (
+            lambda *t: core.ReplayAdder(t[:4], 2, t[4:7], [t[7:9]], t[9:]),
+            [
+                *ring(),
+                floats(4, 3),
+                ints(4),
+                longs(),
+                floats(8, 3),
+                *floats(2, 5, 2, 3),
+                floats(5, 2),
+                *flags(3, 5, 2),
+            ],
+        ),
+        "replay draw": (
+            lambda *t: core.ReplayDraw(t[:4], 2, 1, 0, t[4:12], [(*t[12:], 1)]),
+            [
+                *ring(),
+                *longs(2, 2, 3),
+                *floats(2, 2, 3),
+                *flags(4, 2, 3),
+                floats(8, 3),
+                floats(4, 3),
+                floats(6, 4),
+            ],
+        ),
         "adam": (core.Adam, [*floats(4, 7), longs(), 0.9, 0.999, 1e-5, True, 1]),
         "moments": (core.update_moments, [doubles(), doubles(3), doubles(3), floats(5, 3), None]),
         "sampler": (core.Sampler, sampler_arguments()),

@@ -13,6 +13,7 @@ from unittest import mock
 import family
 import gymnasium
 import numpy as np
+import off_policy
 import torch
 from gymnasium.vector import SyncVectorEnv
 from torch import nn
@@ -116,6 +117,43 @@ def family_without_rows():
             "baseline": "linear",
         }
         results.append(outcome(family.make(member, env, threads=1, **settings), 14))
+    return results
+
+
+def off_policy_learning():
+    """Also each rank's stored actions, and its first gradient before and after the sum."""
+    results = {}
+    for member in off_policy.MEMBERS:
+        agent = off_policy.make(member, threads=1, n_envs=1 + world().rank, normalize_obs=True)
+        gradients, total = [], world().sum_gradient
+
+        def recording(message, gradients=gradients, total=total):
+            gradients.append(message.copy())
+            total(message)
+            gradients.append(message.copy())
+
+        with mock.patch.object(world(), "sum_gradient", recording):
+            found = outcome(agent, 90)
+        results[member] = (*found, off_policy.replay_of(agent)["actions"], gradients[:2])
+    return results
+
+
+def off_policy_resuming():
+    """From rank 0's file, which the other ranks never see, and from a run."""
+    results = []
+    for member in ("sac", "ddpg", "acer"):
+        make = partial(off_policy.make, member, threads=1, total_timesteps=240)
+        first = make().learn(120)
+        if world().rank == 0:
+            first.save(f"own0/{member}")
+        resumed = fastrl.load(f"own0/{member}") if world().rank == 0 else make()
+        quiet = {"eval_episodes": 0, "quiet": True}
+        fastrl.train(make(total_timesteps=120), run_dir=member, save_seconds=0, **quiet)
+        from_run = fastrl.load(member, total_timesteps=240)
+        fastrl.train(from_run, resume=member, **quiet)
+        results.append(
+            [*map(off_policy.whole_state, (make().learn(240), resumed.learn(120), from_run))]
+        )
     return results
 
 

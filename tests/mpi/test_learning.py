@@ -1,5 +1,6 @@
 """Ranks that learn together, under a real launcher."""
 
+import off_policy
 import pytest
 import torch
 from commands import read_json, read_rows, untimed
@@ -31,6 +32,8 @@ OF_TWO = (
     *(
         "warnings",
         "env_workers",
+        "off_policy_learning",
+        "off_policy_resuming",
         "family_resuming",
         "family_without_rows",
         "staging",
@@ -98,6 +101,23 @@ def test_the_other_algorithms_resume_exactly_and_bear_a_rank_without_rows(pair):
     for outcomes in zip(*pair["family_without_rows"], strict=True):
         assert_identical(outcomes)
         assert all(tensor.isfinite().all() for tensor in outcomes[0][1][-1].values())
+
+
+@pytest.mark.parametrize("member", off_policy.MEMBERS)
+def test_off_policy_ranks_replay_their_own_steps_into_one_gradient(pair, member):
+    first, second = (results[member] for results in pair["off_policy_learning"])
+    assert_identical([first, second])
+    assert first[0][-1]["timesteps"] == 90 and first[0][-1]["gradient_steps"]
+    assert (len(first[2]), len(second[2])) == (30, 50) and not first[2][-9:].equal(second[2][-9:])
+    (own, total), (other, _) = first[3], second[3]
+    assert (own != other).any() and (own + other == total).all()
+
+
+def test_off_policy_ranks_resume_exactly_with_every_buffer(pair, caplog):
+    for rank in pair["off_policy_resuming"]:
+        assert all(same_tensors(whole, other) for whole, *others in rank for other in others)
+    assert next(fastrl.load(pair["folder"] / "own0/sac").iterate(2))["gradient_steps"] == 1
+    assert "1 of the 2 ranks' replay buffers are dropped" in caplog.text
 
 
 def test_those_cases_take_their_branches(alone):

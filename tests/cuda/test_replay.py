@@ -1,0 +1,28 @@
+"""Replay memory and Q-learning's steps on a device."""
+
+import numpy as np
+import pytest
+from emulation import on_the_host
+from q_checks import check_squashing, check_weighted_cumsum
+from replaying import Journal, check_random_buffer
+from toys import same_tensors
+
+
+@pytest.mark.parametrize("check", [check_random_buffer, check_squashing, check_weighted_cumsum])
+def test_against_the_references(gpu, check):
+    rng = np.random.default_rng(0)
+    for _ in range(6):
+        check(rng, gpu.device)
+
+
+def test_it_draws_what_the_cpu_does(gpu):
+    def sampled(device):
+        journal = Journal(np.random.default_rng(3), device)
+        for _ in range(50):
+            journal.add()
+        batch = journal.buffer.sample(300, length=3)
+        return {name: table.cpu() for name, table in batch.items()}
+
+    found = sampled(gpu.device)
+    with on_the_host():
+        assert same_tensors(found, sampled("cpu"))

@@ -1,0 +1,34 @@
+"""Small agents of every off-policy algorithm."""
+
+import fastrl
+
+SMALL = {
+    "preset": False,
+    "n_envs": 2,
+    "net_arch": [8],
+    "max_episode_steps": 9,
+    "learning_starts": 12,
+    "report_steps": 20,
+    "buffer_size": 50,
+    "learning_rate": 3e-3,
+}
+MEMBERS = {
+    "ddpg": (fastrl.DDPG, "Pendulum-v1", {"batch_size": 16, "noise_type": "ornstein-uhlenbeck"}),
+    "td3": (fastrl.TD3, "Pendulum-v1", {"batch_size": 16}),
+    "sac": (fastrl.SAC, "Pendulum-v1", {"batch_size": 16}),
+    "acer": (fastrl.ACER, "CartPole-v1", {"n_steps": 5}),
+}
+CONTINUOUS = ("ddpg", "td3", "sac")
+
+
+def make(member, env=None, **settings):
+    kind, own_env, own = MEMBERS[member]
+    return kind(own_env if env is None else env, **{**SMALL, **own, **settings})
+
+
+def replay_of(agent):
+    return agent._trainer.state.replay.memory.frozen()()
+
+
+def whole_state(agent):
+    return agent._snapshot().tensors | replay_of(agent)
