@@ -19,6 +19,11 @@ GOALS = [
     *((algo, "CartPole-v1", 475) for algo in ("a2c", "ppg", "trpo", "npg", *VARIANTS)),
     *((algo, "Pendulum-v1", -200) for algo in ("trpo", "npg")),
     *((algo, "LunarLander-v3", 200) for algo in ("ppg", "trpo", *VARIANTS)),
+    *((algo, "Pendulum-v1", -200) for algo in ("ddpg", "td3", "sac")),
+    *((algo, "LunarLanderContinuous-v3", 200) for algo in ("td3", "sac")),
+    ("ddpg", "MountainCarContinuous-v0", 90),
+    ("acer", "CartPole-v1", 475),
+    ("acer", "LunarLander-v3", 200),
 ]
 
 

@@ -1,4 +1,4 @@
-"""The presets, a column for each environment. docs/benchmarks.md says where they are from."""
+"""The presets' values. docs/benchmarks.md says where they are from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -99,6 +99,52 @@ _OF_BOTH_NATURAL = _presets(
     cg_max_steps=10,
     sub_sampling_factor=4,
 )
+# fmt: off
+_SWINGING = {
+    "n_envs": 1, "net_arch": (64, 64), "batch_size": 100, "buffer_size": 200_000,
+    "learning_starts": 500, "gamma": 0.98, "tau": 0.02,
+}
+_NOISY = {**_SWINGING, "noise_std": 0.2}
+_REPLAYING = {
+    "net_arch": (64, 64), "batch_size": 128, "gradient_steps": 2, "normalize_obs": True,
+    "buffer_size": 200_000, "report_steps": 8000,
+}
+_LANDING = {**_REPLAYING, "n_envs": 32, "learning_starts": 16_000, "tau": 0.05}
+_ACER = {"n_steps": 16, "replay_ratio": 2, "use_rms_prop": False, "normalize_obs": True}
+_OFF_POLICY = {
+    "ddpg": {
+        "Pendulum-v1": Preset(16_000, {**_NOISY, "learning_rate": "lin_0.002"}),
+        "MountainCarContinuous-v0": Preset(120_000, {
+            **_REPLAYING, "n_envs": 8, "learning_starts": 0, "n_steps": 4, "tau": 0.03,
+            "learning_rate": "lin_0.001", "noise_type": "ornstein-uhlenbeck", "noise_std": 0.5,
+        }),
+    },
+    "td3": {
+        "Pendulum-v1": Preset(20_000, {**_NOISY, "learning_rate": "lin_0.003"}),
+        "LunarLanderContinuous-v3": Preset(1_280_000, {
+            **_LANDING, "n_steps": 6, "learning_rate": "lin_0.001",
+            "critic_learning_rate": "lin_0.002", "noise_std": 0.4,
+        }),
+    },
+    "sac": {
+        "Pendulum-v1": Preset(12_000, {**_SWINGING, "learning_rate": 2e-3, "ent_coef": "auto_0.3"}),
+        "LunarLanderContinuous-v3": Preset(960_000, {
+            **_LANDING, "n_steps": 5, "learning_rate": "lin_0.002", "ent_coef": "auto_0.3",
+            "target_entropy": -1,
+        }),
+    },
+    "acer": {
+        "CartPole-v1": Preset(153_600, {
+            **_ACER, "n_envs": 32, "learning_rate": "lin_0.002", "normalize_reward": True,
+            "report_steps": 5120,
+        }),
+        "LunarLander-v3": Preset(1_638_400, {
+            **_ACER, "n_envs": 64, "learning_rate": "lin_0.005", "reward_scale": 0.1,
+            "report_steps": 10_240,
+        }),
+    },
+}
+# fmt: on
 # By algorithm, or by PPO's variant.
 PRESETS = {
     "ppo": _presets(_PPO, **_NORMALIZED),
@@ -109,4 +155,5 @@ PRESETS = {
     "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32, normalize_advantage=True),
     "trpo": _OF_BOTH_NATURAL,
     "npg": _OF_BOTH_NATURAL,
+    **_OFF_POLICY,
 }
