@@ -150,3 +150,16 @@ def test_format_version_1_opens_whole_with_episodes_in_progress(caplog):
     assert same_tensors(agent._snapshot().tensors, stored)
     first_inputs = collect(agent).buffer["observations"][0]
     assert first_inputs.equal(stored["episodes.window"].flatten(1)) and not caplog.messages
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("agents_v1/*.safetensors")), ids=lambda p: p.stem)
+def test_each_algorithms_stored_sample_opens_whole_and_trains_on(path, tmp_path, caplog):
+    agent, stored = fastrl.load(path), safetensors.torch.load_file(path)
+    observation = np.full(agent.observation_space.shape, 0.1)
+    found = [np.ravel(agent.predict(observation)[0])[0], agent.value(observation)]
+    expected = json.loads(path.with_name("outputs.json").read_text())[path.stem]
+    assert found == pytest.approx(expected, rel=1e-4)
+    agent.save(tmp_path / "copy")
+    assert same_tensors(safetensors.torch.load_file(tmp_path / "copy"), stored)
+    before = agent.num_timesteps
+    assert agent.learn(80).num_timesteps >= before + 80 and not caplog.messages
