@@ -112,6 +112,16 @@ def sgemm_contenders() -> dict[str, Work]:
     return contenders
 
 
+def against_sgemm(work: Work, flops: float, bar: float) -> tuple[float, str]:
+    """The work's seconds, and a line on its share of the sgemm rate."""
+    sgemms = sgemm_contenders()
+    seconds = race({"fastrl": work, **sgemms}, rounds=25)
+    rate = SGEMM_FLOPS / min(seconds[name] for name in sgemms)
+    share = 100 * flops / seconds["fastrl"] / rate
+    line = f"{share:.0f}% of sgemm's {rate / 1e9:.0f} GFLOP/s{verdict(share, bar, unit='%')}"
+    return seconds["fastrl"], line
+
+
 def verdict(value: float, bar: float | None, *, at_most: bool = False, unit: str = "x") -> str:
     if bar is None:
         return ""

@@ -64,15 +64,10 @@ def against_sgemm() -> None:
     # The actor goes forward twice and back once. Each critic goes forward three times, back to its
     # weights once, and back to its inputs once. The way back to the weights is two products.
     flops = 2 * 256 * (4 * actor + 2 * 6 * critic)
-    sgemms, steps = harness.sgemm_contenders(), 20
-    seconds = harness.race({"fastrl": lambda: agent.learn(steps), **sgemms}, rounds=25)
-    rate = harness.SGEMM_FLOPS / min(seconds[name] for name in sgemms)
-    share = 100 * flops * steps / seconds["fastrl"] / rate
-    print(
-        f"\n256-256, batch 256\n  {1e3 * seconds['fastrl'] / steps:.2f} ms a step at"
-        f" {flops / 1e6:.0f} Mflop: {share:.0f}% of sgemm's {rate / 1e9:.0f} GFLOP/s"
-        f"{harness.verdict(share, 60, unit='%')}"
-    )
+    steps = 20
+    seconds, share = harness.against_sgemm(lambda: agent.learn(steps), flops * steps, bar=60)
+    print("\n256-256, batch 256")
+    print(f"  {1e3 * seconds / steps:.2f} ms a step at {flops / 1e6:.0f} Mflop: {share}")
 
 
 def main() -> None:

@@ -17,15 +17,9 @@ def pendulum_against_sgemm() -> None:
     # Each of the two networks goes forward once to collect, and both ways in each epoch.
     weights = sum(inputs * outputs for inputs, outputs in pairwise((3, 64, 64, 1)))
     flops = 2 * 2 * weights * (1 + 3 * PENDULUM["n_epochs"])
-    sgemms = harness.sgemm_contenders()
-    seconds = harness.race({"fastrl": lambda: agent.learn(rows), **sgemms}, rounds=25)
-    rate = harness.SGEMM_FLOPS / min(seconds[name] for name in sgemms)
-    share = 100 * flops * rows / seconds["fastrl"] / rate
-    print(
-        f"\nPendulum-v1 on native, {PENDULUM}\n  {rows / seconds['fastrl']:,.0f} steps/s at"
-        f" {flops:,} flops a step: {share:.0f}% of sgemm's {rate / 1e9:.0f} GFLOP/s"
-        f"{harness.verdict(share, 50, unit='%')}"
-    )
+    seconds, share = harness.against_sgemm(lambda: agent.learn(rows), flops * rows, bar=50)
+    print(f"\nPendulum-v1 on native, {PENDULUM}")
+    print(f"  {rows / seconds:,.0f} steps/s at {flops:,} flops a step: {share}")
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 Each rollout gets one gradient step, and then a Poisson number of replayed sequences get one each.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from fastrl._algos.acer_terms import policy_ascent, retrace, through_softmax, wi
 from fastrl._algos.base import Metrics
 from fastrl._algos.descent import settled
 from fastrl._algos.learner import Learner
-from fastrl._algos.value_limit import ValueLimit
+from fastrl._algos.replaying import Replaying
 from fastrl._distributions import Tensors
 from fastrl._gpu.device import gpu_holding
 from fastrl._nets.average import MovingAverage
@@ -23,7 +22,6 @@ from fastrl._policy import Policy
 from fastrl._replay.memory import ReplayMemory
 from fastrl._replay.ring import Copy, Drawn
 from fastrl._seeds import Purpose, stream_key
-from fastrl._settings.kinds import NATURAL
 from fastrl._settings.off_policy import ACERSettings
 from fastrl._settings.schedule import value_at
 from fastrl._storage import Fields, RolloutBuffer
@@ -37,13 +35,14 @@ def _log_probs(logits: Tensor, shape: torch.Size) -> Tensor:
     return logits.detach().double().log_softmax(-1).clamp(min=_LEAST_LOG_PROB).view(*shape, -1)
 
 
-class ACERAlgorithm:
+class ACERAlgorithm(Replaying):
     def __init__(self, policy: Policy, settings: ACERSettings, threads: int) -> None:
+        super().__init__(policy.comm)
         self._policy, self._settings = policy, settings
         self._learner = Learner(policy.actor, settings, threads, policy.comm)
-        self._average, self._limit = MovingAverage(policy.actor), ValueLimit(policy.comm)
+        self._average = MovingAverage(policy.actor)
         self.fields: Fields = {"behaviour": ((policy.actions.size,), torch.float32)}
-        self._key, self._steps = stream_key(settings.seed, Purpose.REPLAY_COUNTS), 0
+        self._key = stream_key(settings.seed, Purpose.REPLAY_COUNTS)
         self._accumulate = over_ranks(
             self._differentiate, policy.actor.gradients, len(_STATS), policy.comm
         )
@@ -156,13 +155,6 @@ class ACERAlgorithm:
 
     def tensors(self) -> dict[str, Tensor]:
         return self._learner.tensors("optimizer") | self._average.tensors("average")
-
-    def carried(self) -> dict[str, Tensor]:
-        return {"gradient_steps": torch.tensor(self._steps, device="cpu"), **self._limit.carried()}
-
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self._steps = NATURAL.parse("gradient_steps", carried.get("gradient_steps", 0))
-        self._limit.resume(carried)
 
     def forget_weights(self) -> None:
         self._average.restart()

@@ -1,34 +1,32 @@
 """What TD3 and SAC share: rounds of gradient steps on replayed transitions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
 from fastrl._algos.critics import Actor, Critics, Minibatch
 from fastrl._algos.descent import Number, settled
-from fastrl._algos.value_limit import ValueLimit
+from fastrl._algos.replaying import Replaying
 from fastrl._nets.average import MovingAverage
 from fastrl._q_policy import QPolicy
 from fastrl._replay.memory import ReplayMemory
-from fastrl._settings.kinds import NATURAL
 from fastrl._settings.off_policy import QLearningSettings
 from fastrl._settings.schedule import value_at
 from fastrl._storage import Fields
 
 
-class QLearning(ABC):
+class QLearning(Replaying, ABC):
     _critics: Critics
     _actor: Actor
     _targets: Sequence[MovingAverage]
 
     def __init__(self, policy: QPolicy, settings: QLearningSettings) -> None:
+        super().__init__(policy.comm)
         self._shared = settings
-        self._batch, self._limit = Minibatch(policy, settings.batch_size), ValueLimit(policy.comm)
+        self._batch = Minibatch(policy, settings.batch_size)
         self.fields: Fields = {}
-        self._steps = 0
 
     @abstractmethod
     def _learn(self, step: int) -> None:
@@ -74,13 +72,6 @@ class QLearning(ABC):
 
     def tensors(self) -> dict[str, Tensor]:
         return self._actor.tensors() | self._critics.tensors()
-
-    def carried(self) -> dict[str, Tensor]:
-        return {"gradient_steps": torch.tensor(self._steps, device="cpu"), **self._limit.carried()}
-
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self._steps = NATURAL.parse("gradient_steps", carried.get("gradient_steps", 0))
-        self._limit.resume(carried)
 
     def forget_weights(self) -> None:
         for target in self._targets:

@@ -66,7 +66,9 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
         table = plain_names(table)
         algo = _algorithm_of(table | flags)
         schemas = (TaskSettings, RunSettings, ALGORITHM_SETTINGS[algo] if algo else ANY_ALGORITHM)
-        values = zoo.translate(table, [name for schema in schemas for name in names_of(schema)])
+        values = zoo.translate(
+            table, [name for schema in schemas for name in names_of(schema)], algo
+        )
         parse_settings(values, *schemas)
     except FastRLError as error:
         raise FastRLError(f"{path}: {error}") from None

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fastrl._errors import FastRLError, log, suggest
+from fastrl._settings.algorithms import ANY_ALGORITHM
 from fastrl._settings.kinds import BOOLEAN
+from fastrl._settings.schema import names_of
 
 _LONGEST_EXPRESSION = 4096
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
@@ -140,7 +142,7 @@ _TRANSLATIONS: dict[str, Callable[[Any], Settings]] = {
 }
 
 
-def translate(values: Settings, known: Iterable[str]) -> Settings:
+def translate(values: Settings, known: Iterable[str], algo: str | None = None) -> Settings:
     """Under fastrl's names. One error names every key that cannot be honoured."""
     known = list(known)
     settings: Settings = {}
@@ -162,5 +164,7 @@ def translate(values: Settings, known: Iterable[str]) -> Settings:
         settings |= meant
     if refused:
         hint = hints[0] if len(refused) == len(hints) == 1 else ""
+        if algo and set(refused) & set(names_of(ANY_ALGORITHM)):
+            hint = f"; the algorithm is {algo}, so pass --algo if the file is for another"
         raise FastRLError(f"unknown or unsupported: {', '.join(refused)}{hint}")
     return settings

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import assert_same_run, fastrl_command, read_json, read_rows, train
+from commands import assert_same_run, fastrl_command, read_json, read_rows, refusal, train
 from safetensors.torch import load_file
 
 import fastrl
@@ -77,12 +77,13 @@ def test_a_diverging_critic_leaves_the_last_good_checkpoint(rate, cause, capsys)
     assert abs(agent.value(np.zeros(3))) < 1e6
 
 
-def test_the_zoos_keys_for_these_algorithms():
+def test_the_zoos_keys_for_these_algorithms(capsys):
     Path("zoo.yml").write_text(
         "Pendulum-v1:\n  n_timesteps: 8\n  policy: MlpPolicy\n  noise_type: 'ornstein-uhlenbeck'\n"
         "  noise_std: 0.5\n  gradient_steps: -1\n  train_freq: 4\n  learning_rate: !!float 1e-3\n"
         '  policy_kwargs: "dict(net_arch=dict(pi=[4], qf=[5]), n_critics=3)"\n'
     )
+    assert "the algorithm is ppo" in refusal("train --config zoo.yml", capsys)
     assert train("--algo td3 --config zoo.yml --eval-episodes 0 --run-dir run") == 0
     config = read_run_config(Path("run"))
     assert [config[name] for name in ("critic_net_arch", "n_critics", "n_steps")] == [[5], 3, 1]
