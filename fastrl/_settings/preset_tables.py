@@ -110,7 +110,7 @@ _REPLAYING = {
     "buffer_size": 200_000, "report_steps": 8000,
 }
 _LANDING = {**_REPLAYING, "n_envs": 32, "learning_starts": 16_000, "tau": 0.05}
-_ACER = {"n_steps": 16, "replay_ratio": 2, "use_rms_prop": False, "normalize_obs": True}
+_ACER = {"n_envs": 32, "replay_ratio": 2, "use_rms_prop": False, "normalize_obs": True}
 _OFF_POLICY = {
     "ddpg": {
         "Pendulum-v1": Preset(16_000, {**_NOISY, "learning_rate": "lin_0.002"}),
@@ -134,13 +134,13 @@ _OFF_POLICY = {
         }),
     },
     "acer": {
-        "CartPole-v1": Preset(153_600, {
-            **_ACER, "n_envs": 32, "learning_rate": "lin_0.002", "normalize_reward": True,
+        "CartPole-v1": Preset(204_800, {
+            **_ACER, "n_steps": 16, "learning_rate": "lin_0.003", "reward_scale": 0.03,
             "report_steps": 5120,
         }),
         "LunarLander-v3": Preset(1_638_400, {
-            **_ACER, "n_envs": 64, "learning_rate": "lin_0.005", "reward_scale": 0.1,
-            "report_steps": 10_240,
+            **_ACER, "n_steps": 32, "learning_rate": "lin_0.005", "reward_scale": 0.05,
+            "ent_coef": 0.003, "report_steps": 10_240,
         }),
     },
 }
