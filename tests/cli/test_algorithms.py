@@ -14,16 +14,16 @@ CHOICES = ("a2c", "ppg", "trpo", "npg", "ppo --variant kl_penalty", "ppo --varia
 
 
 @pytest.mark.parametrize("algo", CHOICES)
-def test_each_trains_from_its_preset_and_its_config_repeats_the_run(algo, caplog):
+def test_each_trains_from_its_preset_and_its_config_repeats_the_run(algo, capsys):
     flags = "--n-envs 4 --n-steps 64 --total-timesteps 512 --eval-episodes 1"
     assert train(f"--algo {algo} --env Pendulum-v1 {flags} --run-dir run") == 0
     assert read_json("run/summary.json")["algo"] == algo.split()[0]
     assert train("--config run/config.toml --run-dir again") == 0
     assert_same_run("run", "again")
-    assert fastrl_command("eval run --episodes 1") == 0 and not caplog.messages
+    assert fastrl_command("eval run --episodes 1") == 0 and not capsys.readouterr().err
 
 
-def test_a_budget_in_episodes_is_shown_kept_and_resumed(capsys, caplog):
+def test_a_budget_in_episodes_is_shown_kept_and_resumed(capsys):
     flags = "--algo npg --env CartPole-v1 --env-backend gymnasium --no-preset"
     flags += " --batch-episodes 2 --eval-episodes 0"
     assert train(f"{flags} --total-episodes 10 --run-dir whole") == 0
@@ -34,7 +34,7 @@ def test_a_budget_in_episodes_is_shown_kept_and_resumed(capsys, caplog):
     assert train(f"{flags} --total-episodes 4 --run-dir parts") == 0
     assert train("--resume parts --total-episodes 10") == 0
     assert_same_run("parts", "whole")
-    assert not caplog.messages
+    assert not capsys.readouterr().err
 
 
 def test_another_algorithms_flag_is_refused_by_name(capsys):

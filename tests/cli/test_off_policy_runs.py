@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ def test_an_interrupted_run_resumes_exactly_though_its_ring_has_moved_on(algo, m
     def interrupted(memory):
         store(memory)
         if memory.steps_added == 100:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
         patch.setattr(fastrl._replay.memory.ReplayMemory, "store", interrupted)
@@ -58,15 +59,15 @@ def test_a_run_is_evaluated_and_exported(algo):
     np.testing.assert_allclose(value, agent.value(batch), atol=1e-4)
 
 
-def test_the_buffer_can_be_left_out_of_a_run(caplog):
+def test_the_buffer_can_be_left_out_of_a_run(capsys):
     assert train(f"--algo sac --env Pendulum-v1 {SMALL} --no-save-replay {BRIEFLY}") == 0
     assert not has_replay("run/checkpoints/last.safetensors")
     assert train("--resume run --total-timesteps 160 --save-replay") == 0
-    assert has_replay("run/checkpoints/last.safetensors") and "refill" in caplog.text
+    assert has_replay("run/checkpoints/last.safetensors") and "refill" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("rate", "cause"), [("lin_0_3000", "cannot add up to"), ("lin_0_1e30", "diverged")]
+    ("rate", "cause"), [("lin_0_1e6", "cannot add up to"), ("lin_0_1e30", "diverged")]
 )
 def test_a_diverging_critic_leaves_the_last_good_checkpoint(rate, cause, capsys):
     flags = f"--learning-starts 80 --critic-learning-rate {rate} --total-timesteps 4000"
