@@ -120,11 +120,22 @@ class MlpTape:
         inputs: Tensor,
         outputs: Mapping[str, Tensor],
         output_gradients: Mapping[str, Tensor],
-        input_gradients: Tensor | None,
         /,
     ) -> None: ...
     def forward(self) -> None: ...
     def backward(self) -> None: ...
+
+class MlpSlopes:
+    def __init__(
+        self,
+        mlp: Mlp,
+        inputs: Tensor,
+        outputs: Mapping[str, Tensor],
+        output_gradients: Mapping[str, Tensor],
+        input_gradients: Tensor,
+        /,
+    ) -> None: ...
+    def run(self) -> None: ...
 
 class TdTargets:
     def __init__(

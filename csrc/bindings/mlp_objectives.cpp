@@ -1,4 +1,5 @@
-// The native network's ways to a gradient: PPO's loss, Fisher products, and a kept forward pass.
+// The native network's ways to a gradient: PPO's loss, Fisher products, a kept forward pass,
+// and the slopes of its outputs.
 #include "bindings/mlp.h"
 #include "bindings/ppo.h"
 #include "cpu/tape.h"
@@ -100,27 +101,20 @@ struct BoundFisher {
   }
 };
 
-// With `input_gradients`, which are those of the last inputs, backward sets them alone.
-struct BoundTape : BoundForward {
+struct BoundBothWays : BoundForward {
   PerHead<float*> d_outputs;
-  Tape tape;
-  Index width = 0;
-  float* d_inputs = nullptr;
 
-  BoundTape(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
-            const HeadTensors& output_gradients, py::handle input_gradients)
-      : BoundForward(bound, table, heads),
-        d_outputs(hold_heads(output_gradients, false)),
-        tape(*bound.mlp, heads_of(outputs)) {
+  BoundBothWays(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
+                const HeadTensors& output_gradients)
+      : BoundForward(bound, table, heads), d_outputs(hold_heads(output_gradients, false)) {
     require(rows > 0, "inputs has no rows");
     require(heads_of(outputs) == heads_of(d_outputs), "each output needs a gradient");
-    if (input_gradients.is_none()) return;
-    width = Tensor(input_gradients, "input_gradients").length(1, 2);
-    require(width >= 1 && width <= bound.mlp->input_size() &&
-                bound.mlp->reads_inputs(heads_of(outputs)),
-            "these outputs do not depend on ", width, " inputs");
-    d_inputs = tensors.write<float>(input_gradients, "input_gradients", {rows, width});
   }
+};
+
+struct BoundTape : BoundBothWays {
+  using BoundBothWays::BoundBothWays;
+  Tape tape{*network.mlp, heads_of(outputs)};
 
   void forward() {
     const py::gil_scoped_release release;
@@ -129,8 +123,27 @@ struct BoundTape : BoundForward {
 
   void backward() {
     const py::gil_scoped_release release;
-    if (d_inputs) return tape.backward_to_inputs(d_outputs, width, d_inputs, network.threads);
     tape.backward(d_outputs, network.threads);
+  }
+};
+
+struct BoundSlopes : BoundBothWays {
+  Index width;
+  float* d_inputs;
+
+  BoundSlopes(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
+              const HeadTensors& output_gradients, py::handle input_gradients)
+      : BoundBothWays(bound, table, heads, output_gradients),
+        width(Tensor(input_gradients, "input_gradients").length(1, 2)),
+        d_inputs(tensors.write<float>(input_gradients, "input_gradients", {rows, width})) {
+    require(width >= 1 && width <= bound.mlp->input_size() &&
+                bound.mlp->reads_inputs(heads_of(outputs)),
+            "these outputs do not depend on ", width, " inputs");
+  }
+
+  void run() const {
+    const py::gil_scoped_release release;
+    network.mlp->slopes(inputs, rows, outputs, d_outputs, width, d_inputs, network.threads);
   }
 };
 
@@ -148,9 +161,13 @@ void bind_mlp_objectives(py::module_& module) {
       .def(py::init<const BoundMlp&>(), py::keep_alive<1, 2>())
       .def("linearize", &BoundFisher::linearize)
       .def("multiply", &BoundFisher::multiply);
-  py::class_<BoundTape>(module, "MlpTape")
+  py::class_<BoundSlopes>(module, "MlpSlopes")
       .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&,
                     py::handle>(),
+           py::keep_alive<1, 2>())
+      .def("run", &BoundSlopes::run);
+  py::class_<BoundTape>(module, "MlpTape")
+      .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&>(),
            py::keep_alive<1, 2>())
       .def("forward", &BoundTape::forward)
       .def("backward", &BoundTape::backward);

@@ -100,6 +100,19 @@ void Mlp::backward(const float* inputs, Index count, PerHead<float*> d_outputs, 
   });
 }
 
+void Mlp::slopes(const float* inputs, Index count, PerHead<float*> outputs,
+                 PerHead<float*> d_outputs, Index width, float* d_inputs, int threads) const {
+  const Index first = input_size_ - width;
+  for_each_tile({nullptr, 0, count}, heads_of(outputs), threads, [&](Pass& pass, const Tile& tile) {
+    pass.forward(inputs, tile.rows);
+    pass.write_outputs(outputs, tile.rows);
+    pass.read_output_gradients(d_outputs, tile.rows);
+    pass.backward(nullptr, false, first);
+    pass.simd().f32.tile_to_rows(pass.input_gradient() + first * kTileStride, width,
+                                 tile.rows.count, d_inputs + tile.rows.first * width, width);
+  });
+}
+
 PpoResult Mlp::ppo_loss(const float* inputs, const PpoBatch<float>& batch,
                         const Penalties& penalties, Rows rows, bool with_gradient, int threads) {
   const PpoScale scale = ppo_scale(batch, rows);

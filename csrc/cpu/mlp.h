@@ -69,6 +69,10 @@ class Mlp {
   void backward(const float* inputs, Index count, PerHead<float*> d_outputs, float* d_inputs,
                 int threads);
 
+  // The outputs, and from their gradients, those of the last `width` inputs as scaled.
+  void slopes(const float* inputs, Index count, PerHead<float*> outputs, PerHead<float*> d_outputs,
+              Index width, float* d_inputs, int threads) const;
+
   // PPO's loss on the given rows. If asked, it sets the gradients to the loss's.
   PpoResult ppo_loss(const float* inputs, const PpoBatch<float>& batch, const Penalties& penalties,
                      Rows rows, bool with_gradient, int threads);

@@ -34,19 +34,6 @@ void Tape::backward(PerHead<float*> d_outputs, int threads) {
   mlp_.differentiate(recorded_rows(), heads_, nullptr, threads, seed);
 }
 
-void Tape::backward_to_inputs(PerHead<float*> d_outputs, Index width, float* d_inputs,
-                              int threads) {
-  const std::lock_guard lock(mutex_);
-  const Index first = mlp_.input_size() - width;
-  mlp_.for_each_tile(recorded_rows(), heads_, threads, [&](Mlp::Pass& pass, const Mlp::Tile& tile) {
-    rewind(pass, tile);
-    pass.read_output_gradients(d_outputs, tile.rows);
-    pass.backward(nullptr, false, first);
-    pass.simd().f32.tile_to_rows(pass.input_gradient() + first * kTileStride, width,
-                                 tile.rows.count, d_inputs + tile.rows.first * width, width);
-  });
-}
-
 void Tape::fisher_product(const float* vector, int threads) {
   const std::lock_guard lock(mutex_);
   const bool gaussian = heads_ & 1u << kLogStdHead;

@@ -14,8 +14,6 @@ class Tape {
   void forward(const float* inputs, Rows rows, PerHead<float*> outputs, int threads);
   // Sets the network's gradients from those of all the tape's heads.
   void backward(PerHead<float*> d_outputs, int threads);
-  // Sets those of the last `width` inputs instead.
-  void backward_to_inputs(PerHead<float*> d_outputs, Index width, float* d_inputs, int threads);
   // Sets the network's gradients to J^T M J v, where M is the policy's Fisher metric, as a mean
   // over the rows. Fused: the tangent, the metric and the backward pass of each tile.
   void fisher_product(const float* vector, int threads);

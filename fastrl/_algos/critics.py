@@ -176,7 +176,7 @@ class Actor:
         ones = {"value": batch.table(batch.size, 1).fill_(1)}
         self._tape = policy.actor.bind_tape(batch.observations, outputs, gradients)
         self._judges = [
-            judge.bind_tape(batch.inputs, {"value": value[:, None]}, ones, slope)
+            judge.bind_slopes(batch.inputs, {"value": value[:, None]}, ones, slope)
             for judge, value, slope in zip(judges, values, slopes, strict=True)
         ]
         # Its actions replace the stored ones, which the critics are done with.
@@ -206,8 +206,7 @@ class Actor:
 
     def _differentiate(self, start: int, stop: int) -> Number:
         for judge in self._judges:
-            judge.forward()
-            judge.backward()
+            judge()
         stats = self._actions.differentiate()
         self._tape.backward()
         return stats

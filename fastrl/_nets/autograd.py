@@ -17,19 +17,26 @@ _ROWS_PER_FORWARD = 2048
 _DEVICE_INPUTS, _DEVICE_ROWS = 1 << 22, 1 << 17
 
 
+def _copy_outputs(found: Tensors, outputs: Tensors) -> None:
+    for head, output in found.items():
+        outputs[head].copy_(output.detach())
+
+
 class _TorchTape:
     def __init__(
-        self, linearize: Callable[[], tuple[Tensors, Callable[[], object]]], outputs: Tensors
+        self,
+        linearize: Callable[[], tuple[Tensors, Pullback]],
+        outputs: Tensors,
+        gradients: Tensors,
     ) -> None:
-        self._linearize, self._outputs = linearize, outputs
+        self._linearize, self._outputs, self._gradients = linearize, outputs, gradients
 
     def forward(self) -> None:
         found, self._backward = self._linearize()
-        for head, output in found.items():
-            self._outputs[head].copy_(output.detach())
+        _copy_outputs(found, self._outputs)
 
     def backward(self) -> None:
-        self._backward()
+        self._backward(self._gradients)
 
 
 class TorchNetwork(Network):
@@ -97,33 +104,26 @@ class TorchNetwork(Network):
 
         return outputs, backward
 
-    def bind_tape(
-        self,
-        inputs: Tensor,
-        outputs: Tensors,
-        output_gradients: Tensors,
-        input_gradients: Tensor | None = None,
-    ) -> Tape:
-        def linearize() -> tuple[Tensors, Callable[[], object]]:
-            if input_gradients is None:
-                found, backward = self.linearize(inputs, outputs)
-                return found, partial(backward, output_gradients)
+    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
+        return _TorchTape(partial(self.linearize, inputs, outputs), outputs, output_gradients)
+
+    def bind_slopes(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
+    ) -> Callable[[], None]:
+        def run() -> None:
             self.module.eval()
             scaled = self._scaled(inputs).requires_grad_()
             with torch.enable_grad():
                 found = self.module(scaled.clone(), outputs)
+            live = [head for head in found if found[head].requires_grad]
+            seeds = [output_gradients[head] for head in live]
+            (whole,) = torch.autograd.grad(
+                [found[head] for head in live], scaled, seeds, materialize_grads=True
+            )
+            input_gradients.copy_(whole.detach()[:, -input_gradients.shape[1] :])
+            _copy_outputs(found, outputs)
 
-            def to_inputs() -> None:
-                live = [head for head in found if found[head].requires_grad]
-                seeds = [output_gradients[head] for head in live]
-                (whole,) = torch.autograd.grad(
-                    [found[head] for head in live], scaled, seeds, materialize_grads=True
-                )
-                input_gradients.copy_(whole.detach()[:, -input_gradients.shape[1] :])
-
-            return found, to_inputs
-
-        return _TorchTape(linearize, outputs)
+        return run
 
     def _set_gradients(self, gradients: Sequence[Tensor]) -> None:
         # The zeros that torch 2.9 makes for an unused parameter require a gradient themselves.

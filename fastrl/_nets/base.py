@@ -98,16 +98,14 @@ class Network(ABC):
         """The same for the rows order[start:stop] alone."""
 
     @abstractmethod
-    def bind_tape(
-        self,
-        inputs: Tensor,
-        outputs: Tensors,
-        output_gradients: Tensors,
-        input_gradients: Tensor | None = None,
-    ) -> Tape:
-        """Its backward pass sets `gradients`. Given `input_gradients`, it sets those instead: they
-        are of the last inputs, as scaled, and the module is then in evaluation mode.
-        """
+    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
+        """Its backward pass sets `gradients`."""
+
+    @abstractmethod
+    def bind_slopes(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
+    ) -> Callable[[], None]:
+        """A function that sets `outputs`, and the gradients of the last inputs as scaled."""
 
     @abstractmethod
     def bind_fisher(

@@ -80,16 +80,15 @@ class NativeNetwork(Network):
     ) -> Callable[[int, int], None]:
         return partial(self.compiled_forward(inputs, outputs).run_on, order)
 
-    def bind_tape(
-        self,
-        inputs: Tensor,
-        outputs: Tensors,
-        output_gradients: Tensors,
-        input_gradients: Tensor | None = None,
-    ) -> Tape:
+    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
         size = len(inputs) * self._mlp.tape_bytes_per_row()
         require_memory(size, f"the activations of {len(inputs):,} rows (batch_size)")
-        return core.MlpTape(self._mlp, inputs, outputs, output_gradients, input_gradients)
+        return core.MlpTape(self._mlp, inputs, outputs, output_gradients)
+
+    def bind_slopes(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
+    ) -> Callable[[], None]:
+        return core.MlpSlopes(self._mlp, inputs, outputs, output_gradients, input_gradients).run
 
     @cached_property
     def _fisher(self) -> core.MlpFisher:

@@ -120,7 +120,11 @@ def valid_calls():
         "linearize": (lambda x: fisher.linearize(x, longs(4)), [floats(6, 3)]),
         "fisher product": (fisher.multiply, [floats(33)]),
         "tape": (
-            lambda x, y, d_y: core.MlpTape(mlp, x, {"policy": y}, {"policy": d_y}, floats(6, 2)),
+            lambda x, y, d_y: core.MlpTape(mlp, x, {"policy": y}, {"policy": d_y}),
+            [floats(6, 3), *floats(2, 6, 2)],
+        ),
+        "slopes": (
+            lambda x, y, d_y: core.MlpSlopes(mlp, x, {"policy": y}, {"policy": d_y}, floats(6, 2)),
             [floats(6, 3), *floats(2, 6, 2)],
         ),
         "weighted_cumsum": (core.weighted_cumsum, [*floats(3, 5, 3), 1]),

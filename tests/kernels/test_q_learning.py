@@ -48,17 +48,17 @@ def check_tape(rng, backend):
         {h: torch.randn(rows, n) for h, n in network.head_sizes.items()} for _ in range(2)
     )
     slopes = torch.zeros(rows, width)
-    to_weights, to_inputs = (
-        network.bind_tape(inputs, outputs, seeds, last) for last in (None, slopes)
-    )
+    to_weights = network.bind_tape(inputs, outputs, seeds)
+    to_inputs = network.bind_slopes(inputs, outputs, seeds, slopes)
     weights, wide = float64_weights(network), inputs.normal_().double().requires_grad_()
     expected = oracles.mlp_outputs(weights, wide, activation)
     loss = sum((expected[head] * seeds[head]).sum() for head in seeds)
 
     to_weights.forward()
     network.gradients.fill_(7)
-    to_inputs.forward()
-    to_inputs.backward()
+    for output in outputs.values():
+        output.zero_()
+    to_inputs()
     assert (network.gradients == 7).all()
     assert_close(
         slopes, torch.autograd.grad(loss, wide, retain_graph=True)[0][:, -width:], 3e-5, 0.1
@@ -70,7 +70,7 @@ def check_tape(rng, backend):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_a_tape_goes_back_to_the_weights_or_to_the_last_inputs(isa, backend):
+def test_a_tape_goes_back_to_the_weights_and_slopes_to_the_last_inputs(isa, backend):
     rng = np.random.default_rng(4)
     for _ in range(30):
         check_tape(rng, backend)
