@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 from torch import Tensor, is_tensor, nn
 
 from fastrl._backends import Needs, choose_backends, why_no_gpu
@@ -27,8 +28,13 @@ from fastrl._settings.budget import Budget
 from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
 from fastrl._settings.presets import find_preset
 from fastrl._settings.schema import plain_settings, require_functions
-from fastrl._spaces import Array, ObservationCodec, Space, require_same_spaces, space_to_json
+from fastrl._spaces import Array, ObservationCodec, Space
+from fastrl._spaces.masks import MASK_KEY
+from fastrl._spaces.stored import space_to_json
+from fastrl._spaces.traits import Traits
+from fastrl._spaces.trees import pick, take
 from fastrl._training.base import Trainer
+from fastrl._traits import choose_traits
 from fastrl._version import __version__
 
 AgentT = TypeVar("AgentT", bound="Agent")
@@ -66,7 +72,8 @@ class Agent(ABC):
         values = {**parse_for(self._name, preset.settings), **given}
         source = choose_source(env, values)
         values |= source.count_setting(given.get("n_envs"))
-        self._assemble(source.spaces, own, values, source.gpu)
+        traits = choose_traits(source, ALGORITHM_SETTINGS[self._name](**values), own, comm.rank)
+        self._assemble(source.spaces, traits, own, values, source.gpu)
         self._warn_of_unused(given, own)
         self._source: EnvSource | None = source
         self._env_id = source.id
@@ -75,23 +82,37 @@ class Agent(ABC):
     def _assemble(
         self,
         spaces: tuple[Space, Space],
+        traits: Traits,
         own: Parts,
         values: Mapping[str, Any],
         envs_gpu: str | None,
     ) -> None:
         self._settings = ALGORITHM_SETTINGS[self._name](**values)
         inputs = ObservationCodec(spaces[0]).size * self._settings.frame_stack
-        needs = Needs(inputs, bool(own.present()), envs_gpu)
+        of_torch = {
+            "your own modules": own.present(),
+            "recurrent layers": self._settings.layout.rnn,
+            "convolutions": traits.cnn,
+        }
+        needs = Needs(
+            inputs, next((name for name, used in of_torch.items() if used), None), envs_gpu
+        )
         self._backends = choose_backends(self._settings, needs)
         self._own_modules = list(own.present())
-        self._policy = self._policy_type(spaces, own, self._settings, self._backends)
+        self._policy = self._policy_type(spaces, own, self._settings, self._backends, traits)
         self._trainer = self._make_trainer()
         self._prediction_key = stream_key(self._settings.seed, Purpose.PREDICTED_ACTIONS)
         self._predictions = 0
         self._stateless_calls = 0
+        self._has_missed_masks = False
 
     def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
         reasons = self._settings.unused(continuous=self._policy.distribution.gaussian)
+        if not self._policy.traits.self_play:
+            of_the_pool = ("pool_size", "promotion_games", "promotion_score")
+            reasons |= dict.fromkeys(of_the_pool, "there is no self_play")
+        if "obs_normalizer" not in self._policy.sight.scalers:
+            reasons["normalize_obs"] = "there are only images, which are not normalised"
         if own.critic is not None:
             reasons["critic_net_arch"] = "the critic is your own module"
         if own.actor is not None and (own.critic is not None or self._policy.critic is None):
@@ -156,26 +177,50 @@ class Agent(ABC):
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = True,
-        action_masks: None = None,
+        action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """(action, state) for one observation, or (actions, state) for a batch.
 
-        Actions are NumPy values in the action space. The state is None unless the policy sees past
-        observations. Then pass it to the next call, and flag new episodes in `episode_start`.
+        Actions are NumPy values in the action space. The state is None unless the policy has a
+        memory. Then pass it to the next call, and flag new episodes in `episode_start`.
+        `action_masks` are the environment's, unless they are in the observation.
         """
-        if action_masks is not None:
-            raise FastRLError("agents do not support action_masks in this release")
-        rows, batched, next_state = self._policy.encode(observation, state, episode_start)
-        if next_state is not None:
+        rows, batched, window = self._policy.encode(observation, state, episode_start)
+        masks = self._masks(observation, rows, action_masks, batched=batched)
+        if (next_state := self._policy.next_state(rows, window)) is not None:
             self._watch_for_dropped_state(state is None and episode_start is None)
         noise = None
         if not deterministic:
             noise = (self._prediction_key, self._predictions)
             self._predictions += 1
-        actions = self._policy.act(rows, noise)
-        if batched:
-            return actions, next_state
-        return (actions[0, ...] if self._policy.actions.continuous else actions[0]), next_state
+        actions = self._policy.act(rows, noise, masks)
+        return actions if batched else take(actions, 0), next_state
+
+    def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:
+        """Those that were given, with the observation's own."""
+        policy, codec = self._policy, self._policy.signals.masks
+        if given is None and not policy.traits.masks:
+            return None
+        if not codec.size:
+            raise FastRLError(f"action_masks apply to discrete actions, unlike {self.action_space}")
+        masks = rows.numpy()[:, policy.layout.mask] if policy.traits.masks else 1
+        if given is not None:
+            own = codec.rows(given, len(rows)) if batched else codec.row(given)[None]
+            masks = masks * own.astype(np.float32)
+        elif policy.signals.mask_key:
+            pick(observation, (MASK_KEY,), "the observation")
+        elif not self._has_missed_masks:
+            self._has_missed_masks = True
+            log.warning(
+                "this policy trained with action masks, but predict got no action_masks, so it may"
+                " choose an illegal action"
+            )
+        masks = np.asarray(masks)
+        if np.isnan(masks).any():
+            raise FastRLError("the action mask holds NaN")
+        if (closed := codec.first_closed(masks)) is not None:
+            raise FastRLError(f"observation {closed[0]}: " * batched + closed[1])
+        return masks
 
     def _watch_for_dropped_state(self, stateless: bool) -> None:
         self._stateless_calls = self._stateless_calls + 1 if stateless else 0
@@ -185,9 +230,32 @@ class Agent(ABC):
                 " state that it returned, so each observation counts as an episode's first"
             )
 
-    def value(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
-        """The critic's estimate in the environment's reward units: a NumPy scalar, or an array."""
-        rows, batched, _ = self._policy.encode(observation, state, episode_start)
+    def value(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        privileged_state: Any = None,
+    ) -> Any:
+        """The critic's estimate in the environment's reward units: a NumPy scalar, or an array.
+
+        For vector rewards, it has a last axis of their components. A central critic needs the
+        `privileged_state`, unless that is in the observation.
+        """
+        policy, layout = self._policy, self._policy.layout
+        if privileged_state is not None and policy.signals.states is None:
+            raise FastRLError("privileged_state is for a central critic, and this agent has none")
+        if policy.traits.agents > 1 and policy.signals.states is not None:
+            raise FastRLError("a central critic of several agents serves only their training")
+        rows, batched, _ = policy.encode(observation, state, episode_start, privileged_state)
+        if not rows[:, layout.state].isfinite().all():
+            raise FastRLError("the central critic needs a finite privileged_state")
+        if not rows[:, layout.memory].isfinite().all():
+            raise FastRLError(
+                "the critic's part of state is not known: predict can carry a central critic's"
+                " memory only if the privileged state is in the observation"
+            )
         values: Array = self._policy.values(rows).numpy()
         return values if batched else values[0]
 
@@ -244,6 +312,7 @@ class Agent(ABC):
             "algo": self._name,
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
+            "traits": self._policy.traits.to_json(),
             "own_modules": self._own_modules,
             "settings": settings if self._kwargs_are_json else {**settings, "env_kwargs": {}},
         }
@@ -268,8 +337,7 @@ class Agent(ABC):
         self._env_id = None if record["env"] is None else str(record["env"])
 
     def _attach(self, source: EnvSource) -> EnvSource:
-        policy = self._policy
-        require_same_spaces(policy.observations, policy.actions, source.name, source.spaces)
+        self._policy.signals.require_spaces(source.name, source.spaces)
         self._source, self._env_id = source, source.id
         return source
 

@@ -30,7 +30,8 @@ class Needs(NamedTuple):
     """What the choice depends on, beyond the settings."""
 
     inputs: int = 1
-    own_modules: bool = False
+    autograd: str | None = None
+    """What needs it."""
     envs_gpu: str | None = None
 
 
@@ -113,7 +114,7 @@ def _automatic_device(
         return CPU, None
     if needs.envs_gpu is not None:
         return torch.device(needs.envs_gpu), "the environments are there"
-    if needs.own_modules or settings.net_backend == "torch":
+    if needs.autograd or settings.net_backend == "torch":
         return _own_gpu(comm), "the networks run on torch"
     if _is_faster_on_a_gpu(settings, needs.inputs, threads):
         return _own_gpu(comm), "likely faster than the CPU for this network and batch"
@@ -140,10 +141,8 @@ def choose_backends(settings: AgentSettings, needs: Needs) -> Backends:
         device, device_reason = _asked_device(settings, comm), None
     if device_reason is not None:
         log.info("device auto takes %s: %s", device, device_reason)
-    needs_torch = None
-    if needs.own_modules:
-        needs_torch = "your own modules need autograd"
-    elif device != CPU or gpu_of(device) is not None:
+    needs_torch = needs.autograd and f"{needs.autograd} need autograd"
+    if not needs_torch and (device != CPU or gpu_of(device) is not None):
         needs_torch = "the native network runs on the CPU only"
     if settings.net_backend == "native" and needs_torch:
         raise FastRLError(f"net_backend native cannot be used: {needs_torch}")

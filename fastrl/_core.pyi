@@ -54,6 +54,8 @@ class PpoBatch:
         vf_coef: float,
         ent_coef: float,
         normalize_advantage: bool,
+        segments: Sequence[int],
+        value_size: int,
         /,
     ) -> None: ...
     def loss(
@@ -81,7 +83,8 @@ class Mlp:
         constants: Tensor | None,
         shift: Tensor | None,
         scale: Tensor | None,
-        clip: float,
+        limit: Tensor | None,
+        row: tuple[int, int, int],
         threads: int,
         /,
     ) -> None: ...
@@ -109,7 +112,7 @@ class MlpPpoLoss:
     def measure(self, start: int, stop: int, /) -> list[float]: ...
 
 class MlpFisher:
-    def __init__(self, mlp: Mlp, /) -> None: ...
+    def __init__(self, mlp: Mlp, segments: Sequence[int], /) -> None: ...
     def linearize(self, inputs: Tensor, rows: Tensor, /) -> None: ...
     def multiply(self, vector: Tensor, /) -> None: ...
 
@@ -234,6 +237,7 @@ class Sampler:
         key: int,
         threads: int,
         exploring: Sequence[Tensor] | None,
+        segments: Sequence[int],
         /,
     ) -> None: ...
     def explore_with(self, random_steps: int, decay: float, spread: float, /) -> None: ...
@@ -249,6 +253,7 @@ class EnvBuffers:
         terminated: Tensor,
         truncated: Tensor,
         valid: Tensor,
+        packed: int,
         /,
     ) -> None: ...
     def not_finite(self) -> tuple[int, str, float] | None: ...

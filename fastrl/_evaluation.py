@@ -8,14 +8,17 @@ import numpy as np
 
 from fastrl._agent import Agent
 from fastrl._comm.base import ALONE, Communicator
+from fastrl._envs.base import VecEnv
 from fastrl._envs.checked import CheckedEnvs
+from fastrl._envs.choice import own_implementation
 from fastrl._envs.registry import resolve
-from fastrl._envs.remembering import with_history
-from fastrl._envs.source import EnvSource, GymnasiumSource
+from fastrl._envs.remembering import with_layout
+from fastrl._envs.source import EnvSource, Request
 from fastrl._errors import FastRLError, log
+from fastrl._opponents import RandomOpponents
 from fastrl._seeds import Purpose, first_env_seed, stream_key
 from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
-from fastrl._spaces import Array, require_same_spaces
+from fastrl._spaces import Array
 from fastrl._statistics import margin_of_error
 
 # Without a time limit, a policy that goes in circles would be evaluated for ever.
@@ -73,7 +76,8 @@ def evaluate(
     """Plays `episodes` episodes, and changes nothing that the agent has learnt.
 
     Episodes run in rounds, each from a seed of its own and each to its end, so that short ones are
-    not favoured.
+    not favoured. In a game, an episode's return is the mean of its agents'; an agent that learnt
+    by self-play takes one seat, against players who move at random.
 
     Args:
         env: anything that an agent takes. None is the agent's own, with its settings. An id runs on
@@ -107,15 +111,21 @@ def evaluate_on(
     first_seed = first_env_seed(seed, Purpose.EVALUATION_ENVS)
     rounds = []
     if start < stop:
+        policy = agent._policy
+        has_one_seat = policy.traits.self_play or source.is_turn_based
+        request = Request(
+            policy.signals.for_playing(),
+            opponents=RandomOpponents(policy) if has_one_seat else None,
+        )
         with (
-            closing(source.open(min(n_envs, stop - start))) as envs,
+            closing(source.open(min(n_envs, stop - start), request)) as opened,
             agent._backends.for_torch(),
         ):
-            checked = CheckedEnvs(with_history(envs, agent._policy.history))
-            for first in range(start, stop, envs.count):
-                checked.reset(first_seed + first, one_episode=True)
+            envs = with_layout(opened, policy.layout, policy.bind_memory)
+            for first in range(start, stop, width := envs.count // envs.agents):
                 key = None if deterministic else stream_key(seed, Purpose.EVALUATION_ACTIONS, first)
-                rounds.append(_play(agent, checked, min(envs.count, stop - first), key, limit))
+                own_seed, count = first_seed + first * envs.agents, min(width, stop - first)
+                rounds.append(_play(agent, envs, own_seed, count, key, limit))
     rounds = comm.reduce(rounds, list.__add__)
     returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*rounds, strict=True))
     if asked_limit is None and unfinished.any():
@@ -132,27 +142,31 @@ def _source_for(agent: Agent, env: Any) -> EnvSource:
     elif env is None:
         source = agent._env_source().original
     else:
-        source = GymnasiumSource(resolve(env, {"strict": agent._settings.strict}), {}, None)
-    policy = agent._policy
-    require_same_spaces(policy.observations, policy.actions, source.name, source.spaces)
+        source = own_implementation(resolve(env, {"strict": agent._settings.strict}))
+    agent._policy.signals.require_spaces(source.name, source.spaces)
     if agent._source is not None and source.shares_object_with(agent._source):
         agent._trainer.restart_episodes()
     return source
 
 
 def _play(
-    agent: Agent, envs: CheckedEnvs, count: int, noise_key: int | None, limit: int | None
+    agent: Agent, envs: VecEnv, seed: int, count: int, noise_key: int | None, limit: int | None
 ) -> tuple[Array, Array, Array]:
     """An episode in each of the first `count` environments: returns, lengths, which were cut."""
-    returns, lengths = np.zeros(count), np.zeros(count, np.int64)
-    running = np.ones(count, bool)
-    outcome = envs.buffers
-    step = 0
+    checked = CheckedEnvs(envs)
+    checked.reset(seed, one_episode=True)
+    rewards, valid = (
+        column.reshape(-1, envs.agents)[:count]
+        for column in (envs.buffers.rewards, envs.buffers.valid)
+    )
+    returns, took_part = np.zeros(rewards.shape), np.zeros(rewards.shape, bool)
+    lengths, running, step = np.zeros(count, np.int64), np.ones(count, bool), 0
     while running.any() and step != limit:
         noise = None if noise_key is None else (noise_key, step)
-        envs.step(agent._policy.act(envs.observations, noise))
-        returns += outcome.rewards[:count] * running
+        checked.step(agent._policy.act(checked.observations, noise))
+        returns += rewards * running[:, None]
+        took_part |= valid
         lengths += running
-        running &= ~(outcome.terminated | outcome.truncated)[:count]
+        running &= ~envs.finished()[:count]
         step += 1
-    return returns, lengths, running
+    return returns.sum(1) / took_part.sum(1), lengths, running

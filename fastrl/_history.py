@@ -2,11 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from fastrl._errors import FastRLError
 from fastrl._spaces import Array
 
 
@@ -23,13 +21,18 @@ class History:
         return self.frames + self.differences
 
     @property
+    def parts(self) -> int:
+        """How many times the networks' inputs hold a frame's size."""
+        return self.frames * (1 + self.differences)
+
+    @property
     def frame_size(self) -> int:
         return math.prod(self.frame_shape)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """Vectors are joined, and anything else gains a first axis."""
-        parts = self.frames * (1 + self.differences)
+        parts = self.parts
         if len(self.frame_shape) == 1:
             return (parts * self.frame_size,)
         return self.frame_shape if parts == 1 else (parts, *self.frame_shape)
@@ -41,24 +44,10 @@ class History:
     def push(self, window: Array, observations: Array) -> Array:
         return np.concatenate([window[:, 1:], observations[:, None]], axis=1)
 
-    def advance(self, window: Any, observations: Array, episode_start: Any) -> Array:
-        """As `push`, for a caller's window and flags. Without a window, every episode starts."""
-        fresh = self.start(observations)
-        if window is None:
-            return fresh
-        if not isinstance(window, np.ndarray) or window.shape != fresh.shape:
-            raise FastRLError(
-                f"state must be what predict returned for as many observations, of shape"
-                f" {fresh.shape}"
-            )
-        starts = np.zeros(len(fresh)) if episode_start is None else np.ravel(episode_start)
-        if len(starts) != len(fresh):
-            raise FastRLError(f"episode_start must have {len(fresh)} flags, not {len(starts)}")
-        pushed = self.push(window.astype(np.float32), observations)
-        return np.where(starts[:, None, None], fresh, pushed)
-
     def inputs(self, window: Array) -> Array:
         """For each frame, oldest first: the observation, and then its differences."""
+        if self.depth == 1:
+            return window[:, 0]
         with np.errstate(over="ignore", invalid="ignore"):  # Callers report what is not finite.
             orders = [np.diff(window, order, axis=1) for order in range(1 + self.differences)]
         stacked = np.stack([order[:, -self.frames :] for order in orders], axis=2)

@@ -16,12 +16,16 @@ from fastrl._envs.registry import resolve
 from fastrl._errors import FastRLError, log
 from fastrl._nets.modules import Parts
 from fastrl._run_files import find_checkpoint
-from fastrl._settings.agent import MACHINE_SETTINGS
+from fastrl._settings.agent import MACHINE_SETTINGS, AgentSettings
 from fastrl._settings.algorithms import parse_for
-from fastrl._spaces import Space, space_from_json
+from fastrl._spaces import Space
+from fastrl._spaces.stored import space_from_json
+from fastrl._spaces.traits import Traits
 from fastrl._training_state import TRAINING_PREFIXES
+from fastrl._traits import require_fit
 
 _AUXILIARY = "aux_critic."
+_OF_TRAITS = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
 
 
 @contextmanager
@@ -36,6 +40,12 @@ def reading(path: Path) -> Iterator[None]:
 
 def _recorded_spaces(record: Mapping[str, Any]) -> tuple[Space, Space]:
     return space_from_json(record["observation_space"]), space_from_json(record["action_space"])
+
+
+def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record without traits is of an agent that read images with an MLP, and no masks."""
+    earlier = {} if "traits" in record else {"cnn": False, "use_masks": False}
+    return earlier | parse_for(record["algo"], record["settings"])
 
 
 def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[str, Any]:
@@ -82,11 +92,17 @@ def from_snapshot(
             wanted = ", ".join(f"{name}=" for name in record["own_modules"]) or "no modules"
             raise FastRLError(f"a checkpoint holds weights and no code; this one needs {wanted}")
         agent_type = AGENTS[record["algo"]]
-        stored = parse_for(agent_type._name, record["settings"])
-        spaces = _recorded_spaces(record)
+        stored = recorded_settings(record)
+        spaces, traits = _recorded_spaces(record), Traits.from_json(record.get("traits", {}))
         recorded_id = record["env"]
 
     given = parse_for(agent_type._name, settings)
+    for name in _OF_TRAITS:
+        if name in given and given[name] != stored.get(name, getattr(AgentSettings, name)):
+            raise FastRLError(
+                f"{name} is settled when an agent is made: make a new one, and give it this one's"
+                " weights with load_state_dict"
+            )
     env = resolve(env, {**portable_settings(stored), **given})
     values = portable_settings(stored, other_env=None if env == recorded_id else env) | given
     source = None
@@ -95,7 +111,8 @@ def from_snapshot(
         values |= source.count_setting(given.get("n_envs"))
 
     agent = agent_type.__new__(agent_type)
-    agent._assemble(spaces, own, values, None if source is None else source.gpu)
+    agent._assemble(spaces, traits, own, values, None if source is None else source.gpu)
+    require_fit(traits, agent._settings, "its environment")
     with reading(file):
         agent._restore(record, tensors)
     if source is not None:
@@ -127,7 +144,7 @@ def load_weights(agent: Agent, source: Path) -> None:
                 )
                 stored = {n: t for n, t in stored.items() if not n.startswith(scaler)}
                 stored |= {n: t for n, t in own.items() if n.startswith(scaler)}
-        # Only PPG has this head, which nothing but its auxiliary phase reads.
+        # Only training reads this head.
         stored = {n: t for n, t in stored.items() if n in own or not n.startswith(_AUXILIARY)}
         stored = {n: t for n, t in own.items() if n.startswith(_AUXILIARY)} | stored
         restore(policy.tensors(), stored)

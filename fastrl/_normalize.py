@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from fastrl.ops._scan import forward_cumsum
 
 _VARIANCE_EPSILON = 1e-8
 OBSERVATION_CLIP = 10.0
+_NO_LIMIT = 3.4e38
 
 
 class RunningMoments:
@@ -77,54 +78,68 @@ class RunningMoments:
         return {"count": self.count, "mean": self.mean, "variance": self.variance}
 
 
-@dataclass(frozen=True)
-class Scaling:
+class Scaling(NamedTuple):
     """Networks read these in place, so observations are stored and passed raw."""
 
     shift: Tensor
     scale: Tensor
+    limit: Tensor
 
     def apply(self, inputs: Tensor) -> Tensor:
-        shift, scale = (tensor.to(inputs.device) for tensor in (self.shift, self.scale))
-        return ((inputs - shift) * scale).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+        shift, scale, limit = (tensor.to(inputs.device) for tensor in self)
+        return ((inputs - shift) * scale).clamp(-limit, limit)
+
+    def copy(self) -> "Scaling":
+        return Scaling(*(tensor.clone() for tensor in self))
 
 
 class ObservationScaler(RunningMoments):
-    """`with_actions` is for inputs that end in that many `actions`, which pass as they are."""
+    """Columns that are not `chosen` pass as they are. So do the `actions` that follow them in the
+    inputs that `with_actions` is for.
+    """
 
     def __init__(
-        self, size: int, comm: Communicator = ALONE, device: torch.device = CPU, actions: int = 0
+        self,
+        chosen: Array,
+        comm: Communicator = ALONE,
+        device: torch.device = CPU,
+        actions: int = 0,
     ) -> None:
-        super().__init__(size, comm, device)
-        shift, scale = (allocate((size + actions,), device=device).fill_(x) for x in (0, 1))
-        self.scaling, self.with_actions = Scaling(shift[:size], scale[:size]), Scaling(shift, scale)
+        super().__init__(size := len(chosen), comm, device)
+        self._chosen = torch.from_numpy(chosen).to(device)
+        whole = [allocate((size + actions,), device=device).fill_(x) for x in (0, 1, _NO_LIMIT)]
+        self.scaling, self.with_actions = Scaling(*(x[:size] for x in whole)), Scaling(*whole)
+        self.scaling.limit.masked_fill_(self._chosen, OBSERVATION_CLIP)
 
     def refresh(self) -> None:
-        self.scaling.shift.copy_(self.mean)
-        self.scaling.scale.copy_((self.variance + _VARIANCE_EPSILON).rsqrt())
+        self.scaling.shift.copy_(self.mean.where(self._chosen, 0))
+        self.scaling.scale.copy_((self.variance + _VARIANCE_EPSILON).rsqrt().where(self._chosen, 1))
 
 
-class _OfOneNumber(RunningMoments):
+class _OfReturns(RunningMoments):
     """On a device its statistics stay tensors, so that using them does not wait."""
 
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
-        super().__init__(1, comm, device)
+    def __init__(self, comm: Communicator, device: torch.device, components: int = 1) -> None:
+        super().__init__(components, comm, device)
 
-    def _mean_and_std(self, device: torch.device) -> tuple[Any, Any]:
+    def _mean_and_std(self, like: Tensor) -> tuple[Any, Any]:
+        device = like.device
+        if len(self.mean) > 1:
+            return self.mean.to(like), (self.variance + _VARIANCE_EPSILON).sqrt().to(like)
         if self._gpu is None:
             return self.mean.item(), math.sqrt(self.variance.item() + _VARIANCE_EPSILON)
         return self.mean[0].to(device), (self.variance[0] + _VARIANCE_EPSILON).sqrt().to(device)
 
 
-class ValueScaler(_OfOneNumber):
+class ValueScaler(_OfReturns):
     """Between returns and the standardised values that the critic outputs."""
 
     def standardize(self, returns: Tensor) -> Tensor:
-        mean, std = self._mean_and_std(returns.device)
+        mean, std = self._mean_and_std(returns)
         return torch.div(returns - mean, std)
 
     def restore(self, outputs: Tensor) -> Tensor:
-        mean, std = self._mean_and_std(outputs.device)
+        mean, std = self._mean_and_std(outputs)
         return torch.add(outputs * std, mean)
 
 
@@ -144,7 +159,7 @@ class RewardShaping:
         return rewards if self.clip is None else rewards.clamp(-self.clip, self.clip)
 
 
-class RewardScaler(_OfOneNumber):
+class RewardScaler(_OfReturns):
     """The moments of the discounted return so far, whose spread divides the rewards."""
 
     def observe(
@@ -159,7 +174,7 @@ class RewardScaler(_OfOneNumber):
         return discounted[-1].masked_fill(ended[-1], 0)
 
     def divisor_for(self, rewards: Tensor) -> Any:
-        mean, std = self._mean_and_std(rewards.device)
+        mean, std = self._mean_and_std(rewards)
         # Where returns barely vary, the spread alone would scale them to many thousands.
         return (max if self._gpu is None else torch.maximum)(std, 0.1 * abs(mean))
 

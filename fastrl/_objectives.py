@@ -15,8 +15,8 @@ from fastrl._gpu.device import gpu_holding
 from fastrl._penalties import Anchor, Bounds, decoupled
 from fastrl.ops._arguments import STAT_NAMES, PpoArguments
 from fastrl.ops._gpu_loss import PPO_LOSS
-from fastrl.ops._loss import bind_batch, dense_arguments, ppo_loss
-from fastrl.ops._torch_loss import standardized
+from fastrl.ops._loss import bind_batch, dense_arguments, ppo_loss, run_kernel
+from fastrl.ops._torch_loss import standardized, torch_ppo_loss
 
 Fuse = Callable[[core.PpoBatch], core.MlpPpoLoss]
 _APPROX_KL = STAT_NAMES.index("approx_kl")
@@ -75,6 +75,7 @@ class PpoObjective(Objective):
     """The clipped surrogate with its entropy bonus, the value loss, and penalties, in any sum."""
 
     distribution: Distribution
+    value_size: int = 1
     trains_actor: bool = True
     trains_critic: bool = True
     clip_range: float = math.inf
@@ -115,7 +116,7 @@ class PpoObjective(Objective):
         if self.anchor and self.anchor.is_proximal:
             loss, stats = self._decoupled_loss(outputs, batch, self.anchor.outputs(batch))
         else:
-            loss, stats = ppo_loss(self._arguments(outputs, batch))
+            loss, stats = self._plain_loss(self._arguments(outputs, batch))
         penalties: list[tuple[Tensor | float, Tensor]] = []
         if self.anchor:
             kl = self.distribution.divergence(self.anchor.outputs(batch), outputs).mean()
@@ -125,6 +126,11 @@ class PpoObjective(Objective):
         for coefficient, penalty in penalties:
             loss, stats = loss + coefficient * penalty, torch.cat([stats, penalty.detach()[None]])
         return loss, stats
+
+    def _plain_loss(self, arguments: PpoArguments) -> tuple[Tensor, Tensor]:
+        if self.distribution.segments or self.value_size > 1:  # The ops take neither.
+            return torch_ppo_loss(arguments, self.distribution.segments)
+        return ppo_loss(arguments)
 
     def _decoupled_loss(
         self, outputs: Tensors, batch: Tensors, proximal: Tensors
@@ -142,27 +148,37 @@ class PpoObjective(Objective):
         arguments = self._arguments(outputs, batch)._replace(
             old_log_probs=old_log_probs, advantages=weights * advantages, normalize_advantage=False
         )
-        loss, stats = ppo_loss(arguments)
+        loss, stats = self._plain_loss(arguments)
         stats = stats.clone()
         stats[_APPROX_KL] = ((now - behaviour).expm1() - (now - behaviour)).mean()
         return loss, stats
 
     def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
-        """A GPU's kernel gives them with the loss, so autograd need not be asked."""
-        gpu = gpu_holding(next(iter(outputs.values())))
-        if gpu is None or self._is_penalized or not PPO_LOSS.serves(gpu):
+        """The kernels give them with the loss, so autograd need not be asked."""
+        gpu, segments = gpu_holding(next(iter(outputs.values()))), self.distribution.segments
+        has_kernel = gpu is None or (
+            PPO_LOSS.serves(gpu) and len(segments) <= gpu.module.MOST_SEGMENTS
+        )
+        if self._is_penalized or not has_kernel:
             return super().gradients(outputs, batch)
         detached = {head: output.detach() for head, output in outputs.items()}
-        loss, stats, found = PPO_LOSS(gpu, *dense_arguments(self._arguments(detached, batch)))
+        a = dense_arguments(self._arguments(detached, batch))
+        if gpu is None:
+            loss, stats, found = run_kernel(self._bound(a), a)
+        else:
+            loss, stats, found = PPO_LOSS(gpu, a, segments * self.trains_actor, self.value_size)
         by_head = dict(zip(("policy", "log_std", "value"), found, strict=True))
         gradients = {head: by_head[head].view_as(output) for head, output in detached.items()}
-        return gradients, torch.cat([loss[None], stats])
+        return gradients, _as_stats(loss, stats)
+
+    def _bound(self, arguments: PpoArguments) -> core.PpoBatch:
+        d = self.distribution
+        return bind_batch(
+            arguments, d.size, gaussian=d.gaussian, segments=d.segments, value_size=self.value_size
+        )
 
     def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss:
-        actions, anchor = self.distribution, self.anchor
-        fused = fuse(
-            bind_batch(self._arguments({}, tables), actions.size, gaussian=actions.gaussian)
-        )
+        fused, anchor = fuse(self._bound(self._arguments({}, tables))), self.anchor
         if anchor:
             held = anchor.outputs(tables)
             fused.add_anchor(

@@ -27,9 +27,10 @@ class Anchor:
     ) -> None:
         self.is_proximal = is_proximal
         self.field_names = {head: f"anchor_{head}" for head in distribution.heads}
-        self.fields: Fields = dict.fromkeys(
-            self.field_names.values(), ((distribution.size,), torch.float32)
-        )
+        self.fields: Fields = {
+            self.field_names[head]: ((size,), torch.float32)
+            for head, size in distribution.head_sizes.items()
+        }
         self.kl_coef = allocate((), torch.float64, device)
 
     def outputs(self, tables: Tensors) -> dict[str, Tensor]:
@@ -66,6 +67,7 @@ class Bounds:
         centre, scale = (low + high) * is_closed, is_closed / np.where(is_closed, high - low, 1)
         return cls(*(torch.tensor(x, dtype=torch.float32, device=device) for x in (centre, scale)))
 
-    def loss(self, means: Tensor) -> Tensor:
+    def loss(self, policy: Tensor) -> Tensor:
+        means = policy[:, -len(self.centre) :]
         excess = (((means - self.centre) * self.scale).abs() - _SOFT_BOUND).relu()
         return excess.square().sum(1).mean()

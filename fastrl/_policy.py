@@ -1,7 +1,8 @@
 """A policy is all that acting needs: spaces, networks and normalisers."""
 
-import math
+import copy
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,26 +10,26 @@ import torch
 from torch import Tensor
 
 from fastrl._backends import Backends
-from fastrl._distributions import Distribution, Tensors
+from fastrl._distributions import Distribution, Tensors, masked
 from fastrl._errors import FastRLError
 from fastrl._history import History
-from fastrl._machine import require_memory
 from fastrl._nets.base import Network
 from fastrl._nets.build import build_networks
+from fastrl._nets.inputs import Inputs
 from fastrl._nets.linear_baseline import LinearBaseline
-from fastrl._nets.modules import Parts
-from fastrl._normalize import (
-    ObservationScaler,
-    RewardScaler,
-    RewardShaping,
-    RunningMoments,
-    ValueScaler,
-)
+from fastrl._nets.modules import ACTOR_MEMORY, CRITIC_MEMORY, Parts
+from fastrl._nets.recurrent import memory_size
+from fastrl._nets.workshop import Workshop
+from fastrl._normalize import RewardScaler, RewardShaping, RunningMoments, ValueScaler
+from fastrl._rows import RowLayout
 from fastrl._settings.agent import AgentSettings
-from fastrl._spaces import ActionCodec, Array, ObservationCodec, Space
+from fastrl._sight import Sight
+from fastrl._spaces import ActionCodec, Array, Space
+from fastrl._spaces.signals import SignalCodec, width
+from fastrl._spaces.traits import Traits
+from fastrl._storage import allocate
 
-_BYTES_PER_INPUT = 24  # A normaliser's.
-
+ON_POLICY = "ppo, a2c, ppg, trpo, npg"
 
 Evaluate = Callable[[Network, Tensor, Collection[str]], Tensors]
 """A network's forward pass, or that of a copy that is being exported."""
@@ -37,88 +38,130 @@ Evaluate = Callable[[Network, Tensor, Collection[str]], Tensors]
 class Policy:
     """An actor with a critic of states."""
 
+    _critic_reads_actions = False
+
     def __init__(
         self,
         spaces: tuple[Space, Space],
         own: Parts,
         settings: AgentSettings,
         backends: Backends,
+        traits: Traits | None = None,
     ) -> None:
-        self.observations = ObservationCodec(spaces[0])
+        self.signals, needs = SignalCodec(spaces, traits), settings.layout
+        self.observations, self.traits = self.signals.observations, self.signals.traits
         self.actions, self.distribution = self._actions_for(spaces[1], settings)
         self.history = History(
             settings.frame_stack, settings.obs_differences, self.observations.input_shape
         )
-        size = self.input_size = math.prod(self.history.input_shape)
-        require_memory(_BYTES_PER_INPUT * size, f"{size:,} inputs (frame_stack)")
+        recurrent = {ACTOR_MEMORY: needs.recurrent_actor, CRITIC_MEMORY: needs.recurrent_critic}
+        memories = {
+            n: memory_size(needs.rnn or "", needs.rnn_size) for n, on in recurrent.items() if on
+        }
+        others = self.traits.agents * self.actions.size * needs.other_actions
+        self.layout = RowLayout(self.signals, self.history, others, memories)
+        self.input_size = self.layout.size
+        self.value_shape = (self.traits.rewards,) * (self.traits.rewards > 1)
         self.reward_shaping = RewardShaping(
-            settings.reward_shift, settings.reward_scale, settings.reward_clip
+            settings.reward_shift / self.traits.rewards, settings.reward_scale, settings.reward_clip
         )
         comm = self.comm = backends.comm
         device = self.device = backends.device if backends.gpu is None else backends.gpu.device
-        self.observation_scaler = (
-            ObservationScaler(size, comm, device, self.actions.size)
-            if settings.normalize_obs
-            else None
-        )
+        actions = self.actions.size * self._critic_reads_actions
+        self.sight = sight = Sight(self.layout, settings, comm, device, actions)
         self.reward_scaler = RewardScaler(comm, device) if settings.normalize_reward else None
-        self.value_scaler = ValueScaler(comm, device) if settings.normalize_value else None
-        self.linear_baseline = (
-            LinearBaseline(size, device) if settings.layout.linear_baseline else None
+        self.value_scaler = (
+            ValueScaler(comm, device, self.traits.rewards) if settings.normalize_value else None
         )
-        self._value_heads = ("policy", "value") if settings.layout.action_values else ("value",)
-        self.actor, self.critic = self._build(own, settings, backends)
+        self.linear_baseline = (
+            LinearBaseline(sight.critic.size, device) if needs.linear_baseline else None
+        )
+        self._value_heads = ("policy", "value") if needs.action_values else ("value",)
+        inputs = Inputs(self.observations, self.history)
+        shop = Workshop(
+            inputs, self.distribution, self.traits, sight.actor, sight.critic, settings, backends
+        )
+        self.actor, self.critic = self._build(shop, own)
 
     def _actions_for(
         self, space: Space, settings: AgentSettings
     ) -> tuple[ActionCodec, Distribution]:
         actions = ActionCodec(space)
-        if settings.layout.action_values and actions.continuous:
-            others = "ppo, a2c, ppg, trpo, npg" + ", ddpg, td3, sac" * bool(
-                actions.is_bounded.all()
-            )
+        distribution = Distribution.of(actions)
+        if settings.layout.action_values and (actions.dims or distribution.segments):
+            is_bounded = not actions.segments and actions.is_bounded.all()
             raise FastRLError(
                 f"this algorithm needs Discrete actions, and the space is {space}."
-                f" These fit it: {others}"
+                f" These fit it: {ON_POLICY}{', ddpg, td3, sac' * bool(is_bounded)}"
             )
-        return actions, Distribution(actions.size, actions.continuous)
+        return actions, distribution
 
-    def _build(
-        self, own: Parts, settings: AgentSettings, backends: Backends
-    ) -> tuple[Network, Network | None]:
-        scaling = self.observation_scaler.scaling if self.observation_scaler else None
-        return build_networks(
-            self.history.input_shape, self.distribution, own, settings, scaling, backends
-        )
+    def _build(self, shop: Workshop, own: Parts) -> tuple[Network, Network | None]:
+        return build_networks(shop, own, width(self.layout.other_actions))
 
     @property
     def networks(self) -> list[Network]:
         critic = self.critic
         return [self.actor] if critic is None or critic is self.actor else [self.actor, critic]
 
-    def encode(
-        self, observations: Any, window: Any = None, episode_start: Any = None
-    ) -> tuple[Tensor, bool, Array | None]:
-        """Rows for a caller's observation or batch, whether it was a batch, and the next window."""
-        rows, batched = self.observations.encode(observations)
-        if self.history.depth > 1:
-            window = self.history.advance(window, rows, episode_start)
-            rows = self.history.inputs(window)
-        elif window is not None:
-            raise FastRLError("this policy has no memory, so state must be None")
-        if not np.isfinite(rows).all():
-            raise FastRLError("the observation holds NaN, or a value too large for float32")
-        return torch.from_numpy(rows), batched, window
+    def frozen(self) -> "Policy":
+        """One that can only act, as this one does now."""
+        twin, view = copy.copy(self), self.actor.view
+        twin.actor = self.actor.copy(replace(view, scaler=view.scaler and view.scaler.copy()))
+        twin.critic = None
+        return twin
 
-    def act(self, rows: Tensor, noise: tuple[int, int] | None) -> Array:
+    def encode(
+        self,
+        observations: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        privileged: Any = None,
+    ) -> tuple[Tensor, bool, Array]:
+        """Rows for a caller's observation or batch, whether it was a batch, and the next window."""
+        signals, batched = self.signals.encode(observations, privileged)
+        rows, window = self.recall(signals, state, episode_start)
+        return rows, batched, window
+
+    def recall(self, signals: Array, state: Any, episode_start: Any) -> tuple[Tensor, Array]:
+        rows, window = self.layout.recall(signals, state, episode_start)
+        if not np.isfinite(rows[:, self.layout.features]).all():
+            raise FastRLError("the observation holds NaN, or a value too large for float32")
+        return torch.from_numpy(rows), window
+
+    def bind_memory(self, rows: Array) -> Callable[[], Array]:
+        """A function that gives the memories after what `rows` then hold."""
+        first, inputs = self.layout.memory.start, torch.from_numpy(rows)
+        memory, passes = allocate((len(rows), width(self.layout.memory))), []
+        for network in self.networks if self.critic else [self.actor]:
+            outputs = {
+                name: memory[:, columns.start - first : columns.stop - first]
+                for name, columns in self.layout.memories.items()
+                if name in network.head_sizes
+            }
+            passes += [network.bind_forward(inputs, outputs)] if outputs else []
+
+        def next_memory() -> Array:
+            for run in passes:
+                run()
+            return memory.numpy()
+
+        return next_memory
+
+    def next_state(self, rows: Tensor, window: Array) -> Array | None:
+        """What a caller carries from these rows to the next."""
+        if not self.layout.has_past:
+            return None
+        return self.layout.state_of(window, self.bind_memory(rows.numpy())())
+
+    def act(self, rows: Tensor, noise: tuple[int, int] | None, masks: Array | None = None) -> Any:
         """Actions in the space: the likeliest, or a sample for `noise`, a (key, step) pair."""
         outputs = self.actor.forward(rows, self.distribution.heads)
+        if masks is not None:
+            outputs["policy"] = masked(outputs["policy"], torch.from_numpy(masks))
         if noise is None:
             return self.actions.decode(self.distribution.mode(outputs).numpy())
         return self.actions.decode(self.distribution.sample(outputs, *noise).numpy())
-
-    def scaled(self, rows: Tensor) -> Tensor:
-        return rows if self.actor.scaler is None else self.actor.scaler.apply(rows)
 
     def estimate(self, rows: Tensor, evaluate: Evaluate) -> Tensor:
         """Each row's value, by the networks."""
@@ -126,13 +169,13 @@ class Policy:
         outputs = evaluate(self.critic, rows, self._value_heads)
         if "policy" in self._value_heads:
             return (outputs["policy"].softmax(1) * outputs["value"]).sum(1)
-        return outputs["value"][:, 0]
+        return outputs["value"] if self.value_shape else outputs["value"][:, 0]
 
     def critic_outputs(self, rows: Tensor, steps: Tensor | None = None) -> Tensor:
         """`steps` are those of each row's episode so far, for a linear baseline. None is 0."""
         if (linear := self.linear_baseline) is None:
             return self.estimate(rows, Network.forward)
-        inputs = self.scaled(rows.to(self.device))
+        inputs = self.sight.critic.inputs(rows.to(self.device))
         steps = inputs.new_zeros(len(rows)) if steps is None else steps
         pieces = (table.split(linear.rows_at_once) for table in (inputs, steps))
         return torch.cat(list(map(linear, *pieces))).to(rows.device)
@@ -177,7 +220,7 @@ class Policy:
 
     def _moments(self) -> dict[str, RunningMoments]:
         scalers = {
-            "obs_normalizer": self.observation_scaler,
+            **self.sight.scalers,
             "reward_normalizer": self.reward_scaler,
             "value_normalizer": self.value_scaler,
         }

@@ -19,6 +19,9 @@ class Purpose(IntEnum):
     TARGET_ACTIONS = 8
     ACTOR_ACTIONS = 9
     REPLAY_COUNTS = 10
+    MATCHES = 11
+    OPPONENT_ACTIONS = 12
+    OTHERS_ACTIONS = 13
 
 
 def stream_key(seed: int, purpose: Purpose, index: int = 0) -> int:

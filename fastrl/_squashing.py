@@ -43,8 +43,8 @@ class Squashed(Distribution):
                 raise RunError(POLICY_NOT_FINITE)
         return actions
 
-    def mode(self, outputs: Tensors) -> Tensor:
-        return super().mode(outputs).tanh()
+    def likeliest(self, policy: Tensor) -> Tensor:
+        return policy.tanh()
 
 
 class Squash(Protocol):

@@ -9,6 +9,7 @@ from fastrl._algos.base import Algorithm
 from fastrl._collect.base import Collector, Experience
 from fastrl._comm.base import Communicator
 from fastrl._errors import FastRLError, log
+from fastrl._opponents import OpponentPool
 from fastrl._replay_state import REPLAY_PREFIX, ReplayState
 from fastrl._settings.kinds import NATURAL
 from fastrl._team import RankStates
@@ -25,9 +26,18 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class TrainingState:
-    def __init__(self, algorithm: Algorithm, comm: Communicator, *, continues: bool) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        comm: Communicator,
+        pool: OpponentPool | None,
+        *,
+        continues: bool,
+    ) -> None:
         """`continues` says that episodes run on from one rollout into the next."""
         self._algorithm, self._comm, self._continues = algorithm, comm, continues
+        self._pool = pool
+        """It is the same on every rank, so rank 0's stands for all."""
         self.experience, self.replay = Experience(), ReplayState(comm)
         self.updates = 0
         self.seconds = self.collect_seconds = self.communication_seconds = 0.0
@@ -91,7 +101,7 @@ class TrainingState:
         self._restore_counters(counters)
         self.replay.restore(tensors, self.experience.timesteps)
         self._of_all_ranks = RankStates(NATURAL.parse("ranks", counters.get("ranks", 1)), arrays)
-        self._algorithm.resume(self._of_all_ranks.of_rank(0, _CARRIED_PREFIX))
+        self._resume(self._of_all_ranks, 0)
         if self._of_all_ranks.ranks == self._comm.size:
             self._stored_episodes = self._of_all_ranks.of_rank(self._comm.rank, _EPISODES_PREFIX)
 
@@ -111,7 +121,7 @@ class TrainingState:
         in_step = is_running and counters["vector_steps"] == self.experience.vector_steps
         self._restore_counters(counters)
         fits = states.ranks == comm.size
-        self._algorithm.resume(states.of_rank(comm.rank if fits else 0, _CARRIED_PREFIX))
+        self._resume(states, comm.rank if fits else 0)
         self._of_all_ranks, self._gathered_for = states, 0
         if fits and in_step:
             return
@@ -124,6 +134,11 @@ class TrainingState:
         if self.collector is not None:
             self.collector.restart_episodes()
             self._resume_episodes()
+
+    def _resume(self, states: RankStates, rank: int) -> None:
+        self._algorithm.resume(states.of_rank(rank, _CARRIED_PREFIX))
+        if self._pool is not None:
+            self._pool.resume(states.of_rank(0, _CARRIED_PREFIX))
 
     def _resume_episodes(self) -> None:
         assert self.collector is not None
@@ -147,7 +162,8 @@ class TrainingState:
         return self._stored_episodes if self.collector is None else self.collector.state()
 
     def _of_this_rank(self, *, episodes: bool) -> dict[str, Tensor]:
-        carried = prefixed(_CARRIED_PREFIX, self._algorithm.carried())
+        pool = self._pool.carried() if self._pool and not self._comm.rank else {}
+        carried = prefixed(_CARRIED_PREFIX, self._algorithm.carried() | pool)
         return carried | prefixed(_EPISODES_PREFIX, self._episodes() if episodes else {})
 
     def _restore_counters(self, counters: Mapping[str, Any]) -> None:

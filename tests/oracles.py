@@ -37,6 +37,49 @@ def distribution(policy, log_std=None, masks=None):
     return Categorical(logits=policy if masks is None else torch.where(masks, policy, -1e30))
 
 
+class Product:
+    """Independent categoricals over `counts` classes, and then normals."""
+
+    def __init__(self, policy, log_std, counts, masks=None):
+        sizes = [*counts, policy.shape[1] - sum(counts)]
+        *logits, means = policy.split(sizes, 1)
+        each = [None] * len(counts) if masks is None else masks.split(list(counts), 1)
+        self.parts = [distribution(x, masks=mask) for x, mask in zip(logits, each, strict=True)]
+        self.parts += [distribution(means, log_std)] if sizes[-1] else []
+        self.counts = counts
+
+    def sample(self):
+        return torch.column_stack([part.sample().double() for part in self.parts])
+
+    def log_prob(self, actions):
+        actions = actions.reshape(len(actions), -1)
+        entries = [*actions[:, : len(self.counts)].unbind(1), actions[:, len(self.counts) :]]
+        return sum(part.log_prob(x) for part, x in zip(self.parts, entries, strict=False))
+
+    def entropy(self):
+        return sum(part.entropy() for part in self.parts)
+
+    def divergence_from(self, other):
+        return sum(map(kl_divergence, other.parts, self.parts))
+
+
+def recurrent_step(weights, prefix, x, memory):
+    """The output and the next memory of an LSTM (Hochreiter 1997) or a GRU (Cho 2014)."""
+    w_x, w_h, b_x, b_h = (
+        weights[f"{prefix}.cell.{n}"] for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+    )
+    size = w_h.shape[1]
+    of_x, of_h = (w_x @ x + b_x).split(size), (w_h @ memory[:size] + b_h).split(size)
+    if len(of_x) == 3:
+        reset, keep = (torch.sigmoid(of_x[i] + of_h[i]) for i in (0, 1))
+        hidden = keep * memory + (1 - keep) * torch.tanh(of_x[2] + reset * of_h[2])
+        return hidden, hidden
+    enter, keep, new, out = (a + b for a, b in zip(of_x, of_h, strict=True))
+    cell = keep.sigmoid() * memory[size:] + enter.sigmoid() * new.tanh()
+    hidden = out.sigmoid() * cell.tanh()
+    return hidden, torch.cat([hidden, cell])
+
+
 def ppo_loss(
     policy,
     values,
@@ -54,7 +97,7 @@ def ppo_loss(
     weights=None,
 ):
     """`policy` is a torch distribution, and every tensor is float64."""
-    weights = torch.ones_like(values) if weights is None else weights
+    weights = torch.ones_like(advantages) if weights is None else weights
 
     def mean(x):
         return (weights * x).sum() / weights.sum()
@@ -68,7 +111,7 @@ def ppo_loss(
         values = values.clip(old_values - clip_range_vf, old_values + clip_range_vf)
     stats = {
         "policy_loss": mean(torch.maximum(-advantages * ratio, -advantages * bounded)),
-        "value_loss": mean((returns - values) ** 2),
+        "value_loss": mean(((returns - values) ** 2).reshape(len(values), -1).mean(1)),
         "entropy": mean(policy.entropy()),
         "approx_kl": mean(ratio - 1 - ratio.log()),
         "clip_fraction": mean((ratio - 1).abs() > clip_range),

@@ -14,15 +14,15 @@ void require_one_pipeline(const BoundForward& forward, const BoundSampler& sampl
   const EnvBuffers& buffers = batch.buffers();
   const envs::Kind& kind = batch.kind();
   require(forward.inputs == buffers.observations && forward.rows == buffers.envs &&
-              forward.network.mlp->input_size() == buffers.observation_size,
+              forward.network.mlp->row_size() == buffers.observation_size,
           "the network does not read these environments' observations");
   require(sampler.outputs.policy == forward.outputs[kPolicyHead] &&
               sampler.outputs.log_std == forward.outputs[kLogStdHead] &&
               sampler.rows == forward.rows &&
-              sampler.outputs.size == forward.network.mlp->head_size(kPolicyHead),
+              sampler.parts.outputs() == forward.network.mlp->head_size(kPolicyHead),
           "the sampler does not read this network's outputs");
-  require(bool(sampler.fields.actions) == !kind.classes &&
-              sampler.outputs.size == (kind.classes ? kind.classes : kind.action_size),
+  require(kind.classes ? sampler.fields.classes && sampler.parts.logits == kind.classes
+                       : !sampler.parts.segments && sampler.parts.dims == kind.action_size,
           "the policy's outputs do not fit the actions of ", kind.id);
   require(std::memcmp(&recorder.buffers(), &buffers, sizeof(buffers)) == 0 &&
               recorder.steps() == sampler.steps,
@@ -34,9 +34,13 @@ py::object collect_rollout(const BoundForward& forward, const BoundSampler& samp
                            BoundEnvs& bound, BoundRecorder& recorded, std::uint64_t noise_step) {
   const BoundEnvs::Claim claim(bound);
   require_one_pipeline(forward, sampler, bound.batch, recorded.recorder);
-  const Actor actor{*forward.network.mlp, forward.outputs,
-                    sampler.fields,       sampler.noise,
-                    noise_step,           sampler.exploration ? &*sampler.exploration : nullptr};
+  const Actor actor{*forward.network.mlp,
+                    sampler.parts,
+                    forward.outputs,
+                    sampler.fields,
+                    sampler.noise,
+                    noise_step,
+                    sampler.exploration ? &*sampler.exploration : nullptr};
   Collection collection;
   {
     const py::gil_scoped_release release;

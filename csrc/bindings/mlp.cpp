@@ -40,7 +40,8 @@ void backward(const BoundMlp& network, py::handle table, const HeadTensors& outp
 
 BoundMlp::BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::string, int>& heads,
                    py::handle parameters, py::handle gradients, py::handle constants,
-                   py::handle shift, py::handle scale, float clip, Index thread_count)
+                   py::handle shift, py::handle scale, py::handle limit,
+                   const std::array<Index, 3>& row, Index thread_count)
     : threads(checked_threads(thread_count)) {
   std::vector<LayerSpec> specs;
   for (const auto& [source, outputs, activation] : layers) {
@@ -48,11 +49,12 @@ BoundMlp::BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::
   }
   PerHead<int> head_layers{kNoHead, kNoHead, kNoHead};
   for (const auto& [name, layer] : heads) head_layers[parse_head(name)] = layer;
-  mlp = std::make_unique<Mlp>(inputs, specs, head_layers);
+  mlp = std::make_unique<Mlp>(inputs, specs, head_layers, RowLayout{row[0], row[1], row[2]});
   InputScaling scaling;
   if (!shift.is_none()) {
     scaling = {tensors.read<float>(shift, "shift", {inputs}),
-               tensors.read<float>(scale, "scale", {inputs}), clip};
+               tensors.read<float>(scale, "scale", {inputs}),
+               tensors.read<float>(limit, "limit", {inputs})};
   }
   const Shape flat{mlp->parameter_count()};
   const float* weights = tensors.read<float>(parameters, "parameters", flat);
@@ -69,7 +71,7 @@ Index BoundMlp::required_head_size(int head) const {
 BoundInputs::BoundInputs(const BoundMlp& bound, py::handle table) : network(bound) {
   const Tensor& tensor = tensors.hold(Tensor(table, "inputs"), false);
   rows = tensor.length(0, 2);
-  inputs = tensor.data<float>({rows, bound.mlp->input_size()});
+  inputs = tensor.data<float>({rows, bound.mlp->row_size()});
 }
 
 PerHead<float*> BoundInputs::hold_heads(const HeadTensors& tables, bool written) {
@@ -97,7 +99,8 @@ Rows RowOrder::part(Index start, Index stop, Index table_rows) const {
 void bind_mlp(py::module_& module) {
   py::class_<BoundMlp>(module, "Mlp")
       .def(py::init<Index, const LayerTuples&, const std::map<std::string, int>&, py::handle,
-                    py::handle, py::handle, py::handle, py::handle, float, Index>())
+                    py::handle, py::handle, py::handle, py::handle, py::handle,
+                    const std::array<Index, 3>&, Index>())
       .def("tape_bytes_per_row",
            [](const BoundMlp& bound) {
              return bound.mlp->tile_size() * Index(sizeof(float)) / kTileRows;

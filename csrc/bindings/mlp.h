@@ -18,7 +18,7 @@ struct BoundMlp {
 
   BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::string, int>& heads,
            py::handle parameters, py::handle gradients, py::handle constants, py::handle shift,
-           py::handle scale, float clip, Index thread_count);
+           py::handle scale, py::handle limit, const std::array<Index, 3>& row, Index thread_count);
   Index required_head_size(int head) const;
 };
 

@@ -20,9 +20,8 @@ struct BoundPpoLoss : BoundInputs {
         order(tensors, row_order) {
     require(batch, "the native network needs a float32 batch");
     require(recorded.rows == rows, "the batch has ", recorded.rows, " rows and the inputs ", rows);
-    if (batch->advantages) expect_head(kPolicyHead, batch->action_size);
-    if (batch->actions) expect_head(kLogStdHead, batch->action_size);
-    if (batch->returns) expect_head(kValueHead, 1);
+    if (batch->advantages) expect_policy();
+    if (batch->returns) expect_head(kValueHead, batch->value_size);
   }
 
   void expect_head(int head, Index size) const {
@@ -30,26 +29,32 @@ struct BoundPpoLoss : BoundInputs {
             network.mlp->head_size(head), " outputs where the batch needs ", size);
   }
 
-  Index penalized_size(bool gaussian) {
+  void expect_policy() const {
+    expect_head(kPolicyHead, batch->parts.outputs());
+    if (batch->parts.dims) expect_head(kLogStdHead, batch->parts.dims);
+  }
+
+  void expect_penalty(bool gaussian) const {
     require(!batch->action_masks, "penalties take no action_masks");
-    require(!batch->advantages || gaussian == bool(batch->actions),
+    require(gaussian == (batch->parts.dims > 0),
             "the penalty and the batch are for different kinds of action");
-    penalties.action_size = network.required_head_size(kPolicyHead);
-    if (gaussian) expect_head(kLogStdHead, penalties.action_size);
-    return penalties.action_size;
+    expect_policy();
   }
 
   void add_anchor(py::handle policy, py::handle log_std, py::handle coefficient, bool is_proximal) {
     require(batch->advantages || !is_proximal, "a proximal policy needs a batch with actions");
-    const Shape shape{rows, penalized_size(!log_std.is_none())};
+    expect_penalty(!log_std.is_none());
     kl_coef = tensors.read<double>(coefficient, "kl_coef", {});
-    penalties.anchor_log_std = tensors.read_optional<float>(log_std, "the anchor's log_std", shape);
-    penalties.anchor_policy = tensors.read<float>(policy, "the anchor's policy", shape);
+    penalties.anchor_log_std =
+        tensors.read_optional<float>(log_std, "the anchor's log_std", {rows, batch->parts.dims});
+    penalties.anchor_policy =
+        tensors.read<float>(policy, "the anchor's policy", {rows, batch->parts.outputs()});
     penalties.anchor_is_proximal = is_proximal;
   }
 
   void add_bounds(py::handle centre, py::handle scale, double coefficient) {
-    const Shape shape{penalized_size(true)};
+    expect_penalty(true);
+    const Shape shape{batch->parts.dims};
     penalties.bounds_scale = tensors.read<float>(scale, "the bounds' scale", shape);
     penalties.bounds_centre = tensors.read<float>(centre, "the bounds' centre", shape);
     penalties.bounds_coef = coefficient;
@@ -71,20 +76,20 @@ struct BoundPpoLoss : BoundInputs {
   }
 };
 
-unsigned policy_heads(const Mlp& mlp) {
-  const Index size = mlp.head_size(kPolicyHead), spreads = mlp.head_size(kLogStdHead);
-  require(size > 0, "the network has no policy head");
-  require(spreads == 0 || spreads == size, "the log_std head has ", spreads,
-          " outputs and the policy head ", size);
-  return heads_of(PerHead<Index>{size, spreads, 0});
-}
-
 struct BoundFisher {
   const BoundMlp& network;
+  Index spreads;
+  BoundParts parts;
   Tape tape;
 
-  explicit BoundFisher(const BoundMlp& bound)
-      : network(bound), tape(*bound.mlp, policy_heads(*bound.mlp)) {}
+  BoundFisher(const BoundMlp& bound, const SegmentSizes& segments)
+      : network(bound),
+        spreads(bound.mlp->head_size(kLogStdHead)),
+        parts(bound.required_head_size(kPolicyHead), spreads > 0, segments),
+        tape(*bound.mlp, heads_of(PerHead<Index>{1, spreads, 0})) {
+    require(spreads == parts.dims, "the log_std head has ", spreads, " outputs for ", parts.dims,
+            " means");
+  }
 
   void linearize(py::handle table, py::handle rows) {
     BoundInputs bound(network, table);
@@ -97,7 +102,7 @@ struct BoundFisher {
     Arguments args = network.tensors;  // It must not be the gradients' memory.
     const float* values = args.read<float>(vector, "vector", {network.mlp->parameter_count()});
     const py::gil_scoped_release release;
-    tape.fisher_product(values, network.threads);
+    tape.fisher_product(parts, values, network.threads);
   }
 };
 
@@ -158,7 +163,7 @@ void bind_mlp_objectives(py::module_& module) {
       .def("differentiate", &BoundPpoLoss::run<true>)
       .def("measure", &BoundPpoLoss::run<false>);
   py::class_<BoundFisher>(module, "MlpFisher")
-      .def(py::init<const BoundMlp&>(), py::keep_alive<1, 2>())
+      .def(py::init<const BoundMlp&, const SegmentSizes&>(), py::keep_alive<1, 2>())
       .def("linearize", &BoundFisher::linearize)
       .def("multiply", &BoundFisher::multiply);
   py::class_<BoundSlopes>(module, "MlpSlopes")

@@ -25,7 +25,7 @@ void run_loss(const PpoBatch<T>& batch, Index rows, const std::array<py::handle,
 
 void bind_ppo(py::module_& module) {
   py::class_<BoundPpoBatch>(module, "PpoBatch")
-      .def(py::init(&bind_batch<false>))
+      .def(py::init(&bind_batch))
       .def("loss", [](const BoundPpoBatch& bound, py::handle policy, py::handle log_std,
                       py::handle values, py::handle d_policy, py::handle d_log_std,
                       py::handle d_values, py::handle loss, py::handle stats, Index threads) {

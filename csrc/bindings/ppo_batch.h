@@ -5,55 +5,59 @@
 #include <cmath>
 #include <variant>
 
-#include "bindings/bindings.h"
+#include "bindings/action_parts.h"
 #include "math/ppo.h"
 
 namespace fastrl {
 
+inline Shape values_shape(Index rows, Index value_size) {
+  return value_size == 1 ? Shape{rows} : Shape{rows, value_size};
+}
+
 // The recorded side of PPO's loss, checked once and then used for any number of minibatches.
 struct BoundPpoBatch {
   Arguments tensors;
-  Index rows = 0, segments = 0;
+  Index rows = 0;
+  BoundParts parts;
   std::variant<PpoBatch<float>, PpoBatch<double>> batch;
 };
 
-// Without `actions` the loss has no policy part, and without `returns` no value part. If
-// `Segmented`, classes may be a table, with a column for each part of an action.
-template <bool Segmented>
-BoundPpoBatch bind_batch(Index action_size, bool gaussian, py::handle actions,
-                         py::handle old_log_probs, py::handle advantages, py::handle returns,
-                         py::handle old_values, py::handle action_masks, py::handle weights,
-                         double clip_range, std::optional<double> clip_range_vf, double vf_coef,
-                         double ent_coef, bool normalize_advantage) {
+// Without `actions` the loss has no policy part, and without `returns` no value part. An
+// `action_size` of 0 is no policy at all.
+inline BoundPpoBatch bind_batch(Index action_size, bool gaussian, py::handle actions,
+                                py::handle old_log_probs, py::handle advantages, py::handle returns,
+                                py::handle old_values, py::handle action_masks, py::handle weights,
+                                double clip_range, std::optional<double> clip_range_vf,
+                                double vf_coef, double ent_coef, bool normalize_advantage,
+                                const SegmentSizes& segments, Index value_size) {
   require(clip_range >= 0 && clip_range_vf.value_or(0) >= 0, "clip ranges must not be negative");
   require(!std::isnan(vf_coef) && !std::isnan(ent_coef), "vf_coef and ent_coef must not be NaN");
   const bool has_policy = !actions.is_none();
   const Tensor leading = has_policy ? Tensor(advantages, "advantages") : Tensor(returns, "returns");
   BoundPpoBatch bound;
-  bound.rows = leading.length(0, 1);
+  require(value_size >= 1, "value_size must be at least 1, not ", value_size);
+  if (has_policy || action_size) bound.parts = {action_size, gaussian, segments};
+  bound.rows = leading.length(0, has_policy || value_size == 1 ? 1 : 2);
   require(bound.rows > 0, "the batch has no rows");
   with_float_type(leading, [&](auto zero) {
     using T = decltype(zero);
     Arguments& args = bound.tensors;
-    const Shape column{bound.rows}, table{bound.rows, action_size};
-    PpoBatch<T> batch;
+    const Shape column{bound.rows}, values = values_shape(bound.rows, value_size);
+    PpoBatch<T> batch{bound.parts, value_size};
     if (has_policy) {
-      batch.action_size = checked_action_size(action_size);
-      if (gaussian) {
-        require(action_masks.is_none(), "action_masks apply to discrete actions only");
-        batch.actions = args.read<T>(actions, "actions", table);
+      if (bound.parts.is_one_class()) {
+        batch.classes = args.read<Index>(actions, "actions", column);
+        batch.action_masks =
+            args.read_optional<Flag>(action_masks, "action_masks", {bound.rows, action_size});
       } else {
-        const Shape shape = Segmented ? Tensor(actions, "actions").shape() : Shape{};
-        if (shape.size() == 2) bound.segments = shape[1];
-        batch.classes = args.read<Index>(
-            actions, "actions", bound.segments ? Shape{bound.rows, bound.segments} : column);
-        batch.action_masks = args.read_optional<Flag>(action_masks, "action_masks", table);
+        require(action_masks.is_none(), "action_masks apply to discrete actions only");
+        batch.actions = args.read<T>(actions, "actions", {bound.rows, bound.parts.entries()});
       }
       batch.old_log_probs = args.read<T>(old_log_probs, "old_log_probs", column);
       batch.advantages = args.read<T>(advantages, "advantages", column);
     }
-    batch.returns = args.read_optional<T>(returns, "returns", column);
-    const T* old = args.read_optional<T>(old_values, "old_values", column);
+    batch.returns = args.read_optional<T>(returns, "returns", values);
+    const T* old = args.read_optional<T>(old_values, "old_values", values);
     require(old || !clip_range_vf, "clip_range_vf needs old_values");
     batch.old_values = clip_range_vf ? old : nullptr;
     batch.weights = args.read_optional<T>(weights, "weights", column);
@@ -74,21 +78,22 @@ PpoOutputs<T> hold_outputs(Arguments& args, const PpoBatch<T>& batch, Index rows
                            const std::array<py::handle, 3>& outputs,
                            const std::array<py::handle, 3>& gradients, bool per_row) {
   PpoOutputs<T> out;
-  const Shape column{rows}, table{rows, batch.action_size};
+  const ActionParts& parts = batch.parts;
+  const Shape values = values_shape(rows, batch.value_size), table{rows, parts.outputs()};
   if (batch.advantages) {
-    out.policy = args.read<T>(outputs[0], batch.actions ? "mean" : "logits", table);
+    out.policy = args.read<T>(outputs[0], parts.dims ? "mean" : "logits", table);
     out.d_policy = args.write<T>(gradients[0], "the policy's gradient", table);
   }
-  if (batch.actions) {
+  if (batch.advantages && parts.dims) {
     const Tensor& log_std = args.hold(Tensor(outputs[1], "log_std"), false);
     out.shared_log_std = log_std.shape().size() == 1;
-    const Shape shape = out.shared_log_std ? Shape{batch.action_size} : table;
+    const Shape each{rows, parts.dims}, shape = out.shared_log_std ? Shape{parts.dims} : each;
     out.log_std = log_std.data<T>(shape);
-    out.d_log_std = args.write<T>(gradients[1], "log_std's gradient", per_row ? table : shape);
+    out.d_log_std = args.write<T>(gradients[1], "log_std's gradient", per_row ? each : shape);
   }
   if (batch.returns) {
-    out.values = args.read<T>(outputs[2], "values", column);
-    out.d_values = args.write<T>(gradients[2], "the values' gradient", column);
+    out.values = args.read<T>(outputs[2], "values", values);
+    out.d_values = args.write<T>(gradients[2], "the values' gradient", values);
   }
   return out;
 }

@@ -70,17 +70,20 @@ void shuffle_rows(py::handle rows, std::uint64_t key, std::uint64_t step) {
 
 BoundSampler::BoundSampler(py::handle policy, py::handle log_std, py::handle actions,
                            py::handle log_probs, std::uint64_t noise_key, Index thread_count,
-                           const std::optional<std::array<py::object, 6>>& exploring)
+                           const std::optional<std::array<py::object, 6>>& exploring,
+                           const SegmentSizes& segments)
     : steps(Tensor(log_probs, "log_probs").length(0, 2)),
       noise{noise_key, 0},
       threads(checked_threads(thread_count)) {
   const Tensor table(policy, "policy");
   rows = table.length(0, 2);
-  const Index size = checked_action_size(table.length(1, 2));
-  outputs = {size, tensors.read<float>(policy, "policy", {rows, size}),
-             tensors.read_optional<float>(log_std, "log_std", {rows, size})};
-  if (outputs.log_std || exploring) {
-    fields.actions = tensors.write<float>(actions, "actions", {steps, rows, size});
+  const Index size = table.length(1, 2);
+  require(!exploring || segments.empty(), "only continuous actions are explored with noise");
+  parts = {size, !log_std.is_none() || exploring, segments};
+  outputs = {parts, tensors.read<float>(policy, "policy", {rows, size}),
+             tensors.read_optional<float>(log_std, "log_std", {rows, parts.dims})};
+  if (!parts.is_one_class()) {
+    fields.actions = tensors.write<float>(actions, "actions", {steps, rows, parts.entries()});
   } else {
     fields.classes = tensors.write<Index>(actions, "actions", {steps, rows});
   }
@@ -102,14 +105,14 @@ bool BoundSampler::sample(Index step, std::uint64_t noise_step) const {
   check_step(step, steps);
   const py::gil_scoped_release release;
   const Rows all{nullptr, 0, rows};
-  const SampledActions sampled = fields.from_row(step * rows, outputs.size);
+  const SampledActions sampled = fields.from_row(step * rows, parts);
   if (exploration) return explore(*exploration, outputs, all, noise, noise_step, sampled.actions);
   return sample_actions(outputs, all, noise, noise_step, sampled, threads);
 }
 
 BoundEnvBuffers::BoundEnvBuffers(py::handle observations, py::handle final_observations,
                                  py::handle rewards, py::handle terminated, py::handle truncated,
-                                 py::handle valid) {
+                                 py::handle valid, Index packed) {
   const Tensor table(observations, "observations");
   const Shape shape{table.length(0, 2), table.length(1, 2)}, column{shape[0]};
   require(table.numel() > 0, "observations is empty");
@@ -120,7 +123,10 @@ BoundEnvBuffers::BoundEnvBuffers(py::handle observations, py::handle final_obser
              tensors.write<double>(rewards, "rewards", column),
              tensors.write<Flag>(terminated, "terminated", column),
              tensors.write<Flag>(truncated, "truncated", column),
-             tensors.write<Flag>(valid, "valid", column)};
+             tensors.write<Flag>(valid, "valid", column),
+             packed};
+  require(packed >= 0 && packed <= shape[1], "a row of ", shape[1], " cannot have ", packed,
+          " packed");
 }
 
 py::object cast(const NotFinite& found) {
@@ -177,7 +183,7 @@ void bind_rollout(py::module_& module) {
   using Object = py::handle;
   py::class_<BoundSampler>(module, "Sampler")
       .def(py::init<Object, Object, Object, Object, std::uint64_t, Index,
-                    const std::optional<std::array<py::object, 6>>&>())
+                    const std::optional<std::array<py::object, 6>>&, const SegmentSizes&>())
       .def("explore_with",
            [](BoundSampler& sampler, std::uint64_t random_steps, float decay, float spread) {
              require(bool(sampler.exploration), "this sampler does not explore");
@@ -188,7 +194,7 @@ void bind_rollout(py::module_& module) {
            [](BoundSampler& sampler, std::uint32_t first) { sampler.noise.first_stream = first; })
       .def("sample", &BoundSampler::sample);
   py::class_<BoundEnvBuffers>(module, "EnvBuffers")
-      .def(py::init<Object, Object, Object, Object, Object, Object>())
+      .def(py::init<Object, Object, Object, Object, Object, Object, Index>())
       .def("not_finite", [](const BoundEnvBuffers& bound) {
         return cast(find_not_finite(bound.buffers, all_envs(bound.buffers)));
       });

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "bindings/bindings.h"
+#include "bindings/action_parts.h"
 #include "cpu/exploration.h"
 #include "rollout/recorder.h"
 
@@ -12,6 +12,7 @@ namespace fastrl {
 // `exploring` has the tables of an Exploration, in its order.
 struct BoundSampler {
   Arguments tensors;
+  BoundParts parts;
   PolicyOutputs outputs;
   SampledActions fields{};
   Index steps, rows;
@@ -21,7 +22,8 @@ struct BoundSampler {
 
   BoundSampler(py::handle policy, py::handle log_std, py::handle actions, py::handle log_probs,
                std::uint64_t noise_key, Index thread_count,
-               const std::optional<std::array<py::object, 6>>& exploring);
+               const std::optional<std::array<py::object, 6>>& exploring,
+               const SegmentSizes& segments);
   bool sample(Index step, std::uint64_t noise_step) const;
 };
 
@@ -30,7 +32,7 @@ struct BoundEnvBuffers {
   EnvBuffers buffers;
 
   BoundEnvBuffers(py::handle observations, py::handle final_observations, py::handle rewards,
-                  py::handle terminated, py::handle truncated, py::handle valid);
+                  py::handle terminated, py::handle truncated, py::handle valid, Index packed);
 };
 
 // None, or (environment, field, value).

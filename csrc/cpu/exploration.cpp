@@ -9,7 +9,7 @@ namespace fastrl {
 
 bool explore(const Exploration& e, const PolicyOutputs& outputs, Rows range, Noise noise,
              std::uint64_t step, float* actions) {
-  const Index size = outputs.size;
+  const Index size = outputs.parts.dims;
   bool finite = true;
   for (Index row = range.first; row < range.first + range.count; ++row) {
     const bool is_new = e.terminated[row] || e.truncated[row];

@@ -30,14 +30,13 @@ template <class T>
 struct PpoTiles {
   T *policy = nullptr, *log_std = nullptr, *value = nullptr;
   T *d_policy = nullptr, *d_log_std = nullptr, *d_value = nullptr;
-  T* scratch = nullptr;                   // A tile of 2 * action_size features.
+  T* scratch = nullptr;                   // Two tiles of the policy's width.
   bool shared_log_std = false;            // Every row has the same.
   const T* proximal_log_probs = nullptr;  // If set, the ratio to these is what is clipped.
 };
 
 // What may join PPO's loss. The tables are row-major, and null pointers are left out.
 struct Penalties {
-  Index action_size = 0;
   // The outputs of another policy, whose divergence from this one is measured and weighted.
   const float *anchor_policy = nullptr, *anchor_log_std = nullptr;
   double kl_coef = 0;
@@ -47,18 +46,18 @@ struct Penalties {
   double bounds_coef = 0;
 
   FASTRL_INLINE bool any() const { return anchor_policy || bounds_centre; }
-  FASTRL_INLINE bool gaussian() const { return anchor_log_std || bounds_centre; }
 };
 // How many tiles of the policy's width they add to the loss's scratch.
 constexpr Index kPenaltyScratchTiles = 2;
 
-// The Fisher metric of one tile's distributions. Without log_std they are categorical.
+// The Fisher metric of one tile's distributions.
 struct MetricTile {
-  Index size, count;
+  ActionParts parts;
+  Index count;
   float weight;  // Of each row.
   const float *policy, *log_std;
   float *d_policy, *d_log_std;  // Multiplied in place.
-  float* scratch;               // A tile of `size` features.
+  float* scratch;               // A tile of the policy's width.
 };
 
 struct PpoSums {
@@ -122,9 +121,11 @@ struct Kernels {
   const char* name;
   TypedKernels<float> f32;
   TypedKernels<double> f64;
-  // clamp((x - shift) * scale, -clip, clip) per feature, in place.
+  // clamp((x - shift) * scale, -limit, limit) per feature, in place.
   void (*scale_tile)(float* tile, Index width, Index count, const float* shift, const float* scale,
-                     float clip);
+                     const float* limit);
+  // Sets a logit to minus infinity where the mask is zero. It overwrites the masks past `count`.
+  void (*mask_tile)(float* logits, Index width, Index count, float* masks);
   void (*dense_forward)(const DenseTile& layer);
   void (*dense_backward)(const DenseTile& layer, const DenseGradients& gradients);
   // The change of the outputs that follows from those of the parameters and, unless null, of x.
@@ -134,10 +135,10 @@ struct Kernels {
                              const PpoScale& scale, Rows rows, const PpoTiles<float>& tiles,
                              PpoSums& sums);
   void (*metric_tile)(const MetricTile& tile);
-  // `draws` arrives as uniform (one feature) or normal noise and leaves as the actions.
-  // `scratch` is a tile of 2 * size features.
-  void (*sample_tile)(const float* policy, const float* log_std, Index size, Index count,
-                      float* draws, float* log_probs, float* scratch);
+  // `draws` arrives as a uniform for each class and a normal for each mean, and leaves as the
+  // actions. `scratch` is two tiles of the policy's width.
+  void (*sample_tile)(const ActionParts& parts, const float* policy, const float* log_std,
+                      Index count, float* draws, float* log_probs, float* scratch);
   void (*add)(float* target, const float* source, Index size);
   double (*sum_squares)(const float* values, Index size);
   void (*adam)(const math::AdamStep& step, const float* gradients, float* parameters, float* means,

@@ -17,8 +17,8 @@ constexpr Index kLossScratchTiles = 2 + kPenaltyScratchTiles;
 
 }  // namespace
 
-Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads)
-    : input_size_(inputs), feature_count_(inputs), heads_(heads) {
+Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads, RowLayout row)
+    : input_size_(inputs), feature_count_(inputs), heads_(heads), row_(row) {
   require(inputs >= 1 && inputs <= kMaxWidth, "a network takes 1 to ", kMaxWidth, " inputs, not ",
           inputs);
   require(layers.size() <= 4096, "a network has at most 4096 layers, not ", layers.size());
@@ -49,6 +49,11 @@ Mlp::Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads)
       layers_[layer].heads |= 1u << head;
     }
   }
+  require(row.size >= inputs && row.size <= 4 * kMaxWidth, "a row of ", row.size, " cannot hold ",
+          inputs, " inputs");
+  require(row.mask_size >= 0 && row.mask_size <= head_size(kPolicyHead) && row.first_mask >= 0 &&
+              row.first_mask <= row.size - row.mask_size,
+          "a mask of ", row.mask_size, " does not fit the row or the policy");
 }
 
 void Mlp::bind(const float* parameters, float* gradients, const float* constants,
@@ -116,9 +121,9 @@ void Mlp::slopes(const float* inputs, Index count, PerHead<float*> outputs,
 PpoResult Mlp::ppo_loss(const float* inputs, const PpoBatch<float>& batch,
                         const Penalties& penalties, Rows rows, bool with_gradient, int threads) {
   const PpoScale scale = ppo_scale(batch, rows);
-  const bool gaussian = batch.actions || penalties.gaussian();
-  const unsigned heads =
-      heads_of(PerHead<bool>{batch.advantages || penalties.any(), gaussian, bool(batch.returns)});
+  const bool has_policy = batch.advantages || penalties.any();
+  const bool gaussian = has_policy && batch.parts.dims;
+  const unsigned heads = heads_of(PerHead<bool>{has_policy, gaussian, bool(batch.returns)});
   const bool shared_log_std = gaussian && layers_[heads_[kLogStdHead]].inputs == 0;
   std::vector<PpoSums> sums(gradient_parts(rows.count, parameter_count_));
   const auto visit = [&](Pass& pass, const Tile& tile) {

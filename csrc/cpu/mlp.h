@@ -37,22 +37,28 @@ unsigned heads_of(const PerHead<Pointer>& tables) {
   return heads;
 }
 
-// Applied to the inputs on their way in: clamp((x - shift) * scale, -clip, clip).
+// Applied to the inputs on their way in: clamp((x - shift) * scale, -limit, limit).
 struct InputScaling {
-  const float *shift = nullptr, *scale = nullptr;
-  float clip = 0;
+  const float *shift = nullptr, *scale = nullptr, *limit = nullptr;
+};
+
+// The inputs are the first of a row's `size` floats. It may also hold a mask for the first
+// `mask_size` outputs of the policy, which become minus infinity where that is zero.
+struct RowLayout {
+  Index size, first_mask, mask_size;
 };
 
 class Mlp {
  public:
   // `heads` gives the layer of each output. The parameters are, layer after layer, the weights as
   // [outputs, inputs] and then the biases.
-  Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads);
+  Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads, RowLayout row);
 
   void bind(const float* parameters, float* gradients, const float* constants,
             InputScaling scaling);
 
   Index input_size() const { return input_size_; }
+  Index row_size() const { return row_.size; }
   Index parameter_count() const { return parameter_count_; }
   Index constant_count() const { return constant_count_; }
   // The floats that hold one tile's inputs and activations.
@@ -107,6 +113,7 @@ class Mlp {
                      scratch_size_ = 0;
   std::vector<Layer> layers_;
   PerHead<int> heads_;
+  RowLayout row_;
   const float *parameters_ = nullptr, *constants_ = nullptr;
   float* gradients_ = nullptr;
   InputScaling scaling_;

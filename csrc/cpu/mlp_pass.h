@@ -34,14 +34,18 @@ class Mlp::Pass {
   void forward(const float* inputs, Rows rows) {
     const Index width = mlp_.input_size_;
     const InputScaling& scaling = mlp_.scaling_;
+    const RowLayout& row = mlp_.row_;
     count_ = rows.count;
-    simd_.f32.rows_to_tile(inputs, width, width, rows, values_);
+    simd_.f32.rows_to_tile(inputs, row.size, width, rows, values_);
     if (scaling.shift) {
-      simd_.scale_tile(values_, width, count_, scaling.shift, scaling.scale, scaling.clip);
+      simd_.scale_tile(values_, width, count_, scaling.shift, scaling.scale, scaling.limit);
     }
     for (const Layer& layer : mlp_.layers_) {
       if (layer.heads & heads_) simd_.dense_forward(dense(layer));
     }
+    if (!row.mask_size || !(heads_ & 1u << kPolicyHead)) return;
+    simd_.f32.rows_to_tile(inputs + row.first_mask, row.size, row.mask_size, rows, scratch_);
+    simd_.mask_tile(output(kPolicyHead), row.mask_size, count_, scratch_);
   }
 
   void write_outputs(const PerHead<float*>& tables, Rows rows) const {

@@ -14,7 +14,7 @@ constexpr Index kRowsPerTask = 32 * kTileRows;
 
 template <class T>
 [[noreturn]] void explain_illegal_action(const PpoBatch<T>& batch, Rows rows) {
-  const Index size = batch.action_size;
+  const Index size = batch.parts.logits;
   for (Index r = 0; r < rows.count; ++r) {
     const Index row = rows[r], action = batch.classes[row];
     if (batch.weights && batch.weights[row] == 0) continue;
@@ -79,20 +79,21 @@ PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& out, Index cou
   const TypedKernels<T>& simd = typed_kernels<T>();
   const Rows all{nullptr, 0, count};
   const PpoScale scale = ppo_scale(batch, all);
-  const Index size = batch.action_size, tasks = ceil_div(count, kRowsPerTask);
+  const Index size = batch.parts.outputs(), dims = batch.parts.dims, values = batch.value_size;
+  const Index tasks = ceil_div(count, kRowsPerTask);
   std::vector<PpoSums> parts(tasks);
-  std::vector<double> d_shared(out.shared_log_std ? tasks * size : 0);
+  std::vector<double> d_shared(out.shared_log_std ? tasks * dims : 0);
 
   parallel_for(tasks, threads, [&](Index task) {
     thread_local AlignedBuffer<T> memory;
-    T* next = memory.reserve((6 * size + 2) * kTileStride);
+    T* next = memory.reserve((4 * size + 2 * dims + 2 * values) * kTileStride);
     const auto tile = [&](Index width) { return std::exchange(next, next + width * kTileStride); };
-    const PpoTiles<T> tiles{tile(size), tile(size), tile(1),        tile(size),
-                            tile(size), tile(1),    tile(2 * size), out.shared_log_std};
+    const PpoTiles<T> tiles{tile(size), tile(dims),   tile(values),   tile(size),
+                            tile(dims), tile(values), tile(2 * size), out.shared_log_std};
 
     const Rows share = all.slice(task * kRowsPerTask, kRowsPerTask);
     if (out.shared_log_std) {
-      simd.rows_to_tile(out.log_std, 0, size, {nullptr, 0, kTileRows}, tiles.log_std);
+      simd.rows_to_tile(out.log_std, 0, dims, {nullptr, 0, kTileRows}, tiles.log_std);
     }
     const bool row_log_std = out.log_std && !out.shared_log_std;
     PpoSums sums;
@@ -102,22 +103,22 @@ PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& out, Index cou
         simd.tile_to_rows(source, width, rows.count, table + rows.first * width, width);
       };
       if (out.policy) simd.rows_to_tile(out.policy, size, size, rows, tiles.policy);
-      if (row_log_std) simd.rows_to_tile(out.log_std, size, size, rows, tiles.log_std);
-      if (out.values) simd.rows_to_tile(out.values, 1, 1, rows, tiles.value);
+      if (row_log_std) simd.rows_to_tile(out.log_std, dims, dims, rows, tiles.log_std);
+      if (out.values) simd.rows_to_tile(out.values, values, values, rows, tiles.value);
       simd.ppo_tile(batch, scale, rows, tiles, sums);
       if (out.policy) put(tiles.d_policy, size, out.d_policy);
-      if (row_log_std) put(tiles.d_log_std, size, out.d_log_std);
-      if (out.values) put(tiles.d_value, 1, out.d_values);
+      if (row_log_std) put(tiles.d_log_std, dims, out.d_log_std);
+      if (out.values) put(tiles.d_value, values, out.d_values);
       if (out.shared_log_std) {
-        simd.sum_tile(tiles.d_log_std, size, rows.count, &d_shared[task * size]);
+        simd.sum_tile(tiles.d_log_std, dims, rows.count, &d_shared[task * dims]);
       }
     }
     parts[task] = sums;
   });
 
-  for (Index i = 0; out.shared_log_std && i < size; ++i) {
+  for (Index i = 0; out.shared_log_std && i < dims; ++i) {
     double total = 0;
-    for (Index task = 0; task < tasks; ++task) total += d_shared[task * size + i];
+    for (Index task = 0; task < tasks; ++task) total += d_shared[task * dims + i];
     out.d_log_std[i] = T(total);
   }
   return ppo_result(batch, all, parts);

@@ -29,8 +29,8 @@ void draw_noise(Noise noise, std::uint64_t step, Rows rows, Index normals, float
 bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::uint64_t step,
                     const SampledActions& sampled, int threads) {
   const Kernels& simd = kernels();
-  const Index size = outputs.size;
-  const bool gaussian = outputs.log_std;
+  const ActionParts& parts = outputs.parts;
+  const Index size = parts.outputs(), dims = parts.dims, entries = parts.entries();
   parallel_for(ceil_div(range.count, kRowsPerTask), threads, [&](Index task) {
     thread_local AlignedBuffer<float> memory;
     float* next = memory.reserve((5 * size + 1) * kTileStride);
@@ -43,13 +43,16 @@ bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::
     for (Index start = 0; start < share.count; start += kTileRows) {
       const Rows rows = share.slice(start, kTileRows);
       simd.f32.rows_to_tile(outputs.policy, size, size, rows, policy);
-      if (gaussian) simd.f32.rows_to_tile(outputs.log_std, size, size, rows, log_std);
-      draw_noise(noise, step, rows, gaussian ? size : 0, draws);
-      simd.sample_tile(policy, gaussian ? log_std : nullptr, size, rows.count, draws, log_probs,
-                       scratch);
+      if (dims) simd.f32.rows_to_tile(outputs.log_std, dims, dims, rows, log_std);
+      for (Index part = 0; part < parts.segments + (dims > 0); ++part) {
+        draw_noise({noise.key + part, noise.first_stream}, step, rows,
+                   part < parts.segments ? 0 : dims, draws + part * kTileStride);
+      }
+      simd.sample_tile(parts, policy, log_std, rows.count, draws, log_probs, scratch);
       std::copy_n(log_probs, rows.count, sampled.log_probs + rows.first);
-      if (gaussian) {
-        simd.f32.tile_to_rows(draws, size, rows.count, sampled.actions + rows.first * size, size);
+      if (sampled.actions) {
+        simd.f32.tile_to_rows(draws, entries, rows.count, sampled.actions + rows.first * entries,
+                              entries);
       } else {
         for (Index r = 0; r < rows.count; ++r) sampled.classes[rows[r]] = Index(draws[r]);
       }

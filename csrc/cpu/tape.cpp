@@ -34,16 +34,14 @@ void Tape::backward(PerHead<float*> d_outputs, int threads) {
   mlp_.differentiate(recorded_rows(), heads_, nullptr, threads, seed);
 }
 
-void Tape::fisher_product(const float* vector, int threads) {
+void Tape::fisher_product(const ActionParts& parts, const float* vector, int threads) {
   const std::lock_guard lock(mutex_);
-  const bool gaussian = heads_ & 1u << kLogStdHead;
   const auto seed = [&](Mlp::Pass& pass, const Mlp::Tile& tile) {
     rewind(pass, tile);
     pass.tangent(vector);
-    pass.simd().metric_tile(
-        {mlp_.head_size(kPolicyHead), tile.rows.count, float(1.0 / count_),
-         pass.output(kPolicyHead), gaussian ? pass.output(kLogStdHead) : nullptr,
-         pass.output_gradient(kPolicyHead), pass.output_gradient(kLogStdHead), pass.scratch()});
+    pass.simd().metric_tile({parts, tile.rows.count, float(1.0 / count_), pass.output(kPolicyHead),
+                             pass.output(kLogStdHead), pass.output_gradient(kPolicyHead),
+                             pass.output_gradient(kLogStdHead), pass.scratch()});
   };
   mlp_.differentiate(recorded_rows(), heads_, nullptr, threads, seed);
 }

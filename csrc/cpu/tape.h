@@ -16,7 +16,7 @@ class Tape {
   void backward(PerHead<float*> d_outputs, int threads);
   // Sets the network's gradients to J^T M J v, where M is the policy's Fisher metric, as a mean
   // over the rows. Fused: the tangent, the metric and the backward pass of each tile.
-  void fisher_product(const float* vector, int threads);
+  void fisher_product(const ActionParts& parts, const float* vector, int threads);
 
  private:
   Rows recorded_rows() const;

@@ -29,10 +29,10 @@ constexpr Index kScratchSize = 9 * kMostParts;
 template <class T>
 void scan(const Scan<T>& scan, Stream stream);
 
-// Where each categorical of a row ends among its logits. `batch.classes` has a column for each.
+// The ends of ActionParts, where a kernel can read them.
 struct Segments {
   static constexpr int kMost = 128;
-  int count, ends[kMost];
+  int ends[kMost];
 };
 
 // Writes a row of d_log_std for every row. An action that is not legal, or a weight that is

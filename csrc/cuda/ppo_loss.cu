@@ -76,13 +76,16 @@ struct MaskedLogits {
 
 // `surrogate(log_prob, entropy)` gives the loss's derivative by the log-probability.
 template <class T, class Surrogate>
-__device__ __forceinline__ void categorical_row(const PpoBatch<T>& batch, const Segments& segments,
-                                                const PpoOutputs<T>& out, Index row, T d_entropy,
-                                                Surrogate surrogate) {
+__device__ __forceinline__ void policy_row(const PpoBatch<T>& batch, const Segments& segments,
+                                           const PpoOutputs<T>& out, Index row, T d_entropy,
+                                           Surrogate surrogate) {
+  const ActionParts& parts = batch.parts;
+  const Index first = row * parts.outputs(), first_entry = row * parts.entries();
   const auto each_segment = [&](auto visit) {
-    for (int segment = 0, start = 0; segment < segments.count; start = segments.ends[segment++]) {
-      const Index at = row * batch.action_size + start, size = segments.ends[segment] - start;
-      const Index action = batch.classes[row * segments.count + segment];
+    for (int segment = 0, start = 0; segment < parts.segments; start = segments.ends[segment++]) {
+      const Index at = first + start, size = segments.ends[segment] - start;
+      const Index action =
+          batch.classes ? batch.classes[row] : Index(batch.actions[first_entry + segment]);
       const Flag* mask = batch.action_masks ? batch.action_masks + at : nullptr;
       const bool legal = action >= 0 && action < size && (!mask || mask[action]);
       visit(math::Categorical<T, MaskedLogits<T>>({out.policy + at, mask}, {out.d_policy + at, 1},
@@ -90,35 +93,38 @@ __device__ __forceinline__ void categorical_row(const PpoBatch<T>& batch, const 
             T(action), legal);
     }
   };
+  const auto with_gaussian = [&](auto visit) {
+    if (!parts.dims) return;
+    const Index means = first + parts.logits, spreads = row * parts.dims;
+    // d_log_std holds the inverse deviations until the backward pass, which does not read them.
+    visit(math::Gaussian<T>{{out.policy + means, 1},
+                            {out.log_std + (out.shared_log_std ? 0 : spreads), 1},
+                            {out.d_log_std + spreads, 1},
+                            parts.dims},
+          math::Strided<const T>{batch.actions + first_entry + parts.segments, 1},
+          math::Strided<T>{out.d_policy + means, 1});
+  };
   T log_prob = 0, entropy = 0;
   each_segment([&](const auto& policy, T action, bool legal) {
     log_prob += legal ? policy.log_prob(action) : T(NAN);
     entropy += policy.entropy();
   });
+  with_gaussian([&](const auto& policy, auto action, auto d_mean) {
+    policy.invert();
+    log_prob += policy.log_prob(action, d_mean);
+    entropy += policy.entropy();
+  });
   const T d_log_prob = surrogate(log_prob, entropy);
   each_segment(
       [&](const auto& policy, T action, bool) { policy.backward(action, d_log_prob, d_entropy); });
-}
-
-template <class T, class Surrogate>
-__device__ __forceinline__ void gaussian_row(const PpoBatch<T>& batch, const PpoOutputs<T>& out,
-                                             Index row, T d_entropy, Surrogate surrogate) {
-  const Index size = batch.action_size, at = row * size;
-  const math::Strided<const T> action{batch.actions + at, 1};
-  const math::Strided<T> d_mean{out.d_policy + at, 1}, d_log_std{out.d_log_std + at, 1};
-  // d_log_std holds the inverse deviations until the backward pass, which does not read them.
-  const math::Gaussian<T> policy{
-      {out.policy + at, 1}, {out.log_std + (out.shared_log_std ? 0 : at), 1}, d_log_std, size};
-  policy.invert();
-  const T d_log_prob = surrogate(policy.log_prob(action, d_mean), policy.entropy());
-  policy.backward(action, d_log_prob, d_entropy, d_mean, d_log_std);
+  with_gaussian([&](const auto& policy, auto action, auto d_mean) {
+    policy.backward(action, d_log_prob, d_entropy, d_mean, policy.inverse_std);
+  });
 }
 
 template <class T>
-__device__ void clear_row(const PpoOutputs<T>& out, Index row, Index size) {
-  for (Index i = 0; out.d_policy && i < size; ++i) out.d_policy[row * size + i] = 0;
-  for (Index i = 0; out.d_log_std && i < size; ++i) out.d_log_std[row * size + i] = 0;
-  if (out.d_values) out.d_values[row] = 0;
+__device__ void clear_row(T* table, Index row, Index size) {
+  for (Index i = 0; table && i < size; ++i) table[row * size + i] = 0;
 }
 
 template <class T>
@@ -130,7 +136,9 @@ FASTRL_KERNEL(kBlock) ppo_rows(const PpoBatch<T> batch, const __grid_constant__ 
   for (Index row = first_index(); row < rows; row += grid_size()) {
     const T weight = T((batch.weights ? batch.weights[row] : 1) * scale.inverse_weight);
     if (weight == 0) {  // Such a row may hold anything.
-      clear_row(out, row, batch.action_size);
+      clear_row(out.d_policy, row, batch.parts.outputs());
+      clear_row(out.d_log_std, row, batch.parts.dims);
+      clear_row(out.d_values, row, batch.value_size);
       continue;
     }
     const auto surrogate = [&](T log_prob, T entropy) {
@@ -144,16 +152,18 @@ FASTRL_KERNEL(kBlock) ppo_rows(const PpoBatch<T> batch, const __grid_constant__ 
       return weight * term.d_log_prob;
     };
     const T d_entropy = -T(batch.ent_coef) * weight;
-    if (batch.classes) categorical_row(batch, segments, out, row, d_entropy, surrogate);
-    if (batch.actions) gaussian_row(batch, out, row, d_entropy, surrogate);
-    if (!batch.returns) continue;
-    const T value = out.values[row], target = batch.returns[row];
-    const auto error = batch.old_values
-                           ? math::clipped_squared_error(value, target, batch.old_values[row],
-                                                         T(batch.clip_range_vf))
-                           : math::squared_error(value, target);
-    sums.value_loss += weight * error.loss;
-    out.d_values[row] = T(batch.vf_coef) * weight * error.d_value;
+    if (batch.advantages) policy_row(batch, segments, out, row, d_entropy, surrogate);
+    const T share = weight / T(batch.value_size);
+    for (Index i = 0; batch.returns && i < batch.value_size; ++i) {
+      const Index at = row * batch.value_size + i;
+      const T value = out.values[at], target = batch.returns[at];
+      const auto error = batch.old_values
+                             ? math::clipped_squared_error(value, target, batch.old_values[at],
+                                                           T(batch.clip_range_vf))
+                             : math::squared_error(value, target);
+      sums.value_loss += share * error.loss;
+      out.d_values[at] = T(batch.vf_coef) * share * error.d_value;
+    }
   }
   sums = merged_over_block(sums, AddStats{});
   if (threadIdx.x == 0) scratch->stats[blockIdx.x] = sums;

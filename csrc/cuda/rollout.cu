@@ -36,7 +36,8 @@ FASTRL_KERNEL(kBlock) record_step(const EnvBuffers envs, const Recording out) {
       if (!is_finite(last)) value = last;
     }
     // Several threads may write this. Any of their values will do.
-    if (!is_finite(value)) out.faults[2 * env + 1] = value;
+    if (!is_finite(value) && at % envs.observation_size >= envs.packed)
+      out.faults[2 * env + 1] = value;
   }
 }
 

@@ -10,6 +10,7 @@ struct EnvBuffers {
   float *observations, *final_observations;
   double* rewards;
   Flag *terminated, *truncated, *valid;
+  Index packed = 0;  // An observation begins with this many words of bytes, which are no floats.
 };
 
 }  // namespace fastrl

@@ -1,6 +1,7 @@
 // The terms of PPO's loss (Schulman et al. 2017) for one row, each with its derivative.
 #pragma once
 
+#include "math/action_parts.h"
 #include "math/elementary.h"
 #include "math/standardize.h"
 
@@ -9,8 +10,9 @@ namespace fastrl {
 // The recorded side of PPO's loss, row-major. Null pointers are the parts that are left out.
 template <class T>
 struct PpoBatch {
-  Index action_size = 0;  // Classes or dimensions.
-  const Index* classes = nullptr;
+  ActionParts parts;
+  Index value_size = 1;            // The value loss is the mean over these.
+  const Index* classes = nullptr;  // For one categorical alone, in place of `actions`.
   const T* actions = nullptr;
   const Flag* action_masks = nullptr;
   const T *old_log_probs = nullptr, *advantages = nullptr;

@@ -29,9 +29,8 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
                                             Recorder& recorder, Index step, Rows envs,
                                             std::vector<Ending>& endings) {
   const EnvBuffers& buffers = batch.buffers();
-  const PolicyOutputs outputs{actor.network.head_size(kPolicyHead), actor.outputs[kPolicyHead],
-                              actor.outputs[kLogStdHead]};
-  const SampledActions sampled = actor.fields.from_row(step * buffers.envs, outputs.size);
+  const PolicyOutputs outputs{actor.parts, actor.outputs[kPolicyHead], actor.outputs[kLogStdHead]};
+  const SampledActions sampled = actor.fields.from_row(step * buffers.envs, actor.parts);
   actor.network.forward(buffers.observations, envs, actor.outputs, 1);
   const Exploration* exploration = actor.exploration;
   const std::uint64_t noise_step = actor.first_noise_step + step;

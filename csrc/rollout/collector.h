@@ -16,6 +16,7 @@ namespace fastrl {
 
 struct Actor {
   const Mlp& network;
+  ActionParts parts;
   PerHead<float*> outputs;  // For one step.
   SampledActions fields;    // For all steps.
   Noise noise;

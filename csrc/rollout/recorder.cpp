@@ -22,11 +22,12 @@ float first_not_finite(const float* values, Index size) {
 }  // namespace
 
 NotFinite find_not_finite(const EnvBuffers& b, Rows envs) {
-  const Index size = b.observation_size;
+  const Index width = b.observation_size, size = width - b.packed;
   const bool observations_finite =
-      all_finite(b.observations + envs.first * size, envs.count * size);
+      !b.packed && all_finite(b.observations + envs.first * width, envs.count * width);
   for (Index env = envs.first; env < envs.first + envs.count; ++env) {
-    const float *current = b.observations + env * size, *last = b.final_observations + env * size;
+    const Index first = env * width + b.packed;
+    const float *current = b.observations + first, *last = b.final_observations + first;
     const bool ended = b.terminated[env] || b.truncated[env];
     if (!(std::fabs(b.rewards[env]) <= FLT_MAX)) return {env, "reward", b.rewards[env]};
     if (ended && !all_finite(last, size)) return {env, "observation", first_not_finite(last, size)};

@@ -3,6 +3,7 @@
 Each rollout gets one gradient step, and then a Poisson number of replayed sequences get one each.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -120,9 +121,10 @@ class ACERAlgorithm(Replaying):
         )
         is_projected = torch.zeros_like(batch["valid"])
         if s.trust_region is not None:
-            average = _log_probs(
-                self._average.network.forward(inputs, ("policy",))["policy"], shape
-            )
+            logits = self._average.network.forward(inputs, ("policy",))["policy"]
+            average = _log_probs(logits, shape)
+            if self._policy.traits.masks:  # Two floors would make a ratio of 1, and not of 0.
+                average = average.masked_fill(logits.isneginf().view_as(average), -math.inf)
             ascent, is_projected = within_trust_region(ascent, log_probs, average, s.trust_region)
         shares, errors = batch["valid"] / rows, value - targets
         gradients = {

@@ -25,14 +25,15 @@ def anchor_tables(anchor: Anchor, batch: Batch) -> tuple[Tensor, dict[str, Tenso
 
 
 def anchor_at_present(policy: Policy, anchor: Anchor, batch: Batch) -> None:
-    policy.actor.bind_forward(*anchor_tables(anchor, batch))()
+    if count := len(batch.rows):
+        policy.actor.bind_forward_on(*anchor_tables(anchor, batch), batch.rows)(0, count)
 
 
 def spread(policy: Policy, entropy: Number) -> dict[str, Number]:
     """The metric std. Where that depends on the state, it is the geometric mean."""
     if (log_std := policy.actor.module.log_std) is not None:
         return {"std": log_std.detach().exp().mean()}
-    if not policy.distribution.gaussian:
+    if policy.actions.segments:  # The entropy is not the Gaussian's alone.
         return {}
     mean = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
     return {"std": mean.exp() if isinstance(mean, Tensor) else math.exp(min(mean, 700))}

@@ -27,7 +27,9 @@ class Baseline:
         self.fields = self._targets.fields
         self._learner = None
         if policy.critic is not None and settings.separate_critic:
-            self._learner = Learner(policy.critic, settings, threads, policy.comm)
+            self._learner = Learner(
+                policy.critic, settings, threads, policy.comm, settings.critic_max_grad_norm
+            )
         self._previous = (
             Archive(policy, "previous_rollout") if settings.baseline_fit == "both" else None
         )
@@ -57,7 +59,9 @@ class Baseline:
     def _fit_rollout(self, batch: Batch, rate: Number, progress: float) -> dict[str, Number]:
         s = self._settings
         epochs, clip_range = s.n_critic_updates or s.passes, value_at(s.clip_range_vf, progress)
-        return self.fit(batch, s.batch_size, epochs, rate, progress, clip_range)
+        return self.fit(
+            batch, s.critic_batch_size or s.batch_size, epochs, rate, progress, clip_range
+        )
 
     def fit(
         self,
@@ -75,13 +79,14 @@ class Baseline:
             rows, steps, returns = batch.buffer.gather(batch.rows, names).values()
             return {
                 "value_loss": policy.linear_baseline.fit(
-                    policy.scaled(rows), steps, returns, policy.comm
+                    policy.sight.critic.inputs(rows), steps, returns, policy.comm
                 )
             }
         if s.critic_learning_rate is not None:
             rate = value_at(s.critic_learning_rate, progress)
         objective = PpoObjective(
             distribution=policy.distribution,
+            value_size=policy.traits.rewards,
             trains_actor=False,
             clip_range_vf=clip_range,
             vf_coef=value_at(s.vf_coef, progress),

@@ -12,13 +12,20 @@ from fastrl._objectives import Objective
 from fastrl._optim import Adam
 from fastrl._rollout import Batch
 from fastrl._settings.agent import AgentSettings
-from fastrl._settings.schedule import value_at
+from fastrl._settings.schedule import Coefficient, value_at
 
 
 class Learner:
     def __init__(
-        self, network: Network, settings: AgentSettings, threads: int, comm: Communicator
+        self,
+        network: Network,
+        settings: AgentSettings,
+        threads: int,
+        comm: Communicator,
+        max_grad_norm: Coefficient | None = None,
     ) -> None:
+        """A `max_grad_norm` replaces that of the settings."""
+        self._max_grad_norm = settings.max_grad_norm if max_grad_norm is None else max_grad_norm
         self.network, self._settings = network, settings
         self.optimizer = Adam(
             network.parameters,
@@ -35,7 +42,7 @@ class Learner:
 
     def set_rates(self, learning_rate: Number, progress: float) -> None:
         optimizer = self.optimizer
-        max_grad_norm = value_at(self._settings.max_grad_norm, progress)
+        max_grad_norm = value_at(self._max_grad_norm, progress)
         optimizer.learning_rate = learning_rate
         optimizer.max_grad_norm = math.inf if max_grad_norm is None else max_grad_norm
         optimizer.weight_decay = value_at(self._settings.weight_decay, progress)

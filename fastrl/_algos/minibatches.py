@@ -36,8 +36,14 @@ class Minibatches:
         self.shuffles = torch.zeros((), dtype=torch.int64, device="cpu")
         self._order: Tensor | None = None
 
-    def shuffle(self, rows: Tensor) -> None:
-        shuffle(rows, self._key, int(self.shuffles.add_(1)))
+    def shuffle(self, rows: Tensor, network: Network, batch: Batch) -> None:
+        """For a recurrent network, whole sequences move."""
+        step = int(self.shuffles.add_(1))
+        if (links := network.links(batch.buffer["observations"].flatten(0, 1))) is None:
+            shuffle(rows, self._key, step)
+            return
+        shuffle(places := torch.arange(len(rows) + 1, device=rows.device), self._key, step)
+        rows.copy_(rows[places[(~links[rows]).cumsum(0)].argsort(stable=True)])
 
     def gradients(
         self,
@@ -66,7 +72,7 @@ class Minibatches:
         try:
             for _ in range(epochs):
                 if len(bounds) > 2:
-                    self.shuffle(order)
+                    self.shuffle(order, network, batch)
                 for standardizer in standardizers:
                     standardizer.apply()
                 for count, (start, stop) in enumerate(pairwise(bounds), 1):

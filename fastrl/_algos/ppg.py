@@ -51,7 +51,11 @@ class PPGAlgorithm:
         anchor_at_present(policy, self._anchor, batch)
         self._anchor.set_coefficient(value_at(s.clone_coef, progress))
         joint = PpoObjective(
-            distribution=policy.distribution, trains_actor=False, vf_coef=0.5, anchor=self._anchor
+            distribution=policy.distribution,
+            value_size=policy.traits.rewards,
+            trains_actor=False,
+            vf_coef=0.5,
+            anchor=self._anchor,
         )
         passes = (batch, s.aux_batch_size or s.batch_size, s.n_aux_epochs)
         own_rate = rate if s.aux_learning_rate is None else value_at(s.aux_learning_rate, progress)

@@ -44,9 +44,10 @@ class PPOAlgorithm:
         rate = self._adaptive.rate if self._adaptive else value_at(s.learning_rate, progress)
         objective = PpoObjective(
             distribution=policy.distribution,
-            trains_critic=not s.separate_critic,
+            value_size=policy.traits.rewards,
+            trains_critic=s.actor_value_head or not s.separate_critic,
             clip_range=self._variant.clip_range(progress),
-            clip_range_vf=value_at(s.clip_range_vf, progress),
+            clip_range_vf=None if s.separate_critic else value_at(s.clip_range_vf, progress),
             vf_coef=value_at(s.vf_coef, progress),
             ent_coef=value_at(s.ent_coef, progress),
             normalize_advantage=s.normalize_advantage,
@@ -56,6 +57,8 @@ class PPOAlgorithm:
         )
         critic = self.baseline.before_actor(rollout, rate, progress)
         metrics = self._descend(objective, rollout, rate, progress)
+        if s.actor_value_head:
+            metrics["actor_value_loss"] = metrics["value_loss"]
         metrics |= critic | self.baseline.after_actor(rollout, rate, progress)
 
         if s.separate_critic and policy.critic is not None:

@@ -22,8 +22,8 @@ TARGET_FIELDS: Fields = dict.fromkeys(("values", "advantages", "returns"), _A_NU
 
 def critic_fields(policy: Policy) -> Fields:
     """What fitting the critic takes, besides the observations."""
-    names = ("returns", "episode_steps") if policy.critic is None else ("returns",)
-    return dict.fromkeys(names, _A_NUMBER)
+    returns = {"returns": (policy.value_shape, torch.float32)}
+    return {**returns, "episode_steps": _A_NUMBER} if policy.critic is None else returns
 
 
 class _Tables:
@@ -31,24 +31,35 @@ class _Tables:
 
     def __init__(self, policy: Policy, rollout: Rollout) -> None:
         buffer = self.buffer = rollout.buffer
-        self.outputs = allocate((buffer.n_steps + 1, buffer.n_envs), device=policy.device)
+        self.outputs = allocate(
+            (buffer.n_steps + 1, buffer.n_envs, *policy.value_shape), device=policy.device
+        )
         """The critic's, for each step and for what the last one produced."""
         self.now, self.next = self.outputs[:-1], self.outputs[1:]
         self.pairs = allocate((buffer.n_steps * buffer.n_envs, 2), device=policy.device)
-        self.returns, self.errors = (column.view_as(self.now) for column in self.pairs.unbind(1))
+        self.returns, self.errors = (
+            column.view_as(buffer["rewards"]) for column in self.pairs.unbind(1)
+        )
         self.observations = buffer["observations"].flatten(0, 1)
         self.passes: list[Callable[[], None]] = []
         if (critic := policy.critic) is not None:
             ends = ((self.observations, self.now), (rollout.last_observations, self.outputs[-1]))
-            self.passes = [critic.bind_forward(x, {"value": y.view(-1, 1)}) for x, y in ends]
+            self.passes = [critic.bind_forward(x, {"value": y.view(len(x), -1)}) for x, y in ends]
 
 
 class Targets:
-    """Fills `fields`. `values` and `returns` are in the units that the critic outputs."""
+    """Fills `fields`. `values` and `returns` are in the units that the critic outputs.
+
+    Each component of a vector reward has its own, and the advantage is the sum of theirs.
+    """
 
     def __init__(self, policy: Policy, *, reward_to_go: bool) -> None:
         self._policy, self._reward_to_go = policy, reward_to_go
-        self.fields: Fields = {**TARGET_FIELDS, **critic_fields(policy)}
+        self.fields: Fields = {
+            **TARGET_FIELDS,
+            **(own := critic_fields(policy)),
+            "values": own["returns"],
+        }
         self.running_returns: Tensor | None = None
         """The discounted sum of each environment's episode so far, for normalising rewards."""
         self._spreads = RunningMoments(2, policy.comm, policy.device)
@@ -61,7 +72,9 @@ class Targets:
         if self._tables is None or self._tables.buffer is not buffer:
             self._tables = _Tables(policy, rollout)
         tables, returns = self._tables, buffer["returns"]
-        rewards = policy.reward_shaping.before_normalizing(buffer["rewards"])
+        rewards = policy.reward_shaping.before_normalizing(
+            buffer["reward_parts" if policy.value_shape else "rewards"]
+        )
         if policy.reward_scaler is not None:
             rewards = self._scale_rewards(policy.reward_scaler, rewards, rollout, gamma)
         self._rewards = policy.reward_shaping.after_normalizing(rewards)
@@ -69,20 +82,23 @@ class Targets:
             _count_steps(rollout)
 
         steps = self._steps(rollout, tables)
-        unchecked_gae(*steps, gamma, gae_lambda, (buffer["advantages"], returns))
+        advantages = torch.empty_like(returns) if policy.value_shape else buffer["advantages"]
+        unchecked_gae(*steps, gamma, gae_lambda, (advantages, returns))
+        if policy.value_shape:
+            buffer["advantages"].copy_(_summed(advantages))
         self._require_finite(returns)
         if self._reward_to_go:
             returns.copy_(unchecked_gae(*steps, gamma, 1.0)[1])
             self._require_finite(returns)
 
-        tables.returns.copy_(returns)
-        torch.sub(returns, steps[1], out=tables.errors)
+        tables.returns.copy_(_summed(returns))
+        torch.sub(tables.returns, _summed(steps[1]), out=tables.errors)
         self._spreads.clear()
         self._spreads.update(tables.pairs, rollout.rows)
         variances = self._spreads.variance
         total, unexplained = variances.tolist() if self._on_host else variances
         if policy.value_scaler is not None:
-            policy.value_scaler.update(returns.view(-1, 1), rollout.rows)
+            policy.value_scaler.update(returns.view(len(tables.pairs), -1), rollout.rows)
             returns.copy_(policy.value_scaler.standardize(returns))
         return 1 - unexplained / where(total > 0, total, math.nan)
 
@@ -91,7 +107,7 @@ class Targets:
         assert self._tables is not None
         advantages = unchecked_gae(*self._steps(rollout, self._tables), gamma, gae_lambda)[0]
         self._require_finite(advantages)
-        rollout.buffer["advantages"].copy_(advantages)
+        rollout.buffer["advantages"].copy_(_summed(advantages))
 
     def _steps(
         self, rollout: Rollout, tables: _Tables
@@ -110,7 +126,9 @@ class Targets:
         following = tables.next
         if len(cut):
             following = following.clone()
-            following.view(-1)[cut] = policy.critic_outputs(rollout.final_observations, final_steps)
+            following.flatten(0, 1)[cut] = policy.critic_outputs(
+                rollout.final_observations, final_steps
+            )
         values, next_values = policy.to_returns(tables.now), policy.to_returns(following)
         return self._rewards, values, next_values, buffer["terminated"], buffer["truncated"]
 
@@ -129,8 +147,13 @@ class Targets:
         earlier = None if rollout.earlier_lengths is None else self.running_returns
         if earlier is not None and earlier.shape != ended[0].shape:
             earlier = None
-        self.running_returns = scaler.observe(rewards, ended, rollout.rows, gamma, earlier)
+        self.running_returns = scaler.observe(_summed(rewards), ended, rollout.rows, gamma, earlier)
         return torch.div(rewards, scaler.divisor_for(rewards))
+
+
+def _summed(table: Tensor) -> Tensor:
+    """Over the components, if a time-major table has any."""
+    return table.sum(2) if table.ndim == 3 else table
 
 
 def _count_steps(rollout: Rollout) -> None:

@@ -103,7 +103,7 @@ class TRPOAlgorithm:
         s, policy, rows = self._settings, self._policy, rollout.rows
         if s.sub_sampling_factor > 1:
             # At random: every k-th row would often be the same few environments.
-            self._minibatches.shuffle(rows := rows.clone())
+            self._minibatches.shuffle(rows := rows.clone(), policy.actor, rollout)
             rows = rows[: -(-len(rows) // s.sub_sampling_factor)]
         actor, observations = policy.actor, rollout.buffer["observations"].flatten(0, 1)
         vector = torch.empty_like(actor.parameters)

@@ -12,28 +12,28 @@ import gymnasium
 from fastrl._cli.commands import PlaySettings
 from fastrl._cli.stored import load_with_env
 from fastrl._cli.video import filming
-from fastrl._envs.local import Env
-from fastrl._envs.registry import find_spec, is_registered, make_registered
+from fastrl._envs.choice import choose_source
+from fastrl._envs.game_ids import make_game
+from fastrl._envs.registry import find_spec, is_known, make_registered
 from fastrl._errors import FastRLError
 from fastrl._evaluation import evaluate
 
 _DEFAULT_FPS = 30
 
 
-class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, add_frame: Callable[[Any], None]) -> None:
-        super().__init__(env)
-        self._add_frame = add_frame
+def _filmed(env: Any, add_frame: Callable[[Any], None]) -> Any:
+    """Changed in place, since each kind of environment has wrappers of its own."""
 
-    def reset(self, **options: Any) -> Any:
-        result = self.env.reset(**options)
-        self._add_frame(self.env.render())
-        return result
+    def with_a_frame(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            result = method(*arguments, **options)
+            add_frame(env.render())
+            return result
 
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._add_frame(self.env.render())
-        return result
+        return call
+
+    env.reset, env.step = with_a_frame(env.reset), with_a_frame(env.step)
+    return env
 
 
 def _require_display() -> None:
@@ -50,25 +50,31 @@ def run(source: str, settings: PlaySettings) -> None:
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     agent = load_with_env(Path(source), settings)
     envs, mode = agent._env_source().original, "human" if settings.video is None else "rgb_array"
-    if envs.backend != "gymnasium" or not is_registered(envs.name):
-        raise FastRLError(f"only Gymnasium's environments render, and this is {envs.backend}'s")
+    if envs.backend not in ("gymnasium", "pettingzoo") or not is_known(envs.name):
+        raise FastRLError(
+            f"only Gymnasium's and PettingZoo's environments render, and this is {envs.backend}'s"
+        )
     metadata = envs._unwrapped.metadata
     if not {mode, "rgb_array"} & set(metadata.get("render_modes", ())):
         raise FastRLError(f"{envs.name} has no {mode} render mode")
 
     kwargs = {**agent._settings.env_kwargs, "render_mode": mode}
+    is_game, limit = envs.backend == "pettingzoo", agent._settings.max_episode_steps
     fps = metadata.get("render_fps") or _DEFAULT_FPS
     film = nullcontext() if settings.video is None else filming(Path(settings.video), fps)
     with film as add_frame:
 
-        def make() -> Env:
-            env = make_registered(find_spec(envs.name), kwargs, agent._settings.max_episode_steps)
-            return env if add_frame is None else _Filmed(env, add_frame)
+        def make() -> Any:
+            if is_game:
+                env = make_game(envs.name, kwargs)
+            else:
+                env = make_registered(find_spec(envs.name), kwargs, limit)
+            return env if add_frame is None else _filmed(env, add_frame)
 
         try:
             result = evaluate(
                 agent,
-                make,
+                choose_source(make, {"max_episode_steps": limit if is_game else None}),
                 settings.episodes,
                 1,
                 settings.seed,

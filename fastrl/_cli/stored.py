@@ -7,7 +7,7 @@ from typing import Any
 
 from fastrl._agent import Agent
 from fastrl._cli.commands import StoredAgent
-from fastrl._envs.registry import is_registered
+from fastrl._envs.registry import is_game_id, is_known, resolve
 from fastrl._errors import FastRLError
 from fastrl._loading import load
 from fastrl._run_files import find_checkpoint, read_run_config
@@ -27,7 +27,7 @@ def recorded_env(source: Path, env_id: Any) -> str:
     module, _, plain = str(env_id).rpartition(":")
     if module and source.is_dir() and read_run_config(source).get("env") == env_id:
         return str(env_id)
-    if module and not is_registered(plain):
+    if module and not is_known(plain):
         raise FastRLError(
             f"{source} was trained on {env_id}, and a checkpoint never gets to import a module:"
             f" if you trust that one, pass --env {env_id}"
@@ -45,6 +45,8 @@ def load_with_env(source: Path, choice: StoredAgent) -> Agent:
     same_env = env_id.rpartition(":")[2] == str(stored._env_id).rpartition(":")[2]
     changes["env_kwargs"] = (stored._settings.env_kwargs if same_env else {}) | choice.env_kwargs
     # Gymnasium's is what plays, so it alone must fit, and there is no training to give it.
+    env_id = allow_local_modules(env_id)
     if stored._settings.env_backend != "envpool":
-        changes["env_backend"] = "gymnasium"
-    return load(file, allow_local_modules(env_id), **changes)
+        env_id = resolve(env_id, {})
+        changes["env_backend"] = "pettingzoo" if is_game_id(env_id) else "gymnasium"
+    return load(file, env_id, **changes)

@@ -13,7 +13,7 @@ from fastrl._cli.train_flags import Request, split_settings
 from fastrl._comm.base import Communicator
 from fastrl._envs.registry import resolve
 from fastrl._errors import FastRLError, log
-from fastrl._loading import from_snapshot, portable_settings, reading
+from fastrl._loading import from_snapshot, portable_settings, reading, recorded_settings
 from fastrl._nets.modules import Parts
 from fastrl._run_files import checkpoint_path, find_checkpoint, read_run_config
 from fastrl._runs.training import run_settings, run_training
@@ -60,7 +60,7 @@ def _like(source: Path, request: Request, comm: Communicator) -> Agent:
         if record["own_modules"]:
             raise FastRLError("it has modules of your own, so go on with it from Python")
         algo, stored_env = record["algo"], record["env"]
-        stored = parse_for(algo, record["settings"])
+        stored = recorded_settings(record)
     env = request.task.get("env") or comm.from_root(lambda: recorded_env(source, stored_env))
     env = resolve(allow_local_modules(env), portable_settings(stored) | request.agent)
     inherited = portable_settings(stored, None if env == stored_env else env)

@@ -29,6 +29,7 @@ def collected_fields(policy: Policy) -> Fields:
         "rewards": ((), torch.float32),
         **dict.fromkeys(("terminated", "truncated", "valid"), ((), torch.bool)),
         **policy.distribution.fields,
+        **({"reward_parts": (policy.value_shape, torch.float32)} if policy.value_shape else {}),
     }
 
 
@@ -85,6 +86,7 @@ class Collector(ABC):
         self.n_envs = envs.count
         self._seed, self._noise_key = seed, stream_key(seed, Purpose.TRAINING_ACTIONS)
         self._comm, self._first_env = policy.comm, 0
+        self._reward_columns = policy.layout.rewards if policy.value_shape else None
         device = buffer["rewards"].device
         self._running = {
             "returns": allocate((envs.count,), torch.float64, device),
@@ -134,6 +136,11 @@ class Collector(ABC):
         continues = self._start(first_step, ended, one_episode=one_episode)
         earlier_lengths = self._running["lengths"].clone() if continues else None
         rollout, endings = self._fill(first_step, earlier_lengths, every_ending=ended is not None)
+        if (columns := self._reward_columns) is not None:  # They come with the next observation.
+            parts = self._buffer["reward_parts"]
+            parts[:-1] = self._buffer["observations"][1:, :, columns]
+            parts[-1] = rollout.last_observations[:, columns]
+            parts *= self._buffer["valid"][..., None]
         self._finish(endings, ended)
         return rollout, endings
 

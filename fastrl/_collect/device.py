@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from fastrl._collect.base import RECENT_EPISODES, Collector, Endings, Experience
-from fastrl._distributions import POLICY_NOT_FINITE
+from fastrl._distributions import POLICY_NOT_FINITE, Tensors
 from fastrl._envs.adapter import AdaptedEnvs
 from fastrl._envs.base import VecEnv
 from fastrl._envs.native import NativeEnvs
@@ -51,7 +51,7 @@ def envs_for(gpu: Gpu, envs: VecEnv, policy: Policy, *, strict: bool) -> StagedE
         kernel.serves(gpu, strict=strict)
     if isinstance(envs, NativeEnvs) and runs_on(gpu, envs.task, strict=strict):
         return NativeOnGpu(envs, policy.actions, gpu)
-    if isinstance(envs, AdaptedEnvs):
+    if isinstance(envs, AdaptedEnvs) and envs.is_plain:
         return TensorEnvs(envs, policy.actions, gpu)
     return StagedEnvs(envs, policy.actions, gpu)
 
@@ -77,7 +77,7 @@ class DeviceCollector(Collector):
     ) -> None:
         super().__init__(policy, envs, buffer, experience, seed)
         assert isinstance(policy.actor, TorchNetwork)
-        self._gpu, self._actor, self._heads = gpu, policy.actor, policy.distribution.heads
+        self._gpu, self._actor, self._distribution = gpu, policy.actor, policy.distribution
         self._last_observations = torch.zeros_like(envs.latest.observations)
         self._steps_since_reset = 0
         observations = [*buffer["observations"], self._last_observations]
@@ -109,10 +109,10 @@ class DeviceCollector(Collector):
         buffer["observations"][0].copy_(self._last_observations)
         buffer["faults"].zero_()
         for step, (observations, sampled, fields) in enumerate(self._steps, first_step):
-            outputs = self._actor.evaluate(observations, self._heads)
-            policy, log_std = (outputs.get(head) for head in ("policy", "log_std"))
-            SAMPLE(gpu, policy, log_std, (self._noise_key, self._first_env, step), *sampled)
-            RECORD(gpu, self._source.step(sampled[0]), fields)
+            self._sample(
+                self._actor.evaluate(observations, self._distribution.heads), step, *sampled
+            )
+            RECORD(gpu, self._source.step(sampled[0]), fields, self._source.packed)
 
         valid, ended = buffer["valid"].view(-1), buffer["episode_lengths"].view(-1) > 0
         cut = (buffer["truncated"] & ~buffer["terminated"]).view(-1)
@@ -133,6 +133,24 @@ class DeviceCollector(Collector):
             buffer, _first_rows(valid, rows), last, truncated_rows, finals, earlier_lengths
         )
         return rollout, _endings(episodes, latest)
+
+    def _sample(self, outputs: Tensors, step: int, actions: Tensor, log_probs: Tensor) -> None:
+        """The kernel takes one part of an action at a time, each with the CPU's noise for it."""
+
+        def draw(index: int, part: Tensors, *out: Tensor) -> None:
+            noise = ((self._noise_key + index) % 2**64, self._first_env, step)
+            SAMPLE(self._gpu, part["policy"].contiguous(), part.get("log_std"), noise, *out)
+
+        if not self._distribution.segments:
+            draw(0, outputs, actions, log_probs)
+            return
+        classes, own = torch.empty_like(log_probs, dtype=torch.int64), torch.empty_like(log_probs)
+        log_probs.zero_()
+        for index, part in enumerate(self._distribution.parts(outputs)):
+            drawn = own.new_empty(part["policy"].shape) if "log_std" in part else classes[:, None]
+            draw(index, part, drawn if "log_std" in part else classes, own)
+            actions[:, index : index + drawn.shape[1]] = drawn
+            log_probs += own
 
     def _latest(self, ended: Tensor, count: int) -> Tensor:
         """The rows of the last episodes to end, or -1, and then their fields."""

@@ -38,7 +38,7 @@ class HostCollector(Collector):
         super().__init__(policy, envs, buffer, experience, seed)
         self._envs, self._decode = CheckedEnvs(envs), policy.actions.decode
         distribution = policy.distribution
-        outputs = {head: allocate((envs.count, distribution.size)) for head in distribution.heads}
+        outputs = {h: allocate((envs.count, n)) for h, n in distribution.head_sizes.items()}
         self._sampler = self._make_sampler(distribution, outputs, threads)
         actor, observations = policy.actor, self._envs.observations
         self._actions = list(buffer["actions"].numpy())

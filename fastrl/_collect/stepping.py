@@ -47,7 +47,7 @@ class SteppingCollector(HostCollector):
         exploring = (noise, *map(torch.from_numpy, arrays), allocate(mean.shape))
         sampled = self._buffer["actions"], self._buffer["log_probs"]
         return core.Sampler(
-            mean, outputs.get("log_std"), *sampled, self._noise_key, threads, exploring
+            mean, outputs.get("log_std"), *sampled, self._noise_key, threads, exploring, ()
         )
 
     def explore(self, random_steps: int, progress: float) -> None:

@@ -26,7 +26,7 @@ class StepBuffers(NamedTuple):
     terminated: Array
     truncated: Array
     valid: Array
-    """False where the step only reset the environment, as it does under next-step autoreset."""
+    """False where nobody acted: an agent is absent, or the step only reset the environment."""
 
     @staticmethod
     def _layout(count: int, size: int) -> Iterator[tuple[tuple[int, ...], type, int]]:
@@ -72,6 +72,11 @@ def detached(info: Mapping[str, Any]) -> Info:
 class VecEnv(ABC):
     """`count` environments that reset themselves when their episodes end."""
 
+    agents = 1
+    """How many rows in a run are those of one environment's agents."""
+    packed = 0
+    """An observation begins with this many words of bytes, which are no floats."""
+
     def __init__(self, name: str, buffers: StepBuffers) -> None:
         self.name = name
         self.buffers = buffers
@@ -80,13 +85,19 @@ class VecEnv(ABC):
 
     @abstractmethod
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
-        """Starts new episodes, environment i from the seed `seed + i`.
+        """Starts new episodes, the environment of row i from the seed `seed + i`.
 
         `one_episode` says that nobody reads a row after its episode, so it may stop there.
         """
 
     @abstractmethod
-    def step(self, actions: Array) -> None: ...
+    def step(self, actions: Any) -> None:
+        """Takes a batch, as a Gymnasium vector environment does."""
+
+    def finished(self) -> Array:
+        """Whether the latest step ended each environment's episode, for all its agents."""
+        ended: Array = self.buffers.terminated | self.buffers.truncated
+        return ended
 
     def keep_final_infos(self, infos: list[Info] | None) -> None:
         """Has each ended episode's last info appended to `infos`, unless there never are any."""

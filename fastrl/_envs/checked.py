@@ -1,11 +1,17 @@
 """Environments as the compiled core sees them, checked after every step."""
 
+from typing import Any
+
 import torch
 
 from fastrl._compiled import core
 from fastrl._envs.base import VecEnv
 from fastrl._errors import RunError
-from fastrl._spaces import Array
+
+
+def compiled_buffers(envs: VecEnv) -> core.EnvBuffers:
+    arguments: list[Any] = [*map(torch.from_numpy, envs.buffers), envs.packed]
+    return core.EnvBuffers(*arguments)
 
 
 class CheckedEnvs:
@@ -13,9 +19,7 @@ class CheckedEnvs:
 
     def __init__(self, envs: VecEnv) -> None:
         self._envs, self.buffers = envs, envs.buffers
-        tensors = [torch.from_numpy(array) for array in envs.buffers]
-        self.observations = tensors[0]
-        self.compiled = core.EnvBuffers(*tensors)
+        self.observations, self.compiled = torch.from_numpy(envs.buffers[0]), compiled_buffers(envs)
         self.steps = 0
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
@@ -23,16 +27,18 @@ class CheckedEnvs:
         self._envs.reset(seed, one_episode=one_episode)
         self._check()
 
-    def step(self, actions: Array) -> None:
+    def step(self, actions: Any) -> None:
         self.steps += 1
         self._envs.step(actions)
         self._check()
 
     def fault(self, found: tuple[int, str, float]) -> RunError:
-        index, field, value = found
+        row, field, value = found
+        index, seat = divmod(row, self._envs.agents)
+        agent = f", agent {seat}" * (self._envs.agents > 1)
         when = f"step {self.steps}" if self.steps else "reset"
         return RunError(
-            f"{self._envs.name}, environment {index}, {when}: the {field} holds"
+            f"{self._envs.name}, environment {index}{agent}, {when}: the {field} holds"
             f" {str(value).replace('nan', 'NaN')}, which is not a finite float32"
         )
 

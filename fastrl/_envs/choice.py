@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium
 
 from fastrl._envs.adapter import AdaptedEnvs
 from fastrl._envs.base import StepBuffers, VecEnv
+from fastrl._envs.game_ids import make_game
+from fastrl._envs.game_source import GameSource
+from fastrl._envs.games import is_game
 from fastrl._envs.native import NativeEnvs, native_bytes
 from fastrl._envs.native_tasks import TWINS, NativeTask, NoNativeVersion, find_task, is_verified
 from fastrl._envs.pool import PoolVectorEnv
-from fastrl._envs.registry import find_spec
-from fastrl._envs.source import EnvSource, GymnasiumSource
+from fastrl._envs.probing import Probe
+from fastrl._envs.registry import find_spec, is_game_id
+from fastrl._envs.source import EnvSource, GymnasiumSource, Request
 from fastrl._errors import FastRLError, substitute
-from fastrl._spaces import ActionCodec, ObservationCodec, require_same_spaces
+from fastrl._spaces import ObservationCodec
+from fastrl._spaces.signals import SignalCodec
 
 # A rough allowance, not a measurement: it only has to refuse counts that are far too large.
 _POOL_BYTES_PER_ENV = 1 << 18
@@ -36,8 +41,9 @@ class NativeSource(EnvSource):
     def bytes_needed(self, count: int, workers: int) -> int:
         return native_bytes(self.task, count)
 
-    def open(self, count: int, workers: int = 0, threads: int = 1) -> VecEnv:
-        return NativeEnvs(self.task, count, threads)
+    def open(self, count: int, request: Request) -> VecEnv:
+        self._require_plain(request.codec)
+        return NativeEnvs(self.task, count, request.threads)
 
     @cached_property
     def original(self) -> EnvSource:
@@ -61,8 +67,14 @@ class PoolSource(EnvSource):
         size = ObservationCodec(self.spaces[0]).size
         return StepBuffers.nbytes(count, size) + count * _POOL_BYTES_PER_ENV
 
-    def open(self, count: int, workers: int = 0, threads: int = 1) -> VecEnv:
-        return AdaptedEnvs(self.name, PoolVectorEnv(*self._arguments, count, threads), owned=True)
+    def open(self, count: int, request: Request) -> VecEnv:
+        pool = PoolVectorEnv(*self._arguments, count, request.threads)
+        return AdaptedEnvs(self.name, pool, request.codec, owned=True)
+
+    def probe(self, seed: int) -> Probe:
+        return Probe(
+            self.name, PoolVectorEnv(*self._arguments, count=1, threads=1), self.spaces, seed
+        )
 
     @cached_property
     def original(self) -> EnvSource:
@@ -70,8 +82,7 @@ class PoolSource(EnvSource):
             return self
         try:
             source = GymnasiumSource(*self._arguments)
-            codecs = ObservationCodec(self.spaces[0]), ActionCodec(self.spaces[1])
-            require_same_spaces(*codecs, self.name, source.spaces)
+            SignalCodec(self.spaces).require_spaces(self.name, source.spaces)
         except FastRLError as error:
             problem = f"Gymnasium's {self.name} cannot be used to evaluate ({error})"
             substitute(problem, "EnvPool's", strict=self._strict)
@@ -79,12 +90,30 @@ class PoolSource(EnvSource):
         return source
 
 
+def _ready_made(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvSource:
+    if kwargs:
+        raise FastRLError("env_kwargs apply only when env is an id")
+    if is_game(env):
+        return GameSource(env, None, None, limit)
+    is_function = callable(env) and not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
+    made = [env()] if is_function else []
+    if made and is_game(made[0]):
+        return GameSource(made[0], env, None, limit)
+    return GymnasiumSource(env, {}, limit, made=made)
+
+
+def own_implementation(env: Any) -> EnvSource:
+    """Of something that is resolved: never a native or pooled stand-in."""
+    is_of_gymnasium = isinstance(env, str) and not is_game_id(env)
+    return GymnasiumSource(env, {}, None) if is_of_gymnasium else choose_source(env, {})
+
+
 def choose_source(env: Any, settings: Mapping[str, Any]) -> EnvSource:
     """`env` is resolved. `settings` are an agent's, and may leave out what has its default."""
     backend, workers = settings.get("env_backend", "auto"), settings.get("env_workers", 0)
     kwargs, limit = settings.get("env_kwargs", {}), settings.get("max_episode_steps")
     if not isinstance(env, str):
-        source = GymnasiumSource(env, kwargs, limit)
+        source = _ready_made(env, kwargs, limit)
         if backend not in ("auto", source.backend):
             raise FastRLError(
                 f"env_backend {backend} needs an id: the {source.name} that was passed runs on"
@@ -95,6 +124,12 @@ def choose_source(env: Any, settings: Mapping[str, Any]) -> EnvSource:
         raise FastRLError(f"env_backend {backend} runs on threads, so env_workers must be 0")
     if backend == "envpool":
         return PoolSource(env, kwargs, limit, strict=settings.get("strict", False))
+    if (is_of_the_zoo := is_game_id(env)) and backend in ("auto", "pettingzoo"):
+        make = partial(make_game, env, kwargs)
+        return GameSource(make(), make, env, limit)
+    if is_of_the_zoo or backend == "pettingzoo":
+        owner = "PettingZoo" if is_of_the_zoo else "Gymnasium"
+        raise FastRLError(f"env_backend {backend} cannot run {env}, which is {owner}'s")
     if backend == "gymnasium":
         return GymnasiumSource(env, kwargs, limit, reason="as asked")
     if workers:

@@ -48,6 +48,8 @@ def make(
     env_id = resolve(text("ID").parse("id", id), {"env_backend": backend})
     settings = {"env_backend": backend, "env_kwargs": kwargs, "max_episode_steps": limit}
     source = choose_source(env_id, settings)
+    if source.backend == "pettingzoo":
+        raise FastRLError(f"{env_id} has several agents, so it is no vector environment")
     log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
 
     if isinstance(source, NativeSource):

@@ -9,6 +9,7 @@ import torch
 
 from fastrl._compiled import core
 from fastrl._envs.base import StepBuffers, VecEnv
+from fastrl._envs.checked import compiled_buffers
 from fastrl._envs.native_state import restore_state, save_state
 from fastrl._envs.native_tasks import NativeTask
 from fastrl._errors import FastRLError
@@ -42,7 +43,7 @@ class NativeEnvs(VecEnv):
             task.max_episode_steps or 0,
             torch.from_numpy(self.records),
             torch.from_numpy(self._actions.reshape(count, -1)),
-            core.EnvBuffers(*map(torch.from_numpy, self.buffers)),
+            compiled_buffers(self),
             threads,
         )
         # Those that never get a seed differ from run to run, as Gymnasium's do.

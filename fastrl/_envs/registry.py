@@ -1,12 +1,14 @@
 """Environment ids: what each one means, and what to say when it does not load."""
 
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from fastrl._envs.game_ids import game_ids
 from fastrl._envs.local import Env
 from fastrl._envs.native_tasks import KINDS, OWN_ENTRY_POINT, TWINS, NativeTask
 from fastrl._envs.pool import pool_ids
@@ -44,6 +46,11 @@ def is_registered(env_id: str) -> bool:
     return env_id in gymnasium.registry
 
 
+def is_game_id(env_id: str) -> bool:
+    plain = env_id.rpartition(":")[2]
+    return not is_registered(plain) and plain in game_ids()
+
+
 def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     """The registered id that an id stands for, with any `module:` prefix. Other things pass."""
     if not isinstance(env, str):
@@ -56,13 +63,16 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
         _import_registrar(module, env)
     if is_registered(env_id):
         return env
+    # PettingZoo's names used to end in _v3, and its registry takes both spellings.
+    if env_id not in SUCCESSORS and (game := re.sub(r"_v(?=\d+$)", "-v", env_id)) in game_ids():
+        return module + colon + game
     newest = _newest_id(env_id)
     if env_id in SUCCESSORS:
         problem, successor = f"Gymnasium has retired {env_id}", SUCCESSORS[env_id]
     elif newest is not None and parse_env_id(env_id)[2] is None:
         problem, successor = f"{env_id} names no version", newest
     else:
-        known = pooled or [*gymnasium.registry, *KINDS]
+        known = pooled or [*gymnasium.registry, *KINDS, *game_ids()]
         hint = f"; did you mean {newest}?" if newest else suggest(env_id, known)
         hint = hint or "; for an id that a package registers, type package:Id"
         raise FastRLError(f"unknown environment id {env_id!r}{hint}")
@@ -70,9 +80,13 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     return module + colon + successor
 
 
+def is_known(env_id: str) -> bool:
+    return is_registered(env_id.rpartition(":")[2]) or is_game_id(env_id)
+
+
 def require_registered(recorded_id: str) -> None:
     """For an id from a file, which must not get to import a module."""
-    if not is_registered(recorded_id.rpartition(":")[2]):
+    if not is_known(recorded_id):
         raise FastRLError(
             f"the checkpoint's environment {recorded_id} is not registered: import what registers"
             " it, or pass env= to fastrl.load"

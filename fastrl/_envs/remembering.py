@@ -1,57 +1,77 @@
-"""Environments whose observations come with their recent past."""
+"""Environments whose rows are a policy's: with the recent past, its memory, and packed images."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from fastrl._envs.base import Info, StepBuffers, VecEnv
-from fastrl._errors import FastRLError
-from fastrl._history import History
+from fastrl._errors import FastRLError, RunError
+from fastrl._rows import RowLayout
 from fastrl._spaces import Array
 
+BindMemory = Callable[[Array], Callable[[], Array]]
+"""From rows to a function that gives the memories after what they then hold."""
 
-def with_history(envs: VecEnv, history: History) -> VecEnv:
-    return envs if history.depth == 1 else _RememberingEnvs(envs, history)
+
+def with_layout(envs: VecEnv, layout: RowLayout, bind_memory: BindMemory) -> VecEnv:
+    return envs if layout.is_raw else _RememberingEnvs(envs, layout, bind_memory)
 
 
 class _RememberingEnvs(VecEnv):
-    def __init__(self, envs: VecEnv, history: History) -> None:
-        own = StepBuffers.carve(envs.count, math.prod(history.input_shape))
+    def __init__(self, envs: VecEnv, layout: RowLayout, bind_memory: BindMemory) -> None:
+        own = StepBuffers.carve(envs.count, layout.size)
         super().__init__(envs.name, StepBuffers(*own[:2], *envs.buffers[2:]))
-        self._envs, self._history = envs, history
-        self._window = history.start(envs.buffers.observations)
+        self._envs, self._layout, self._history = envs, layout, layout.history
+        self.packed, self.agents = layout.packed, envs.agents
+        self._frames = layout.frames(envs.buffers.observations)
+        self._window = self._history.start(self._frames)
+        self._next_memory = bind_memory(own.observations)
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self._envs.reset(seed, one_episode=one_episode)
-        self._show(self._history.start(self._envs.buffers.observations))
+        self._show(self._history.start(self._frames), 0)
 
     def step(self, actions: Array) -> None:
+        memory = self._next_memory()
         self._envs.step(actions)
         b, history = self._envs.buffers, self._history
-        window, ended = history.push(self._window, b.observations), b.terminated | b.truncated
+        window, ended = history.push(self._window, self._frames), b.terminated | b.truncated
         if (restarted := ended | ~b.valid).any():
-            final = history.push(self._window[ended], b.final_observations[ended])
-            self.buffers.final_observations[ended] = history.inputs(final)
-            window[restarted] = history.start(b.observations[restarted])
-        self._show(window)
+            signals = b.final_observations[ended]
+            final = history.push(self._window[ended], self._layout.frames(signals))
+            self.buffers.final_observations[ended] = self._rows(signals, final, memory[ended])
+            window[restarted], memory[restarted] = history.start(self._frames[restarted]), 0
+        self._show(window, memory)
+
+    def finished(self) -> Array:
+        return self._envs.finished()
 
     def keep_final_infos(self, infos: list[Info] | None) -> None:
         self._envs.keep_final_infos(infos)
 
+    def _own_state(self) -> dict[str, Array]:
+        memory = self.buffers.observations[:, self._layout.memory]
+        return {"window": self._window} | ({"memory": memory} if memory.size else {})
+
     def state(self) -> dict[str, Array] | None:
         inner = self._envs.state()
-        return None if inner is None else {**inner, "window": self._window}
+        return None if inner is None else inner | self._own_state()
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        if "window" not in state or state["window"].shape != self._window.shape:
+        if any(n not in state or state[n].shape != a.shape for n, a in self._own_state().items()):
             raise FastRLError("the stored history has another shape")
         self._envs.restore(state)
-        self._show(state["window"].astype(np.float32))
+        self._show(state["window"].astype(np.float32), state.get("memory", 0))
 
     def close(self) -> None:
         self._envs.close()
 
-    def _show(self, window: Array) -> None:
+    def _rows(self, signals: Array, window: Array, memory: Array | int) -> Array:
+        try:
+            return self._layout.rows(signals, window, memory)
+        except FastRLError as error:
+            raise RunError(f"{self.name}: {error}") from None
+
+    def _show(self, window: Array, memory: Array | int) -> None:
         self._window = window
-        self.buffers.observations[:] = self._history.inputs(window)
+        self.buffers.observations[:] = self._rows(self._envs.buffers.observations, window, memory)

@@ -36,7 +36,7 @@ class StagedEnvs:
 
     def __init__(self, envs: VecEnv, actions: ActionCodec, gpu: Gpu) -> None:
         self._host, self._codec, self._gpu = envs, actions, gpu
-        self.checked, self.count = CheckedEnvs(envs), envs.count
+        self.checked, self.count, self.packed = CheckedEnvs(envs), envs.count, envs.packed
         shape = envs.buffers.observations.shape
         self._pinned = gpu.host_memory(StepBuffers.nbytes(*shape))
         self._staged = StepBuffers.carve(shape[0], shape[1], self._pinned.numpy())

@@ -8,12 +8,9 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import cloudpickle
-import numpy as np
 
-from fastrl._envs.base import Info, StepBuffers
-from fastrl._envs.local import LocalEnvs, require_matching
+from fastrl._envs.base import Info, StepBuffers, VecEnv
 from fastrl._errors import RunError
-from fastrl._spaces import ObservationCodec, Space
 
 
 class Command:
@@ -25,23 +22,22 @@ class Answer:
 
 
 class Assignment(NamedTuple):
-    """The first message: which of all the environments this worker runs."""
+    """The first message: which of all the rows this worker's environments fill."""
 
-    name: str
-    pickled_make: bytes
-    spaces: tuple[Space, Space]
-    total_envs: int
+    pickled_functions: bytes
+    """One that makes an environment, and one that joins several."""
+    shape: tuple[int, int]
+    agents: int
     rows: slice
 
 
-def _open(job: Assignment, memory_fd: int) -> LocalEnvs:
-    size = ObservationCodec(job.spaces[0]).size
-    shared = StepBuffers.carve(job.total_envs, size, mmap.mmap(memory_fd, 0))
-    make = pickle.loads(job.pickled_make)
-    envs = [make() for _ in range(job.rows.start, job.rows.stop)]
-    require_matching(job.name, envs, *job.spaces)
+def _open(job: Assignment, memory_fd: int) -> VecEnv:
+    shared = StepBuffers.carve(*job.shape, mmap.mmap(memory_fd, 0))
+    make, join = pickle.loads(job.pickled_functions)
+    envs = [make() for _ in range(job.rows.start, job.rows.stop, job.agents)]
     buffers = StepBuffers(*(array[job.rows] for array in shared))
-    return LocalEnvs(job.name, envs, buffers=buffers, first_index=job.rows.start)
+    joined: VecEnv = join(envs, buffers=buffers, first_index=job.rows.start // job.agents)
+    return joined
 
 
 def _pickled(infos: list[Info]) -> bytes:
@@ -53,9 +49,7 @@ def _pickled(infos: list[Info]) -> bytes:
 
 def _obey(connection: Connection, memory_fd: int) -> None:
     job: Assignment = pickle.loads(connection.recv_bytes())
-    action_space = job.spaces[1]
     with contextlib.closing(_open(job, memory_fd)) as envs:
-        action_shape = (envs.count, *(action_space.shape or ()))
         infos: list[Info] = []
         while True:
             try:
@@ -67,7 +61,7 @@ def _obey(connection: Connection, memory_fd: int) -> None:
             command, payload = message[:1], message[1:]
             if command in (Command.STEP, Command.STEP_WITH_INFOS):
                 envs.keep_final_infos(infos if command == Command.STEP_WITH_INFOS else None)
-                envs.step(np.frombuffer(payload, action_space.dtype).reshape(action_shape).copy())
+                envs.step(pickle.loads(payload))
             elif command == Command.RESET:
                 envs.reset(int(payload))
             else:

@@ -1,4 +1,4 @@
-"""Gymnasium environments stepped in worker processes, which write into shared memory.
+"""Environments stepped in worker processes, which write into shared memory.
 
 Workers are fresh interpreters: a fork is unsafe beside threads, and multiprocessing's spawn would
 run the caller's script again.
@@ -15,15 +15,15 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle
 
 from fastrl._comm.launch import environment_of_no_rank
 from fastrl._envs.base import StepBuffers, VecEnv
-from fastrl._envs.local import Env
 from fastrl._envs.worker_main import Answer, Assignment, Command
 from fastrl._errors import FastRLError, RunError
-from fastrl._spaces import Array, ObservationCodec, Space
+from fastrl._spaces.trees import take
 
 _SECONDS_TO_CLOSE = 2
 _SECONDS_BETWEEN_CHECKS = 1
@@ -60,37 +60,38 @@ def _stop(workers: list[_Worker]) -> None:
 
 
 class WorkerEnvs(VecEnv):
+    """Each worker calls `join` on what `make` gives it. `shape` is that of all observations."""
+
     def __init__(
         self,
         name: str,
-        make: Callable[[], Env],
-        spaces: tuple[Space, Space],
-        count: int,
+        make: Callable[[], Any],
+        join: Callable[..., VecEnv],
+        shape: tuple[int, int],
+        agents: int,
         workers: int,
     ) -> None:
         try:
-            pickled_make = cloudpickle.dumps(make)
+            functions = cloudpickle.dumps((make, join))
         except Exception as error:
             raise FastRLError(f"env_workers cannot send {name} to a process: {error}") from error
-        size = ObservationCodec(spaces[0]).size
+        self.agents, count = agents, shape[0] // agents
         self._workers: list[_Worker] = []
         self._close = weakref.finalize(self, _stop, self._workers)
         with tempfile.TemporaryFile() as file:
-            file.truncate(StepBuffers.nbytes(count, size))
-            super().__init__(name, StepBuffers.carve(count, size, mmap.mmap(file.fileno(), 0)))
+            file.truncate(StepBuffers.nbytes(*shape))
+            super().__init__(name, StepBuffers.carve(*shape, mmap.mmap(file.fileno(), 0)))
             for index in range(workers):
-                rows = slice(count * index // workers, count * (index + 1) // workers)
+                rows = slice(*(count * i // workers * agents for i in (index, index + 1)))
                 self._workers.append(_start_worker(file.fileno(), rows))
-        self._exchange(
-            lambda rows: pickle.dumps(Assignment(name, pickled_make, spaces, count, rows))
-        )
+        self._exchange(lambda rows: pickle.dumps(Assignment(functions, shape, agents, rows)))
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self._exchange(lambda rows: Command.RESET + str(seed + rows.start).encode())
 
-    def step(self, actions: Array) -> None:
+    def step(self, actions: Any) -> None:
         command = Command.STEP if self._final_infos is None else Command.STEP_WITH_INFOS
-        self._exchange(lambda rows: command + actions[rows].tobytes())
+        self._exchange(lambda rows: command + pickle.dumps(take(actions, rows)))
 
     def close(self) -> None:
         self._close()
@@ -118,8 +119,9 @@ class WorkerEnvs(VecEnv):
             answer = worker.connection.recv_bytes()
         except (EOFError, OSError):
             self.close()
+            first, last = worker.rows.start // self.agents, worker.rows.stop // self.agents - 1
             raise RunError(
-                f"the worker process for environments {worker.rows.start} to {worker.rows.stop - 1}"
+                f"the worker process for environments {first} to {last}"
                 f" of {self.name} died with status {worker.process.returncode}"
             ) from None
         if answer.startswith(Answer.FAILURE):

@@ -10,17 +10,20 @@ from torch import Tensor
 from fastrl._gpu.device import Kernel
 
 
-def _launch(module: Any, stream: int, step: Sequence[Tensor], fields: Sequence[Tensor]) -> None:
-    module.record(step, fields, stream)
+def _launch(
+    module: Any, stream: int, step: Sequence[Tensor], fields: Sequence[Tensor], packed: int = 0
+) -> None:
+    module.record(step, fields, packed, stream)
 
 
-def _twin(step: Sequence[Tensor], fields: Sequence[Tensor]) -> None:
+def _twin(step: Sequence[Tensor], fields: Sequence[Tensor], packed: int = 0) -> None:
     observations, finals, rewards, terminated, truncated, valid = step
     kept_finals, (faults, returns, lengths) = fields[1], fields[-3:]
     terminated, truncated, rewards = terminated & valid, truncated & valid, rewards.where(valid, 0)
     ended, cut = terminated | truncated, (truncated & ~terminated)[:, None]
     total, length = returns + rewards, lengths + valid
     seen = finals.where(cut & ~finals.isfinite(), observations)
+    seen[:, :packed] = 0
     worst = seen.gather(1, (~seen.isfinite()).byte().argmax(1, keepdim=True))[:, 0]
     suspects = torch.stack([rewards.float(), worst], 1)
     tables = (observations, finals.where(cut, kept_finals))
@@ -38,10 +41,11 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     rewards, returns = rng.standard_normal((2, envs))
     flags, lengths = rng.random((3, envs)) < [[0.3], [0.3], [0.8]], rng.integers(9, size=envs)
     observations[3, 1], rewards[5], flags[2, 5] = np.nan, np.inf, True
+    observations[7, 0] = np.nan  # Its first word is bytes.
     fields = (*tables, returns.astype(np.float32), *flags, returns, lengths)
     faults = np.zeros((envs, 2), np.float32)
-    yield (observations, finals, rewards, *flags), (*fields, faults, returns, lengths)
+    yield (observations, finals, rewards, *flags), (*fields, faults, returns, lengths), 1
 
 
 RECORD = Kernel("recording", _launch, _twin, _examples)
-"""(step, fields), as EnvBuffers and Recording in csrc/cuda/kernels.h have them."""
+"""(step, fields, packed), as EnvBuffers and Recording in csrc/cuda/kernels.h have them."""

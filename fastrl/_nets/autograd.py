@@ -6,13 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastrl._distributions import Distribution, Tensors
+from fastrl._distributions import Distribution, Tensors, masked
 from fastrl._errors import FastRLError
 from fastrl._nets.base import Network, Pullback, Tape
 from fastrl._nets.modules import ActorCritic
+from fastrl._nets.view import View
+from fastrl._spaces.signals import width
 
 # Bounds the activations held at once when a whole rollout is evaluated.
-_ROWS_PER_FORWARD = 2048
+_ROWS_PER_FORWARD, _INPUTS_PER_FORWARD, _SEQUENCES_PER_FORWARD = 2048, 1 << 23, 256
 # A device needs larger pieces to be busy: this many inputs, in at most so many rows.
 _DEVICE_INPUTS, _DEVICE_ROWS = 1 << 22, 1 << 17
 
@@ -42,16 +44,15 @@ class _TorchTape:
 class TorchNetwork(Network):
     """Runs the module in training mode for gradients, and in evaluation mode otherwise."""
 
-    def _like(self, module: ActorCritic) -> Network:
-        return TorchNetwork(module, self.head_sizes, self.scaler, self.parameters.device)
+    def _like(self, module: ActorCritic, view: View) -> Network:
+        return TorchNetwork(module, self.head_sizes, view, self.parameters.device)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
-        size = _ROWS_PER_FORWARD
+        size = max(min(_ROWS_PER_FORWARD, _INPUTS_PER_FORWARD // self.view.size), 1)
         if not self.parameters.is_cpu:
-            size = max(size, min(_DEVICE_INPUTS // inputs.shape[1], _DEVICE_ROWS))
+            size = max(size, min(_DEVICE_INPUTS // self.view.size, _DEVICE_ROWS))
         pieces = [slice(at, at + size) for at in range(0, len(inputs), size)]
         views = [(inputs[rows], {h: out[rows] for h, out in outputs.items()}) for rows in pieces]
-        self.module.eval()
 
         def run() -> None:
             for rows, targets in views:
@@ -65,17 +66,27 @@ class TorchNetwork(Network):
     ) -> Callable[[int, int], None]:
         def run(start: int, stop: int) -> None:
             rows = order[start:stop]
-            for head, output in self.forward(inputs[rows], outputs).items():
+            for head, output in self.forward_in_order(inputs[rows], outputs).items():
                 outputs[head].index_copy_(0, rows, output)
 
         return run
 
-    def evaluate(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+    def forward_in_order(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+        if (links := self.links(inputs)) is None or not len(inputs):
+            return self.forward(inputs, heads)
+        cuts = (~links).nonzero()[_SEQUENCES_PER_FORWARD::_SEQUENCES_PER_FORWARD, 0].tolist()
+        found = [self.evaluate(rows, heads, in_order=True) for rows in inputs.tensor_split(cuts)]
+        return {head: torch.cat([part[head] for part in found]).to(inputs.device) for head in heads}
+
+    def evaluate(
+        self, inputs: Tensor, heads: Collection[str], *, in_order: bool = False
+    ) -> dict[str, Tensor]:
         """Contiguous outputs on the network's device."""
         if self.module.training:
             self.module.eval()
         with torch.no_grad():
-            outputs = self.module(self._scaled(inputs), heads)
+            rows = inputs.to(self.parameters.device)
+            outputs = self._run(rows, self.view.inputs(rows), heads, in_order=in_order)
             return {head: output.detach().contiguous() for head, output in outputs.items()}
 
     def linearize(
@@ -83,9 +94,10 @@ class TorchNetwork(Network):
     ) -> tuple[Tensors, Pullback]:
         if self.module.training != self.has_training_mode:
             self.module.train(self.has_training_mode)
-        scaled = self._scaled(inputs).requires_grad_(to_inputs)
+        rows = inputs.to(self.parameters.device)
+        scaled = self.view.inputs(rows).requires_grad_(to_inputs)
         with torch.enable_grad():
-            outputs = self.module(scaled, heads)
+            outputs = self._run(rows, scaled, heads, in_order=True)
 
         def backward(output_gradients: Tensors) -> Tensor | None:
             # Not `.grad`, which a caller's zero_grad() would disconnect from the flat buffer.
@@ -112,7 +124,7 @@ class TorchNetwork(Network):
     ) -> Callable[[], None]:
         def run() -> None:
             self.module.eval()
-            scaled = self._scaled(inputs).requires_grad_()
+            scaled = self.view.inputs(inputs).requires_grad_()
             with torch.enable_grad():
                 found = self.module(scaled.clone(), outputs)
             live = [head for head in found if found[head].requires_grad]
@@ -175,7 +187,11 @@ class TorchNetwork(Network):
                     " not reach it: its module was moved, cast or given to another agent"
                 )
 
-    def _scaled(self, inputs: Tensor) -> Tensor:
-        """Always a copy: a module that works in place must not reach the stored observations."""
-        inputs = inputs.to(self.parameters.device, copy=self.scaler is None)
-        return inputs if self.scaler is None else self.scaler.apply(inputs)
+    def _run(
+        self, rows: Tensor, inputs: Tensor, heads: Collection[str], *, in_order: bool
+    ) -> dict[str, Tensor]:
+        view = self.view
+        outputs: dict[str, Tensor] = self.module(inputs, heads, view.past(rows, in_order=in_order))
+        if width(view.mask) and "policy" in outputs:
+            outputs["policy"] = masked(outputs["policy"], rows[:, view.mask])
+        return outputs

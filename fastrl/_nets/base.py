@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastrl._distributions import Distribution, Tensors
 from fastrl._errors import FastRLError
 from fastrl._nets.modules import ActorCritic
-from fastrl._normalize import Scaling
+from fastrl._nets.view import View
 from fastrl._objectives import Objective
 from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
@@ -38,29 +38,30 @@ def copied(module: ModuleT, name: str) -> ModuleT:
 class Network(ABC):
     """A module whose trainable parameters are views of one flat buffer, with a flat gradient.
 
-    Inputs are raw observations, as [rows, size] float32, on the CPU or on the network's device.
-    `scaler`, if any, is applied on the way in.
+    Inputs are a policy's rows, raw, on the CPU or on the network's device. Masked logits come out
+    as minus infinity. A recurrent network takes each row from its own stored memory, except for
+    gradients and wherever rows are given in an order: there it follows their links.
     """
 
     def __init__(
         self,
         module: ActorCritic,
         head_sizes: Mapping[str, int],
-        scaler: Scaling | None,
+        view: View,
         device: torch.device,
     ) -> None:
         self.module = module.to(device).eval()
         self.head_sizes = dict(head_sizes)
         self.has_training_mode = True
         """Otherwise even gradients are taken in evaluation mode, without dropout's noise."""
-        self.scaler = scaler
+        self.view = view
         self._trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self._trainable:
             raise FastRLError("the network has no trainable parameters")
         self.parameters = torch.cat([p.detach().reshape(-1) for p in self._trainable.values()])
         self.gradients = torch.zeros_like(self.parameters)
-        for name, view in self.by_name(self.parameters).items():
-            self._trainable[name].data = view
+        for name, piece in self.by_name(self.parameters).items():
+            self._trainable[name].data = piece
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a buffer that is laid out as `parameters` is."""
@@ -73,12 +74,17 @@ class Network(ABC):
     def require_connected(self) -> None:  # noqa: B027
         """Refuses to train a module whose parameters have left the flat buffer."""
 
-    def copy(self) -> "Network":
-        """One with weights of its own, and the same scaler."""
-        return self._like(copied(self.module, "the network"))
+    def copy(self, view: View | None = None) -> "Network":
+        """One with weights of its own."""
+        return self._like(copied(self.module, "the network"), view or self.view)
+
+    def links(self, inputs: Tensor) -> Tensor | None:
+        """Which rows go on from the one before them, if that matters to it."""
+        is_recurrent = any(name in self.head_sizes for name in self.view.memories)
+        return self.view.links(inputs) if is_recurrent else None
 
     @abstractmethod
-    def _like(self, module: ActorCritic) -> "Network": ...
+    def _like(self, module: ActorCritic, view: View) -> "Network": ...
 
     def forward(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
         outputs = {
@@ -86,6 +92,9 @@ class Network(ABC):
         }
         self.bind_forward(inputs, outputs)()
         return outputs
+
+    def forward_in_order(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+        return self.forward(inputs, heads)
 
     @abstractmethod
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
@@ -143,7 +152,7 @@ class Network(ABC):
             batch = rollout.gather(order[start:stop], ("observations", *objective.fields))
             inputs = batch.pop("observations")
             if not differentiate:
-                return objective.measure(self.forward(inputs, objective.heads), batch)
+                return objective.measure(self.forward_in_order(inputs, objective.heads), batch)
             outputs, backward = self.linearize(inputs, objective.heads)
             gradients, stats = objective.gradients(outputs, batch)
             backward(gradients)

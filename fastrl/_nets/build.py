@@ -1,192 +1,150 @@
 """From settings and a caller's own modules to an actor and a critic."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from fastrl._backends import Backends
-from fastrl._distributions import Distribution
 from fastrl._errors import FastRLError
-from fastrl._machine import require_memory
-from fastrl._nets.autograd import TorchNetwork
 from fastrl._nets.base import Network, copied
-from fastrl._nets.modules import ActorCritic, Mlp, Parts
-from fastrl._nets.native import NativeNetwork
-from fastrl._normalize import Scaling
-from fastrl._seeds import Purpose, stream_key
-from fastrl._settings.agent import AgentSettings
-
-# A small last layer starts the policy near uniform, whatever it observes.
-POLICY_GAIN = 0.01
-VALUE_GAIN = 1.0
-PROBE_ROWS = 2
-# Weights, gradients and Adam's moments, and the float64 copies that initialising takes.
-_BYTES_PER_PARAMETER = 48
-_TILE_BYTES_PER_UNIT = 1024
+from fastrl._nets.modules import ACTOR_MEMORY, CRITIC_MEMORY, ActorCritic, Mlp, Parts
+from fastrl._nets.view import View
+from fastrl._nets.workshop import POLICY_GAIN, VALUE_GAIN, Stream, Workshop
+from fastrl._spaces.signals import width
 
 
 def build_networks(
-    input_shape: Sequence[int],
-    distribution: Distribution,
-    own: Parts,
-    settings: AgentSettings,
-    scaler: Scaling | None,
-    backends: Backends,
+    shop: Workshop, own: Parts, other_actions: int
 ) -> tuple[Network, Network | None]:
     """The actor and the critic, which are one network unless they have separate optimisers.
 
-    A linear baseline is no network, so then there is no critic here.
+    A linear baseline is no network, so then there is no critic here. A central critic's inputs end
+    in that many `other_actions`.
     """
-    if own.critic is not None and settings.layout.linear_baseline:
+    layout, distribution = shop.settings.layout, shop.distribution
+    if own.critic is not None and layout.linear_baseline:
         raise FastRLError(
             "baseline linear takes the place of a critic, so it cannot go with critic="
         )
-    values = distribution.size if settings.layout.action_values else 1
-    parts, hidden = _complete(own, input_shape, distribution.size, values, settings, backends)
-    extras = spread_arguments(distribution, hidden, settings, backends)
-    if settings.layout.auxiliary_head:
-        if parts.encoder is None and (own.actor is not None or not settings.net_arch):
+    values = distribution.size if layout.action_values else shop.traits.rewards
+    encoder, features, has_trunk = _encoder(shop, own)
+    actor, extras = _actor(shop, own, encoder, features, values, has_trunk=has_trunk)
+    heads = distribution.head_sizes | _memory_sizes(shop.actor_view, ACTOR_MEMORY)
+    critic_heads = {"value": values} | _memory_sizes(shop.critic_view, CRITIC_MEMORY)
+    arch = () if has_trunk else shop.critic_arch
+
+    if not layout.separate_critic:
+        critic, rnn = _critic(shop, own.critic, features, arch, values, raw=encoder is None)
+        module = ActorCritic(
+            shop.inputs, Parts(encoder, actor, critic), **extras, critic_rnn=rnn, value_size=values
+        )
+        both = shop.network(module, heads | critic_heads, shop.actor_view)
+        return both, both
+    heads |= {"value": values} if layout.auxiliary_head else {}
+    apart = None
+    if not layout.linear_baseline:
+        apart = _critic_apart(shop, own, Parts(encoder, actor), features, values, other_actions)
+    return (
+        shop.network(
+            ActorCritic(shop.inputs, Parts(encoder, actor), **extras), heads, shop.actor_view
+        ),
+        None if apart is None else shop.network(apart, critic_heads, shop.critic_view),
+    )
+
+
+def _memory_sizes(view: View, name: str) -> dict[str, int]:
+    return {name: width(view.memories[name])} if name in view.memories else {}
+
+
+def _encoder(shop: Workshop, own: Parts) -> tuple[nn.Module | None, Tensor, bool]:
+    """With an example of its features, and whether it holds the hidden layers."""
+    s = shop.settings
+    if own.present() and s.shared_trunk:
+        raise FastRLError("shared_trunk shapes the built-in networks only: pass an encoder instead")
+    encoder, features = shop.encoder(own.encoder)
+    if not (s.shared_trunk and s.net_arch):
+        return encoder, features, False
+    trunk = shop.mlp(Stream.TRUNK, (features[0].numel(), *s.net_arch), None)
+    whole = trunk if encoder is None else nn.Sequential(encoder, trunk)
+    return whole, shop.zeros(s.net_arch[-1]), True
+
+
+def _actor(
+    shop: Workshop,
+    own: Parts,
+    encoder: nn.Module | None,
+    features: Tensor,
+    values: int,
+    *,
+    has_trunk: bool,
+) -> tuple[nn.Module, dict[str, Any]]:
+    """With the arguments of ActorCritic that go with it."""
+    s, size, is_raw = shop.settings, shop.distribution.size, encoder is None
+    extras: dict[str, Any] = {}
+    if ACTOR_MEMORY in shop.actor_view.memories:
+        extras["actor_rnn"] = shop.rnn(Stream.ACTOR_RNN, features[0].numel())
+        features, is_raw = shop.zeros(s.layout.rnn_size), False
+    actor, hidden = own.actor, features[0].numel()
+    if actor is None:
+        arch = () if has_trunk else s.net_arch
+        actor = shop.mlp(Stream.ACTOR, (hidden, *arch, size), POLICY_GAIN)
+    else:
+        shop.probe("actor", actor, features, (size,), raw=is_raw)
+    hidden = actor.sizes[-2] if isinstance(actor, Mlp) else hidden
+    extras |= shop.spread_arguments(hidden)
+    if s.layout.auxiliary_head:
+        if is_raw and (own.actor is not None or not s.net_arch):
             raise FastRLError(
                 "the auxiliary head trains features that the actor reads, so it needs the built-in"
                 " actor with a hidden layer, or an encoder"
             )
-        extras["aux_critic"] = new_mlp(settings, backends, 4, (hidden, 1), VALUE_GAIN)
-    heads = dict.fromkeys(distribution.heads, distribution.size)
-
-    network = partial(as_network, scaler=scaler, backends=backends)
-    if not settings.layout.separate_critic:
-        module = ActorCritic(input_shape, parts, **extras, value_size=values)
-        both = network(module, {**heads, "value": values})
-        return both, both
-    critic = None if parts.critic is None else _apart(parts, parts.critic, settings)
-    heads |= {"value": 1} if settings.layout.auxiliary_head else {}
-    return (
-        network(ActorCritic(input_shape, replace(parts, critic=None), **extras), heads),
-        None
-        if critic is None
-        else network(ActorCritic(input_shape, Parts(critic=critic)), {"value": 1}),
-    )
+        extras["aux_critic"] = shop.mlp(Stream.AUXILIARY, (hidden, values), VALUE_GAIN)
+    return actor, extras
 
 
-def as_network(
-    module: ActorCritic, head_sizes: dict[str, int], scaler: Scaling | None, backends: Backends
-) -> Network:
-    if backends.net == "native":
-        return NativeNetwork(module, head_sizes, scaler, backends.threads)
-    return TorchNetwork(module, head_sizes, scaler, backends.device)
-
-
-def _apart(parts: Parts, critic: nn.Module, settings: AgentSettings) -> nn.Module:
-    """The critic as a network of its own. Where sharing is no option, it gets its own encoder."""
-    of_actor = {
-        p for part in (parts.encoder, parts.actor) if part is not None for p in part.parameters()
-    }
-    has_encoder = parts.encoder is not None
-    if of_actor & set(critic.parameters()) or (has_encoder and not settings.layout.copies_encoder):
-        raise FastRLError("an actor and a critic with separate optimisers cannot share parameters")
-    if parts.encoder is None:
-        return critic
-    return nn.Sequential(copied(parts.encoder, "the encoder"), critic)
-
-
-def new_mlp(
-    settings: AgentSettings,
-    backends: Backends,
-    stream: int,
-    sizes: Sequence[int],
-    head_gain: float | None,
-) -> Mlp:
-    parameters = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
-    require_memory(
-        _BYTES_PER_PARAMETER * parameters + _TILE_BYTES_PER_UNIT * backends.threads * sum(sizes),
-        f"a network of {parameters:,} parameters (net_arch)",
-    )
-    rng = np.random.default_rng(stream_key(settings.seed, Purpose.WEIGHTS, stream))
-    return Mlp(sizes, settings.activation, head_gain, rng, orthogonal=settings.ortho_init)
-
-
-def spread_arguments(
-    distribution: Distribution, hidden: int, settings: AgentSettings, backends: Backends
-) -> dict[str, Any]:
-    """What gives a Gaussian its log_std, as arguments of ActorCritic."""
-    if "log_std" not in distribution.heads:
-        return {}
-    start = torch.full((distribution.size,), settings.log_std_init, dtype=torch.float32)
-    if settings.layout.std_mode != "state_dependent":
-        return {"log_std": nn.Parameter(start, requires_grad=settings.layout.std_mode == "learned")}
-    head = new_mlp(settings, backends, 3, (hidden, distribution.size), POLICY_GAIN)
-    head.layers[0].load_state_dict(
-        {"weight": torch.zeros(distribution.size, hidden), "bias": start}
-    )
-    return {"log_std_head": head}
-
-
-def _complete(
-    own: Parts,
-    input_shape: Sequence[int],
-    actions: int,
+def _critic(
+    shop: Workshop,
+    own: nn.Module | None,
+    features: Tensor,
+    arch: tuple[int, ...],
     values: int,
-    settings: AgentSettings,
-    backends: Backends,
-) -> tuple[Parts, int]:
-    """Checks the caller's modules, and makes MLPs for the parts that are missing.
-
-    Also gives the width of what the side heads read.
-    """
-    if own.present() and settings.shared_trunk:
-        raise FastRLError("shared_trunk shapes the built-in networks only: pass an encoder instead")
-    mlp = partial(new_mlp, settings, backends)
-    encoder, actor, critic = own.encoder, own.actor, own.critic
-    actor_arch = settings.net_arch
-    critic_arch = actor_arch if settings.critic_net_arch is None else settings.critic_net_arch
-    width = math.prod(input_shape)
-    if settings.shared_trunk and actor_arch:
-        encoder = mlp(0, (width, *actor_arch), None)
-        width, actor_arch, critic_arch = actor_arch[-1], (), ()
-    elif own.present():
-        features = torch.zeros(
-            PROBE_ROWS, *input_shape, dtype=torch.float32, device=backends.device
-        )
-        if encoder is not None:
-            features = probe("encoder", encoder, features)
-            width = features[0].numel()
-        if actor is not None:
-            probe("actor", actor, features, (actions,))
-        if critic is not None:
-            probe("critic", critic, features, (values,), *[()] * (values == 1))
-    if actor is None:
-        actor = mlp(1, (width, *actor_arch, actions), POLICY_GAIN)
-    if critic is None and not settings.layout.linear_baseline:
-        critic = mlp(2, (width, *critic_arch, values), VALUE_GAIN)
-    return Parts(encoder, actor, critic), actor.sizes[-2] if isinstance(actor, Mlp) else width
+    *,
+    raw: bool,
+    encoder: nn.Module | None = None,
+    passing: int = 0,
+) -> tuple[nn.Module, Any]:
+    """With its recurrent layer, if any. An `encoder` of its own goes before both."""
+    rnn = None
+    if CRITIC_MEMORY in shop.critic_view.memories:
+        inputs = features[0].numel() - passing
+        rnn = shop.rnn(Stream.CRITIC_RNN, inputs, encoder=encoder, passing=passing)
+        features, raw, encoder = shop.zeros(rnn.size + passing), False, None
+    if own is None:
+        own = shop.mlp(Stream.CRITIC, (features[0].numel(), *arch, values), VALUE_GAIN)
+    else:
+        shop.probe("critic", own, features, (values,), *[()] * (values == 1), raw=raw)
+    return own if encoder is None else nn.Sequential(encoder, own), rnn
 
 
-def probe(name: str, module: nn.Module, inputs: Tensor, *row_shapes: tuple[int, ...]) -> Tensor:
-    """Runs a caller's module once, so that a misfit shows at construction."""
-    for key, parameter in module.named_parameters():
-        if parameter.dtype != torch.float32:
-            raise FastRLError(f"the {name}'s parameter {key} is {parameter.dtype}, not float32")
-    try:
-        with torch.no_grad():
-            output = module.to(inputs.device).eval()(inputs.clone())
-    except Exception as error:
-        raise FastRLError(
-            f"the {name} failed on float32 inputs of shape {list(inputs.shape)}: {error}"
-        ) from error
-    if not isinstance(output, Tensor) or output.dtype != torch.float32:
-        found = output.dtype if isinstance(output, Tensor) else type(output).__name__
-        raise FastRLError(f"the {name} must return a float32 tensor, not {found}")
-    allowed = [(PROBE_ROWS, *shape) for shape in row_shapes or [output.shape[1:]]]
-    if output.shape not in allowed:
-        raise FastRLError(
-            f"for {PROBE_ROWS} rows the {name} must return shape {list(allowed[0])},"
-            f" not {list(output.shape)}"
-        )
-    return output
+def _critic_apart(
+    shop: Workshop, own: Parts, acting: Parts, features: Tensor, values: int, other_actions: int
+) -> ActorCritic:
+    """As a network of its own. Where sharing is no option, it gets its own encoder."""
+    encoder = None if shop.is_central else acting.encoder
+    of_actor = {p for part in acting.present().values() for p in part.parameters()}
+    is_refused = (
+        encoder is not None and encoder is own.encoder and not shop.settings.layout.copies_encoder
+    )
+    if is_refused or (own.critic is not None and of_actor & set(own.critic.parameters())):
+        raise FastRLError("an actor and a critic with separate optimisers cannot share parameters")
+    critic, rnn = _critic(
+        shop,
+        own.critic,
+        shop.zeros(shop.critic_view.size) if shop.is_central else features,
+        shop.critic_arch,
+        values,
+        raw=encoder is None and not shop.is_central,
+        encoder=None if encoder is None else copied(encoder, "the encoder"),
+        passing=other_actions,
+    )
+    inputs = shop.critic_view.size if shop.is_central else shop.inputs
+    return ActorCritic(inputs, Parts(critic=critic), critic_rnn=rnn, value_size=values)

@@ -1,20 +1,23 @@
-"""The torch modules that give a network its shape, its first weights and their names."""
+"""The torch modules that give a network its shape and its weights' names."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fastrl._errors import FastRLError
-from fastrl._spaces import Array
+from fastrl._nets.cnn import Cnn
+from fastrl._nets.inputs import Inputs
+from fastrl._nets.recurrent import Recurrent
+from fastrl._nets.view import Past
+from fastrl._nets.weights import HIDDEN_GAIN, blank, drawn
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
-HIDDEN_GAIN = math.sqrt(2)
-_Weights = tuple[Array, Array]
+ACTOR_MEMORY, CRITIC_MEMORY = "actor_memory", "critic_memory"
+NO_PAST = Past({})
 
 
 @dataclass(frozen=True)
@@ -34,52 +37,96 @@ class Parts:
         return {name: part for name, part in vars(self).items() if part is not None}
 
 
-class ActorCritic(nn.Module):
-    """Maps rows of observations to the heads policy, log_std and value, each [rows, size].
+def _reads_flat(part: nn.Module | None) -> bool:
+    if isinstance(part, Recurrent):
+        return part.encoder is None or _reads_flat(part.encoder)
+    if isinstance(part, nn.Sequential) and len(part):
+        return _reads_flat(part[0])
+    return isinstance(part, Mlp | Cnn)
 
-    The side heads read a built-in actor's last hidden layer, or else what the actor reads.
+
+def given_to(part: nn.Module, features: Tensor, inputs: Inputs | None) -> Any:
+    """If the features are still the `inputs`, a caller's module gets their dicts and tuples."""
+    if inputs is None or inputs.codec.is_bare or _reads_flat(part):
+        return features
+    return inputs.structured(features)
+
+
+class ActorCritic(nn.Module):
+    """Maps inputs to the heads policy, log_std and value, and to the memories, each [rows, size].
+
+    A recurrent layer comes between the encoder and its actor or critic. The side heads read a
+    built-in actor's last hidden layer, or else what the actor reads.
     """
 
     def __init__(
         self,
-        input_shape: Sequence[int],
+        inputs: Inputs | int,
         parts: Parts,
+        *,
         log_std: nn.Parameter | None = None,
         log_std_head: "Mlp | None" = None,
         aux_critic: "Mlp | None" = None,
+        actor_rnn: Recurrent | None = None,
+        critic_rnn: Recurrent | None = None,
         value_size: int = 1,
     ) -> None:
         super().__init__()
-        self.input_shape, self._value_size = tuple(input_shape), value_size
-        self.log_std = log_std
+        self._inputs = None if isinstance(inputs, int) else inputs
+        self.input_shape = (inputs,) if isinstance(inputs, int) else inputs.shape
+        self.log_std, self._value_size = log_std, value_size
         self.encoder, self.actor, self.critic = parts.encoder, parts.actor, parts.critic
         self.log_std_head, self.aux_critic = log_std_head, aux_critic
+        self.actor_rnn, self.critic_rnn = actor_rnn, critic_rnn
 
     def side_heads(self) -> dict[str, "Mlp"]:
         layers = {"log_std": self.log_std_head, "value": self.aux_critic}
         return {head: layer for head, layer in layers.items() if layer is not None}
 
-    def forward(self, rows: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
-        features = rows.unflatten(1, self.input_shape)
+    def forward(
+        self, rows: Tensor, heads: Collection[str], past: Past = NO_PAST
+    ) -> dict[str, Tensor]:
+        features, inputs = rows.unflatten(1, self.input_shape), self._inputs
         if self.encoder is not None:
-            features = self.encoder(features)
-        sides: dict[str, nn.Module] = {
-            head: layer for head, layer in self.side_heads().items() if head in heads
-        }
-        if sides and isinstance(self.actor, Mlp):
-            hidden = self.actor.hidden(features)
-            sides |= {"policy": self.actor.layers[-1]} if "policy" in heads else {}
-            outputs = {head: layer(hidden) for head, layer in sides.items()}
-        else:
-            # On a copy, since the actor may work in place.
-            outputs = {head: layer(features.clone()) for head, layer in sides.items()}
-            if "policy" in heads and self.actor is not None:
-                outputs["policy"] = self.actor(features)
+            features, inputs = self.encoder(given_to(self.encoder, features, inputs)), None
+        outputs: dict[str, Tensor] = {}
+
+        def recalled(rnn: Recurrent | None, name: str) -> tuple[Tensor, Inputs | None]:
+            if rnn is None:
+                return features, inputs
+            found, memory = rnn(given_to(rnn, features, inputs), past.memories[name], past.links)
+            outputs.update({name: memory} if name in heads else {})
+            return found, None
+
+        sides = {head: layer for head, layer in self.side_heads().items() if head in heads}
+        if self.actor is not None and (sides or "policy" in heads or ACTOR_MEMORY in heads):
+            own = recalled(self.actor_rnn, ACTOR_MEMORY)
+            outputs |= _acted(self.actor, *own, dict(sides), with_policy="policy" in heads)
         if "log_std" in heads and self.log_std is not None:
             outputs["log_std"] = self.log_std.expand(len(rows), -1)
-        if "value" in heads and self.critic is not None:
-            outputs["value"] = self.critic(features).reshape(-1, self._value_size)
+        if self.critic is not None and ("value" in heads or CRITIC_MEMORY in heads):
+            own = recalled(self.critic_rnn, CRITIC_MEMORY)
+            if "value" in heads:
+                values = self.critic(given_to(self.critic, *own))
+                outputs["value"] = values.reshape(-1, self._value_size)
         return outputs
+
+
+def _acted(
+    actor: nn.Module,
+    features: Tensor,
+    inputs: Inputs | None,
+    sides: dict[str, nn.Module],
+    *,
+    with_policy: bool,
+) -> dict[str, Tensor]:
+    if sides and isinstance(actor, Mlp):
+        hidden = actor.hidden(features)
+        sides |= {"policy": actor.layers[-1]} if with_policy else {}
+        return {head: layer(hidden) for head, layer in sides.items()}
+    # On a copy, since the actor may work in place.
+    outputs = {head: layer(features.clone()) for head, layer in sides.items()}
+    return outputs | ({"policy": actor(given_to(actor, features, inputs))} if with_policy else {})
 
 
 class Mlp(nn.Module):
@@ -101,7 +148,7 @@ class Mlp(nn.Module):
             gains[-1], self.activations[-1] = head_gain, "none"
         self.nonlinearity = ACTIVATIONS[activation]()
         self.layers = nn.ModuleList(
-            _layer(*(_orthogonal(*shape, gain, rng) if orthogonal else _uniform(*shape, rng)))
+            drawn(blank(nn.Linear, *shape), gain if orthogonal else None, rng)
             for shape, gain in zip(pairwise(sizes), gains, strict=True)
         )
         self.sizes = tuple(sizes)
@@ -118,23 +165,3 @@ class Mlp(nn.Module):
         if self.activations[-1] != "none":
             last = self.nonlinearity(last)
         return last
-
-
-def _orthogonal(inputs: int, outputs: int, gain: float, rng: np.random.Generator) -> _Weights:
-    q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
-    q *= gain * np.sign(np.diag(r))
-    return q if outputs >= inputs else q.T, np.zeros(outputs)
-
-
-def _uniform(inputs: int, outputs: int, rng: np.random.Generator) -> _Weights:
-    """nn.Linear's own distribution."""
-    bound = 1 / math.sqrt(inputs)
-    return rng.uniform(-bound, bound, (outputs, inputs)), rng.uniform(-bound, bound, outputs)
-
-
-def _layer(weight: Array, bias: Array) -> nn.Linear:
-    """Leaves torch's global generator as it was."""
-    with torch.random.fork_rng(devices=[]):
-        layer = nn.Linear(weight.shape[1], weight.shape[0], device="cpu", dtype=torch.float32)
-    layer.load_state_dict({"weight": torch.from_numpy(weight), "bias": torch.from_numpy(bias)})
-    return layer

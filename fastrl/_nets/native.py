@@ -1,10 +1,8 @@
 """The compiled MLP as a Network."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property, partial
+from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from fastrl._compiled import core
@@ -12,9 +10,10 @@ from fastrl._distributions import Distribution, Tensors
 from fastrl._machine import require_memory
 from fastrl._nets.base import Network, Pullback, Tape
 from fastrl._nets.modules import ActorCritic, Mlp
-from fastrl._normalize import OBSERVATION_CLIP, Scaling
+from fastrl._nets.view import View
 from fastrl._objectives import Objective
 from fastrl._optim import Accumulate
+from fastrl._spaces.signals import width
 from fastrl._storage import CPU, RolloutBuffer
 from fastrl.ops._library import dense
 
@@ -49,28 +48,30 @@ class NativeNetwork(Network):
         self,
         module: ActorCritic,
         head_sizes: Mapping[str, int],
-        scaler: Scaling | None,
+        view: View,
         threads: int,
     ) -> None:
-        super().__init__(module, head_sizes, scaler, CPU)
+        super().__init__(module, head_sizes, view, CPU)
         self._threads, self._fisher_rows = threads, 0
         self._bound: tuple[Objective, RolloutBuffer, Tensor, core.MlpPpoLoss | None] | None = None
         """The latest. With small rollouts, binding anew would take longer than the step."""
-        log_std = module.log_std
+        self._fisher: core.MlpFisher | None = None
+        log_std, (shift, scale, limit) = module.log_std, view.scaler or (None, None, None)
         self._mlp = core.Mlp(
-            math.prod(module.input_shape),
+            view.size,
             *_layer_tree(module),
             self.parameters,
             self.gradients,
             None if log_std is None or log_std.requires_grad else log_std.detach(),
-            None if scaler is None else scaler.shift,
-            None if scaler is None else scaler.scale,
-            OBSERVATION_CLIP,
+            shift,
+            scale,
+            limit,
+            (view.row_size, view.mask.start, width(view.mask) * ("policy" in head_sizes)),
             threads,
         )
 
-    def _like(self, module: ActorCritic) -> Network:
-        return NativeNetwork(module, self.head_sizes, self.scaler, self._threads)
+    def _like(self, module: ActorCritic, view: View) -> Network:
+        return NativeNetwork(module, self.head_sizes, view, self._threads)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         return self.compiled_forward(inputs, outputs).run
@@ -90,10 +91,6 @@ class NativeNetwork(Network):
     ) -> Callable[[], None]:
         return core.MlpSlopes(self._mlp, inputs, outputs, output_gradients, input_gradients).run
 
-    @cached_property
-    def _fisher(self) -> core.MlpFisher:
-        return core.MlpFisher(self._mlp)
-
     def bind_fisher(
         self, distribution: Distribution, inputs: Tensor, rows: Tensor
     ) -> Callable[[Tensor], None]:
@@ -101,6 +98,7 @@ class NativeNetwork(Network):
             what = f"Fisher products on {len(rows):,} rows (sub_sampling_factor)"
             require_memory(len(rows) * self._mlp.tape_bytes_per_row(), what)
             self._fisher_rows = len(rows)
+        self._fisher = self._fisher or core.MlpFisher(self._mlp, distribution.segments)
         self._fisher.linearize(inputs, rows)
         return self._fisher.multiply
 
@@ -111,7 +109,7 @@ class NativeNetwork(Network):
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
     ) -> tuple[Tensors, Pullback]:
         def backward(output_gradients: Tensors) -> Tensor | None:
-            input_gradients = torch.empty_like(inputs) if to_inputs else None
+            input_gradients = inputs.new_empty((len(inputs), self.view.size)) if to_inputs else None
             tables = {head: dense(g) for head, g in output_gradients.items()}
             self._mlp.backward(inputs, tables, input_gradients)
             return input_gradients

@@ -27,10 +27,17 @@ class _Packing:
     def __init__(self, policy: Policy) -> None:
         space, history = policy.observations.space, policy.history
         self.width, self.dtype, self._classes = policy.input_size, torch.float32, 0
-        if history.differences:
+        is_alone = policy.input_size == history.parts * policy.observations.size
+        if (
+            history.differences
+            or policy.traits.images
+            or not (is_alone and policy.observations.is_bare)
+        ):
             return
         if isinstance(space, spaces.Discrete):
             self.width, self.dtype, self._classes = history.frames, torch.int32, int(space.n)
+        elif isinstance(space, spaces.MultiDiscrete):
+            self.dtype = torch.uint8
         elif np.dtype(space.dtype).itemsize < torch.float32.itemsize:
             own = torch.from_numpy(np.zeros(0, space.dtype)).dtype
             # Few of torch's operations take uint16.

@@ -12,8 +12,10 @@ from torch import nn
 from fastrl._agent import Agent
 from fastrl._evaluation import Evaluation
 from fastrl._nets.modules import Mlp
+from fastrl._nets.recurrent import Recurrent
 from fastrl._settings.run import RunSettings
 from fastrl._settings.schema import plain_settings
+from fastrl._spaces.traits import Traits
 from fastrl._version import __version__
 
 # These belong to one call, and a config that is used again must not bring them along.
@@ -31,10 +33,24 @@ def versions() -> dict[str, str]:
 
 
 def _shape_of(part: nn.Module) -> str:
+    if isinstance(part, Recurrent):
+        return f"{part.kind} {part.size}"
     if not isinstance(part, Mlp):
         return type(part).__name__
     activation = part.activations[0]
     return "-".join(map(str, part.sizes)) + f" {activation}" * (activation != "none")
+
+
+def _traits_in_words(traits: Traits) -> Iterator[str]:
+    words = {
+        "action masks": traits.masks,
+        f"a privileged state of {traits.state_space}": traits.state_space is not None,
+        f"rewards of {traits.rewards} components": traits.rewards > 1,
+        f"{traits.agents} agents share the policy": traits.agents > 1,
+        "self-play, evaluated against random moves": traits.self_play,
+        "images, kept as bytes": traits.images,
+    }
+    return (text for text, holds in words.items() if holds)
 
 
 def opening_lines(agent: Agent) -> Iterator[str]:
@@ -46,6 +62,8 @@ def opening_lines(agent: Agent) -> Iterator[str]:
     yield f"device {backends.device}, threads {backends.threads}{why}"
     yield f"env_backend {envs.backend}: {envs.reason}"
     yield f"net_backend {backends.net}: {backends.net_reason}"
+    if found := list(_traits_in_words(agent._policy.traits)):
+        yield f"task: {'; '.join(found)}"
     networks = agent._policy.networks
     parts = (f"{n} {_shape_of(p)}" for net in networks for n, p in net.module.named_children())
     linear = ["a linear baseline"] * (agent._policy.linear_baseline is not None)

@@ -12,6 +12,7 @@ from fastrl._settings.kinds import (
     FINITE,
     FRACTION_COEF,
     KEYWORDS,
+    NAMES,
     NATURAL,
     NOT_NEGATIVE_COEF,
     POSITIVE,
@@ -21,6 +22,7 @@ from fastrl._settings.kinds import (
     integer,
     number,
     optional,
+    text,
 )
 from fastrl._settings.schedule import Coefficient
 from fastrl._settings.schema import setting
@@ -33,7 +35,7 @@ SETTINGS_OF_A_RANK = (
     *MACHINE_SETTINGS,
     *("seed", "preset", "n_envs", "env_kwargs", "max_episode_steps", "env_backend", "net_backend"),
 )
-ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool")
+ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool", "pettingzoo")
 
 
 class Layout(NamedTuple):
@@ -48,6 +50,14 @@ class Layout(NamedTuple):
     auxiliary_head: bool = False
     action_values: bool = False
     """The critic has an output for each action."""
+    vector_values: bool = False
+    """It may have one for each component of the reward."""
+    other_actions: bool = False
+    rnn: str | None = None
+    rnn_size: int = 0
+    recurrent_actor: bool = False
+    recurrent_critic: bool = False
+    whole_episodes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +98,24 @@ class AgentSettings:
         None, optional(COUNT), "Truncate episodes at this length. It replaces an id's own limit."
     )
 
+    use_masks: bool = setting(True, BOOLEAN, "Apply the environment's action masks, if it has any.")
+    central_critic: bool = setting(
+        False, BOOLEAN, "The critic also reads a privileged state, which the actor never sees."
+    )
+    state_key: str = setting(
+        "state", text("KEY"), "That state's key in the observation or the info; or else state()."
+    )
+    self_play: bool | None = setting(
+        None,
+        optional(BOOLEAN),
+        "Take one seat of a game, against frozen snapshots; none does if it is played in turns.",
+    )
+    pool_size: int = setting(16, integer(1, 10_000), "How many of those snapshots are kept.")
+    promotion_games: int = setting(200, COUNT, "Games against the newest for each verdict.")
+    promotion_score: float = setting(
+        0.1, FINITE, "A mean return above this in those games makes the policy the newest."
+    )
+
     frame_stack: int = setting(
         1, integer(1, 1024), "How many of the latest observations the networks see."
     )
@@ -126,6 +154,9 @@ class AgentSettings:
     critic_net_arch: tuple[int, ...] | None = setting(
         None, optional(SIZES), "The critic's hidden layer sizes, if not net_arch."
     )
+    cnn: bool | None = setting(
+        None, optional(BOOLEAN), "Read uint8 images with a CNN; none does if there are any."
+    )
     shared_trunk: bool = setting(
         False, BOOLEAN, "Actor and critic share the hidden layers and have linear heads."
     )
@@ -139,6 +170,12 @@ class AgentSettings:
 
     normalize_obs: bool = setting(
         False, BOOLEAN, "Standardise observations by running statistics, and clip them to 10."
+    )
+    norm_obs_keys: tuple[str, ...] | None = setting(
+        None, optional(NAMES), "The keys of a Dict observation that it applies to; none is all."
+    )
+    normalize_state: bool | None = setting(
+        None, optional(BOOLEAN), "The same for what a central critic reads; none is normalize_obs."
     )
     normalize_reward: bool = setting(
         False, BOOLEAN, "Divide rewards by the running spread of the discounted return."
@@ -161,7 +198,17 @@ class AgentSettings:
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
         """Settings that the others, or the kind of action, leave without effect, and why."""
-        return {} if continuous else {"log_std_init": "the actions are discrete"}
+        reasons = {} if continuous else {"log_std_init": "the actions are discrete"}
+        if not self.central_critic:
+            reasons |= dict.fromkeys(("state_key", "normalize_state"), "central_critic is off")
+        if not (self.normalize_obs or self.normalizes_state):
+            reasons["norm_obs_keys"] = "normalize_obs is off"
+        return reasons
+
+    @property
+    def normalizes_state(self) -> bool:
+        asked = self.normalize_obs if self.normalize_state is None else self.normalize_state
+        return asked and self.central_critic
 
     def resolved(self) -> dict[str, Any]:
         """The values that it has worked out, for settings that may be none."""

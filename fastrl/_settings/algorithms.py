@@ -27,7 +27,9 @@ _SHAPING = (
     *("seed", "preset", "env_kwargs", "env_backend", "max_episode_steps", "frame_stack"),
     *("obs_differences", "reward_shift", "reward_scale", "reward_clip", "net_backend", "net_arch"),
     *("critic_net_arch", "shared_trunk", "activation", "std_mode", "baseline", "n_critics"),
-    *("normalize_obs", "normalize_reward", "normalize_value"),
+    *("normalize_obs", "normalize_reward", "normalize_value", "norm_obs_keys", "normalize_state"),
+    *("use_masks", "central_critic", "state_key", "critic_sees_actions", "self_play", "cnn"),
+    *("rnn", "rnn_size", "rnn_for"),
 )
 
 

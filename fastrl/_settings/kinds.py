@@ -160,6 +160,13 @@ def _to_sizes(value: Any) -> tuple[int, ...]:
     return sizes
 
 
+def _to_names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = value.strip("[]() ").replace(",", " ").split()
+    _checked(value, not isinstance(value, Mapping | bytes))
+    return tuple(str(_checked(name, isinstance(name, str) or type(name) is int)) for name in value)
+
+
 def _to_device(value: Any) -> Any:
     name = _word(str(value))  # A torch.device prints as its name.
     return _checked(name, re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name) is not None)
@@ -193,6 +200,7 @@ def _to_text(value: Any) -> Any:
 
 BOOLEAN = Kind("BOOL", "true or false", _to_boolean)
 SIZES = Kind("[INT ...]", "a list of positive layer sizes", _to_sizes, takes_many_words=True)
+NAMES = Kind("[KEY ...]", "a list of keys", _to_names, takes_many_words=True)
 DEVICE = Kind("{auto,cpu,cuda[:N]}", "auto, cpu, cuda or cuda:N", _to_device)
 KEYWORDS = Kind(
     "[KEY=VALUE ...]",

@@ -107,7 +107,9 @@ class QLearningSettings(OffPolicySettings):
     def unused(self, *, continuous: bool) -> dict[str, str]:
         idle = ("noise_theta", "noise_dt") * (self.noise_type != "ornstein-uhlenbeck")
         idle += ("noise_std",) * (self.noise_type is None)
-        return dict.fromkeys(idle, f"noise_type is {self.noise_type or 'none'}")
+        return super().unused(continuous=continuous) | dict.fromkeys(
+            idle, f"noise_type is {self.noise_type or 'none'}"
+        )
 
     @property
     def rollout_steps(self) -> int:
@@ -194,12 +196,15 @@ class ACERSettings(OffPolicySettings):
     average_decay: float = setting(0.99, number(0, 1), "Of that average, at each gradient step.")
 
     log_std_init: float = fixed(0.0)
+    central_critic: bool = fixed(False)
+    state_key: str = fixed("state")
+    normalize_state: bool | None = fixed(None)
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
         reasons = {} if self.use_rms_prop else {"rms_prop_eps": "use_rms_prop is off"}
         if self.trust_region is None:
             reasons["average_decay"] = "trust_region is none"
-        return reasons
+        return super().unused(continuous=continuous) | reasons
 
     @property
     def layout(self) -> Layout:

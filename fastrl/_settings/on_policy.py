@@ -13,6 +13,7 @@ from fastrl._settings.kinds import (
     NOT_NEGATIVE_COEF,
     POSITIVE_COEF,
     choice,
+    integer,
     optional,
 )
 from fastrl._settings.schedule import Coefficient
@@ -51,6 +52,13 @@ class OnPolicySettings(AgentSettings):
         0.0, NOT_NEGATIVE_COEF, "The weight of a penalty on means beyond the actions' bounds."
     )
 
+    rnn: str | None = setting(
+        None, optional(choice("lstm", "gru")), "A recurrent layer before the hidden layers."
+    )
+    rnn_size: int = setting(64, integer(1, 2**16), "Its units.")
+    rnn_for: str = setting("both", choice("both", "actor", "critic"), "Who gets one.")
+    sequence_length: int = setting(32, COUNT, "The most steps that gradients go back through it.")
+
     baseline: str = setting(
         "mlp",
         choice("mlp", "linear"),
@@ -78,11 +86,31 @@ class OnPolicySettings(AgentSettings):
     n_critic_updates: int | None = setting(
         None, optional(COUNT), "Gives the critic its own optimiser, with this many passes."
     )
+    critic_batch_size: int | None = setting(
+        None, optional(COUNT), "Gives the critic its own optimiser, with minibatches of this size."
+    )
+    critic_max_grad_norm: Coefficient | None = setting(
+        None, optional(POSITIVE_COEF), "Gives the critic its own optimiser, with this clipping."
+    )
+    critic_sees_actions: bool = setting(
+        False, BOOLEAN, "A central critic also reads what the other agents do."
+    )
+    actor_value_head: bool = setting(
+        False, BOOLEAN, "Beside a critic that stands apart, fit a value head on the actor too."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.shared_trunk and (reason := self._why_separate()):
             raise FastRLError(f"{reason} a critic of its own: turn shared_trunk off")
+        if self.critic_sees_actions and not self.central_critic:
+            raise FastRLError("critic_sees_actions needs central_critic")
+        if self.actor_value_head and not self.separate_critic:
+            raise FastRLError(
+                "actor_value_head needs a critic that stands apart, as central_critic's does"
+            )
+        if self.rnn and self.rnn_for == "critic" and self.baseline == "linear":
+            raise FastRLError("rnn_for is critic, but baseline linear is no network")
         if self.baseline_fit == "both" and self.clip_range_vf is not None:
             raise FastRLError(
                 "clip_range_vf holds the critic near its outputs on one rollout, so it cannot go"
@@ -94,6 +122,10 @@ class OnPolicySettings(AgentSettings):
             return "this algorithm needs"
         if self.critic_learning_rate is not None or self.n_critic_updates is not None:
             return "critic_learning_rate and n_critic_updates need"
+        if self.critic_batch_size is not None or self.critic_max_grad_norm is not None:
+            return "critic_batch_size and critic_max_grad_norm need"
+        if self.central_critic:
+            return "central_critic needs"
         if self.baseline == "linear":
             return "baseline linear is"
         return (
@@ -106,13 +138,14 @@ class OnPolicySettings(AgentSettings):
             reasons |= dict.fromkeys(("std_mode", "bounds_loss_coef"), "the actions are discrete")
         if self.batch_episodes is not None:
             reasons["n_steps"] = "batch_episodes is set"
-        if not self.normalize_obs:
+        if self.rnn is None:
+            reasons |= dict.fromkeys(("rnn_size", "rnn_for", "sequence_length"), "rnn is none")
+        if not (self.normalize_obs or self.normalizes_state):
             reasons["warmup_episodes"] = "normalize_obs is off"
         if self.baseline == "linear":
             of_a_network = ("critic_net_arch", "critic_learning_rate", "n_critic_updates")
-            reasons |= dict.fromkeys(
-                (*of_a_network, "vf_coef", "clip_range_vf"), "the baseline is linear"
-            )
+            of_its_steps = ("critic_batch_size", "critic_max_grad_norm", "vf_coef", "clip_range_vf")
+            reasons |= dict.fromkeys(of_a_network + of_its_steps, "the baseline is linear")
         return reasons
 
     @property
@@ -126,6 +159,19 @@ class OnPolicySettings(AgentSettings):
             separate_critic=self.separate_critic,
             copies_encoder=self.critic_is_always_separate,
             linear_baseline=self.baseline == "linear",
+            auxiliary_head=self.actor_value_head,
+            vector_values=self.baseline != "linear",
+            other_actions=self.critic_sees_actions,
+            rnn=self.rnn,
+            rnn_size=self.rnn_size,
+            recurrent_actor=bool(self.rnn) and self.rnn_for != "critic",
+            recurrent_critic=bool(self.rnn)
+            and self.rnn_for != "actor"
+            and self.baseline != "linear",
+            whole_episodes=bool(
+                self.batch_episodes
+                or (self.warmup_episodes and (self.normalize_obs or self.normalizes_state))
+            ),
         )
 
     def resolved(self) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class TRPOSettings(OnPolicySettings):
     vf_coef: Coefficient = fixed(1.0)
     clip_range_vf: Coefficient | None = fixed(None)
     critic_learning_rate: Coefficient | None = fixed(None)
+    critic_batch_size: int | None = fixed(None)
+    actor_value_head: bool = fixed(False)
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
         idle = ("learning_rate", "batch_size") * (self.baseline == "linear")

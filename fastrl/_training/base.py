@@ -14,9 +14,10 @@ from fastrl._collect.base import Collector, Experience
 from fastrl._comm.agreement import require_agreement
 from fastrl._comm.base import ALONE
 from fastrl._envs.base import VecEnv
-from fastrl._envs.remembering import with_history
-from fastrl._envs.source import EnvSource
+from fastrl._envs.remembering import with_layout
+from fastrl._envs.source import EnvSource, Request
 from fastrl._errors import log
+from fastrl._opponents import OpponentPool
 from fastrl._policy import Policy
 from fastrl._settings.agent import SETTINGS_OF_A_RANK, AgentSettings
 from fastrl._settings.budget import Budget
@@ -24,6 +25,7 @@ from fastrl._settings.schedule import Schedule
 from fastrl._settings.schema import plain_settings
 from fastrl._team import Team, copy_from_root, meet
 from fastrl._training_state import ALGORITHM_PREFIX, TrainingState, prefixed
+from fastrl._traits import require_trainable
 
 
 class Pace:
@@ -62,7 +64,10 @@ class Trainer(ABC):
     ) -> None:
         self._policy, self.algorithm = policy, algorithm
         self._settings, self._backends, self._comm = settings, backends, backends.comm
-        self.state = TrainingState(algorithm, self._comm, continues=continues)
+        self._width = settings.n_envs * policy.traits.agents
+        """The rows of one step."""
+        self._pool = OpponentPool(policy, settings) if policy.traits.self_play else None
+        self.state = TrainingState(algorithm, self._comm, self._pool, continues=continues)
         self.experience = self.state.experience
         self._envs: VecEnv | None = None
 
@@ -82,9 +87,10 @@ class Trainer(ABC):
         return True
 
     def _open_envs(self, source: EnvSource) -> VecEnv:
-        s = self._settings
-        envs = source.open(s.n_envs, s.env_workers, self._backends.threads)
-        self._envs = with_history(envs, self._policy.history)
+        s, policy = self._settings, self._policy
+        require_trainable(policy.traits, source)
+        request = Request(policy.signals, s.env_workers, self._backends.threads, self._pool)
+        self._envs = with_layout(source.open(s.n_envs, request), policy.layout, policy.bind_memory)
         log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
         return self._envs
 
@@ -109,6 +115,7 @@ class Trainer(ABC):
             facts = plain_settings(self._settings) | dict.fromkeys(SETTINGS_OF_A_RANK)
             facts |= self._settings.resolved()
             facts |= {name: f"{t.dtype} of shape {list(t.shape)}" for name, t in tensors.items()}
+            facts |= self._policy.traits.to_json()
             require_agreement(self._comm, facts | {"the order of the weights": list(tensors)})
             copy_from_root(self._comm, tensors)
             self._policy.refresh()
@@ -126,7 +133,7 @@ class Trainer(ABC):
                 self.follow_root()
                 s = self._settings
                 team = meet(
-                    self._backends, s.n_envs, s.seed, callbacks=bool(hooks), iterated=iterated
+                    self._backends, self._width, s.seed, callbacks=bool(hooks), iterated=iterated
                 )
                 for report in self._updates(source, budget, hooks, team):
                     try:
@@ -195,6 +202,8 @@ class Trainer(ABC):
             raise
         if comm.size > 1 and (drifting := self._drifting_tensors(team)):
             copy_from_root(comm, drifting)
+        if self._pool is not None:
+            metrics |= self._pool.after_update()
         state.updates += 1
         times = [time.perf_counter() - started, collecting, comm.seconds - communicated]
         return {**self._report(times), **metrics}

@@ -68,7 +68,7 @@ class OffPolicyTrainer(Trainer):
                     kernel.serves(gpu, strict=s.strict)
             fields = {**collected_fields(policy), **self.algorithm.fields}
             latest = RolloutBuffer(
-                s.rollout_steps, s.n_envs, fields | {"next_observations": fields["observations"]}
+                s.rollout_steps, self._width, fields | {"next_observations": fields["observations"]}
             )
             kept = {"actions": fields["actions"], **self.algorithm.fields}
             memory = ReplayMemory(policy, s, latest, kept)
@@ -98,7 +98,8 @@ class OffPolicyTrainer(Trainer):
         algorithm.begin_report(pace.progress(), math.ceil(rows / comm.size))
         memory.rescale_rewards()
         stored, collecting = int(read(memory.ring.counts.sum())), 0.0
-        is_scheduled, normalizes = bool(self.scheduled), s.normalize_obs or s.normalize_reward
+        is_scheduled = bool(self.scheduled)
+        normalizes = self._policy.sight.scalers or s.normalize_reward
         for index in range(rounds):
             if is_scheduled or index == 0:
                 schedule(pace.progress(index * rows))
@@ -121,8 +122,7 @@ class OffPolicyTrainer(Trainer):
     def _observe(self, collector: SteppingCollector, memory: ReplayMemory) -> None:
         policy, latest, device = self._policy, memory.latest, self._policy.device
         rows = torch.from_numpy(np.flatnonzero(latest["valid"].numpy())).to(device)
-        if policy.observation_scaler is not None:
-            policy.observation_scaler.update(latest["observations"].flatten(0, 1).to(device), rows)
+        policy.sight.observe(latest["observations"].flatten(0, 1).to(device), rows)
         if policy.reward_scaler is not None:
             rewards = policy.reward_shaping.before_normalizing(latest["rewards"]).to(device)
             ends, sums = (

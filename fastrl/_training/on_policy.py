@@ -9,11 +9,14 @@ from fastrl._collect.base import Collector, collected_fields
 from fastrl._collect.device import DeviceCollector, device_fields, envs_for
 from fastrl._collect.episodes import whole_episodes
 from fastrl._collect.host import HostCollector
+from fastrl._collect.other_actions import fill_other_actions
+from fastrl._collect.sequences import in_sequences
 from fastrl._envs.source import EnvSource
 from fastrl._errors import log
 from fastrl._machine import require_memory
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
+from fastrl._seeds import Purpose, stream_key
 from fastrl._settings.on_policy import OnPolicySettings
 from fastrl._storage import RolloutBuffer, row_bytes
 from fastrl._team import Team
@@ -38,8 +41,12 @@ class OnPolicyTrainer(Trainer):
             policy, algorithm, settings, backends, continues=not settings.batch_episodes
         )
         self._fields = {**collected_fields(policy), **algorithm.fields}
-        size, rows = settings.batch_size or 0, settings.minibatch_rows
-        if size > rows and "batch_size" not in settings.unused(continuous=True):
+        size, rows = settings.batch_size or 0, settings.rollout_steps * self._width
+        if (
+            size > rows
+            and not settings.batch_episodes
+            and "batch_size" not in settings.unused(continuous=True)
+        ):
             log.warning(
                 "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
                 size,
@@ -52,7 +59,7 @@ class OnPolicyTrainer(Trainer):
         s, policy, gpu = self._settings, self._policy, self._backends.gpu
         fields = {**self._fields, **(device_fields(policy) if gpu else {})}
         self._require_memory(source, row_bytes(fields))
-        buffer = RolloutBuffer(s.rollout_steps, s.n_envs, fields, device=policy.device)
+        buffer = RolloutBuffer(s.rollout_steps, self._width, fields, device=policy.device)
         envs = self._open_envs(source)
         collector: Collector
         if gpu is None:
@@ -68,7 +75,7 @@ class OnPolicyTrainer(Trainer):
     def _require_memory(self, source: EnvSource, bytes_per_row: int) -> None:
         s, steps, ranks = self._settings, self._settings.rollout_steps, self._comm.local_size
         bytes_per_row += _WORKING_BYTES_PER_ROW + self.algorithm.kept_bytes_per_row
-        rollout = steps * s.n_envs * bytes_per_row
+        rollout = steps * self._width * bytes_per_row
         what = f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
         what += ", with what the algorithm keeps of it," * (self.algorithm.kept_bytes_per_row > 0)
         if (gpu := self._backends.gpu) is not None:
@@ -79,7 +86,9 @@ class OnPolicyTrainer(Trainer):
     @property
     def _warms_up(self) -> bool:
         s = self._settings
-        return bool(s.warmup_episodes and s.normalize_obs and not self.experience.timesteps)
+        return bool(
+            s.warmup_episodes and self._policy.sight.scalers and not self.experience.timesteps
+        )
 
     @property
     def _has_even_rounds(self) -> bool:
@@ -93,6 +102,7 @@ class OnPolicyTrainer(Trainer):
             self._observe(self._collect(source, self._settings.warmup_episodes, ended))
         earlier = self.experience.timesteps
         rollout = self._collect(source, self._settings.batch_episodes, ended)
+        rollout = self._completed(rollout)
         collecting = time.perf_counter() - started
         has_rows = self.experience.timesteps > earlier
         metrics = self.algorithm.update(rollout, progress) if has_rows else {}
@@ -108,6 +118,15 @@ class OnPolicyTrainer(Trainer):
             return collector.collect(ended)
         return whole_episodes(collector, self._policy, self._fields, episodes, source, ended)
 
+    def _completed(self, rollout: Rollout) -> Rollout:
+        """With the columns of its rows that are known only afterwards."""
+        s, policy = self._settings, self._policy
+        if s.critic_sees_actions:
+            key = stream_key(s.seed, Purpose.OTHERS_ACTIONS, self._comm.rank)
+            fill_other_actions(policy, rollout, key, self.experience.vector_steps)
+        if policy.layout.memories:
+            return in_sequences(rollout, policy.layout.link.start, s.sequence_length)
+        return rollout
+
     def _observe(self, rollout: Rollout) -> None:
-        if (scaler := self._policy.observation_scaler) is not None:
-            scaler.update(rollout.buffer["observations"].flatten(0, 1), rollout.rows)
+        self._policy.sight.observe(rollout.buffer["observations"].flatten(0, 1), rollout.rows)

@@ -15,39 +15,49 @@ from fastrl.ops._torch_loss import torch_ppo_loss
 Gradients = Sequence[Tensor | None]
 
 
-def _launch(module: Any, stream: int, *given: Any) -> tuple[Tensor, Tensor, Gradients]:
+def _launch(
+    module: Any,
+    stream: int,
+    given: Sequence[Any],
+    segments: Sequence[int] = (),
+    value_size: int = 1,
+) -> tuple[Tensor, Tensor, Gradients]:
     policy, log_std, values, *recorded = given
     leading = values if policy is None else policy
-    likes = (policy, None if log_std is None else policy, values)
-    gradients = [None if like is None else torch.empty_like(like) for like in likes]
+    gradients = [
+        None if like is None else torch.empty_like(like) for like in (policy, None, values)
+    ]
+    if log_std is not None:
+        gradients[1] = policy.new_empty((len(policy), log_std.shape[-1]))
     loss, stats = leading.new_empty(()), leading.new_empty(len(STAT_NAMES))
     scratch = leading.new_empty(module.SCRATCH_SIZE, dtype=torch.float64)
-    batch = module.PpoBatch(
-        0 if policy is None else policy.shape[1], log_std is not None, *recorded
-    )
-    batch.loss((), policy, log_std, values, *gradients, loss, stats, scratch, stream)
+    size = 0 if policy is None else policy.shape[1]
+    batch = module.PpoBatch(size, log_std is not None, *recorded, segments, value_size)
+    batch.loss(policy, log_std, values, *gradients, loss, stats, scratch, stream)
     if log_std is not None and log_std.ndim == 1:
         gradients[1] = torch.sum(gradients[1], 0)  # type: ignore[arg-type]
     return loss, stats, gradients
 
 
 def _differentiated(
-    a: PpoArguments, d_loss: Tensor | None = None
+    a: PpoArguments, d_loss: Tensor | None = None, segments: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor, Gradients]:
     """By autograd. With `d_loss`, the gradients can be differentiated again."""
     outputs = [
         x if x is not None and x.requires_grad else None for x in (a.policy, a.log_std, a.values)
     ]
-    loss, stats = torch_ppo_loss(a)
+    loss, stats = torch_ppo_loss(a, segments)
     wanted = [x for x in outputs if x is not None]
     found = iter(torch.autograd.grad(loss, wanted, d_loss, create_graph=d_loss is not None))
     return loss.detach(), stats, [None if x is None else next(found) for x in outputs]
 
 
-def _twin(*given: Any) -> tuple[Tensor, Tensor, Gradients]:
+def _twin(
+    given: Sequence[Any], segments: Sequence[int] = (), value_size: int = 1
+) -> tuple[Tensor, Tensor, Gradients]:
     leaves = [None if x is None else x.detach().requires_grad_() for x in given[:OUTPUT_COUNT]]
     with torch.enable_grad():
-        return _differentiated(PpoArguments._make([*leaves, *given[OUTPUT_COUNT:]]))
+        return _differentiated(PpoArguments._make([*leaves, *given[OUTPUT_COUNT:]]), None, segments)
 
 
 def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
@@ -59,12 +69,17 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
         weights = (rng.random(rows) < 0.1).astype(dtype)
         classes, masks = rng.integers(2, size=rows), rng.random((rows, 3)) < [1, 1, 0.5]
         recorded = (old_log_probs - 2, *targets)
-        yield policy, None, values, classes, *recorded, masks, weights, *coefficients
-        yield policy, noise[0] / 4, values, policy + noise, *recorded, None, None, *coefficients
+        yield ((policy, None, values, classes, *recorded, masks, weights, *coefficients),)
+        yield (
+            (policy, noise[0] / 4, values, policy + noise, *recorded, None, None, *coefficients),
+        )
+        mixed = np.stack([classes, policy[:, 2] + noise[:, 2]], 1).astype(dtype)
+        outputs, vectors = (policy, noise[0, :1] / 4, noise), (noise[::-1].copy(), policy)
+        yield (*outputs, mixed, *recorded[:2], *vectors, None, weights, *coefficients), (2,), 3
 
 
 PPO_LOSS = Kernel("the PPO loss", _launch, _twin, _examples)
-"""The fields of PpoArguments, dense, give the loss, the statistics and the outputs' gradients."""
+"""(dense PpoArguments, segments, value_size) gives the loss, the statistics and the gradients."""
 
 
 class _Loss(torch.autograd.Function):
@@ -73,7 +88,7 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Tensor:
         gpu, ctx.arguments, beside = given[OUTPUT_COUNT]
-        loss, stats, gradients = _launch(gpu.module, gpu.stream(), *ctx.arguments)
+        loss, stats, gradients = _launch(gpu.module, gpu.stream(), ctx.arguments)
         beside.append(stats)
         ctx.save_for_backward(*gradients)
         return loss

@@ -54,9 +54,16 @@ def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Te
     return ppo_loss(checked_ppo_arguments(given, gaussian=gaussian))
 
 
-def bind_batch(a: PpoArguments, action_size: int, *, gaussian: bool) -> core.PpoBatch:
+def bind_batch(
+    a: PpoArguments,
+    action_size: int,
+    *,
+    gaussian: bool,
+    segments: Sequence[int] = (),
+    value_size: int = 1,
+) -> core.PpoBatch:
     """The recorded side of the loss, which must be contiguous. The network's side is not read."""
-    recorded: tuple[Any, ...] = a[OUTPUT_COUNT:]
+    recorded: tuple[Any, ...] = (*a[OUTPUT_COUNT:], segments, value_size)
     return core.PpoBatch(action_size, gaussian, *recorded)
 
 
@@ -69,10 +76,17 @@ def dense_arguments(given: Sequence[Any]) -> PpoArguments:
     return PpoArguments._make([dense(x) if isinstance(x, Tensor) else x for x in given])
 
 
+def _own_batch(a: PpoArguments, gaussian: bool) -> core.PpoBatch:
+    return bind_batch(a, 0 if a.policy is None else a.policy.shape[-1], gaussian=gaussian)
+
+
 def _run_kernel(
-    a: PpoArguments, gaussian: bool, gradients: Sequence[Tensor | None], loss: Tensor, stats: Tensor
+    batch: core.PpoBatch,
+    a: PpoArguments,
+    gradients: Sequence[Tensor | None],
+    loss: Tensor,
+    stats: Tensor,
 ) -> None:
-    batch = bind_batch(a, 0 if a.policy is None else a.policy.shape[-1], gaussian=gaussian)
     d_policy, d_log_std, d_values = gradients
     threads = torch.get_num_threads()
     batch.loss(a.policy, a.log_std, a.values, d_policy, d_log_std, d_values, loss, stats, threads)
@@ -104,7 +118,7 @@ class _DirectLoss(torch.autograd.Function):
             None if values is None else torch.empty_like(values),
         )
         loss = torch.empty_like(_LOSS_LIKE[stats.dtype])
-        _run_kernel(arguments, gaussian, gradients, loss, stats)
+        _run_kernel(_own_batch(arguments, gaussian), arguments, gradients, loss, stats)
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -122,11 +136,17 @@ def _empty_results(*given: Any) -> tuple[Tensor, ...]:
     return tuple(_leading(given).new_empty(shape) for shape in [(), (len(STAT_NAMES),), *shapes])
 
 
+def run_kernel(batch: core.PpoBatch, a: PpoArguments) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The loss, the statistics and the gradients, for dense outputs and their bound batch."""
+    loss, stats, *gradients = _empty_results(*a)
+    _run_kernel(batch, a, gradients, loss, stats)
+    return loss, stats, gradients
+
+
 def _run_fused(*given: Any) -> tuple[Tensor, ...]:
-    arguments = dense_arguments(given)
-    results = loss, stats, *gradients = _empty_results(*given)
-    _run_kernel(arguments, arguments.log_std is not None, gradients, loss, stats)
-    return results
+    a = dense_arguments(given)
+    loss, stats, gradients = run_kernel(_own_batch(a, a.log_std is not None), a)
+    return loss, stats, *gradients
 
 
 def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

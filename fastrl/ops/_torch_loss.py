@@ -1,6 +1,7 @@
 """PPO's loss as a torch expression, for any device and dtype."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -40,6 +41,24 @@ def gaussian_terms(mean: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tens
     return log_prob, (log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
 
 
+def policy_terms(
+    policy: Tensor,
+    log_std: Tensor | None,
+    actions: Tensor,
+    segments: Sequence[int] = (),
+    masks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The same for any policy. With `segments`, an action's classes come before its values."""
+    if not segments and log_std is None:
+        return categorical_terms(policy, actions, masks)
+    *logits, means = policy.split([*segments, policy.shape[1] - sum(segments)], 1)
+    terms = [categorical_terms(part, actions[:, i].long(), None) for i, part in enumerate(logits)]
+    if log_std is not None:
+        terms.append(gaussian_terms(means, log_std, actions[:, len(segments) :]))
+    log_probs, entropies = zip(*terms, strict=True)
+    return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
+
+
 def standardized(advantages: Tensor, shares: Tensor) -> Tensor:
     """By the unbiased spread. A single row has none, and is left as it is."""
     centred = advantages - advantages[shares.argmax()[None]]  # Makes a constant exactly zero.
@@ -48,7 +67,7 @@ def standardized(advantages: Tensor, shares: Tensor) -> Tensor:
     return torch.where((shares > 0).sum() > 1, centred / (spread + _ADVANTAGE_EPSILON), advantages)
 
 
-def torch_ppo_loss(a: PpoArguments) -> tuple[Tensor, Tensor]:
+def torch_ppo_loss(a: PpoArguments, segments: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
     """The loss, and the statistics in the order of STAT_NAMES."""
     leading = a.values if a.policy is None else a.policy
     assert leading is not None
@@ -73,12 +92,9 @@ def torch_ppo_loss(a: PpoArguments) -> tuple[Tensor, Tensor]:
     policy_loss = value_loss = entropy = approx_kl = clip_fraction = shares.new_zeros(())
     if a.policy is not None:
         actions = rows(a.actions).detach()
-        if a.log_std is None:
-            masks = None if a.action_masks is None else rows(a.action_masks, filler=1)
-            log_probs, entropies = categorical_terms(rows(a.policy), actions, masks)
-        else:
-            log_std = rows(a.log_std.expand(a.policy.shape))
-            log_probs, entropies = gaussian_terms(rows(a.policy), log_std, actions)
+        masks = None if a.action_masks is None else rows(a.action_masks, filler=1)
+        log_std = None if a.log_std is None else rows(a.log_std.expand(len(a.policy), -1))
+        log_probs, entropies = policy_terms(rows(a.policy), log_std, actions, segments, masks)
         advantages = rows(a.advantages).detach()
         if a.normalize_advantage:
             advantages = standardized(advantages, shares)
@@ -94,7 +110,8 @@ def torch_ppo_loss(a: PpoArguments) -> tuple[Tensor, Tensor]:
         if a.clip_range_vf is not None:
             old_values = rows(a.old_values).detach()
             values = old_values + (values - old_values).clamp(-a.clip_range_vf, a.clip_range_vf)
-        value_loss = mean((values - rows(a.returns).detach()).square())
+        squares = (values - rows(a.returns).detach()).square()
+        value_loss = mean(squares if squares.ndim == 1 else squares.mean(1))
 
     loss = policy_loss + a.vf_coef * value_loss - a.ent_coef * entropy
     stats = torch.stack([policy_loss, value_loss, entropy, approx_kl, clip_fraction]).detach()

@@ -45,7 +45,8 @@ def test_a_rollout_is_those_episodes_and_nothing_else(mode):
 
 def test_python_environments_take_no_step_that_is_not_learnt_from():
     envs = [Counter(*kind) for kind in KINDS]
-    reports = updates(make("trpo", in_turn(*envs), batch_episodes=8, **UNLIMITED), 2)
+    agent = make("trpo", in_turn(*envs), batch_episodes=8, use_masks=False, **UNLIMITED)
+    reports = updates(agent, 2)
     assert [report["episodes"] for report in reports] == [8, 16]
     assert reports[-1]["timesteps"] == sum(len(env.actions) for env in envs) == 4 * 218
     assert len({seed for env in envs for seed in env.seeds}) == 16

@@ -134,7 +134,7 @@ def test_a_missing_gpu_is_announced_or_refused(monkeypatch, caplog):
 def test_the_choices_beside_a_gpu(monkeypatch):
     def choose(own_modules=False, **settings):
         backends = _backends.choose_backends(
-            PPOSettings(**settings), _backends.Needs(8, own_modules)
+            PPOSettings(**settings), _backends.Needs(8, "your own modules" if own_modules else None)
         )
         return str(backends.device), backends.net
 

@@ -2,7 +2,7 @@ import inspect
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Sequence, Text
 from toys import Counter, Spaces, collect
 
 import fastrl
@@ -55,10 +55,8 @@ def test_actions_lie_in_the_space_in_training_and_after_loading(spaces, backend,
 @pytest.mark.parametrize(
     "space",
     [
-        MultiDiscrete([2, 3]),
-        MultiBinary(2),
-        Dict(a=PLAIN),
-        Tuple([PLAIN]),
+        Dict(),
+        Sequence(PLAIN),
         Text(3),
         Box(0, 1, (0,)),
     ],

@@ -80,7 +80,6 @@ def test_flags_override_the_file_which_overrides_the_preset(capsys):
         ("train --env CartPole-v1 --gamma 2", "gamma must be"),
         ("train --env CartPole-v1 --algo dqn", "algo must be one of"),
         ("train --env CartPol-v1", "did you mean CartPole-v1"),
-        ("train --env Blackjack-v1", "observation space Tuple"),
         ("train --env LunarLander-v2 --strict", "LunarLander-v3"),
         ("train --env CartPole-v1 --device cuda:99 --strict", "no usable GPU"),
         ("train --env CartPole-v1 --n-steps 1e12", "PiB of memory"),

@@ -9,7 +9,6 @@ import pytest
 import torch
 from cases import TOLERANCE, widened
 from oracles import assert_close
-from torch.distributions import Categorical
 
 from fastrl import FastRLError, ops
 
@@ -105,55 +104,6 @@ def test_more_rows_than_threads_give_the_same_bits_in_any_order(kernels):
     if controls := getattr(kernels.module, "controls", None):
         controls.set_reversed(False)
     assert all(map(torch.equal, found, losses(kernels, outputs, recorded)[0]))
-
-
-def test_the_parts_of_a_segmented_action_add_up(kernels):
-    rows, sizes = 70, [3, 1, 5]
-    logits, masks = torch.randn(rows, 9, dtype=torch.float64), torch.rand(rows, 9) < 0.6
-    masks[:, [0, 3, 4]] = True
-    values, noise, advantages, returns = torch.randn(4, rows, dtype=torch.float64)
-
-    class Parts:
-        def __init__(self):
-            masked = logits.requires_grad_().where(masks, -1e30)
-            self.parts = [Categorical(logits=part) for part in masked.split(sizes, 1)]
-
-        def log_prob(self, actions):
-            return sum(part.log_prob(actions[:, i]) for i, part in enumerate(self.parts))
-
-        def entropy(self):
-            return sum(part.entropy() for part in self.parts)
-
-    policy = Parts()
-    actions = torch.stack([part.sample() for part in policy.parts], 1)
-    recorded = (actions, policy.log_prob(actions).detach() + noise / 3, advantages, returns)
-    loss, _ = oracles.ppo_loss(policy, values, *recorded, ent_coef=0.1)
-
-    module, (own, own_values) = kernels.module, moved(kernels, logits.detach(), values)
-    batch = module.PpoBatch(
-        9, False, *moved(kernels, *recorded, None, masks, None), 0.2, None, 0.5, 0.1, True
-    )
-    d_logits, d_values, found, stats, scratch = map(
-        own.new_empty, (own.shape, rows, (), 5, module.SCRATCH_SIZE)
-    )
-    rest = (
-        own,
-        None,
-        own_values,
-        d_logits,
-        None,
-        d_values,
-        found,
-        stats,
-        scratch,
-        kernels.stream(),
-    )
-    batch.loss(sizes, *rest)
-    assert_close(found.cpu(), loss, 1e-11)
-    assert_close(d_logits.cpu(), torch.autograd.grad(loss, logits)[0], 1e-11)
-    for wrong in ([3, 1, 4], [3, 1, 6], [4, 0, 5], [4, 5], []):
-        with pytest.raises(FastRLError):
-            batch.loss(wrong, *rest)
 
 
 @pytest.mark.parametrize("fault", ["class", "mask", "negative weight", "infinite weight"])

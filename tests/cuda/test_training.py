@@ -377,7 +377,7 @@ def test_tensors_that_do_not_fit_are_named(trainer_gpu, change, message):
         ({"n_envs": 16384, "batch_size": 64}, {}, "cpu", "small network"),
         ({"n_envs": 16384, "batch_size": 65536}, {}, "cuda", "faster than the CPU"),
         ({"net_arch": (1024, 1024), "batch_size": 512}, {}, "cuda", "faster than the CPU"),
-        ({}, {"own_modules": True}, "cuda", "torch"),
+        ({}, {"autograd": "your own modules"}, "cuda", "torch"),
         ({}, {"envs_gpu": "cuda:1"}, "cuda:1", "environments are there"),
     ],
 )

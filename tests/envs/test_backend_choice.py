@@ -9,6 +9,7 @@ import fastrl
 from fastrl import PPO, FastRLError
 from fastrl._cli.main import main
 from fastrl._envs.local import LocalEnvs
+from fastrl._envs.source import Request
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_a_backend_that_cannot_be_had_is_an_error(env, settings, message, monkey
 def test_evaluation_runs_on_gymnasiums_with_the_same_arguments():
     kwargs = {"g": 2, "max_torque": 5, "max_episode_steps": 7}
     agent = PPO("Pendulum-v1", env_kwargs=kwargs)
-    assert isinstance(agent._source.original.open(1), LocalEnvs)
+    assert isinstance(agent._source.original.open(1, Request(agent._policy.signals)), LocalEnvs)
     on_gymnasium = fastrl.evaluate(agent, episodes=8, deterministic=False)
     natively = fastrl.evaluate(
         agent, fastrl.envs.make("Pendulum-v1", 8, **kwargs), episodes=8, deterministic=False

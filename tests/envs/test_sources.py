@@ -48,7 +48,7 @@ one_env = Counter()
         ("a:b:Thing-v0", {}, "not the name of a module"),
         ("CartPole-v1", {"env_kwargs": {"gravty": 1}}, "env_kwargs do not fit .*gravty"),
         (42, {}, "env must be an id"),
-        (lambda: 42, {}, "must return a gymnasium.Env, not int"),
+        (lambda: 42, {}, "must return a gymnasium.Env or a PettingZoo environment, not int"),
         (lambda: one_env, {}, "returns the same environment each time"),
         (in_turn(Counter(), Counter(action_space=spaces.Discrete(3))), {"n_envs": 2}, "differ"),
         (Counter, {"env_kwargs": {"length": 2}}, "only when env is an id"),

@@ -160,7 +160,7 @@ def test_nan_at_reset():
         (replacing(0, np.zeros((1, 1))), r"shape \(1, 1\)"),
         (replacing(0, None), "array of numbers"),
         (replacing(0, {"x": 1}), "array of numbers"),
-        (replacing(1, [1, 2]), "it must return"),
+        (replacing(1, [1, 2]), r"reward has shape \(2,\).*reward_space"),
         (replacing(2, np.ones(2)), "it must return"),
         (lambda result: result[:4], "it must return .*terminated, truncated"),
     ],

@@ -35,11 +35,12 @@ def ring():
 
 LAYERS = [(core.NOTHING, 2, "none"), (core.INPUT, 4, "tanh"), (1, 2, "none"), (1, 1, "none")]
 HEADS = {"log_std": 0, "policy": 2, "value": 3}
-COEFFICIENTS = (0.2, 0.2, 0.5, 0.0, True)
+COEFFICIENTS = (0.2, 0.2, 0.5, 0.0, True, (), 1)
+UNSCALED = (None, None, None, (3, 0, 0), 1)
 
 
 def mlp_arguments():
-    return [3, LAYERS, HEADS, floats(33), floats(33), None, floats(3), floats(3), 10.0, 1]
+    return [3, LAYERS, HEADS, floats(33), floats(33), None, *floats(3, 3), (3, 0, 0), 1]
 
 
 def batch_arguments(gaussian):
@@ -48,7 +49,7 @@ def batch_arguments(gaussian):
 
 
 def env_arguments():
-    return [floats(4, 3), floats(4, 3), doubles(4), *flags(3, 4)]
+    return [floats(4, 3), floats(4, 3), doubles(4), *flags(3, 4), 0]
 
 
 def recorder_arguments():
@@ -63,7 +64,7 @@ def recorder_arguments():
 
 
 def sampler_arguments():
-    return [floats(4, 2), floats(4, 2), floats(5, 4, 2), floats(5, 4), 0, 1, None]
+    return [floats(4, 2), floats(4, 2), floats(5, 4, 2), floats(5, 4), 0, 1, None, ()]
 
 
 def pendulum_arguments():
@@ -75,7 +76,7 @@ def pendulum_arguments():
 def valid_calls():
     mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
     outputs = [[floats(6, 2), floats(2), floats(6)] for _ in range(2)]
-    fused, fisher = core.MlpPpoLoss(mlp, floats(6, 3), batch, longs(4)), core.MlpFisher(mlp)
+    fused, fisher = core.MlpPpoLoss(mlp, floats(6, 3), batch, longs(4)), core.MlpFisher(mlp, ())
     fisher.linearize(floats(6, 3), longs(4))
     forward = core.MlpForward(mlp, floats(6, 3), {"policy": floats(6, 2)})
     return {
@@ -107,10 +108,7 @@ def valid_calls():
                 HEADS,
                 *floats(2, 31),
                 x,
-                None,
-                None,
-                0.0,
-                1,
+                *UNSCALED,
             ),
             [floats(2)],
         ),
@@ -141,7 +139,7 @@ def valid_calls():
         ),
         "lerp": (core.Lerp, [*floats(2, 5)]),
         "explorer": (
-            lambda *tables: core.Sampler(*sampler_arguments()[:-1], tables),
+            lambda *tables: core.Sampler(*sampler_arguments()[:-2], tables, ()),
             [floats(4, 2), *flags(2, 4), *doubles(2, 2), floats(4, 2)],
         ),
         "replay adder": (
@@ -234,7 +232,7 @@ def test_indices_are_checked(index):
         lambda: core.MlpPpoLoss(mlp, floats(6, 3), batch, rows).differentiate(0, 2),
         lambda: core.MlpPpoLoss(mlp, floats(6, 3), batch, longs(4)).differentiate(0, index),
         lambda: core.MlpForward(mlp, floats(6, 3), {"value": floats(6, 1)}).run_on(rows, 0, 2),
-        lambda: core.MlpFisher(mlp).linearize(floats(6, 3), rows),
+        lambda: core.MlpFisher(mlp, ()).linearize(floats(6, 3), rows),
         lambda: core.record(floats(6, 3), index, floats(3), "x"),
         lambda: core.Sampler(*sampler_arguments()).sample(index, 0),
         lambda: core.Recorder(*recorder_arguments()).record(index),
@@ -261,11 +259,11 @@ def test_penalties_and_fisher_products_refuse_what_they_cannot_use():
     with pytest.raises(FastRLError, match="different kinds of action"):
         fused.add_anchor(floats(6, 2), None, doubles(), False)
     with pytest.raises(FastRLError, match="no policy head"):
-        core.MlpFisher(core.Mlp(3, LAYERS, {"value": 3}, *arguments[3:]))
+        core.MlpFisher(core.Mlp(3, LAYERS, {"value": 3}, *arguments[3:]), ())
     with pytest.raises(FastRLError, match="needs a forward pass first"):
-        core.MlpFisher(mlp).multiply(floats(33))
+        core.MlpFisher(mlp, ()).multiply(floats(33))
     with pytest.raises(FastRLError, match="gradients"):
-        core.MlpFisher(mlp).multiply(arguments[4])
+        core.MlpFisher(mlp, ()).multiply(arguments[4])
 
 
 @pytest.mark.parametrize(
@@ -291,10 +289,10 @@ def test_a_collector_takes_only_parts_that_belong_together(stranger, message):
             [(core.NOTHING, 1, "none"), (core.INPUT, 1, "none")],
             {"log_std": 0, "policy": 1},
         )
-        mlp = core.Mlp(3, layers, heads, floats(5), floats(5), None, None, None, 0.0, 1)
+        mlp = core.Mlp(3, layers, heads, floats(5), floats(5), None, *UNSCALED)
         return [
             core.MlpForward(mlp, tables[0], {"policy": means, "log_std": log_stds}),
-            core.Sampler(means, log_stds, floats(5, 4, 1), floats(5, 4), 0, 1, None),
+            core.Sampler(means, log_stds, floats(5, 4, 1), floats(5, 4), 0, 1, None, ()),
             core.Envs(*arguments[:5], buffers, 1),
             core.Recorder(buffers, *recorder_arguments()[1:]),
         ]

@@ -11,7 +11,7 @@ def check_against_the_kl_hessian(rng, backend):
     policy, activation = random_policy(
         rng, net_backend=backend, normalize_obs=bool(rng.integers(2))
     )
-    if scaler := policy.observation_scaler:
+    if scaler := policy.sight.scalers.get("obs_normalizer"):
         scaler.update(torch.randn(50, policy.input_size) + 0.5)
     network, inputs = policy.actor, torch.randn(400, policy.input_size)
     rows = torch.randperm(400)[: int(rng.choice([*cases.ODD_SIZES, 350]))]

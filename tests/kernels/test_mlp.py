@@ -46,7 +46,7 @@ def check_ppo_gradient(rng, backend):
     policy, activation = random_policy(
         rng, net_backend=backend, normalize_obs=bool(rng.integers(2))
     )
-    if scaler := policy.observation_scaler:
+    if scaler := policy.sight.scalers.get("obs_normalizer"):
         scaler.update(0.1 * torch.randn(50, policy.observations.size) + 0.5)
     rollout, order = random_rollout(policy, 400), torch.randperm(400)
     start, count = int(rng.integers(50)), int(rng.choice([*cases.ODD_SIZES, 350]))

@@ -18,25 +18,17 @@ double* hold_scratch(Arguments& args, Object scratch, Index size = cuda::kScratc
   return args.write<double>(scratch, "scratch", {size});
 }
 
-cuda::Segments checked_segments(const std::vector<Index>& sizes, Index action_size) {
-  require(sizes.size() <= cuda::Segments::kMost, "an action has at most ", cuda::Segments::kMost,
-          " parts");
+cuda::Segments segments_of(const ActionParts& parts) {
+  require(parts.segments <= cuda::Segments::kMost, "an action has at most ", cuda::Segments::kMost,
+          " discrete parts");
   cuda::Segments segments{};
-  Index end = 0;
-  for (const Index size : sizes.empty() ? std::vector<Index>{action_size} : sizes) {
-    end += checked_action_size(size);
-    require(end <= action_size, "the segments have more than the ", action_size, " logits");
-    segments.ends[segments.count++] = int(end);
-  }
-  require(end == action_size, "the segments have ", end, " of the ", action_size, " logits");
+  for (Index i = 0; i < parts.segments; ++i) segments.ends[i] = int(parts.start(i) + parts.size(i));
   return segments;
 }
 
-// `segments` has the number of classes of each part of an action, or nothing for one part.
-void ppo_loss(const BoundPpoBatch& bound, const std::vector<Index>& segments, Object policy,
-              Object log_std, Object values, Object d_policy, Object d_log_std, Object d_values,
-              Object loss, Object stats, Object scratch, Handle stream) {
-  require(Index(segments.size()) == bound.segments, "the batch has ", bound.segments, " segments");
+void ppo_loss(const BoundPpoBatch& bound, Object policy, Object log_std, Object values,
+              Object d_policy, Object d_log_std, Object d_values, Object loss, Object stats,
+              Object scratch, Handle stream) {
   std::visit(
       [&](const auto& batch) {
         using T = std::decay_t<decltype(*batch.advantages)>;
@@ -44,11 +36,9 @@ void ppo_loss(const BoundPpoBatch& bound, const std::vector<Index>& segments, Ob
         const PpoOutputs<T> outputs =
             hold_outputs(args, batch, bound.rows, {policy, log_std, values},
                          {d_policy, d_log_std, d_values}, true);
-        const auto parts =
-            batch.classes ? checked_segments(segments, batch.action_size) : cuda::Segments{};
         T *loss_out = args.write<T>(loss, "loss", {}),
           *stats_out = args.write<T>(stats, "stats", {5});
-        cuda::ppo_loss(batch, parts, outputs, bound.rows, loss_out, stats_out,
+        cuda::ppo_loss(batch, segments_of(batch.parts), outputs, bound.rows, loss_out, stats_out,
                        hold_scratch(args, scratch), {args.device(), stream});
       },
       bound.batch);
@@ -92,10 +82,11 @@ EnvBuffers hold_step(Arguments& args, const Objects& step, bool written) {
           hold(5, "valid").data<Flag>(column)};
 }
 
-void record(const Objects& step, const Objects& fields, Handle stream) {
+void record(const Objects& step, const Objects& fields, Index packed, Handle stream) {
   require(fields.size() == 11, "a recording has 11 tensors, not ", fields.size());
   Arguments args;
-  const EnvBuffers envs = hold_step(args, step, false);
+  EnvBuffers envs = hold_step(args, step, false);
+  envs.packed = packed;
   const Shape table{envs.envs, envs.observation_size}, column{envs.envs};
   const cuda::Recording recording{args.write<float>(fields[0], "the next observations", table),
                                   args.write<float>(fields[1], "the final observations", table),
@@ -210,6 +201,7 @@ PYBIND11_MODULE(_cuda, module) {
   translate_input_errors();
   module.attr("build") = FASTRL_CUDA_BUILD;
   module.attr("SCRATCH_SIZE") = cuda::kScratchSize;
+  module.attr("MOST_SEGMENTS") = cuda::Segments::kMost;
   py::list ids;
   for (const cuda::EnvKind& kind : cuda::env_kinds()) ids.append(kind.id);
   module.attr("ENV_IDS") = ids;
@@ -217,7 +209,7 @@ PYBIND11_MODULE(_cuda, module) {
     cuda::scan(scan, {device, stream});
   });
   py::class_<BoundPpoBatch>(module, "PpoBatch", py::module_local())
-      .def(py::init(&bind_batch<true>))
+      .def(py::init(&bind_batch))
       .def("loss", &ppo_loss);
   define_draw(module).def("run", [](const BoundDraw& bound, std::uint64_t step,
                                     const BoundDraw::Coefficients& c, Handle stream) {

@@ -14,51 +14,56 @@ struct AnchorTiles {
 inline void anchor_log_probs(const PpoBatch<float>& batch, Rows rows, AnchorTiles anchor,
                              const Column<float>& weights, float* scratch,
                              Column<float>& log_probs) {
-  const Index size = batch.action_size;
-  float *first = scratch, *second = scratch + size * kTileStride;
-  Column<float> classes;
-  if (batch.classes) gather_classes(batch, rows, weights, anchor.policy, classes);
-  if (batch.actions) rows_to_tile(batch.actions, size, size, rows, first);
+  const ActionParts parts = batch.parts;
+  const PolicyTiles<float> policy{parts, anchor.policy, anchor.log_std};
+  float *actions = scratch, *work = scratch + parts.outputs() * kTileStride;
+  float* values = policy.values_of(actions);
+  gather_actions(batch, rows, weights, anchor.policy, actions);
   for (Index row = 0; row < rows.count; row += kLanes) {
-    const auto outputs = read_features(anchor.policy, row);
-    if (batch.classes) {
-      const math::Categorical<Floats> policy(outputs, features(first, row), size);
-      log_probs.set(row, policy.log_prob(classes[row]));
-    } else {
-      const math::Gaussian<Floats> policy{outputs, read_features(anchor.log_std, row),
-                                          features(second, row), size};
-      policy.invert();
-      log_probs.set(row, policy.log_prob(read_features(first, row), features(first, row)));
+    Floats total{};
+    for (Index segment = 0; segment < parts.segments; ++segment) {
+      total +=
+          policy.categorical(segment, row, work).log_prob(policy.class_of(actions, segment, row));
     }
+    if (parts.dims) {
+      const auto part = policy.gaussian(row, row, work);
+      part.invert();
+      total += part.log_prob(read_features(values, row), features(values, row));
+    }
+    log_probs.set(row, total);
   }
 }
 
-inline double divergence_penalty(const Penalties& penalties, Index count, AnchorTiles anchor,
-                                 const PpoTiles<float>& tiles, const Column<float>& weights) {
-  const Index size = penalties.action_size;
+inline double divergence_penalty(const ActionParts parts, const Penalties& penalties, Index count,
+                                 AnchorTiles anchor, const PpoTiles<float>& tiles,
+                                 const Column<float>& weights) {
+  const PolicyTiles<float> policy{parts, tiles.policy, tiles.log_std};
+  const PolicyTiles<float> other{parts, anchor.policy, anchor.log_std};
+  float* others_scratch = tiles.scratch + parts.outputs() * kTileStride;
   WeightedTotal<float> total;
   for (Index row = 0; row < count; row += kLanes) {
     const Floats pull = weights[row] * float(penalties.kl_coef);
-    const auto policy = read_features(tiles.policy, row), other = read_features(anchor.policy, row);
-    const auto d_policy = features(tiles.d_policy, row);
     Floats divergence{};
-    if (penalties.anchor_log_std) {
-      const auto log_std = read_features(tiles.log_std, row);
-      const auto other_log_std = read_features(anchor.log_std, row);
-      const auto d_log_std = features(tiles.d_log_std, row);
-      for (Index i = 0; i < size; ++i) {
-        const auto term =
-            math::normal_divergence(policy[i], log_std[i], other[i], other_log_std[i]);
-        divergence += term.value;
-        d_policy[i] += pull > 0.0f ? pull * term.d_mean : Floats{};
-        d_log_std[i] += pull > 0.0f ? pull * term.d_log_std : Floats{};
+    for (Index segment = 0; segment < parts.segments; ++segment) {
+      const auto ours = policy.categorical(segment, row, tiles.scratch);
+      const auto theirs = other.categorical(segment, row, others_scratch);
+      const auto d_logits = features(policy.logits_of(tiles.d_policy, segment), row);
+      divergence += ours.divergence_from(theirs);
+      for (Index i = 0; i < parts.size(segment); ++i) {
+        d_logits[i] += pull * (ours.probability(i) - theirs.probability(i));
       }
-    } else {
-      const math::Categorical<Floats> ours(policy, features(tiles.scratch, row), size);
-      const math::Categorical<Floats> theirs(other, features(anchor.log_std, row), size);
-      divergence = ours.divergence_from(theirs);
-      for (Index i = 0; i < size; ++i) {
-        d_policy[i] += pull * (ours.probability(i) - theirs.probability(i));
+    }
+    if (parts.dims) {
+      const auto ours = policy.gaussian(row, row, tiles.scratch);
+      const auto theirs = other.gaussian(row, row, others_scratch);
+      const auto d_mean = features(policy.means_of(tiles.d_policy), row);
+      const auto d_log_std = features(tiles.d_log_std, row);
+      for (Index i = 0; i < parts.dims; ++i) {
+        const auto term = math::normal_divergence(ours.mean[i], ours.log_std[i], theirs.mean[i],
+                                                  theirs.log_std[i]);
+        divergence += term.value;
+        d_mean[i] += pull > 0.0f ? pull * term.d_mean : Floats{};
+        d_log_std[i] += pull > 0.0f ? pull * term.d_log_std : Floats{};
       }
     }
     total.add(weights[row], divergence);
@@ -67,16 +72,16 @@ inline double divergence_penalty(const Penalties& penalties, Index count, Anchor
 }
 
 // The sum over dimensions of max(|mean| - 1.1, 0)^2, in units that put the bounds at -1 and 1.
-inline double bounds_penalty(const Penalties& penalties, Index count, const PpoTiles<float>& tiles,
-                             const Column<float>& weights) {
+inline double bounds_penalty(const ActionParts parts, const Penalties& penalties, Index count,
+                             const PpoTiles<float>& tiles, const Column<float>& weights) {
   constexpr float kSoftBound = 1.1f;
   WeightedTotal<float> total;
   for (Index row = 0; row < count; row += kLanes) {
     const Floats pull = weights[row] * float(2 * penalties.bounds_coef);
-    const auto mean = read_features(tiles.policy, row);
-    const auto d_mean = features(tiles.d_policy, row);
+    const auto mean = read_features(tiles.policy + parts.logits * kTileStride, row);
+    const auto d_mean = features(tiles.d_policy + parts.logits * kTileStride, row);
     Floats squares{};
-    for (Index i = 0; i < penalties.action_size; ++i) {
+    for (Index i = 0; i < parts.dims; ++i) {
       const Floats scaled = (mean[i] - penalties.bounds_centre[i]) * penalties.bounds_scale[i];
       const Floats excess = scaled - math::clamp(scaled, -kSoftBound, kSoftBound);
       squares += excess * excess;
@@ -90,7 +95,8 @@ inline double bounds_penalty(const Penalties& penalties, Index count, const PpoT
 inline void penalized_ppo_tile(const PpoBatch<float>& batch, const Penalties& penalties,
                                const PpoScale& scale, Rows rows, const PpoTiles<float>& given,
                                PpoSums& sums) {
-  const Index size = penalties.action_size, tile = size * kTileStride;
+  const ActionParts parts = batch.parts;
+  const Index size = parts.outputs(), tile = size * kTileStride;
   PpoTiles<float> tiles = given;
   const AnchorTiles anchor{given.scratch, given.scratch + tile};
   tiles.scratch += kPenaltyScratchTiles * tile;
@@ -99,7 +105,7 @@ inline void penalized_ppo_tile(const PpoBatch<float>& batch, const Penalties& pe
   if (penalties.anchor_policy)
     rows_to_tile(penalties.anchor_policy, size, size, rows, anchor.policy);
   if (penalties.anchor_log_std)
-    rows_to_tile(penalties.anchor_log_std, size, size, rows, anchor.log_std);
+    rows_to_tile(penalties.anchor_log_std, parts.dims, parts.dims, rows, anchor.log_std);
   if (penalties.anchor_is_proximal) {
     anchor_log_probs(batch, rows, anchor, weights, tiles.scratch, proximal);
     tiles.proximal_log_probs = proximal.values;
@@ -107,11 +113,12 @@ inline void penalized_ppo_tile(const PpoBatch<float>& batch, const Penalties& pe
   ppo_tile(batch, scale, rows, tiles, sums);
   if (!batch.advantages) {
     std::memset(tiles.d_policy, 0, tile * sizeof(float));
-    if (penalties.gaussian()) std::memset(tiles.d_log_std, 0, tile * sizeof(float));
+    if (parts.dims) std::memset(tiles.d_log_std, 0, parts.dims * kTileStride * sizeof(float));
   }
   if (penalties.anchor_policy)
-    sums.kl += divergence_penalty(penalties, rows.count, anchor, tiles, weights);
-  if (penalties.bounds_centre) sums.bounds += bounds_penalty(penalties, rows.count, tiles, weights);
+    sums.kl += divergence_penalty(parts, penalties, rows.count, anchor, tiles, weights);
+  if (penalties.bounds_centre)
+    sums.bounds += bounds_penalty(parts, penalties, rows.count, tiles, weights);
 }
 
 }  // namespace fastrl::FASTRL_ISA

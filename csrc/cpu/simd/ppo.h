@@ -2,7 +2,7 @@
 // advantage normalisation, clipping, value loss, entropy, the statistics and every gradient.
 #pragma once
 
-#include "cpu/simd/tile.h"
+#include "cpu/simd/policy.h"
 #include "math/ppo.h"
 
 namespace fastrl::FASTRL_ISA {
@@ -19,11 +19,11 @@ struct alignas(64) Column {
 template <class T>
 class Field {
  public:
-  FASTRL_INLINE Field(const T* field, Rows rows) : values_(gathered_.values) {
-    if (!rows.indices && rows.count == kTileRows) {
+  FASTRL_INLINE Field(const T* field, Rows rows, Index stride = 1) : values_(gathered_.values) {
+    if (!rows.indices && rows.count == kTileRows && stride == 1) {
       values_ = field + rows.first;
     } else {
-      rows_to_tile(field, 1, 1, rows, gathered_.values);
+      rows_to_tile(field, stride, 1, rows, gathered_.values);
     }
   }
   FASTRL_INLINE Vec<T> operator[](Index row) const { return load(values_ + row); }
@@ -54,15 +54,15 @@ void clear_unweighted_rows(T* tile, Index width, Index count, const Column<T>& w
 // Gathers the classes and applies the masks. Returns whether all weighted rows' actions are legal.
 template <class T>
 bool gather_classes(const PpoBatch<T>& batch, Rows rows, const Column<T>& weights, T* logits,
-                    Column<T>& classes) {
-  const Index size = batch.action_size;
+                    T* classes) {
+  const Index size = batch.parts.logits;
   const auto in_range = [=](Index action) { return std::uint64_t(action) < std::uint64_t(size); };
-  if (rows.count < kTileRows) classes = {};
+  for (Index r = rows.count; r % kLanesOf<T>; ++r) classes[r] = 0;
   Index out_of_range = 0;
   for (Index r = 0; r < rows.count; ++r) {
     const Index action = batch.classes[rows[r]];
     out_of_range += !in_range(action);
-    classes.values[r] = T(std::int32_t(action));
+    classes[r] = T(std::int32_t(action));
   }
   if (!out_of_range && !batch.action_masks) return true;
   bool legal = true;
@@ -77,11 +77,25 @@ bool gather_classes(const PpoBatch<T>& batch, Rows rows, const Column<T>& weight
   return legal;
 }
 
+// Into a tile. Returns whether they are legal.
+template <class T>
+FASTRL_INLINE bool gather_actions(const PpoBatch<T>& batch, Rows rows, const Column<T>& weights,
+                                  T* logits, T* actions) {
+  if (batch.classes) return gather_classes(batch, rows, weights, logits, actions);
+  rows_to_tile(batch.actions, batch.parts.entries(), batch.parts.entries(), rows, actions);
+  return true;
+}
+
 // Between a distribution's forward pass and its backward pass. Each of the three is its own loop
 // over the tile: one long chain per vector would leave the processor waiting on latencies.
 template <class T>
 struct PolicyColumns {
   Column<T> log_probs, entropies, d_log_probs;
+
+  FASTRL_INLINE void add_part(Index row, bool is_first, Vec<T> log_prob, Vec<T> entropy) {
+    log_probs.set(row, is_first ? log_prob : log_probs[row] + log_prob);
+    entropies.set(row, is_first ? entropy : entropies[row] + entropy);
+  }
 };
 
 template <class T>
@@ -112,78 +126,84 @@ void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, 
 }
 
 template <class T>
-void categorical_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
-                      const PpoTiles<T> tiles, const Column<T>& weights, PpoSums& sums) {
+void policy_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                 const PpoTiles<T> tiles, const Column<T>& weights, PpoSums& sums) {
   constexpr Index lanes = kLanesOf<T>;
-  const Index size = batch.action_size;
+  const ActionParts parts = batch.parts;
+  const PolicyTiles<T> policy{parts, tiles.policy, tiles.log_std};
   const T ent_coef = T(batch.ent_coef);
-  Column<T> classes;
-  sums.illegal_action |= !gather_classes(batch, rows, weights, tiles.policy, classes);
-  PolicyColumns<T> columns;
-  math::Categorical<Vec<T>> policies[kTileRows / lanes];
-  for (Index row = 0; row < rows.count; row += lanes) {
-    auto& policy = policies[row / lanes];
-    policy = {read_features(tiles.policy, row), features(tiles.d_policy, row), size};
-    columns.log_probs.set(row, policy.log_prob(classes[row]));
-    columns.entropies.set(row, policy.entropy());
-  }
-  surrogate_loss(batch, scale, rows, tiles.proximal_log_probs, weights, columns, sums);
-  for (Index row = 0; row < rows.count; row += lanes) {
-    const auto policy = policies[row / lanes];
-    policy.backward(classes[row], columns.d_log_probs[row], -ent_coef * weights[row]);
-  }
-}
+  T *actions = tiles.scratch, *inverse_std = actions + parts.entries() * kTileStride;
+  T *values = policy.values_of(actions), *d_means = policy.means_of(tiles.d_policy);
+  sums.illegal_action |= !gather_actions(batch, rows, weights, tiles.policy, actions);
 
-template <class T>
-void gaussian_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
-                   const PpoTiles<T> tiles, const Column<T>& weights, PpoSums& sums) {
-  const Index size = batch.action_size;
-  const T ent_coef = T(batch.ent_coef);
-  T *actions = tiles.scratch, *inverse_std = actions + size * kTileStride;
-  rows_to_tile(batch.actions, size, size, rows, actions);
-  const auto policy_at = [&](Index row) {
-    const Index own = tiles.shared_log_std ? 0 : row;
-    return math::Gaussian<Vec<T>>{read_features(tiles.policy, row),
-                                  read_features(tiles.log_std, own), features(inverse_std, own),
-                                  size};
-  };
   PolicyColumns<T> columns;
-  Vec<T> entropy{};
-  for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
-    const auto policy = policy_at(row);
-    if (row == 0 || !tiles.shared_log_std) {
-      policy.invert();
-      entropy = policy.entropy();
+  // The last segment's are kept for the backward pass, and the others are worked out again.
+  math::Categorical<Vec<T>> latest[kTileRows / lanes];
+  for (Index segment = 0; segment < parts.segments; ++segment) {
+    for (Index row = 0; row < rows.count; row += lanes) {
+      const auto& part = latest[row / lanes] = policy.categorical(segment, row, tiles.d_policy);
+      columns.add_part(row, segment == 0, part.log_prob(policy.class_of(actions, segment, row)),
+                       part.entropy());
     }
-    columns.entropies.set(row, entropy);
-    columns.log_probs.set(
-        row, policy.log_prob(read_features(actions, row), features(tiles.d_policy, row)));
   }
+  const auto gaussian_at = [&](Index row) {
+    return policy.gaussian(row, tiles.shared_log_std ? 0 : row, inverse_std);
+  };
+  Vec<T> entropy{};
+  for (Index row = 0; parts.dims && row < rows.count; row += lanes) {
+    const auto part = gaussian_at(row);
+    if (row == 0 || !tiles.shared_log_std) {
+      part.invert();
+      entropy = part.entropy();
+    }
+    columns.add_part(row, parts.segments == 0,
+                     part.log_prob(read_features(values, row), features(d_means, row)), entropy);
+  }
+
   surrogate_loss(batch, scale, rows, tiles.proximal_log_probs, weights, columns, sums);
-  for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
-    policy_at(row).backward(read_features(actions, row), columns.d_log_probs[row],
-                            -ent_coef * weights[row], features(tiles.d_policy, row),
-                            features(tiles.d_log_std, row));
+
+  for (Index segment = 0; segment < parts.segments; ++segment) {
+    const auto backward = [&](Index row, const auto part) __attribute__((always_inline)) {
+      part.backward(policy.class_of(actions, segment, row), columns.d_log_probs[row],
+                    -ent_coef * weights[row]);
+    };
+    for (Index row = 0; row < rows.count; row += lanes) {
+      if (segment + 1 == parts.segments) {
+        backward(row, latest[row / lanes]);
+      } else {
+        backward(row, policy.categorical(segment, row, tiles.d_policy));
+      }
+    }
+  }
+  for (Index row = 0; parts.dims && row < rows.count; row += lanes) {
+    gaussian_at(row).backward(read_features(values, row), columns.d_log_probs[row],
+                              -ent_coef * weights[row], features(d_means, row),
+                              features(tiles.d_log_std, row));
   }
 }
 
 template <class T>
-void value_loss(const PpoBatch<T>& batch, Rows rows, const PpoTiles<T> tiles,
+void value_loss(const PpoBatch<T>& batch, Index component, Rows rows, const PpoTiles<T> tiles,
                 const Column<T>& weights, PpoSums& sums) {
   const bool clip = batch.old_values;
-  const Field<T> returns(batch.returns, rows), old_values(batch.old_values, clip ? rows : Rows{});
+  const Index size = batch.value_size;
+  const Field<T> returns(batch.returns + component, rows, size);
+  const Field<T> old_values(clip ? batch.old_values + component : nullptr, clip ? rows : Rows{},
+                            size);
   const Vec<T> clip_range = broadcast(T(batch.clip_range_vf));
-  const T vf_coef = T(batch.vf_coef);
+  const T vf_coef = T(batch.vf_coef / size);
+  const T* values = tiles.value + component * kTileStride;
+  T* d_values = tiles.d_value + component * kTileStride;
   WeightedTotal<T> loss;
   for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
-    const Vec<T> weight = weights[row], value = load(tiles.value + row);
+    const Vec<T> weight = weights[row], value = load(values + row);
     const auto error =
         clip ? math::clipped_squared_error(value, returns[row], old_values[row], clip_range)
              : math::squared_error(value, returns[row]);
     loss.add(weight, error.loss);
-    store(tiles.d_value + row, weight > T(0) ? vf_coef * weight * error.d_value : Vec<T>{});
+    store(d_values + row, weight > T(0) ? vf_coef * weight * error.d_value : Vec<T>{});
   }
-  sums.value_loss += loss.total();
+  sums.value_loss += loss.total() / size;
 }
 
 // Each row's share of the minibatch.
@@ -204,12 +224,15 @@ void ppo_tile(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const 
               PpoSums& sums) {
   Column<T> weights;
   row_shares(batch, scale, rows, weights);
-  if (batch.classes) categorical_loss(batch, scale, rows, tiles, weights, sums);
-  if (batch.actions) gaussian_loss(batch, scale, rows, tiles, weights, sums);
-  if (batch.returns) value_loss(batch, rows, tiles, weights, sums);
+  for (Index component = 0; batch.returns && component < batch.value_size; ++component) {
+    value_loss(batch, component, rows, tiles, weights, sums);
+  }
+  if (!batch.advantages) return;
+  policy_loss(batch, scale, rows, tiles, weights, sums);
   if (!batch.weights && rows.count % kLanesOf<T> == 0) return;
-  clear_unweighted_rows(tiles.d_policy, batch.action_size, rows.count, weights);
-  if (batch.actions) clear_unweighted_rows(tiles.d_log_std, batch.action_size, rows.count, weights);
+  clear_unweighted_rows(tiles.d_policy, batch.parts.outputs(), rows.count, weights);
+  if (batch.parts.dims)
+    clear_unweighted_rows(tiles.d_log_std, batch.parts.dims, rows.count, weights);
 }
 
 }  // namespace fastrl::FASTRL_ISA

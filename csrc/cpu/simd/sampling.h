@@ -1,26 +1,29 @@
 // Actions for one tile, with their log-probabilities from the same arithmetic as the loss.
 #pragma once
 
-#include "cpu/simd/tile.h"
+#include "cpu/simd/policy.h"
 
 namespace fastrl::FASTRL_ISA {
 
-inline void sample_tile(const float* policy, const float* log_std, Index size, Index count,
-                        float* draws, float* log_probs, float* scratch) {
+inline void sample_tile(const ActionParts& parts, const float* outputs, const float* log_std,
+                        Index count, float* draws, float* log_probs, float* scratch) {
+  const PolicyTiles<float> policy{parts, outputs, log_std};
   for (Index row = 0; row < count; row += kLanes) {
-    const auto outputs = read_features(policy, row);
-    const auto actions = features(draws, row);
-    if (log_std) {
-      const math::Gaussian<Floats> gaussian{outputs, read_features(log_std, row),
-                                            features(scratch + size * kTileStride, row), size};
-      gaussian.invert();
-      gaussian.sample(actions);
-      store(log_probs + row, gaussian.log_prob(read_features(draws, row), features(scratch, row)));
-    } else {
-      const math::Categorical<Floats> categorical(outputs, features(scratch, row), size);
-      actions[0] = categorical.sample(actions[0]);
-      store(log_probs + row, categorical.log_prob(actions[0]));
+    Floats log_prob{};
+    for (Index segment = 0; segment < parts.segments; ++segment) {
+      const auto categorical = policy.categorical(segment, row, scratch);
+      const Floats action = categorical.sample(policy.class_of(draws, segment, row));
+      store(draws + segment * kTileStride + row, action);
+      log_prob += categorical.log_prob(action);
     }
+    if (parts.dims) {
+      float* values = policy.values_of(draws);
+      const auto gaussian = policy.gaussian(row, row, scratch + parts.dims * kTileStride);
+      gaussian.invert();
+      gaussian.sample(features(values, row));
+      log_prob += gaussian.log_prob(read_features(values, row), features(scratch, row));
+    }
+    store(log_probs + row, log_prob);
   }
 }
 

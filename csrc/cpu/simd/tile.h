@@ -87,10 +87,22 @@ void tile_to_rows(const T* tile, Index width, Index count, T* table, Index strid
 }
 
 inline void scale_tile(float* tile, Index width, Index count, const float* shift,
-                       const float* scale, float clip) {
+                       const float* scale, const float* limit) {
   for (Index row = 0; row < count; row += kLanes) {
     const auto x = features(tile, row);
-    for (Index i = 0; i < width; ++i) x[i] = math::clamp((x[i] - shift[i]) * scale[i], -clip, clip);
+    for (Index i = 0; i < width; ++i) {
+      x[i] = math::clamp((x[i] - shift[i]) * scale[i], -limit[i], limit[i]);
+    }
+  }
+}
+
+inline void mask_tile(float* logits, Index width, Index count, float* masks) {
+  for (Index i = 0; i < width; ++i, logits += kTileStride, masks += kTileStride) {
+    // A lane without a row must keep some action, or it would fill with NaN.
+    for (Index r = count; r % kLanes; ++r) masks[r] = 1;
+    for (Index row = 0; row < count; row += kLanes) {
+      store(logits + row, load(masks + row) != 0.0f ? load(logits + row) : broadcast(-INFINITY));
+    }
   }
 }
 
