@@ -28,6 +28,11 @@ class Match(NamedTuple):
     peer: str = "stable_baselines3"
     n_envs: int = 16
     rollouts_a_turn: int = 1
+    peer_algo: tuple[str, str] | None = None
+    """Its class and policy, if not the algorithm's name and MlpPolicy."""
+    own: Mapping[str, Any] = {}
+    theirs: Mapping[str, Any] = {}
+    """Settings that the two name differently."""
 
 
 PPO_MATCH = Match()
@@ -38,11 +43,12 @@ def _trainers(
 ) -> dict[str, Trainer]:
     common = {**settings, "seed": 0, "device": "cpu"}
     own = {"n_envs": match.n_envs, "threads": 1, "preset": False, "env_backend": backend}
-    agent = getattr(fastrl, match.algo)(env, **own, **common)
+    agent = getattr(fastrl, match.algo)(env, **own, **common, **match.own)
     trainers = {"fastrl": lambda: deque(agent.iterate(rows), 1)[0]["episode_return"]}
     if library := harness.peer(match.peer):
         envs = harness.peer("stable_baselines3.common.env_util").make_vec_env(env, match.n_envs)
-        model = getattr(library, match.algo)("MlpPolicy", envs, **common)
+        algo, policy = match.peer_algo or (match.algo, "MlpPolicy")
+        model = getattr(library, algo)(policy, envs, **common, **match.theirs)
 
         def train_peer() -> float:
             model.learn(rows, reset_num_timesteps=False)

@@ -1,4 +1,4 @@
-"""Tasks that PPO fails without one feature, and the settings that solve each.
+"""Tasks that each need one of PPO's features, and the settings that solve each.
 
     python examples/hard_tasks.py memory
 
@@ -40,14 +40,16 @@ class Quiz(gymnasium.Env):
 
 
 class Bars(Quiz):
-    """Is the bar, somewhere in a noisy image, level or upright?"""
+    """Is the black or white bar, somewhere in a noisy image, level or upright?"""
 
     observation_space, action_space = Box(0, 255, (16, 16, 3), np.uint8), Discrete(2)
 
     def ask(self) -> Any:
-        image = self.np_random.integers(96, size=(16, 16, 3), dtype=np.uint8)
+        image = self.np_random.integers(80, 176, size=(16, 16, 3), dtype=np.uint8)
         self.answer, (row, column) = self.np_random.integers(2), self.np_random.integers(12, size=2)
-        image[row : row + 1 + 4 * self.answer, column : column + 5 - 4 * self.answer] = 255
+        image[row : row + 1 + 4 * self.answer, column : column + 5 - 4 * self.answer] = (
+            255 * self.np_random.integers(2)
+        )
         return image
 
     def mark(self, action: Any) -> float:
@@ -106,53 +108,35 @@ class Task(NamedTuple):
     env: str
     steps: int
     settings: dict[str, Any]
-    without: dict[str, Any]
-    """What takes the feature away. With no steps, that is an untrained policy."""
+    """With none, the environment has a preset."""
+    without: dict[str, Any] | None
+    """The changes that take the feature away, where training can do without it."""
 
 
-COMMON = {
-    "n_envs": 16,
-    "n_steps": 64,
-    "batch_size": 256,
-    "n_epochs": 4,
-    "learning_rate": "lin_0.003",
-}
+STEPS = {"n_envs": 32, "n_steps": 32, "batch_size": 256, "n_epochs": 4, "normalize_value": True}
 # An answer has no bearing on later questions.
-QUIZ = COMMON | {"gamma": 0, "normalize_value": True}
-SCALED = COMMON | {"normalize_obs": True, "normalize_value": True}
+QUIZ = STEPS | {"gamma": 0, "learning_rate": "lin_0.003"}
+REMEMBERING = STEPS | {"rnn": "lstm", "sequence_length": 16, "net_arch": [64], "gamma": 0.98}
+REMEMBERING |= {"learning_rate": "lin_0.002", "ent_coef": 0.01, "normalize_obs": True}
+LOOKING = QUIZ | {"learning_rate": "lin_0.001", "batch_size": 128}
+UNSEEN = {"env": "WindfallUnseen-v0", "central_critic": False}
 TASKS = {
-    "memory": Task(
-        "BlindCartPole-v0",
-        153_600,
-        SCALED | {"rnn": "lstm", "rnn_size": 32, "sequence_length": 16, "gamma": 0.98},
-        {"rnn": None},
-    ),
-    "masks": Task(TAXI, 0, {}, {"use_masks": False}),
-    "images": Task(
-        "Bars-v0", 20_480, QUIZ | {"learning_rate": "lin_0.001", "batch_size": 128}, {"cnn": False}
-    ),
-    "critic": Task(
-        "Windfall-v0",
-        20_480,
-        QUIZ | {"central_critic": True},
-        {"env": "WindfallUnseen-v0", "central_critic": False},
-    ),
-    "spaces": Task("Dials-v0", 20_480, QUIZ, {"steps": 0}),
-    "agents": Task("mpe2:mpe/simple_spread-v4", 0, {}, {"steps": 0}),
-    "self-play": Task("classic/tictactoe-v3", 0, {}, {"promotion_score": 2}),
+    "memory": Task("BlindCartPole-v0", 153_600, REMEMBERING, {"rnn": None, "sequence_length": 32}),
+    "masks": Task(TAXI, 307_200, {}, {"use_masks": False}),
+    "images": Task("Bars-v0", 20_480, LOOKING, {"cnn": False, "normalize_obs": True}),
+    "critic": Task("Windfall-v0", 20_480, QUIZ | {"central_critic": True}, UNSEEN),
+    "spaces": Task("Dials-v0", 20_480, QUIZ, None),
+    "agents": Task("mpe2:mpe/simple_spread-v4", 307_200, {"central_critic": True}, None),
+    "self-play": Task("classic/tictactoe-v3", 204_800, {}, None),
 }
 
 
-def train(task: Task, seed: int = 0, **changes: Any) -> fastrl.PPO:
-    settings = {"env": task.env, "steps": task.steps, "threads": 1} | task.settings | changes
-    steps, agent = (
-        settings.pop("steps"),
-        fastrl.PPO(seed=seed, **{n: v for n, v in settings.items() if n != "steps"}),
-    )
-    return agent.learn(steps) if steps else agent
+def make(task: Task, **changes: Any) -> fastrl.PPO:
+    return fastrl.PPO(**{"env": task.env, "threads": 1} | task.settings | changes)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("task", choices=TASKS)
-    print(fastrl.evaluate(train(TASKS[parser.parse_args().task])))
+    task = TASKS[parser.parse_args().task]
+    print(fastrl.evaluate(make(task).learn(task.steps)))

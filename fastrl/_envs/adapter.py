@@ -140,7 +140,7 @@ class AdaptedEnvs(VecEnv):
         b, finals, infos = self.buffers, info["final_obs"], info.get("final_info", {})
         for index in np.flatnonzero(ended).tolist():
             final = _info_of(index, finals) if isinstance(finals, Mapping) else finals[index]
-            own = _info_of(index, infos) if self._finals.has_signals else {}
+            own = _info_of(index, infos) if self._finals.signals else {}
             try:
                 self._finals.end(index, final, own, b.terminated[index], b.truncated[index])
             except FastRLError as error:

@@ -170,5 +170,5 @@ class GameProbe(Probe):
         return self._game.methods
 
     def _declared(self, name: str) -> Any:
-        found = getattr(self._env.unwrapped, name, None)
+        found = getattr(getattr(self._env, "unwrapped", self._env), name, None)
         return found(next(iter(self._game.seats))) if callable(found) else found

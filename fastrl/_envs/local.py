@@ -75,9 +75,9 @@ class LocalEnvs(VecEnv):
         terminated.fill(False)
         truncated.fill(False)
         writer, actions = self._writer, unbatched(actions, self.count)
-        write, has_signals, has_parts = (
+        write, signals, has_parts = (
             writer.observation,
-            writer.has_signals,
+            writer.signals,
             writer.has_reward_parts,
         )
         for index, step in self._running.items():
@@ -93,8 +93,8 @@ class LocalEnvs(VecEnv):
                     writer.reward(index, reward)
                 if not (ends or is_cut):
                     write(index, observation)
-                    if has_signals:
-                        writer.signals(index, observation, info)
+                    for write_signal in signals:
+                        write_signal(index, observation, info)
                     continue
                 writer.end(index, observation, info, ends, is_cut)
                 if self._final_infos is not None:

@@ -1,5 +1,6 @@
 """Copying what environments give, one agent at a time, into the step buffers."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ NO_MASK = (
 )
 
 
+class _NoMask(FastRLError):
+    pass
+
+
 class Methods(NamedTuple):
     """Those of an environment, where it has them."""
 
@@ -26,7 +31,7 @@ class Methods(NamedTuple):
 
 
 def in_info(info: Any, key: str) -> Any:
-    return info.get(key) if isinstance(info, Mapping) else None
+    return info.get(key) if type(info) is dict or isinstance(info, Mapping) else None
 
 
 def find_state(codec: SignalCodec, observation: Any, info: Any, methods: Methods) -> Any:
@@ -51,12 +56,45 @@ def require_legal(codec: SignalCodec, masks: Array, describe: Callable[[int], st
         raise RunError(f"{describe(closed[0])}: {closed[1]}, and its episode has not ended")
 
 
+Signal = Callable[[int, Any, Any], Any]
+"""Writes a row's part, from its index, its observation and its info."""
+
+
+def _mask_writer(codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> Signal:
+    """Where there is no mask, it raises _NoMask."""
+    if codec.mask_key is not None:
+        write_key = codec.mask_key.writer(rows[:, codec.mask])
+        return lambda index, observation, _: write_key(index, observation)
+    masks, shape = rows[:, codec.mask], (codec.masks.size,)
+
+    def write(index: int, observation: Any, info: Any) -> None:
+        mask = info.get(MASK_KEY) if type(info) is dict else None  # The usual case, and quicker.
+        if mask is None and (mask := find_mask(info, methods[index])) is None:
+            raise _NoMask(NO_MASK)
+        is_flat = type(mask) is np.ndarray and mask.shape == shape
+        masks[index] = mask if is_flat else codec.masks.row(mask)
+
+    return write
+
+
+def _state_writer(codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> Signal:
+    assert codec.states is not None
+    write_state = codec.states.writer(rows[:, codec.state])
+    seats, count = rows[:, codec.seat], width(codec.seat)
+
+    def write(index: int, observation: Any, info: Any) -> None:
+        write_state(index, find_state(codec, observation, info, methods[index]))
+        if count:
+            seats[index, index % count] = 1
+
+    return write
+
+
 class _Table:
-    def __init__(self, codec: SignalCodec, rows: Array) -> None:
-        self.observation = codec.observations.writer(rows)
-        self.masks, self.seats = rows[:, codec.mask], rows[:, codec.seat]
-        self.mask_key = codec.mask_key.writer(self.masks) if codec.mask_key else None
-        self.state = codec.states.writer(rows[:, codec.state]) if codec.states else None
+    def __init__(self, codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> None:
+        self.observation, self.masks = codec.observations.writer(rows), rows[:, codec.mask]
+        self.mask = _mask_writer(codec, rows, methods) if codec.traits.masks else None
+        self.state = _state_writer(codec, rows, methods) if codec.reads_state else None
 
 
 class StepWriter:
@@ -65,14 +103,14 @@ class StepWriter:
     def __init__(
         self, codec: SignalCodec, buffers: StepBuffers, methods: Sequence[Methods]
     ) -> None:
-        self._codec, self._buffers, self._methods = codec, buffers, methods
-        self._live, self._final = (_Table(codec, rows) for rows in buffers[:2])
+        self._codec, self._buffers = codec, buffers
+        self._live, self._final = (_Table(codec, rows, methods) for rows in buffers[:2])
         self._reward_parts = buffers.observations[:, codec.rewards]
-        self._has_masks, self._seats = codec.traits.masks, width(codec.seat)
-        self._mask_shape = (codec.masks.size,)
-        self.has_signals = self._has_masks or codec.reads_state
+        self._reward_shape = (codec.traits.rewards,)
         self.has_reward_parts = codec.traits.rewards > 1
         self.observation = self._live.observation
+        self.signals = [write for write in (self._live.mask, self._live.state) if write]
+        """For what comes with an observation that is to be acted on."""
 
     def clear(self) -> None:
         self._buffers.clear_outcomes()
@@ -80,16 +118,10 @@ class StepWriter:
             rows.fill(0)
         self._live.masks.fill(1)
 
-    def signals(self, index: int, observation: Any, info: Any) -> None:
-        """What comes with an observation that is to be acted on."""
-        if self._has_masks and not self._write_mask(self._live, index, observation, info):
-            raise FastRLError(NO_MASK)
-        if self._codec.reads_state:
-            self._write_state(self._live, index, observation, info)
-
     def show(self, index: int, observation: Any, info: Any) -> None:
         self.observation(index, observation)
-        self.signals(index, observation, info)
+        for write in self.signals:
+            write(index, observation, info)
 
     def show_nobody(self, index: int) -> None:
         self._buffers.observations[index, : self._codec.mask.start] = 0
@@ -100,19 +132,21 @@ class StepWriter:
         b, final = self._buffers, self._final
         b.terminated[index], b.truncated[index] = bool(terminated), bool(truncated)
         final.observation(index, observation)
-        if self._has_masks and not (
-            not terminated
-            and self._write_mask(final, index, observation, info)
-            and self._codec.masks.is_open(final.masks[index]).all()
-        ):
-            final.masks[index] = 1
-        if self._codec.reads_state and not terminated:
-            self._write_state(final, index, observation, info)
+        if final.mask:
+            final.masks[index] = 0
+            with contextlib.suppress(_NoMask):
+                if not terminated:
+                    final.mask(index, observation, info)
+            if terminated or not self._codec.masks.is_open(final.masks[index]).all():
+                final.masks[index] = 1
+        if final.state and not terminated:
+            final.state(index, observation, info)
 
     def summed(self, index: int, reward: Any) -> Any:
         """Keeps the components of a vector reward."""
-        parts = as_array(reward)
-        if parts.shape != (size := self._reward_parts.shape[1],):
+        parts = reward if type(reward) is np.ndarray else as_array(reward)
+        if parts.shape != self._reward_shape:
+            size = self._reward_shape[0]
             raise FastRLError(
                 f"the reward has shape {parts.shape}, but must have {size} components"
             )
@@ -130,21 +164,5 @@ class StepWriter:
         self._buffers.rewards[index] = np.asarray(reward).item()
 
     def require_legal(self, describe: Callable[[int], str]) -> None:
-        if self._has_masks:
+        if self._live.mask:
             require_legal(self._codec, self._live.masks, describe)
-
-    def _write_mask(self, table: _Table, index: int, observation: Any, info: Any) -> bool:
-        if table.mask_key:
-            table.mask_key(index, observation)
-            return True
-        if (mask := find_mask(info, self._methods[index])) is None:
-            return False
-        is_flat = type(mask) is np.ndarray and mask.shape == self._mask_shape
-        table.masks[index] = mask if is_flat else self._codec.masks.row(mask)
-        return True
-
-    def _write_state(self, table: _Table, index: int, observation: Any, info: Any) -> None:
-        assert table.state is not None
-        table.state(index, find_state(self._codec, observation, info, self._methods[index]))
-        if self._seats:
-            table.seats[index, index % self._seats] = 1

@@ -144,10 +144,28 @@ _OFF_POLICY = {
         }),
     },
 }
+_TAXI = Preset(307_200, {
+    "n_envs": 32, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "learning_rate": "lin_0.01",
+    "ent_coef": 0.02, "net_arch": [64], "normalize_value": True,
+})
+_SPREADING = Preset(307_200, {
+    "n_envs": 32, "n_steps": 25, "batch_size": 240, "n_epochs": 8, "learning_rate": "lin_0.002",
+    "gamma": 0.9, "gae_lambda": 0.8, "ent_coef": 0.01, "net_arch": [128, 128],
+    "activation": "relu", "normalize_obs": True, "normalize_value": True,
+})
+_PPO_IN_PYTHON = {
+    **dict.fromkeys(("Taxi-v3", "Taxi-v4"), _TAXI),
+    **dict.fromkeys(("mpe/simple_spread-v4", "mpe2:mpe/simple_spread-v4"), _SPREADING),
+    "classic/tictactoe-v3": Preset(204_800, {
+        "n_envs": 128, "n_steps": 16, "batch_size": 256, "n_epochs": 6, "gamma": 1.0,
+        "learning_rate": "lin_0.002", "ent_coef": 0.15, "net_arch": [128, 128],
+        "activation": "relu",
+    }),
+}
 # fmt: on
 # By algorithm, or by PPO's variant.
 PRESETS = {
-    "ppo": _presets(_PPO, **_NORMALIZED),
+    "ppo": _presets(_PPO, **_NORMALIZED) | _PPO_IN_PYTHON,
     "kl_penalty": _presets(_KL_PENALTY, **_NORMALIZED),
     # The average trails by 8 steps and not by a whole update, so its range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),

@@ -1,6 +1,7 @@
 """The RL Zoo's hyperparameter files, and its names for settings. Nothing in them is evaluated."""
 
 import ast
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -78,9 +79,16 @@ def _as_table(name: str, value: Any) -> Settings:
 
 
 def _policy(value: Any) -> Settings:
-    if str(value).lower() != "mlppolicy":
+    if not (match := re.fullmatch("(mlp|cnn|multiinput)(lstm)?policy", str(value).lower())):
         raise _Unsupported(f"policy {value}")
-    return {}
+    images = {} if match[1] == "multiinput" else {"cnn": match[1] == "cnn"}
+    return images | ({"rnn": "lstm"} if match[2] else {})
+
+
+def _implied_by_policy(settings: Settings) -> Settings:
+    """Stable-Baselines3's sizes for the kind of network that an entry names."""
+    implied: Settings = {"net_arch": []} if settings.get("cnn") else {}
+    return implied | ({"rnn_size": 256, "sequence_length": 2**31} if "rnn" in settings else {})
 
 
 def _normalize(value: Any) -> Settings:
@@ -116,6 +124,10 @@ def _policy_kwargs(value: Any) -> Settings:
     for key, option in _as_table("policy_kwargs", value).items():
         if key in ("log_std_init", "ortho_init", "n_critics"):
             settings[key] = option
+        elif key == "lstm_hidden_size":
+            settings["rnn_size"] = option
+        elif key == "enable_critic_lstm":
+            settings["rnn_for"] = "both" if BOOLEAN.parse(key, option) else "actor"
         elif key == "net_arch":
             settings |= _net_arch(option)
         elif key == "activation_fn" and (name := str(option).rpartition(".")[2]) in _ACTIVATIONS:
@@ -167,4 +179,5 @@ def translate(values: Settings, known: Iterable[str], algo: str | None = None) -
         if algo and set(refused) & set(names_of(ANY_ALGORITHM)):
             hint = f"; the algorithm is {algo}, so pass --algo if the file is for another"
         raise FastRLError(f"unknown or unsupported: {', '.join(refused)}{hint}")
-    return settings
+    is_on_policy = "policy" in values and "rnn" in known
+    return _implied_by_policy(settings) | settings if is_on_policy else settings

@@ -65,7 +65,7 @@ class MaskCodec:
 
     def first_closed(self, rows: Array) -> tuple[int, str] | None:
         """A row that leaves no legal action, and a message on it."""
-        if (is_open := self.is_open(rows)).all():
+        if np.count_nonzero(is_open := self.is_open(rows)) == is_open.size:
             return None
         row, segment = np.argwhere(~is_open)[0].tolist()
         if len(self._starts) == 1:

@@ -70,7 +70,7 @@ Pendulum-v0:
   normalize: "{'norm_obs': False, 'norm_reward': True}"
   env_kwargs: "dict(g=3.5)"
 Ant-v4:
-  policy: CnnPolicy
+  policy: GraphPolicy
   use_sde: True
   noise_type: 'normal'
   env_wrapper: [some.module.Wrapper]
@@ -126,7 +126,7 @@ def test_a_zoo_file_trains_under_flags(capsys):
 def test_every_key_that_cannot_be_honoured_is_named():
     with pytest.raises(FastRLError) as caught:
         read("ppo.yml", ZOO, "Ant-v4")
-    words = "CnnPolicy use_sde noise_type env_wrapper nn.GELU share_features_extractor"
+    words = "GraphPolicy use_sde noise_type env_wrapper nn.GELU share_features_extractor"
     assert all(word in str(caught.value) for word in words.split())
 
 

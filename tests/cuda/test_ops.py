@@ -11,6 +11,7 @@ from cases import TOLERANCE, widened
 from oracles import assert_close
 
 from fastrl import FastRLError, ops
+from fastrl.ops._gpu_loss import PPO_LOSS
 
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE)
 # On both sides of where the scan over time takes over, and off every warp, block and unrolling.
@@ -104,6 +105,33 @@ def test_more_rows_than_threads_give_the_same_bits_in_any_order(kernels):
     if controls := getattr(kernels.module, "controls", None):
         controls.set_reversed(False)
     assert all(map(torch.equal, found, losses(kernels, outputs, recorded)[0]))
+
+
+@pytest.mark.parametrize("dims", [0, 2])
+def test_the_parts_of_an_action_and_of_a_value_add_up(gpu, dims):
+    rows, counts, wide = 70, [3, 1, 5], {"dtype": torch.float64}
+    shapes = {"policy": 9 + dims, "log_std": dims, "values": 4}
+    leaves = [torch.randn(rows, n, **wide).requires_grad_() if n else None for n in shapes.values()]
+    policy = oracles.Product(*leaves[:2], counts)
+    actions, (noise, advantages), targets = (
+        policy.sample(),
+        torch.randn(2, rows, **wide),
+        torch.randn(2, rows, 4, **wide),
+    )
+    recorded = (actions, policy.log_prob(actions).detach() + noise / 3, advantages, targets[0])
+    options = {"ent_coef": 0.1, "old_values": targets[1], "clip_range_vf": 0.9}
+    loss, _ = oracles.ppo_loss(policy, leaves[2], *recorded, **options)
+
+    tensors = [
+        None if x is None else x.detach().to(gpu.device) for x in (*leaves, *recorded, targets[1])
+    ]
+    found, _, gradients = PPO_LOSS(gpu, (*tensors, None, None, 0.2, 0.9, 0.5, 0.1, True), counts, 4)
+    assert_close(found.cpu(), loss, 1e-11)
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if leaf is not None:
+            assert_close(
+                gradient.cpu(), torch.autograd.grad(loss, leaf, retain_graph=True)[0], 1e-11
+            )
 
 
 @pytest.mark.parametrize("fault", ["class", "mask", "negative weight", "infinite weight"])

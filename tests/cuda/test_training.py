@@ -11,6 +11,7 @@ import numpy as np
 import off_policy
 import pytest
 import torch
+import worlds
 from commands import untimed
 from emulation import on_the_host, standing_in
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
@@ -46,6 +47,15 @@ CASES = {
         {"env_backend": "gymnasium", "frame_stack": 2, "max_episode_steps": 9},
     ),
     "rows that only reset": (partial(uneven, AutoresetMode.NEXT_STEP), NORMALIZED),
+    "parts, masks and vector rewards": (
+        lambda: worlds.everything,
+        {"central_critic": True, **NORMALIZED},
+    ),
+    "images and memory": (
+        lambda: partial(worlds.Rich, worlds.IMAGE),
+        {"rnn": "gru", "rnn_size": 4, "n_envs": 2},
+    ),
+    "several agents": (lambda: worlds.Race, {"central_critic": True, "critic_sees_actions": True}),
     "kl stop": (lambda: "CartPole-v1", {"target_kl": 1e-4, "desired_kl": 1e-3, "n_epochs": 12}),
     "own critic": (
         lambda: "CartPole-v1",
@@ -95,7 +105,7 @@ def test_it_learns_what_the_native_path_does(trainer_gpu, case):
     agent = make(trainer_gpu, env(), **settings)
     found, collector = outcome(agent), agent._trainer.state.collector
     assert isinstance(collector, DeviceCollector)
-    is_native = case not in ("host environments", "rows that only reset")
+    is_native = isinstance(env(), str) and case != "host environments"
     assert isinstance(collector._source, NativeOnGpu) == (is_native and bool(trainer_gpu.module))
     assert_same_outcome(found, on_host(env(), **settings))
     assert case != "kl stop" or 0 < found[0][0]["gradient_steps"] < 12

@@ -16,7 +16,7 @@ def check_against_the_kl_hessian(rng, backend):
     network, inputs = policy.actor, torch.randn(400, policy.input_size)
     rows = torch.randperm(400)[: int(rng.choice([*cases.ODD_SIZES, 350]))]
     multiply = network.bind_fisher(policy.distribution, inputs, rows)
-    weights, scaled = float64_weights(network), policy.scaled(inputs[rows])
+    weights, scaled = float64_weights(network), policy.actor.view.inputs(inputs[rows])
     for _ in range(2):
         vector = torch.randn_like(network.parameters)
         network.forward(inputs, network.head_sizes)  # It shares the workspace.

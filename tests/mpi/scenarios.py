@@ -15,6 +15,7 @@ import gymnasium
 import numpy as np
 import off_policy
 import torch
+import worlds
 from gymnasium.vector import SyncVectorEnv
 from torch import nn
 from toys import Counter, Faulty, explode, replacing
@@ -206,6 +207,29 @@ def unlike_starts():
     envs = [Counter(offset=world().rank) for _ in range(3)]
     agent = fastrl.PPO(iter(envs).__next__, encoder=encoder, n_envs=3, batch_size=16, **SMALL)
     return *outcome(agent, 192), [env.seeds[0] for env in envs], [env.actions for env in envs]
+
+
+def everything_at_once():
+    """Whole, and through a file. Python's episodes restart there, so the whole run's do too."""
+    settings = worlds.SMALL | NORMALIZED | {"central_critic": True, "rnn": "lstm", "rnn_size": 4}
+    whole = fastrl.PPO("Everything-v0", sequence_length=5, threads=1, **settings).learn(96)
+    whole.save(path := f"everything{world().rank}.safetensors")
+    whole.close()
+    return outcome(whole, 96), outcome(fastrl.load(path), 96)
+
+
+def memory_as_one():
+    shape = {"n_envs": ALL_ENVS // world().size, "batch_size": None, "learning_rate": 3e-3}
+    own = {"central_critic": True, "rnn": "gru", "rnn_size": 4, "sequence_length": 5}
+    return outcome(fastrl.PPO(worlds.everything, **SMALL | NORMALIZED | shape | own), 32 * ALL_ENVS)
+
+
+def self_play():
+    pool = {"self_play": True, "promotion_games": 30, "promotion_score": 0, "batch_size": 16}
+    agent = fastrl.PPO(partial(worlds.Race, (1, 2)), n_envs=2 + world().rank, **pool, **SMALL)
+    reports, _ = outcome(agent, 400)
+    agent.save(path := f"pool{world().rank}.safetensors")
+    return reports, *(a._trainer._pool.carried() for a in (agent, fastrl.load(path)))
 
 
 def unlike_devices():

@@ -36,6 +36,9 @@ OF_TWO = (
         "off_policy_resuming",
         "family_resuming",
         "family_without_rows",
+        "everything_at_once",
+        "memory_as_one",
+        "self_play",
         "staging",
         "finalize_by_hand",
     ),
@@ -249,3 +252,23 @@ def test_the_ranks_share_the_processors(job):
 def test_a_gpus_gradient_is_staged_unless_mpi_can_read_it(pair):
     for results, _ in pair["staging"]:
         assert results == [([3.0] * 5, ["cpu"], 0), ([3.0] * 5, [], 1)]
+
+
+def test_memory_masks_dicts_and_a_central_critic_resume_on_two_ranks(pair):
+    (whole, resumed), (other_whole, other_resumed) = pair["everything_at_once"]
+    assert [*map(untimed, whole[0])] == [*map(untimed, resumed[0])]
+    assert whole[0][-1]["timesteps"] == 192 and not same_tensors(*whole[1])
+    for run in (resumed, other_whole, other_resumed):
+        assert same_tensors(whole[1][-1], run[1][-1])
+    assert {"actor_rnn", "critic_rnn", "state_normalizer"} < {n.split(".")[0] for n in whole[1][0]}
+
+
+def test_they_equal_one_process_with_all_of_their_sequences(pair):
+    alone = scenarios.memory_as_one()[1][-1]
+    torch.testing.assert_close(pair["memory_as_one"][1][1][-1], alone, rtol=1e-3, atol=2e-5)
+
+
+def test_ranks_promote_together_on_all_of_their_games(pair):
+    (reports, pool, _), (other_reports, *other_pools) = pair["self_play"]
+    assert [*map(untimed, reports)] == [*map(untimed, other_reports)]
+    assert reports[-1]["promotions"] >= 2 and all(same_tensors(pool, p) for p in other_pools)

@@ -11,9 +11,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from oracles import assert_close
-from rich import IMAGE, SMALL, VECTOR, Rich
 from torch import nn
 from toys import Endless, collect, same_tensors
+from worlds import IMAGE, SMALL, VECTOR, Rich
 
 import fastrl
 from fastrl import PPO, FastRLError
@@ -132,6 +132,28 @@ def test_every_on_policy_algorithm_takes_vector_rewards(member):
     family.updates(agent, 2)
     first, second = agent.state_dict()["value_normalizer.mean"].tolist()
     assert second == pytest.approx(2 * first, rel=0.2)
+
+
+class Salaries(gymnasium.vector.VectorEnv):
+    """Gymnasium's own vector environments cannot carry vector rewards."""
+
+    num_envs, metadata, single_reward_space = 2, {"autoreset_mode": "NextStep"}, Salary.reward_space
+    single_observation_space, single_action_space = VECTOR, VECTOR
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros((2, 3)), {}
+
+    def step(self, actions):
+        self.time += 1
+        rewards = self.time * np.array([[1, 2, 3], [4, 5, 6]])
+        return np.zeros((2, 3)), rewards, np.array([self.time == 2, False]), np.zeros(2, bool), {}
+
+
+def test_a_vector_environment_may_give_them_too():
+    buffer = collect(PPO(Salaries(), n_steps=4, batch_size=4)).buffer
+    assert buffer["reward_parts"][:, :, 1].T.tolist() == [[2, 4, 0, 8], [5, 10, 15, 20]]
+    assert buffer["reward_parts"].sum(2).equal(buffer["rewards"])
 
 
 def test_a_wrapper_that_sums_the_components_makes_one_value():

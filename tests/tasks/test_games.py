@@ -8,8 +8,8 @@ import off_policy
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from rich import MIXED, SMALL, VECTOR, Race, Rich
 from toys import collect, in_turn, same_tensors
+from worlds import MIXED, SMALL, VECTOR, Race, Rich
 
 import fastrl
 from fastrl import PPO, FastRLError

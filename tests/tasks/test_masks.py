@@ -6,8 +6,8 @@ import off_policy
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from rich import MIXED, SMALL, VECTOR, Rich
 from toys import Counter, same_tensors
+from worlds import MIXED, SMALL, VECTOR, Rich
 
 import fastrl
 from fastrl import PPO, FastRLError

@@ -7,9 +7,9 @@ import pytest
 import torch
 from networks import assert_gradients, float64_weights
 from oracles import assert_close
-from rich import IMAGE, MIXED, SMALL, Rich
 from torch import nn
 from toys import Counter, collect, in_turn, same_tensors
+from worlds import IMAGE, MIXED, SMALL, Rich
 
 import fastrl
 from fastrl import PPO, FastRLError

@@ -7,9 +7,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 from gymnasium.wrappers import TransformObservation
-from rich import IMAGE, MIXED, NESTED, SMALL, VECTOR, Rich
 from torch import nn
 from toys import collect, same_tensors
+from worlds import IMAGE, MIXED, NESTED, SMALL, VECTOR, Rich
 
 import fastrl
 from fastrl import PPO, FastRLError
@@ -47,7 +47,7 @@ def test_a_nested_observation_is_gymnasiums_flattening():
 
 def test_every_way_of_stepping_collects_the_same():
     def make():
-        return Rich(NESTED, MIXED, masks="info", state="info", rewards=2)
+        return Rich(NESTED, MIXED, masks="info", state="info")
 
     ways = [(make, {}), (make, {"env_workers": 2})]
     modes = (AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)

@@ -1,0 +1,91 @@
+"""The cost of hard tasks' features: against plain PPO, and recurrent PPO against sb3-contrib."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium
+import harness
+import numpy as np
+import trainers
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+import fastrl
+
+ENVS, STEPS, BAR = 16, 256, 80
+UPDATES = {
+    "the defaults: batch 64, 10 epochs": {},
+    "batch 256, 4 epochs": {"batch_size": 256, "n_epochs": 4},
+}
+FEATURES = ("plain", "multi-discrete", "masks", "vector rewards", "central critic")
+
+
+class Idle(gymnasium.Env):
+    """It does next to nothing, so that what fastrl adds is not hidden."""
+
+    observation_space = state_space = Box(-1, 1, (8,))
+
+    def __init__(self, feature: str) -> None:
+        self.action_space = MultiDiscrete([3, 3]) if feature == "multi-discrete" else Discrete(6)
+        self.seen = list(np.random.default_rng(0).uniform(-1, 1, (200, 8)).astype(np.float32))
+        self.reward: Any = 1.0
+        self.info = {"action_mask": np.int8([1, 0, 1, 1, 0, 1])} if feature == "masks" else {}
+        if feature == "central critic":
+            self.info = {"state": self.seen[0]}
+        if feature == "vector rewards":
+            self.reward_space, self.reward = Box(0, 1, (3,)), np.float32([1, 0, 1])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        self.time = 0
+        return self.seen[0], self.info
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        self.time += 1
+        return self.seen[self.time], self.reward, False, self.time == 199, self.info
+
+
+def against_plain(title: str, update: dict[str, int]) -> None:
+    agents = {
+        feature: fastrl.PPO(
+            partial(Idle, feature),
+            central_critic=feature == "central critic",
+            **{"n_envs": ENVS, "n_steps": STEPS, "threads": 1, "net_backend": "native", **update},
+        )
+        for feature in FEATURES
+    }
+    seconds = harness.race({name: partial(a.learn, ENVS * STEPS) for name, a in agents.items()})
+    weights = {
+        name: sum(len(n.parameters) for n in a._policy.networks) for name, a in agents.items()
+    }
+    print(f"\n{title}: a step's time, and the share of plain PPO's speed, as is and per flop")
+    for name, own in seconds.items():
+        step, share = 1e6 * own / (ENVS * STEPS), 100 * seconds["plain"] / own
+        per_flop = share * weights[name] / weights["plain"]
+        verdict = harness.verdict(per_flop, None if name == "plain" else BAR, unit="%")
+        print(f"  {name:<16}{step:6.1f} us {share:5.0f}% {per_flop:5.0f}%{verdict}")
+
+
+def against_sb3_contrib(size: int, turns: int) -> None:
+    """The peer's sequences end only with an episode, the rollout or a minibatch."""
+    match = trainers.Match(
+        peer="sb3_contrib",
+        n_envs=8,
+        peer_algo=("RecurrentPPO", "MlpLstmPolicy"),
+        own={"rnn": "lstm", "rnn_size": size, "sequence_length": 128},
+        theirs={"policy_kwargs": {"lstm_hidden_size": size}},
+    )
+    print(f"\nLSTMs of {size}", end="")
+    trainers.race(
+        "CartPole-v1", "gymnasium", {"n_steps": 128, "batch_size": 128}, turns, 30, 2, match
+    )
+
+
+def main() -> None:
+    harness.start("The features of hard tasks, one thread")
+    for title, update in UPDATES.items():
+        against_plain(title, update)
+    against_sb3_contrib(64, 12)
+    against_sb3_contrib(256, 6)
+
+
+if __name__ == "__main__":
+    main()
