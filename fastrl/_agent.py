@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 from torch import Tensor, is_tensor, nn
 
 from fastrl._backends import Needs, choose_backends, why_no_gpu
@@ -22,24 +21,20 @@ from fastrl._errors import FastRLError, log
 from fastrl._files import write_atomically
 from fastrl._nets.modules import Parts
 from fastrl._policy import Policy
-from fastrl._seeds import Purpose, stream_key
+from fastrl._predicting import Predictor
 from fastrl._settings.algorithms import ALGORITHM_SETTINGS, parse_for
 from fastrl._settings.budget import Budget
 from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
 from fastrl._settings.presets import find_preset
 from fastrl._settings.schema import plain_settings, require_functions
-from fastrl._spaces import Array, ObservationCodec, Space
-from fastrl._spaces.masks import MASK_KEY
+from fastrl._spaces import ObservationCodec, Space
 from fastrl._spaces.stored import space_to_json
 from fastrl._spaces.traits import Traits
-from fastrl._spaces.trees import pick, take
 from fastrl._training.base import Trainer
 from fastrl._traits import choose_traits
 from fastrl._version import __version__
 
 AgentT = TypeVar("AgentT", bound="Agent")
-
-_STATELESS_CALLS_TO_WARN = 10
 
 
 def _budget(timesteps: Any, episodes: Any) -> Budget:
@@ -101,10 +96,7 @@ class Agent(ABC):
         self._own_modules = list(own.present())
         self._policy = self._policy_type(spaces, own, self._settings, self._backends, traits)
         self._trainer = self._make_trainer()
-        self._prediction_key = stream_key(self._settings.seed, Purpose.PREDICTED_ACTIONS)
-        self._predictions = 0
-        self._stateless_calls = 0
-        self._has_missed_masks = False
+        self._predictor = Predictor(self._policy, self._settings.seed)
 
     def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
         reasons = self._settings.unused(continuous=self._policy.distribution.gaussian)
@@ -185,50 +177,9 @@ class Agent(ABC):
         memory. Then pass it to the next call, and flag new episodes in `episode_start`.
         `action_masks` are the environment's, unless they are in the observation.
         """
-        rows, batched, window = self._policy.encode(observation, state, episode_start)
-        masks = self._masks(observation, rows, action_masks, batched=batched)
-        if (next_state := self._policy.next_state(rows, window)) is not None:
-            self._watch_for_dropped_state(state is None and episode_start is None)
-        noise = None
-        if not deterministic:
-            noise = (self._prediction_key, self._predictions)
-            self._predictions += 1
-        actions = self._policy.act(rows, noise, masks)
-        return actions if batched else take(actions, 0), next_state
-
-    def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:
-        """Those that were given, with the observation's own."""
-        policy, codec = self._policy, self._policy.signals.masks
-        if given is None and not policy.traits.masks:
-            return None
-        if not codec.size:
-            raise FastRLError(f"action_masks apply to discrete actions, unlike {self.action_space}")
-        masks = rows.numpy()[:, policy.layout.mask] if policy.traits.masks else 1
-        if given is not None:
-            own = codec.rows(given, len(rows)) if batched else codec.row(given)[None]
-            masks = masks * own.astype(np.float32)
-        elif policy.signals.mask_key:
-            pick(observation, (MASK_KEY,), "the observation")
-        elif not self._has_missed_masks:
-            self._has_missed_masks = True
-            log.warning(
-                "this policy trained with action masks, but predict got no action_masks, so it may"
-                " choose an illegal action"
-            )
-        masks = np.asarray(masks)
-        if np.isnan(masks).any():
-            raise FastRLError("the action mask holds NaN")
-        if (closed := codec.first_closed(masks)) is not None:
-            raise FastRLError(f"observation {closed[0]}: " * batched + closed[1])
-        return masks
-
-    def _watch_for_dropped_state(self, stateless: bool) -> None:
-        self._stateless_calls = self._stateless_calls + 1 if stateless else 0
-        if self._stateless_calls == _STATELESS_CALLS_TO_WARN:
-            log.warning(
-                "this policy sees past observations, but predict keeps being called without the"
-                " state that it returned, so each observation counts as an episode's first"
-            )
+        return self._predictor.predict(
+            observation, state, episode_start, deterministic, action_masks
+        )
 
     def value(
         self,
@@ -243,21 +194,7 @@ class Agent(ABC):
         For vector rewards, it has a last axis of their components. A central critic needs the
         `privileged_state`, unless that is in the observation.
         """
-        policy, layout = self._policy, self._policy.layout
-        if privileged_state is not None and policy.signals.states is None:
-            raise FastRLError("privileged_state is for a central critic, and this agent has none")
-        if policy.traits.agents > 1 and policy.signals.states is not None:
-            raise FastRLError("a central critic of several agents serves only their training")
-        rows, batched, _ = policy.encode(observation, state, episode_start, privileged_state)
-        if not rows[:, layout.state].isfinite().all():
-            raise FastRLError("the central critic needs a finite privileged_state")
-        if not rows[:, layout.memory].isfinite().all():
-            raise FastRLError(
-                "the critic's part of state is not known: predict can carry a central critic's"
-                " memory only if the privileged state is in the observation"
-            )
-        values: Array = self._policy.values(rows).numpy()
-        return values if batched else values[0]
+        return self._predictor.value(observation, state, episode_start, privileged_state)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the weights and the normalisers' statistics, on the CPU."""
@@ -288,7 +225,7 @@ class Agent(ABC):
 
     def _snapshot(self) -> Snapshot:
         """A run takes several a second, so what cannot change is worked out once."""
-        counters = {**self._trainer.state.counters(), "predictions": self._predictions}
+        counters = {**self._trainer.state.counters(), "predictions": self._predictor.samples}
         record = {**self._fixed_record, "counters": counters}
         record["env"] = self._env_id if self._kwargs_are_json else None
         # A caller's module may replace its buffers.
@@ -332,7 +269,7 @@ class Agent(ABC):
         self._trainer.state.restore(record["counters"], tensors, episodes=same_seed)
         restore(self._trainer.tensors(), tensors)
         self._policy.refresh()
-        self._predictions = NATURAL.parse("predictions", record["counters"]["predictions"])
+        self._predictor.samples = NATURAL.parse("predictions", record["counters"]["predictions"])
         self._source = None
         self._env_id = None if record["env"] is None else str(record["env"])
 

@@ -22,7 +22,7 @@ class PPO(Agent):
 
     Args:
         env: a Gymnasium id (or `module:Id`), a function that returns a `gymnasium.Env`, one
-            `Env`, or a `gymnasium.vector.VectorEnv`.
+            `Env`, or a `gymnasium.vector.VectorEnv`; or PettingZoo's id, function or environment.
         encoder, actor, critic: your own `torch.nn.Module`s in place of the built-in MLPs. They
             are trained in place.
         settings: those that `fastrl train --help` lists, with underscores. They override the

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._errors import FastRLError, suggest
-from fastrl._gpu.device import gpu_of
+from fastrl._gpu.device import gpu_of, require_memory_on
 from fastrl._gpu.rows import GATHER, shuffle_on_device
-from fastrl._machine import require_memory
 from fastrl._seeds import Purpose, stream_key
 from fastrl._settings.kinds import COUNT, NATURAL
 from fastrl.ops._library import dense
@@ -94,7 +93,8 @@ class RolloutBuffer:
         fields = checked_fields(fields)
         self._device = checked_device(device)
         self._gpu = gpu_of(self._device)
-        (require_memory if self._gpu is None else self._gpu.require_memory)(
+        require_memory_on(
+            self._device,
             self.n_steps * self.n_envs * row_bytes(fields),
             f"a rollout of {self.n_steps:,} steps by {self.n_envs:,} environments",
         )

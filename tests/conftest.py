@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+# Tests run side by side, and torch's idle threads would spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 # .ci/sanitize points the tests at a build of its own.
 if path := os.environ.get("FASTRL_TEST_CORE"):
     import fastrl

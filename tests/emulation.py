@@ -1,6 +1,7 @@
 """Builds the sources of fastrl._cuda with the host's compiler, to run on CPU tensors."""
 
 import ctypes
+import fcntl
 import hashlib
 import importlib.util
 import os
@@ -42,9 +43,15 @@ def build():
     flags, files = _flags(), sorted([*CSRC.rglob("*.*"), *EMULATOR.glob("emulator.*")])
     content = b"".join(path.read_bytes() for path in files) + f"{flags}{sys.version}".encode()
     folder = ROOT / "build/emulated" / hashlib.sha256(content).hexdigest()[:16]
-    if (module := folder / "_cuda.so").exists():
-        return module
     folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be building it.
+        if not (module := folder / "_cuda.so").exists():
+            _compile(flags, folder).rename(module)
+    return module
+
+
+def _compile(flags, folder):
     tasks = [header.stem for header in sorted((CSRC / "envs/tasks").glob("*.h"))]
     lines = [f'#include "envs/tasks/{task}.h"' for task in tasks]
     lines.append("#define FASTRL_EACH_TASK(visit) " + " ".join(f"visit({t})" for t in tasks))
@@ -60,7 +67,7 @@ def build():
     sources += [CSRC / "bindings/tensor.cpp", EMULATOR / "emulator.cpp"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         _run(*flags, "-shared", *pool.map(compiled, sources), "-o", folder / "partial.so")
-    return (folder / "partial.so").rename(module)
+    return folder / "partial.so"
 
 
 def load(path):

@@ -122,9 +122,9 @@ class ACERAlgorithm(Replaying):
         is_projected = torch.zeros_like(batch["valid"])
         if s.trust_region is not None:
             logits = self._average.network.forward(inputs, ("policy",))["policy"]
-            average = _log_probs(logits, shape)
-            if self._policy.traits.masks:  # Two floors would make a ratio of 1, and not of 0.
-                average = average.masked_fill(logits.isneginf().view_as(average), -math.inf)
+            # Where a mask forbids an action, two floors would make a ratio of 1, and not of 0.
+            is_masked = logits.isneginf().view_as(log_probs)
+            average = _log_probs(logits, shape).masked_fill(is_masked, -math.inf)
             ascent, is_projected = within_trust_region(ascent, log_probs, average, s.trust_region)
         shares, errors = batch["valid"] / rows, value - targets
         gradients = {

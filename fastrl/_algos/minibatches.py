@@ -21,12 +21,17 @@ Wrapper = Callable[[Accumulate, Tensor], Accumulate]
 
 
 def measure(
-    network: Network, objective: Objective, batch: Batch, comm: Communicator
+    network: Network,
+    objective: Objective,
+    batch: Batch,
+    comm: Communicator,
+    *,
+    differentiate: bool = False,
 ) -> dict[str, Any]:
-    """The objective's statistics over the whole batch."""
-    names, no_gradient = objective.stat_names, network.gradients[:0]
-    own = network.bind_objective(objective, batch.buffer, batch.rows, differentiate=False)
-    stats = over_ranks(own, no_gradient, len(names), comm)(0, len(batch.rows))
+    """The objective's statistics over the whole batch. If asked, it sets the gradient too."""
+    names, gradients = objective.stat_names, network.gradients[: None if differentiate else 0]
+    own = network.bind_objective(objective, batch.buffer, batch.rows, differentiate=differentiate)
+    stats = over_ranks(own, gradients, len(names), comm)(0, len(batch.rows))
     return dict(zip(names, stats, strict=True))
 
 

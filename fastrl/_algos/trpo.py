@@ -61,10 +61,8 @@ class TRPOAlgorithm:
         return settled({**metrics, **critic, **spread(policy, metrics["entropy"])})
 
     def _step(self, objective: PpoObjective, rollout: Rollout, target_kl: float) -> Metrics:
-        actor, comm, names = self._policy.actor, self._policy.comm, objective.stat_names
-        accumulate = actor.bind_objective(objective, rollout.buffer, rollout.rows)
-        stats = over_ranks(accumulate, actor.gradients, len(names), comm)(0, len(rollout.rows))
-        before = _floats(dict(zip(names, stats, strict=True)))
+        actor, comm = self._policy.actor, self._policy.comm
+        before = _floats(measure(actor, objective, rollout, comm, differentiate=True))
         gradient = -actor.gradients.double()
         if not math.isfinite(norm := math.sqrt(dot(gradient, gradient))):
             raise diverged(norm)

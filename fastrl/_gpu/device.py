@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastrl._errors import FastRLError, substitute
-from fastrl._machine import format_bytes
+from fastrl._machine import format_bytes, require_memory
 
 NOT_BUILT = "this fastrl was built without CUDA kernels (they need nvcc 12 or later)"
 # What torch's own compiler calls. It spares making a Stream, which takes as long as a launch.
@@ -115,6 +115,11 @@ def gpu_of(device: torch.device) -> Gpu | None:
             return gpu_of(torch.device("cuda", torch.cuda.current_device()))
         gpu = _GPUS[device] = Gpu(device, cuda_module() if device.type == "cuda" else None)
     return gpu
+
+
+def require_memory_on(device: torch.device, size: int, what: str) -> None:
+    gpu = gpu_of(device)
+    (require_memory if gpu is None else gpu.require_memory)(size, what)
 
 
 def gpu_holding(tensor: Tensor) -> Gpu | None:

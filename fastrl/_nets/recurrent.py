@@ -59,21 +59,20 @@ class Recurrent(nn.Module):
         steps, count = rows - firsts[columns], len(firsts)
         length, places = int(steps.max()) + 1, steps * count + columns
         padded = x.new_zeros((length * count, self._inputs)).index_copy(0, places, x)
-        outputs = self._run(padded.view(length, count, -1), memory[firsts])
+        # cuDNN would want the weights in a buffer of its own, and has no second derivative.
+        run = self._fused if x.is_cpu else self._looped
+        outputs = run(padded.view(length, count, -1), memory[firsts])
         return outputs.reshape(length * count, -1).index_select(0, places)
 
-    def _run(self, table: Tensor, memory: Tensor) -> Tensor:
-        # cuDNN would want the weights in a buffer of its own, and has no second derivative.
-        if table.is_cpu:
-            state = [part.contiguous()[None] for part in memory.split(self.size, 1)]
-            rest: Any = (list(self.cell.parameters()), True, 1, 0.0, True, False, False)
-            fused = (
-                torch.lstm(table, state, *rest)
-                if self.kind == "lstm"
-                else torch.gru(table, state[0], *rest)
-            )
-            hidden: Tensor = fused[0]
-            return hidden
+    def _fused(self, table: Tensor, memory: Tensor) -> Tensor:
+        state = [part.contiguous()[None] for part in memory.split(self.size, 1)]
+        # With biases, one layer, no dropout, for training, one direction, and time first.
+        rest: Any = (list(self.cell.parameters()), True, 1, 0.0, True, False, False)
+        if self.kind == "lstm":
+            return torch.lstm(table, state, *rest)[0]
+        return torch.gru(table, state[0], *rest)[0]
+
+    def _looped(self, table: Tensor, memory: Tensor) -> Tensor:
         outputs = []
         for x in table:
             hidden, memory = self._step(x, memory)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrl._errors import FastRLError, suggest
-from fastrl._gpu.device import gpu_of
-from fastrl._machine import require_memory
+from fastrl._gpu.device import require_memory_on
 from fastrl._replay.ring import Copy, Drawn, Ring, Steps
 from fastrl._replay.stored import export, restore
 from fastrl._seeds import Purpose, stream_key
@@ -122,9 +121,9 @@ class ReplayBuffer:
         self._is_empty = self._is_empty and len(ring) == 0
         if self._is_empty:
             raise FastRLError("the replay buffer is empty")
-        rows, gpu = batch * (length or 1), gpu_of(ring.device)
+        rows = batch * (length or 1)
         size = rows * (row_bytes(self._forms) + _BYTES_PER_DRAW)
-        (require_memory if gpu is None else gpu.require_memory)(size, f"a sample of {rows:,} rows")
+        require_memory_on(ring.device, size, f"a sample of {rows:,} rows")
         drawn = Drawn.empty(length or 1, batch, ring.device)
         tables = {
             name: torch.empty((rows, math.prod(shape)), dtype=dtype, device=ring.device)

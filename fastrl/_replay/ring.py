@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fastrl._compiled import core
-from fastrl._gpu.device import gpu_of, read
+from fastrl._gpu.device import gpu_of, read, require_memory_on
 from fastrl._gpu.replay import DRAW, Copies, add_step
-from fastrl._machine import require_memory
 from fastrl._storage import Fields, allocate, row_bytes
 
 # A slot's code and its reward.
@@ -82,10 +81,10 @@ class Ring:
             rows * (row_bytes(fields) + _BYTES_PER_SLOT),
             f"a replay buffer of {capacity:,} transitions",
         )
-        if self._gpu is None:
-            require_memory(copies * size, what + f" on each of {copies} ranks" * (copies > 1))
-        else:
-            self._gpu.require_memory(size, what)
+        copies = copies if self._gpu is None else 1
+        require_memory_on(
+            device, copies * size, what + f" on each of {copies} ranks" * (copies > 1)
+        )
         self.tables = {
             name: allocate((rows, math.prod(shape)), dtype, device)
             for name, (shape, dtype) in fields.items()
@@ -122,7 +121,8 @@ class Ring:
         finals, free_places, free_count = self.pool
         old, free = len(finals), int(read(free_count))
         size = int(old * _POOL_GROWTH) + self.envs
-        (self._gpu.require_memory if self._gpu else require_memory)(
+        require_memory_on(
+            self.device,
             size * finals.shape[1] * finals.dtype.itemsize,
             f"the final observations of {size:,} episodes in a replay buffer",
         )

@@ -95,6 +95,13 @@ def test_gradients_go_back_to_a_sequences_or_an_episodes_start_and_no_further(ki
     assert [stats[0], measured[0]] == pytest.approx([loss.item()] * 2, rel=1e-4)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_loop_that_a_gpu_takes_equals_the_fused_layer(kind):
+    layer = uneven(kind)._policy.actor.module.actor_rnn
+    given = torch.randn(6, 3, 1), torch.randn(3, 10 if kind == "lstm" else 5)
+    assert_close(layer._looped(*given), layer._fused(*given), 1e-6)
+
+
 @pytest.mark.parametrize("history", [{}, {"frame_stack": 2}], ids=str)
 def test_predict_and_value_carry_the_state_that_training_does(history):
     agent = uneven("lstm", n_steps=12, learning_rate=0, **history)
