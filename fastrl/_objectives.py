@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastrl._compiled import core
 from fastrl._distributions import Distribution, Tensors
+from fastrl._errors import FastRLError
 from fastrl._gpu.device import gpu_holding
 from fastrl._penalties import Anchor, Bounds, decoupled
 from fastrl.ops._arguments import STAT_NAMES, PpoArguments
@@ -86,6 +87,8 @@ class PpoObjective(Objective):
     anchor: Anchor | None = None
     bounds: Bounds | None = None
     bounds_coef: float = 0.0
+    own_loss: Callable[[Tensors, Tensors, Tensor], Any] | None = None
+    """A caller's, in place of the sum that it is given."""
 
     @property
     def stat_names(self) -> tuple[str, ...]:
@@ -113,6 +116,24 @@ class PpoObjective(Objective):
         return actor * self.trains_actor + critic * self.trains_critic + anchor
 
     def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
+        loss, stats = self._builtin_loss(outputs, batch)
+        if self.own_loss is None:
+            return loss, stats
+        given = {**batch, "advantages": self._advantages(batch)}
+        own = self.own_loss(dict(outputs), given, loss)
+        if not isinstance(own, Tensor) or own.ndim or own.requires_grad != loss.requires_grad:
+            found = f"a tensor of shape {list(own.shape)}" if isinstance(own, Tensor) else repr(own)
+            raise FastRLError(
+                f"loss must return one number, as a tensor that depends on the outputs, not {found}"
+            )
+        return own.to(loss), stats
+
+    def _advantages(self, batch: Tensors) -> Tensor:
+        raw = batch["advantages"]
+        shares = torch.full_like(raw, 1 / len(raw))
+        return standardized(raw, shares) if self.normalize_advantage else raw
+
+    def _builtin_loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
         if self.anchor and self.anchor.is_proximal:
             loss, stats = self._decoupled_loss(outputs, batch, self.anchor.outputs(batch))
         else:
@@ -135,12 +156,8 @@ class PpoObjective(Objective):
     def _decoupled_loss(
         self, outputs: Tensors, batch: Tensors, proximal: Tensors
     ) -> tuple[Tensor, Tensor]:
-        advantages, behaviour = batch["advantages"], batch["log_probs"]
+        advantages, behaviour = self._advantages(batch), batch["log_probs"]
         with torch.no_grad():
-            if self.normalize_advantage:
-                advantages = standardized(
-                    advantages, torch.full_like(advantages, 1 / len(advantages))
-                )
             now, then = (
                 self.distribution.log_prob(o, batch["actions"]) for o in (outputs, proximal)
             )
@@ -159,7 +176,7 @@ class PpoObjective(Objective):
         has_kernel = gpu is None or (
             PPO_LOSS.serves(gpu) and len(segments) <= gpu.module.MOST_SEGMENTS
         )
-        if self._is_penalized or not has_kernel:
+        if self._is_penalized or self.own_loss or not has_kernel:
             return super().gradients(outputs, batch)
         detached = {head: output.detach() for head, output in outputs.items()}
         a = dense_arguments(self._arguments(detached, batch))
@@ -177,7 +194,9 @@ class PpoObjective(Objective):
             arguments, d.size, gaussian=d.gaussian, segments=d.segments, value_size=self.value_size
         )
 
-    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss:
+    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss | None:
+        if self.own_loss:
+            return None
         fused, anchor = fuse(self._bound(self._arguments({}, tables))), self.anchor
         if anchor:
             held = anchor.outputs(tables)

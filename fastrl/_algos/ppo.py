@@ -54,6 +54,7 @@ class PPOAlgorithm:
             anchor=self._variant.anchor,
             bounds=self._bounds,
             bounds_coef=value_at(s.bounds_loss_coef, progress),
+            own_loss=None if s.loss is None else s.loss.function,
         )
         critic = self.baseline.before_actor(rollout, rate, progress)
         metrics = self._descend(objective, rollout, rate, progress)

@@ -103,7 +103,7 @@ class KlPenalty(Clipping):
         self, objective: PpoObjective, rollout: Rollout, metrics: dict[str, Number], progress: float
     ) -> None:
         s, policy = self._settings, self._policy
-        only_actor = replace(objective, trains_critic=False)
+        only_actor = replace(objective, trains_critic=False, own_loss=None)
         kl = measure(policy.actor, only_actor, rollout, policy.comm)["kl"]
         metrics |= {"kl": kl, "kl_penalty": self._weight}
         target = value_at(s.kl_penalty_target, progress)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from fastrl._errors import FastRLError
-from fastrl._settings.schedule import FUNCTION, Function, Linear
+from fastrl._settings.schedule import FUNCTION, Code, Function, Linear
 
 _LARGEST_INTEGER = 2**63 - 1
 _LARGEST_FLOAT32 = 3.4e38
@@ -193,6 +193,14 @@ def _to_keywords(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _to_code(value: Any) -> Code:
+    if isinstance(value, Code):
+        return value
+    return Code(
+        None if isinstance(value, str) and value == FUNCTION else _checked(value, callable(value))
+    )
+
+
 def _to_text(value: Any) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return _checked(value, isinstance(value, str) and value.strip() != "" and "\0" not in value)
@@ -208,6 +216,7 @@ KEYWORDS = Kind(
     _to_keywords,
     takes_many_words=True,
 )
+CODE = Kind("FUNCTION", "a Python function", _to_code)
 FINITE = number(-_LARGEST_FLOAT32)
 POSITIVE = number(0, above_low=True)
 NATURAL = integer(0)

@@ -7,6 +7,7 @@ from fastrl._errors import FastRLError
 from fastrl._settings.agent import Layout
 from fastrl._settings.kinds import (
     BOOLEAN,
+    CODE,
     COUNT,
     NOT_NEGATIVE_COEF,
     POSITIVE,
@@ -16,7 +17,7 @@ from fastrl._settings.kinds import (
     optional,
 )
 from fastrl._settings.on_policy import OnPolicySettings
-from fastrl._settings.schedule import Coefficient
+from fastrl._settings.schedule import Code, Coefficient
 from fastrl._settings.schema import fixed, revised, setting
 
 _OF_THE_PENALTY = tuple(f"kl_penalty_{part}" for part in ("target", "init", "min", "max", "hinge"))
@@ -51,6 +52,9 @@ class PPOSettings(OnPolicySettings):
     )
     adapt_every: str = setting(
         "minibatch", choice("minibatch", "epoch"), "How often desired_kl adapts the rate."
+    )
+    loss: Code | None = setting(
+        None, optional(CODE), "In Python: your own loss, from (outputs, batch, the built-in loss)."
     )
 
     def __post_init__(self) -> None:

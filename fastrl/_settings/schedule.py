@@ -20,21 +20,24 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Function:
-    """A caller's function of the progress that remains, from 1 to 0, as in Stable-Baselines3.
+class Code:
+    """A caller's function. A file holds only the word for it, so after loading there is none."""
 
-    A file holds only the word for it, so after loading there is no `function`.
-    """
+    function: Callable[..., Any] | None
 
-    function: Callable[[float], Any] | None
+    def __str__(self) -> str:
+        return FUNCTION
+
+
+@dataclass(frozen=True)
+class Function(Code):
+    """Of the progress that remains, from 1 to 0, as in Stable-Baselines3."""
+
     check: Callable[[Any], float] = float
 
     def __call__(self, progress: float) -> float:
         assert self.function is not None
         return self.check(self.function(1 - progress))
-
-    def __str__(self) -> str:
-        return FUNCTION
 
 
 Schedule = Linear | Function

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastrl._errors import FastRLError, suggest
 from fastrl._settings.kinds import Kind
-from fastrl._settings.schedule import Function, Schedule
+from fastrl._settings.schedule import Code, Schedule
 
 
 def setting(default: Any, kind: Kind, help_text: str, *, letter: str | None = None) -> Any:
@@ -46,9 +46,9 @@ def names_of(schema: type[Any]) -> list[str]:
 
 
 def require_functions(settings: Any) -> None:
-    """Refuses to train on schedules that a file could not hold."""
+    """Refuses to train on functions that a file could not hold."""
     values = vars(settings).items()
-    if lost := [n for n, v in values if isinstance(v, Function) and v.function is None]:
+    if lost := [n for n, v in values if isinstance(v, Code) and v.function is None]:
         raise FastRLError(
             f"a file cannot hold the Python function that {' and '.join(lost)} came from: to train,"
             f" give it again, as in fastrl.load(path, {lost[0]}=...)"
@@ -59,7 +59,7 @@ def plain_settings(settings: Any) -> dict[str, Any]:
     """A settings dataclass as JSON values, which `parse_settings` reads back."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, Schedule):
+        if isinstance(value, Schedule | Code):
             return str(value)
         return list(value) if isinstance(value, tuple) else value
 
