@@ -122,7 +122,7 @@ LOOKING = QUIZ | {"learning_rate": "lin_0.001", "batch_size": 128}
 UNSEEN = {"env": "WindfallUnseen-v0", "central_critic": False}
 TASKS = {
     "memory": Task("BlindCartPole-v0", 153_600, REMEMBERING, {"rnn": None, "sequence_length": 32}),
-    "masks": Task(TAXI, 184_320, {}, {"use_masks": False}),
+    "masks": Task(TAXI, 153_600, {}, {"use_masks": False}),
     "images": Task("Bars-v0", 20_480, LOOKING, {"cnn": False, "normalize_obs": True}),
     "critic": Task("Windfall-v0", 20_480, QUIZ | {"central_critic": True}, UNSEEN),
     "spaces": Task("Dials-v0", 20_480, QUIZ, None),

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import write_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,3 +25,7 @@ def test_links_lead_somewhere(page):
     for target, _, anchor in re.findall(r"\]\(([\w/.-]+)(#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_page_of_settings_is_current():
+    assert write_settings.PAGE.read_text() == write_settings.page(), "run docs/write_settings.py"
