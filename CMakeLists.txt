@@ -87,9 +87,14 @@ endif()
 if(FASTRL_SANITIZE)
   # AVX-512's vector width and tiling in portable instructions, so that any machine can check them.
   add_isa(portable512 64)
+  # Optimising pybind11's templates would take longer than the tests do.
+  file(GLOB binding_sources csrc/bindings/*.cpp)
+  set_source_files_properties(${binding_sources} PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 if(targets_x86_64)
   add_isa(avx2 32 -mavx2 -mfma)
+endif()
+if(targets_x86_64 AND NOT FASTRL_SANITIZE)
   add_isa(avx512 64 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 endif()
 

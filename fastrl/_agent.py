@@ -103,7 +103,7 @@ class Agent(ABC):
         if not self._policy.traits.self_play:
             of_the_pool = ("pool_size", "promotion_games", "promotion_score")
             reasons |= dict.fromkeys(of_the_pool, "there is no self_play")
-        if "obs_normalizer" not in self._policy.sight.scalers:
+        if not self._policy.sight.scalers:
             reasons["normalize_obs"] = "there are only images, which are not normalised"
         if own.critic is not None:
             reasons["critic_net_arch"] = "the critic is your own module"

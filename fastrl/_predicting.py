@@ -48,8 +48,7 @@ class Predictor:
             )
         masks = rows.numpy()[:, policy.layout.mask] if policy.traits.masks else 1
         if given is not None:
-            own = codec.rows(given, len(rows)) if batched else codec.row(given)[None]
-            masks = masks * own.astype(np.float32)
+            masks = masks * codec.rows(given, len(rows)).astype(np.float32)
         elif policy.signals.mask_key:
             pick(observation, (MASK_KEY,), "the observation")
         elif not self._has_missed_masks:

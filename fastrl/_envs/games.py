@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium import Env
+from gymnasium.vector import VectorEnv
+
 from fastrl._envs.probing import Probe
 from fastrl._envs.writing import Methods
 from fastrl._errors import FastRLError, RunError
@@ -13,7 +16,7 @@ Agent = Any
 
 
 def is_game(env: Any) -> bool:
-    return not isinstance(env, type) and hasattr(env, "possible_agents")
+    return not isinstance(env, type | Env | VectorEnv) and hasattr(env, "possible_agents")
 
 
 class Game(ABC):

@@ -73,7 +73,7 @@ class Probe:
         if actions.segments and MASK_KEY in self._keys:
             masks = ObservationCodec(self._keys[MASK_KEY], path=(MASK_KEY,)).encode(observation)[0]
         elif actions.segments and (given := find_mask(info, self._methods())) is not None:
-            masks = codec.rows([given] if self._copies is None else given, count)
+            masks = codec.rows(given, count)
         parts = np.split(masks != 0, np.cumsum(actions.segments, dtype=int), axis=1)[:-1]
         samples = np.column_stack([*(x.argmax(1) for x in parts), np.zeros((count, actions.dims))])
         is_one_class = isinstance(self._action_space, spaces.Discrete)

@@ -51,14 +51,9 @@ class Deployed(nn.Module):
         """Of each input, by name."""
         policy, depth, examples = self._policy, self._policy.history.depth, {}
         for leaf in policy.observations.leaves:
-            dtype = (
-                torch.uint8
-                if policy.traits.cnn and leaf in policy.observations.images
-                else torch.float32
-            )
             shape = (_EXAMPLE_ROWS, *[depth] * (depth > 1), *leaf.shape)
             examples[_name("observation", leaf.path)] = torch.zeros(
-                shape, dtype=torch.int64 if leaf.classes else dtype
+                shape, dtype=torch.int64 if leaf.classes else torch.float32
             )
         if policy.traits.masks:
             examples[MASK_KEY] = torch.ones(_EXAMPLE_ROWS, policy.actions.logits, dtype=torch.bool)

@@ -201,9 +201,13 @@ class AgentSettings:
         reasons = {} if continuous else {"log_std_init": "the actions are discrete"}
         if not self.central_critic:
             reasons |= dict.fromkeys(("state_key", "normalize_state"), "central_critic is off")
-        if not (self.normalize_obs or self.normalizes_state):
+        if not self.normalizes_inputs:
             reasons["norm_obs_keys"] = "normalize_obs is off"
         return reasons
+
+    @property
+    def normalizes_inputs(self) -> bool:
+        return self.normalize_obs or self.normalizes_state
 
     @property
     def normalizes_state(self) -> bool:

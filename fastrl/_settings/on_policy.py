@@ -140,7 +140,7 @@ class OnPolicySettings(AgentSettings):
             reasons["n_steps"] = "batch_episodes is set"
         if self.rnn is None:
             reasons |= dict.fromkeys(("rnn_size", "rnn_for", "sequence_length"), "rnn is none")
-        if not (self.normalize_obs or self.normalizes_state):
+        if not self.normalizes_inputs:
             reasons["warmup_episodes"] = "normalize_obs is off"
         if self.baseline == "linear":
             of_a_network = ("critic_net_arch", "critic_learning_rate", "n_critic_updates")
@@ -154,24 +154,21 @@ class OnPolicySettings(AgentSettings):
 
     @property
     def layout(self) -> Layout:
+        has_rnn, is_linear = self.rnn is not None, self.baseline == "linear"
+        warms_up = self.warmup_episodes and self.normalizes_inputs
         return Layout(
             std_mode=self.std_mode,
             separate_critic=self.separate_critic,
             copies_encoder=self.critic_is_always_separate,
-            linear_baseline=self.baseline == "linear",
+            linear_baseline=is_linear,
             auxiliary_head=self.actor_value_head,
-            vector_values=self.baseline != "linear",
+            vector_values=not is_linear,
             other_actions=self.critic_sees_actions,
             rnn=self.rnn,
             rnn_size=self.rnn_size,
-            recurrent_actor=bool(self.rnn) and self.rnn_for != "critic",
-            recurrent_critic=bool(self.rnn)
-            and self.rnn_for != "actor"
-            and self.baseline != "linear",
-            whole_episodes=bool(
-                self.batch_episodes
-                or (self.warmup_episodes and (self.normalize_obs or self.normalizes_state))
-            ),
+            recurrent_actor=has_rnn and self.rnn_for != "critic",
+            recurrent_critic=has_rnn and self.rnn_for != "actor" and not is_linear,
+            whole_episodes=bool(self.batch_episodes or warms_up),
         )
 
     def resolved(self) -> dict[str, Any]:

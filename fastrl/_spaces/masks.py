@@ -49,6 +49,8 @@ class MaskCodec:
         return flat
 
     def rows(self, masks: Any, count: int) -> Array:
+        if count == 1:
+            return self.row(masks)[None]
         flat = self._flat(masks)
         if not hasattr(masks, "__len__") or len(masks) != count or isinstance(masks, Mapping):
             raise FastRLError(f"there must be an action mask for each of the {count} observations")

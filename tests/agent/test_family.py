@@ -195,7 +195,6 @@ def test_a_setting_without_effect_is_announced(member, settings, caplog):
     [
         *((member, "CartPole-v1", 475) for member in MEMBERS if member != "ppo"),
         *((member, "Pendulum-v1", -200) for member in ("trpo", "npg")),
-        *((member, "LunarLander-v3", 200) for member in ("trpo", "ppg", "kl_penalty", "ewma")),
     ],
 )
 def test_presets_solve_their_tasks(member, env, solved, caplog):

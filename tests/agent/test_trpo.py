@@ -121,7 +121,11 @@ def test_npg_refuses_a_step_whose_divergence_overflows(caplog):
 
 
 def test_an_interrupted_search_leaves_the_policy(monkeypatch):
-    def interrupt(*_):
+    measure = trpo.measure
+
+    def interrupt(*arguments, differentiate=False):
+        if differentiate:
+            return measure(*arguments, differentiate=True)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(trpo, "measure", interrupt)

@@ -57,7 +57,7 @@ def test_an_onnx_model_acts_and_remembers_as_the_agent_does(kind, env, settings)
         seen = batch_space(agent.observation_space, 7).sample()
         masks = np.array([sample.draw_mask() for _ in range(7)], bool) if "masks" in env else None
         given = {
-            n: x.astype(np.float32) if x.dtype == np.int8 else x
+            n: x.astype(np.float32) if x.dtype.itemsize == 1 else x
             for n, x in named("observation", seen).items()
         }
         given |= carried | ({} if masks is None else {"action_mask": masks})

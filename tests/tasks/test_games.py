@@ -180,6 +180,12 @@ def test_a_recurrent_opponent_remembers_as_the_policy_does():
             np.testing.assert_allclose(moves[name], expected, atol=1e-5)
 
 
+def test_a_gymnasium_environment_that_wraps_a_game_is_no_game():
+    env = Rich()
+    env.possible_agents = ["one", "other"]
+    assert PPO(env, n_steps=64).learn(64).num_timesteps == 64
+
+
 class Unlike(Race):
     def observation_space(self, agent):
         return Box(0, 99, (2 + (agent == "runner_1"),))

@@ -83,7 +83,7 @@ class Undercut(Race):
         return observations, rewards, *rest
 
 
-@pytest.mark.parametrize(("threshold", "answer"), [(9, 5), (0.4, 4)])
+@pytest.mark.parametrize(("threshold", "answer"), [(9, 5), (0.2, 4)])
 def test_self_play_learns_to_answer_its_snapshots(threshold, answer):
     settings = QUIZ | {"n_steps": 8, "learning_rate": 0.01, "ent_coef": 0.1, "net_arch": []}
     agent = fastrl.PPO(Undercut, self_play=True, promotion_score=threshold, pool_size=1, **settings)

@@ -91,6 +91,7 @@ def test_predict_reads_the_observations_mask_and_masks_any_discrete_policy():
         assert keyed.predict({"seen": np.zeros(3), "action_mask": mask})[0] == action
         assert keyed.predict({"seen": np.zeros(3)}, action_masks=mask)[0] == action
         assert PPO(Rich()).predict(np.zeros(3), action_masks=mask)[0] == action
+        assert PPO(Rich()).predict(np.zeros((1, 3)), action_masks=mask)[0] == [action]
 
 
 def test_masks_can_be_turned_off_and_an_empty_one_is_fine_at_the_end():
