@@ -142,8 +142,9 @@ class Race:
         pass
 
 
-def everything():
-    return Rich(NESTED, MIXED, masks="key", state="key", rewards=2)
+def everything(seen=NESTED):
+    """NESTED's large numbers saturate a new network, where Adam magnifies rounding."""
+    return Rich(seen, MIXED, masks="key", state="key", rewards=2)
 
 
 gymnasium.register("Everything-v0", entry_point=everything, max_episode_steps=9)

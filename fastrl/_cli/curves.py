@@ -47,7 +47,7 @@ def find_runs(paths: Sequence[str]) -> list[Path]:
 
 
 def group_runs(runs: Sequence[Path]) -> list[Group]:
-    """Each group is labelled by the settings in which it differs from others on its environment."""
+    """Each group is labelled by what tells it from its algorithm's others on its environment."""
     by_env: dict[str, list[tuple[Path, dict[str, str]]]] = defaultdict(list)
     for run in runs:
         config = {n: str(v) for n, v in read_run_config(run).items() if n not in _INCIDENTAL}
@@ -57,11 +57,12 @@ def group_runs(runs: Sequence[Path]) -> list[Group]:
         by_env[config.pop("env", "")].append((run, config))
     groups = []
     for env, members in by_env.items():
-        # A setting that an older release did not record cannot tell runs apart.
-        names = [n for n in members[0][1] if len({c[n] for _, c in members if n in c}) > 1]
         by_label = defaultdict(list)
         for run, config in members:
-            differences = [f"{n}={config.get(n, '?')}" for n in names if n != "algo"]
+            alike = [other for _, other in members if other.get("algo") == config.get("algo")]
+            # A setting that an older release did not record cannot tell runs apart.
+            names = [n for n in alike[0] if len({other[n] for other in alike if n in other}) > 1]
+            differences = [f"{n}={config.get(n, '?')}" for n in names]
             by_label[", ".join([config.get("algo", "?"), *differences])].append(read_metrics(run))
         groups += [Group(env, label, reports) for label, reports in by_label.items()]
     return groups

@@ -153,7 +153,14 @@ _SPREADING = Preset(307_200, {
     "gamma": 0.9, "gae_lambda": 0.8, "ent_coef": 0.01, "net_arch": [128, 128],
     "activation": "relu", "normalize_obs": True, "normalize_value": True,
 })
+_RUNNING = {
+    "n_envs": 2, "n_steps": 512, "learning_rate": "lin_0.0006", "gamma": 0.995,
+    "log_std_init": -0.5, "normalize_obs": True, "normalize_reward": True,
+}
 _PPO_IN_PYTHON = {
+    "Hopper-v4": Preset(614_400, {**_RUNNING, "n_envs": 4, "log_std_init": 0.0}),
+    "HalfCheetah-v4": Preset(409_600, {**_RUNNING, "gamma": 0.98}),
+    "Walker2d-v4": Preset(716_800, {**_RUNNING, "learning_rate": "lin_0.0004"}),
     **dict.fromkeys(("Taxi-v3", "Taxi-v4"), _TAXI),
     **dict.fromkeys(("mpe/simple_spread-v4", "mpe2:mpe/simple_spread-v4"), _SPREADING),
     "classic/tictactoe-v3": Preset(204_800, {

@@ -331,3 +331,13 @@ def test_presets_solve_their_tasks(member, env, solved, caplog):
     agent = MEMBERS[member][0](env, threads=1).learn(find_preset(member, env, {}).timesteps)
     assert fastrl.evaluate(agent, fastrl.envs.make(env, 100, "native")).mean > solved
     assert not caplog.messages
+
+
+def test_a_buffer_that_memory_cannot_hold_twice_is_left_out_aloud(tmp_path, monkeypatch, caplog):
+    agent = make("sac").learn(20)
+    monkeypatch.setattr("fastrl._machine._ALWAYS_FITS", 0)
+    monkeypatch.setattr("fastrl._machine.usable_memory", lambda: 100)
+    agent.save(tmp_path / "agent")
+    (line,) = caplog.messages
+    assert line.startswith("saving the replay buffer would need") and "left out" in line
+    assert same_tensors(load_file(tmp_path / "agent"), agent._snapshot().tensors)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import COMMAND, fastrl_command, read_rows, refusal, train
+from commands import COMMAND, QUICK, fastrl_command, read_rows, refusal, train
 
 import fastrl
 from fastrl._cli.curves import curve, find_runs, group_runs
@@ -96,6 +96,8 @@ def test_runs_are_grouped_by_their_settings(run):
     assert [(g.env[0], len(g.runs)) for g in groups] == [("P", 2), ("P", 1), ("P", 1), ("C", 1)]
     assert "gamma=0.5" in groups[1].label and "seed" not in groups[0].label
     assert groups[3].label == "ppo"
+    assert train(f"--env CartPole-v1 --algo a2c {QUICK} --run-dir other") == 0
+    assert [group.label for group in group_runs(find_runs(["more/d", "other"]))] == ["ppo", "a2c"]
     returns = np.array([[row["episode_return"] for row in read_rows(r)] for r in ("run", "more/a")])
     line = curve(groups[0], "timesteps", "episode_return")
     np.testing.assert_allclose(line[1:], [returns.mean(0), returns.min(0), returns.max(0)])

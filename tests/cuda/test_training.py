@@ -48,7 +48,7 @@ CASES = {
     ),
     "rows that only reset": (partial(uneven, AutoresetMode.NEXT_STEP), NORMALIZED),
     "parts, masks and vector rewards": (
-        lambda: worlds.everything,
+        lambda: partial(worlds.everything, worlds.VECTOR),
         {"central_critic": True, **NORMALIZED},
     ),
     "images and memory": (

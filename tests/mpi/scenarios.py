@@ -221,7 +221,10 @@ def everything_at_once():
 def memory_as_one():
     shape = {"n_envs": ALL_ENVS // world().size, "batch_size": None, "learning_rate": 3e-3}
     own = {"central_critic": True, "rnn": "gru", "rnn_size": 4, "sequence_length": 5}
-    return outcome(fastrl.PPO(worlds.everything, **SMALL | NORMALIZED | shape | own), 32 * ALL_ENVS)
+    return outcome(
+        fastrl.PPO(partial(worlds.everything, worlds.VECTOR), **SMALL | NORMALIZED | shape | own),
+        32 * ALL_ENVS,
+    )
 
 
 def self_play():
