@@ -67,7 +67,7 @@ def against_plain(title: str, update: dict[str, int]) -> None:
 def against_sb3_contrib(size: int, turns: int) -> None:
     """The peer's sequences end only with an episode, the rollout or a minibatch."""
     match = trainers.Match(
-        peer="sb3_contrib",
+        peers=("sb3_contrib",),
         n_envs=8,
         peer_algo=("RecurrentPPO", "MlpLstmPolicy"),
         own={"rnn": "lstm", "rnn_size": size, "sequence_length": 128},

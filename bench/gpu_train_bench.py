@@ -22,10 +22,8 @@ def main() -> None:
     seconds = time.perf_counter() - started
     if not last["episode_return"] > 5 * first["episode_return"]:
         raise SystemExit(f"it has not learnt: the return is {last['episode_return']:.1f}")
-    rate, collecting = (
-        UPDATES * rollout / seconds / 1e6,
-        last["collect_seconds"] - first["collect_seconds"],
-    )
+    rate = UPDATES * rollout / seconds / 1e6
+    collecting = last["collect_seconds"] - first["collect_seconds"]
     print(f"return {last['episode_return']:.0f}; {collecting / seconds:.0%} of the time collecting")
     print(f"{rate:.1f}M steps/s{harness.verdict(rate, BAR, unit='M')}")
 

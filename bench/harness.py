@@ -7,6 +7,7 @@ judged by its best round.
 import argparse
 import importlib
 import math
+import os
 import platform
 import time
 from collections.abc import Callable, Mapping
@@ -18,10 +19,10 @@ import numpy as np
 import torch
 
 from fastrl._backends import why_no_gpu
-from fastrl._collect.device import KERNELS
 from fastrl._compiled import core
 from fastrl._errors import FastRLError
 from fastrl._gpu.device import gpu_of
+from fastrl._kernel_lists import KERNELS
 
 Work = Callable[[], object]
 _ROUND_SECONDS = 0.05
@@ -50,6 +51,14 @@ def start(title: str, device: str = "cpu") -> None:
     except FastRLError as error:
         raise SystemExit(str(error)) from None
     print(torch.cuda.get_device_name())
+
+
+def hold_to_one_core() -> None:
+    """For SBX: XLA has no setting that keeps all of its work on one thread."""
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
 def _processor() -> str:

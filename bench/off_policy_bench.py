@@ -1,6 +1,5 @@
 """SAC on Pendulum, one update a step: against Stable-Baselines3 and SBX, and against sgemm."""
 
-import os
 import time
 from collections import deque
 from itertools import pairwise
@@ -13,14 +12,6 @@ import fastrl
 ENV, TURN, TURNS = "Pendulum-v1", 1000, 12
 SETTINGS = {"batch_size": 100, "learning_rate": 1e-3, "seed": 0, "device": "cpu"}
 BARS = {"stable_baselines3": 25, "sbx": 8}
-
-
-def hold_to_one_core() -> None:
-    """XLA has no setting that keeps all of its work on one thread."""
-    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-    os.environ["JAX_PLATFORMS"] = "cpu"
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
 def against_peers() -> None:
@@ -71,7 +62,7 @@ def against_sgemm() -> None:
 
 
 def main() -> None:
-    hold_to_one_core()
+    harness.hold_to_one_core()
     harness.start(f"SAC on {ENV}, one thread")
     against_peers()
     against_sgemm()

@@ -18,7 +18,7 @@ def main() -> None:
             30,
             -900,
             bar,
-            trainers.Match("TRPO", "sb3_contrib", 2),
+            trainers.Match("TRPO", ("sb3_contrib",), 2),
         )
         trainers.race(
             "CartPole-v1",

@@ -6,19 +6,19 @@ goes on from each run's last checkpoint. Runs go side by side, on one thread eac
 
 import argparse
 import json
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fastrl._cli.main import main as fastrl
 from fastrl._machine import usable_cpus
 from fastrl._run_files import read_metrics
+from fastrl._settings.preset_tables import PRESETS
 from fastrl._statistics import margin_of_error
 
-FASTRL = [sys.executable, "-m", "fastrl"]
 _MUJOCO = "--no-preset --total-timesteps 1e6 --eval-episodes 20"
 # Its value loss has a factor of 1/2, besides its coefficient of 0.5.
 CLEANRL = (
@@ -44,14 +44,20 @@ class Row(NamedTuple):
         return folder / self.env / f"{self.label.replace(' ', '_')}_{seed}"
 
 
-def presets(algos: str, env: str, goal: float) -> list[Row]:
-    variants = ("kl_penalty", "ewma")
-    return [
-        Row(name, env, goal, f"--variant {name}" if name in variants else f"--algo {name}")
-        for name in algos.split()
-    ]
+def flags_of(preset: str) -> str:
+    return f"--variant {preset}" if preset in ("kl_penalty", "ewma") else f"--algo {preset}"
 
 
+# Gymnasium's thresholds. It has none for the pendulum.
+GOALS = {
+    "CartPole-v1": 475,
+    "Pendulum-v1": -200,
+    "Acrobot-v1": -100,
+    "MountainCar-v0": -110,
+    "MountainCarContinuous-v0": 90,
+    "LunarLander-v3": 200,
+    "LunarLanderContinuous-v3": 200,
+}
 PUBLISHED = {"Hopper-v4": 2383, "HalfCheetah-v4": 1443, "Walker2d-v4": 2288}
 ROWS = [
     *(
@@ -65,13 +71,12 @@ ROWS = [
         Row("ppo", env, goal, "--eval-episodes 20", 3, "episode_return")
         for env, goal in PUBLISHED.items()
     ),
-    *presets("ppo kl_penalty ewma a2c ppg trpo npg acer", "CartPole-v1", 475),
-    *presets("ppo trpo npg ddpg td3 sac", "Pendulum-v1", -200),
-    *presets("ppo", "Acrobot-v1", -100),
-    *presets("ppo", "MountainCar-v0", -110),
-    *presets("ppo ddpg", "MountainCarContinuous-v0", 90),
-    *presets("ppo kl_penalty ewma ppg trpo acer", "LunarLander-v3", 200),
-    *presets("ppo td3 sac", "LunarLanderContinuous-v3", 200),
+    *(
+        Row(name, env, goal, flags_of(name))
+        for env, goal in GOALS.items()
+        for name, presets in PRESETS.items()
+        if env in presets
+    ),
 ]
 
 
@@ -85,10 +90,8 @@ def result(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
     if summary().get("eval_return_mean") is None:
         fresh = f"--env {row.env} --seed {seed} --device cpu {row.flags} --run-dir"
         flags = "--resume" if (run / "config.toml").exists() else fresh
-        command = [*FASTRL, "train", "--quiet", "--threads", "1", *flags.split(), str(run)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(f"{run} has stopped: {done.stderr}")
+        if status := fastrl(["train", "--quiet", "--threads", "1", *flags.split(), str(run)]):
+            raise SystemExit(status)
     facts = summary() | read_metrics(run)[-1]
     return facts["timesteps"], facts[row.score], facts["train_seconds"]
 
@@ -113,7 +116,7 @@ def main() -> None:
     rows = [r for r in ROWS if any(w in f"{r.label} {r.env}" for w in given.words or [""])]
     table = ["| Environment | Algorithm | Steps | Goal | Mean return | Lowest seed | Training |"]
     print(*(table := [*table, "|---" * 7 + "|"]), sep="\n")
-    pool = ThreadPoolExecutor(usable_cpus())
+    pool = ProcessPoolExecutor(usable_cpus(), get_context("spawn"))
     try:
         jobs = [
             [pool.submit(result, row, row.run_dir(given.folder, s), s) for s in range(row.seeds)]
@@ -127,7 +130,8 @@ def main() -> None:
     (given.folder / "table.md").write_text("\n".join(table) + "\n")
     for env in dict.fromkeys(row.env for row in rows):
         runs = [r.run_dir(given.folder, s) for r in rows if r.env == env for s in range(r.seeds)]
-        subprocess.run([*FASTRL, "plot", *runs, "-o", given.folder / f"{env}.png"], check=True)
+        if status := fastrl(["plot", *map(str, runs), "-o", str(given.folder / f"{env}.png")]):
+            raise SystemExit(status)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""`fastrl train` with an environment's preset, as a user runs it, over several seeds.
+"""`fastrl train` with an environment's preset, as a user runs it, over several seeds, and where its
+time goes.
 
 With --peer, also the RL Zoo's million LunarLander steps, in fastrl and in Stable-Baselines3. That
-takes a quarter of an hour or more.
+takes a quarter of an hour or more, and draws the learning curves against time.
 """
 
 import argparse
@@ -11,30 +12,89 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import harness
 import numpy as np
 import trainers
 
-ZOO_ROLLOUTS = 62
+from fastrl._run_files import read_metrics
+
+ZOO_ROLLOUTS, SOLVED = 62, 200
 
 
-def run(
-    algo: str, env: str, seed: int, threads: int = 1, workers: int = 1
-) -> tuple[float, float, float]:
-    """The closing evaluation's return, the training's seconds, and the whole process's.
+class Result(NamedTuple):
+    score: float
+    """The closing evaluation's."""
+    seconds: dict[str, float]
+    """Of each phase, from process start to exit."""
+    curve: trainers.Curve
 
-    `algo` may be followed by flags.
-    """
+    @property
+    def training(self) -> float:
+        return self.seconds["collecting"] + self.seconds["updating"]
+
+
+def run(flags: list[str]) -> Result:
+    """The phases are told by when the command prints its lines."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = f"--algo {algo} --env {env} --seed {seed} --threads {threads} --device cpu --quiet"
-        flags += f" --workers {workers}"
+        command = [sys.executable, "-m", "fastrl", "train", *flags, "--run-dir", folder]
         started = time.perf_counter()
-        command = [sys.executable, "-m", "fastrl", "train", *flags.split(), "--run-dir", folder]
-        subprocess.run(command, check=True)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            at = {line.split()[0]: time.perf_counter() - started for line in process.stdout}
         whole = time.perf_counter() - started
+        if process.returncode:
+            raise SystemExit(process.returncode)
         summary = json.loads((Path(folder) / "summary.json").read_text())
-    return summary["eval_return_mean"], summary["train_seconds"], whole
+        reports = [r for r in read_metrics(Path(folder)) if r["episode_return"] is not None]
+    seconds = {
+        "starting": at["run"],
+        "collecting": summary["collect_seconds"],
+        "updating": summary["update_seconds"],
+        "files": at["trained"] - at["run"] - summary["train_seconds"],
+        "evaluating": at["evaluation"] - at["trained"],
+        "exiting": whole - at["evaluation"],
+    }
+    curve = [(report["seconds"], report["episode_return"]) for report in reports]
+    return Result(summary["eval_return_mean"], seconds, curve)
+
+
+def in_words(seconds: dict[str, float]) -> str:
+    phases = ", ".join(f"{name} {value:.2f}" for name, value in seconds.items())
+    return f"{sum(seconds.values()):.2f} s: {phases}"
+
+
+def draw(lines: dict[str, list[trainers.Curve]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6.4, 4), dpi=110, layout="constrained")
+    axes = figure.add_subplot(xscale="log", title="PPO on LunarLander-v3, one core")
+    for index, (label, curves) in enumerate(lines.items()):
+        style = {"color": f"C{index}", "linewidth": 2 if len(curves) == 1 else 0.8}
+        for number, curve in enumerate(curves):
+            axes.plot(*np.array(curve).T, label=None if number else label, **style)
+    axes.axhline(SOLVED, color="grey", linestyle=":", linewidth=1)
+    axes.set(xlabel="seconds of training", ylabel="mean return of the last 100 episodes")
+    axes.set(xlim=(0.05, None), ylim=(-250, 400))
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper left", ncols=2, fontsize="small", frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"wrote {path}")
+
+
+def against_the_peer(results: list[Result], plot: Path) -> None:
+    curves = trainers.race("LunarLander-v3", "native", trainers.ZOO_LANDER, ZOO_ROLLOUTS, 100, 50)
+    lines = {
+        f"fastrl's preset, {len(results)} seeds": [result.curve for result in results],
+        "fastrl, the RL Zoo's settings": [curves["fastrl"]],
+    }
+    if theirs := curves.get("stable_baselines3"):
+        lines["Stable-Baselines3, the RL Zoo's settings"] = [theirs]
+        ratio = theirs[-1][0] / np.mean([result.training for result in results])
+        print(f"The preset trains {ratio:.0f}x as fast{harness.verdict(ratio, 100)}")
+    draw(lines, plot)
 
 
 def main() -> None:
@@ -45,26 +105,22 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--peer", action="store_true")
+    parser.add_argument("--plot", type=Path, default=Path("runs/time-to-solve.png"))
     args = parser.parse_args()
     if args.peer and args.env != "LunarLander-v3":
         parser.error("--peer is for LunarLander-v3")
 
     harness.start(f"{args.algo} on {args.env}, threads {args.threads}, workers {args.workers}")
+    flags = f"--algo {args.algo} --env {args.env} --threads {args.threads} --workers {args.workers}"
     results = []
     for seed in range(args.seeds):
-        results.append(run(args.algo, args.env, seed, args.threads, args.workers))
-        line = "  seed {}: return {:.1f}, training {:.2f} s, process {:.2f} s"
-        print(line.format(seed, *results[-1]), flush=True)
-    returns, training, whole = np.array(results).T
-    print(
-        f"return: mean {returns.mean():.1f}, lowest {returns.min():.1f}; mean seconds: training"
-        f" {training.mean():.2f}, from process start to exit {whole.mean():.2f}"
-    )
+        results.append(result := run(f"{flags} --device cpu --seed {seed}".split()))
+        print(f"  seed {seed}: return {result.score:.1f}, {in_words(result.seconds)}", flush=True)
+    scores = [result.score for result in results]
+    means = {name: np.mean([r.seconds[name] for r in results]) for name in result.seconds}
+    print(f"return: mean {np.mean(scores):.1f}, lowest {min(scores):.1f}; mean {in_words(means)}")
     if args.peer:
-        seconds = trainers.race(args.env, "native", trainers.ZOO_LANDER, ZOO_ROLLOUTS, 100, bar=50)
-        if (theirs := seconds.get("stable_baselines3")) is not None:
-            ratio = theirs / training.mean()
-            print(f"The preset trains {ratio:.0f}x as fast{harness.verdict(ratio, 100)}")
+        against_the_peer(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""fastrl and Stable-Baselines3 at the same settings, taking turns."""
+"""fastrl and Stable-Baselines3, or its relatives, at the same settings, taking turns."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import harness
@@ -21,11 +22,13 @@ ZOO_LANDER = {
 }
 # Trains on one more turn, and returns the recent mean return.
 Trainer = Callable[[], float]
+# Seconds of training, and the recent mean return by then.
+Curve = list[tuple[float, float]]
 
 
 class Match(NamedTuple):
     algo: str = "PPO"
-    peer: str = "stable_baselines3"
+    peers: tuple[str, ...] = ("stable_baselines3",)
     n_envs: int = 16
     rollouts_a_turn: int = 1
     peer_algo: tuple[str, str] | None = None
@@ -33,9 +36,32 @@ class Match(NamedTuple):
     own: Mapping[str, Any] = {}
     theirs: Mapping[str, Any] = {}
     """Settings that the two name differently."""
+    normalized: bool = False
+    """Observations and rewards."""
+    warm_up_turns: int = 0
+    """They are not timed, so that JAX's compiling is not."""
 
 
 PPO_MATCH = Match()
+
+
+def _peer_trainer(
+    library: ModuleType, env: str, settings: Mapping[str, Any], match: Match, rows: int
+) -> Trainer:
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    envs = make_vec_env(env, match.n_envs)
+    algo, policy = match.peer_algo or (match.algo, "MlpPolicy")
+    model = getattr(library, algo)(
+        policy, VecNormalize(envs) if match.normalized else envs, **settings, **match.theirs
+    )
+
+    def train() -> float:
+        model.learn(rows, reset_num_timesteps=False)
+        return float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
+
+    return train
 
 
 def _trainers(
@@ -43,18 +69,13 @@ def _trainers(
 ) -> dict[str, Trainer]:
     common = {**settings, "seed": 0, "device": "cpu"}
     own = {"n_envs": match.n_envs, "threads": 1, "preset": False, "env_backend": backend}
+    if match.normalized:
+        own |= {"normalize_obs": True, "normalize_reward": True, "reward_clip": 10}
     agent = getattr(fastrl, match.algo)(env, **own, **common, **match.own)
     trainers = {"fastrl": lambda: deque(agent.iterate(rows), 1)[0]["episode_return"]}
-    if library := harness.peer(match.peer):
-        envs = harness.peer("stable_baselines3.common.env_util").make_vec_env(env, match.n_envs)
-        algo, policy = match.peer_algo or (match.algo, "MlpPolicy")
-        model = getattr(library, algo)(policy, envs, **common, **match.theirs)
-
-        def train_peer() -> float:
-            model.learn(rows, reset_num_timesteps=False)
-            return float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
-
-        trainers[match.peer] = train_peer
+    for name in match.peers:
+        if library := harness.peer(name):
+            trainers[name] = _peer_trainer(library, env, common, match, rows)
     return trainers
 
 
@@ -66,22 +87,27 @@ def race(
     learnt: float,
     bar: float | None,
     match: Match = PPO_MATCH,
-) -> dict[str, float]:
-    """Each one's seconds in all. `learnt` is a return that all must have reached."""
+) -> dict[str, Curve]:
+    """`learnt` is a return that all must have reached."""
     rows = match.n_envs * settings["n_steps"] * match.rollouts_a_turn
     trainers = _trainers(env, backend, settings, match, rows)
+    for train in [*trainers.values()] * match.warm_up_turns:
+        train()
+    curves: dict[str, Curve] = {name: [] for name in trainers}
     seconds, returns = dict.fromkeys(trainers, 0.0), {}
     for _ in range(turns):
         for name, train in trainers.items():
             started = time.perf_counter()
             returns[name] = train()
             seconds[name] += time.perf_counter() - started
+            curves[name].append((seconds[name], returns[name]))
     if min(returns.values()) < learnt:
         raise SystemExit(f"not everyone learnt: the returns are {returns}")
     steps = turns * rows
     title = f"{match.algo}, {env} on {backend}, {match.n_envs} environments, {settings}"
     per_step = {name: total / steps for name, total in seconds.items()}
-    harness.report(f"{title}: time per step of {steps:,}", per_step, {match.peer: bar})
+    bars = dict.fromkeys(match.peers, bar)
+    harness.report(f"{title}: time per step of {steps:,}", per_step, bars)
     for name, total in seconds.items():
         print(f"  {name}: {total:.1f} s, {steps / total:,.0f} steps/s, return {returns[name]:.0f}")
-    return seconds
+    return curves

@@ -2,14 +2,14 @@
 
 import json
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from torch import Tensor, is_tensor, nn
+from torch import Tensor, nn
 
+from fastrl._algos.base import Algorithm
 from fastrl._backends import Needs, choose_backends, why_no_gpu
 from fastrl._callbacks import Hooks, Report
 from fastrl._checkpoint import Snapshot, cpu_copies, restore
@@ -30,6 +30,7 @@ from fastrl._settings.schema import plain_settings, require_functions
 from fastrl._spaces import ObservationCodec, Space
 from fastrl._spaces.stored import space_to_json
 from fastrl._spaces.traits import Traits
+from fastrl._storage import require_tensors
 from fastrl._training.base import Trainer
 from fastrl._traits import choose_traits
 from fastrl._version import __version__
@@ -43,8 +44,10 @@ def _budget(timesteps: Any, episodes: Any) -> Budget:
     return Budget(kind.parse("total_timesteps", timesteps), episodes)
 
 
-class Agent(ABC):
+class Agent:
     _name: ClassVar[str]
+    _algorithm_type: ClassVar[Callable[..., Algorithm]]
+    _trainer_type: ClassVar[Callable[..., Trainer]]
     _policy_type: ClassVar[type[Policy]] = Policy
 
     def __init__(
@@ -95,7 +98,9 @@ class Agent(ABC):
         self._backends = choose_backends(self._settings, needs)
         self._own_modules = list(own.present())
         self._policy = self._policy_type(spaces, own, self._settings, self._backends, traits)
-        self._trainer = self._make_trainer()
+        kind, policy = type(self), self._policy
+        algorithm = kind._algorithm_type(policy, self._settings, self._backends.threads)
+        self._trainer = kind._trainer_type(policy, algorithm, self._settings, self._backends)
         self._predictor = Predictor(self._policy, self._settings.seed)
 
     def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
@@ -114,9 +119,6 @@ class Agent(ABC):
         for name, reason in reasons.items():
             if name in given and given[name] != getattr(type(self._settings), name):
                 log.warning("%s has no effect, since %s", name, reason)
-
-    @abstractmethod
-    def _make_trainer(self) -> Trainer: ...
 
     @property
     def observation_space(self) -> Space:
@@ -202,8 +204,7 @@ class Agent(ABC):
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Takes a like agent's `state_dict`. The optimiser and the counters stay as they are."""
-        if not isinstance(state_dict, Mapping) or not all(map(is_tensor, state_dict.values())):
-            raise FastRLError("state_dict must map names to tensors")
+        require_tensors(state_dict)
         restore(self._policy.tensors(), state_dict, "state_dict")
         self._take_new_weights()
 
@@ -287,3 +288,8 @@ class Agent(ABC):
         if self._settings.env_backend != "envpool":
             require_registered(self._env_id)
         return self._attach(choose_source(self._env_id, vars(self._settings)))
+
+
+def require_agent(agent: Any) -> None:
+    if not isinstance(agent, Agent):
+        raise FastRLError(f"agent must be a fastrl agent, not {type(agent).__name__}")

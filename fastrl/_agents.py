@@ -1,4 +1,4 @@
-"""The public agents: each pairs an algorithm with its settings."""
+"""The public agents: each pairs an algorithm with a loop, under the name of its settings."""
 
 from fastrl._agent import Agent
 from fastrl._algos.acer import ACERAlgorithm
@@ -8,9 +8,6 @@ from fastrl._algos.sac import SACAlgorithm
 from fastrl._algos.td3 import TD3Algorithm
 from fastrl._algos.trpo import TRPOAlgorithm
 from fastrl._q_policy import QPolicy
-from fastrl._settings.off_policy import ACERSettings, DDPGSettings, SACSettings, TD3Settings
-from fastrl._settings.ppo import A2CSettings, PPGSettings, PPOSettings
-from fastrl._settings.trpo import NPGSettings, TRPOSettings
 from fastrl._training.off_policy import OffPolicyTrainer
 from fastrl._training.on_policy import OnPolicyTrainer
 
@@ -30,11 +27,7 @@ class PPO(Agent):
     """
 
     _name = "ppo"
-    _settings: PPOSettings
-
-    def _make_trainer(self) -> OnPolicyTrainer:
-        algorithm = PPOAlgorithm(self._policy, self._settings, self._backends.threads)
-        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = PPOAlgorithm, OnPolicyTrainer
 
 
 class A2C(Agent):
@@ -44,11 +37,7 @@ class A2C(Agent):
     """
 
     _name = "a2c"
-    _settings: A2CSettings
-
-    def _make_trainer(self) -> OnPolicyTrainer:
-        algorithm = PPOAlgorithm(self._policy, self._settings, self._backends.threads)
-        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = PPOAlgorithm, OnPolicyTrainer
 
 
 class PPG(Agent):
@@ -58,11 +47,7 @@ class PPG(Agent):
     """
 
     _name = "ppg"
-    _settings: PPGSettings
-
-    def _make_trainer(self) -> OnPolicyTrainer:
-        algorithm = PPGAlgorithm(self._policy, self._settings, self._backends.threads)
-        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = PPGAlgorithm, OnPolicyTrainer
 
 
 class TRPO(Agent):
@@ -72,11 +57,7 @@ class TRPO(Agent):
     """
 
     _name = "trpo"
-    _settings: TRPOSettings
-
-    def _make_trainer(self) -> OnPolicyTrainer:
-        algorithm = TRPOAlgorithm(self._policy, self._settings, self._backends.threads)
-        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = TRPOAlgorithm, OnPolicyTrainer
 
 
 class NPG(Agent):
@@ -86,11 +67,7 @@ class NPG(Agent):
     """
 
     _name = "npg"
-    _settings: NPGSettings
-
-    def _make_trainer(self) -> OnPolicyTrainer:
-        algorithm = TRPOAlgorithm(self._policy, self._settings, self._backends.threads)
-        return OnPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = TRPOAlgorithm, OnPolicyTrainer
 
 
 class ACER(Agent):
@@ -100,11 +77,7 @@ class ACER(Agent):
     """
 
     _name = "acer"
-    _settings: ACERSettings
-
-    def _make_trainer(self) -> OffPolicyTrainer:
-        algorithm = ACERAlgorithm(self._policy, self._settings, self._backends.threads)
-        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = ACERAlgorithm, OffPolicyTrainer
 
 
 class DDPG(Agent):
@@ -115,12 +88,7 @@ class DDPG(Agent):
 
     _name = "ddpg"
     _policy_type = QPolicy
-    _policy: QPolicy
-    _settings: DDPGSettings
-
-    def _make_trainer(self) -> OffPolicyTrainer:
-        algorithm = TD3Algorithm(self._policy, self._settings, self._backends.threads)
-        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = TD3Algorithm, OffPolicyTrainer
 
 
 class TD3(Agent):
@@ -131,12 +99,7 @@ class TD3(Agent):
 
     _name = "td3"
     _policy_type = QPolicy
-    _policy: QPolicy
-    _settings: TD3Settings
-
-    def _make_trainer(self) -> OffPolicyTrainer:
-        algorithm = TD3Algorithm(self._policy, self._settings, self._backends.threads)
-        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = TD3Algorithm, OffPolicyTrainer
 
 
 class SAC(Agent):
@@ -147,12 +110,7 @@ class SAC(Agent):
 
     _name = "sac"
     _policy_type = QPolicy
-    _policy: QPolicy
-    _settings: SACSettings
-
-    def _make_trainer(self) -> OffPolicyTrainer:
-        algorithm = SACAlgorithm(self._policy, self._settings, self._backends.threads)
-        return OffPolicyTrainer(self._policy, algorithm, self._settings, self._backends)
+    _algorithm_type, _trainer_type = SACAlgorithm, OffPolicyTrainer
 
 
 AGENTS: dict[str, type[Agent]] = {

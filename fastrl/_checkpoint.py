@@ -1,4 +1,4 @@
-"""Checkpoint files: safetensors with JSON metadata. docs/runs.md gives the format."""
+"""Checkpoint files: safetensors with JSON metadata. docs/checkpoints.md gives the format."""
 
 import json
 from collections.abc import Mapping

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl._agent import Agent
+from fastrl._agent import Agent, require_agent
 from fastrl._comm.base import ALONE, Communicator
 from fastrl._envs.base import VecEnv
 from fastrl._envs.checked import CheckedEnvs
@@ -14,7 +14,7 @@ from fastrl._envs.choice import own_implementation
 from fastrl._envs.registry import resolve
 from fastrl._envs.remembering import with_layout
 from fastrl._envs.source import EnvSource, Request
-from fastrl._errors import FastRLError, log
+from fastrl._errors import log
 from fastrl._opponents import RandomOpponents
 from fastrl._seeds import Purpose, first_env_seed, stream_key
 from fastrl._settings.kinds import BOOLEAN, COUNT, NATURAL, optional
@@ -86,8 +86,7 @@ def evaluate(
         max_episode_steps: cuts episodes at this length. Without it, an environment that declares
             no time limit is cut at 10,000 steps, with a warning.
     """
-    if not isinstance(agent, Agent):
-        raise FastRLError(f"agent must be a fastrl agent, not {type(agent).__name__}")
+    require_agent(agent)
     episodes, n_envs = COUNT.parse("episodes", episodes), COUNT.parse("n_envs", n_envs)
     seed, deterministic = NATURAL.parse("seed", seed), BOOLEAN.parse("deterministic", deterministic)
     asked_limit = optional(COUNT).parse("max_episode_steps", max_episode_steps)

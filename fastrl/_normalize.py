@@ -1,4 +1,4 @@
-"""Statistics over all ranks, and what is scaled by them."""
+"""Running statistics over all ranks, and what is scaled by them."""
 
 import math
 from dataclasses import dataclass
@@ -177,30 +177,3 @@ class RewardScaler(_OfReturns):
         mean, std = self._mean_and_std(rewards)
         # Where returns barely vary, the spread alone would scale them to many thousands.
         return (max if self._gpu is None else torch.maximum)(std, 0.1 * abs(mean))
-
-
-class MinibatchStandardizer:
-    """Standardises a field in place, by each minibatch's mean and deviation over all ranks.
-
-    The sums must pass through the host anyway, so a device's field is worked on there.
-    """
-
-    def __init__(self, field: Tensor, order: Tensor, bounds: list[int], comm: Communicator) -> None:
-        self._field, self._order, self._comm = field, order, comm
-        self._original = field.to(CPU, copy=True)
-        self._host_field, self._host_order = field.cpu(), order.cpu()
-        self._sums = np.zeros((len(bounds) - 1, 4))
-        self._compiled = core.MinibatchStandardizer(
-            self._original, self._host_order, bounds, torch.from_numpy(self._sums), self._host_field
-        )
-
-    def apply(self) -> None:
-        """For the order as it now stands, in one exchange."""
-        self._host_order.copy_(self._order)
-        self._compiled.add_up()
-        self._comm.sum(self._sums)
-        self._compiled.standardize()
-        self._field.copy_(self._host_field)
-
-    def close(self) -> None:
-        self._field.copy_(self._original)

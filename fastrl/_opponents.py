@@ -41,7 +41,7 @@ class RandomOpponents:
         return policy.actions.decode(policy.distribution.sample(outputs, *noise).numpy()), states
 
 
-class Snapshot:
+class FrozenOpponent:
     """`number` counts the promotions before it."""
 
     def __init__(self, policy: Policy, number: int) -> None:
@@ -71,18 +71,18 @@ class OpponentPool:
 
     def __init__(self, policy: Policy, settings: AgentSettings) -> None:
         self._policy, self._settings = policy, settings
-        self._members: list[Snapshot] = []
+        self._members: list[FrozenOpponent] = []
         self._own, self._tally = np.zeros(2), np.zeros(2)
         """The count and the sum of the scores against the newest: of this rank's latest games,
         and of all ranks' since the last verdict.
         """
 
-    def choose(self, rng: np.random.Generator) -> Snapshot:
-        members = self._members = self._members or [Snapshot(self._policy, 0)]
+    def choose(self, rng: np.random.Generator) -> FrozenOpponent:
+        members = self._members = self._members or [FrozenOpponent(self._policy, 0)]
         is_newest, other = rng.random() < _SHARE_OF_THE_NEWEST, rng.integers(len(members))
         return members[-1 if is_newest else other]
 
-    def report(self, opponent: Snapshot, score: float) -> None:
+    def report(self, opponent: FrozenOpponent, score: float) -> None:
         if opponent.number == self._members[-1].number:
             self._own += (1, score)
 
@@ -95,7 +95,7 @@ class OpponentPool:
         if games >= s.promotion_games:
             self._tally = np.zeros(2)
             if total / games > s.promotion_score:
-                members.append(Snapshot(self._policy, members[-1].number + 1))
+                members.append(FrozenOpponent(self._policy, members[-1].number + 1))
                 self._trim()
         score = float(total / games) if games else None
         return {
@@ -123,7 +123,7 @@ class OpponentPool:
         self._tally = carried[f"{_PREFIX}tally"].double().numpy().reshape(2).copy()
         self._members = []
         for number in numbers.tolist():
-            member = Snapshot(self._policy, NATURAL.parse("an opponent's number", number))
+            member = FrozenOpponent(self._policy, NATURAL.parse("an opponent's number", number))
             prefix = f"{_PREFIX}{number}."
             restore(member.tensors(), {n: t for n, t in carried.items() if n.startswith(prefix)})
             self._members.append(member)

@@ -16,9 +16,9 @@ from fastrl._distributions import POLICY_NOT_FINITE, Distribution, Tensors
 from fastrl._errors import RunError
 from fastrl._gpu.device import gpu_holding
 from fastrl._storage import allocate
+from fastrl.ops._torch_loss import HALF_LOG_TWO_PI
 
 _LOWEST_LOG_STD, _HIGHEST_LOG_STD = -20.0, 2.0
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 ACTOR_STATS = ("actor_loss", "q_mean", "entropy")
 
 
@@ -33,10 +33,8 @@ class Squashed(Distribution):
         return ("policy", "log_std") if self.stochastic else ("policy",)
 
     def sample(self, outputs: Tensors, key: int, noise_step: int) -> Tensor:
-        actions, log_probs = (
-            torch.empty_like(outputs["policy"]),
-            allocate(outputs["policy"].shape[:1]),
-        )
+        actions = torch.empty_like(outputs["policy"])
+        log_probs = allocate(outputs["policy"].shape[:1])
         if len(actions):
             squash = core.Squash(outputs["policy"], outputs.get("log_std"), actions, log_probs, key)
             if not squash.draw(noise_step, 0, 0):
@@ -89,7 +87,7 @@ class _DeviceSquash:
             self._actions.copy_(x.tanh())
         self._log_slope = 2 * (math.log(2) - x.abs() - (-2 * x.abs()).exp().log1p())
         if self._log_std is not None:
-            densities = -0.5 * noise * noise - log_std - _HALF_LOG_TWO_PI - self._log_slope
+            densities = -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI - self._log_slope
             torch.sum(densities, 1, out=self._log_probs)
         return True
 

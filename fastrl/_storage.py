@@ -62,6 +62,11 @@ def checked_device(device: Any) -> torch.device:
         raise FastRLError(f"device {device!r} cannot be used: {error}") from None
 
 
+def require_tensors(state_dict: Any) -> None:
+    if not isinstance(state_dict, Mapping) or not all(map(torch.is_tensor, state_dict.values())):
+        raise FastRLError("state_dict must map names to tensors")
+
+
 def as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()

@@ -110,10 +110,6 @@ void bind_mlp(py::module_& module) {
       .def(py::init<const BoundMlp&, py::handle, const HeadTensors&>(), py::keep_alive<1, 2>())
       .def("run", &BoundForward::run)
       .def("run_on", &run_on);
-  module.def("gradient_parts", [](Index rows, Index parameter_count) {
-    require(rows >= 0 && rows <= Index(1) << 60, "rows is out of range: ", rows);
-    return Mlp::gradient_parts(rows, parameter_count);
-  });
   module.attr("INPUT") = LayerSpec::kInput;
   module.attr("NOTHING") = LayerSpec::kNothing;
   module.attr("CONSTANT") = LayerSpec::kConstant;

@@ -83,9 +83,6 @@ class Mlp {
   PpoResult ppo_loss(const float* inputs, const PpoBatch<float>& batch, const Penalties& penalties,
                      Rows rows, bool with_gradient, int threads);
 
-  // How many copies of the gradient a pass over `rows` rows holds at once.
-  static Index gradient_parts(Index rows, Index parameter_count);
-
  private:
   friend class Tape;
 
@@ -102,6 +99,9 @@ class Mlp {
     bool begins_part;
     Rows rows;
   };
+
+  // How many copies of the gradient a pass over `rows` rows holds at once.
+  static Index gradient_parts(Index rows, Index parameter_count);
 
   template <class Visit>
   void for_each_tile(Rows rows, unsigned heads, int threads, const Visit& visit) const;

@@ -17,8 +17,8 @@ from fastrl._algos.learner import Learner
 from fastrl._algos.replaying import Replaying
 from fastrl._distributions import Tensors
 from fastrl._gpu.device import gpu_holding
+from fastrl._gradient_mean import over_ranks
 from fastrl._nets.average import MovingAverage
-from fastrl._optim import over_ranks
 from fastrl._policy import Policy
 from fastrl._replay.memory import ReplayMemory
 from fastrl._replay.ring import Copy, Drawn
@@ -53,10 +53,8 @@ class ACERAlgorithm(Replaying):
         self._memory, shape = memory, (s.n_steps, s.batch_size or s.n_envs)
         names = ("observations", "next_observations", "actions", "behaviour")
         fields = {name: (latest[name].shape[2:], latest[name].dtype) for name in names}
-        buffer, drawn = (
-            RolloutBuffer(*shape, fields, device=policy.device),
-            Drawn.empty(*shape, policy.device),
-        )
+        buffer = RolloutBuffer(*shape, fields, device=policy.device)
+        drawn = Drawn.empty(*shape, policy.device)
         self._draw = memory.bind_draw(
             drawn, [Copy(n, buffer[n].view(shape[0] * shape[1], -1)) for n in names]
         )

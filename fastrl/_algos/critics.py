@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fastrl._algos.descent import Number
 from fastrl._algos.learner import Learner
+from fastrl._gradient_mean import over_ranks
 from fastrl._nets.average import MovingAverage
 from fastrl._nets.base import Network
 from fastrl._objectives import PpoObjective
-from fastrl._optim import over_ranks
 from fastrl._q_policy import QPolicy
 from fastrl._replay.memory import ReplayMemory
 from fastrl._replay.ring import Copy, Drawn
@@ -165,10 +165,8 @@ class Actor:
     ) -> None:
         self._settings, self._rows = settings, batch.size
         self._learner = Learner(policy.actor, settings, threads, policy.comm)
-        shape, key = (
-            (batch.size, policy.actions.size),
-            stream_key(settings.seed, Purpose.ACTOR_ACTIONS, policy.comm.rank),
-        )
+        shape = (batch.size, policy.actions.size)
+        key = stream_key(settings.seed, Purpose.ACTOR_ACTIONS, policy.comm.rank)
         outputs, gradients = (
             {head: batch.table(*shape) for head in policy.distribution.heads} for _ in range(2)
         )

@@ -16,23 +16,12 @@ from fastrl._optim import Adam, diverged
 
 Number = Any
 """A float or a bool on the host, and a tensor of one on a device."""
-_STEERING_FACTOR = 1.5
 
 
 def where(condition: Number, if_true: Number, if_false: Number) -> Number:
     if isinstance(condition, Tensor):
         return torch.where(condition, if_true, if_false)
     return if_true if condition else if_false
-
-
-def steered(
-    value: Number, divergence: Number, target: float, low: float, high: float, *, loosens: bool
-) -> Number:
-    """A rate, which `loosens` a step, or a penalty's weight, moved towards the KL's target."""
-    too_small, too_large = divergence < target / 2, divergence > 2 * target
-    rises, falls = (too_small, too_large) if loosens else (too_large, too_small)
-    value = where(rises, value * _STEERING_FACTOR, where(falls, value / _STEERING_FACTOR, value))
-    return where(value < low, low, where(value > high, high, value))
 
 
 class Descent:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fastrl._comm.base import Communicator
+from fastrl._gradient_mean import Accumulate, over_ranks
 from fastrl._nets.base import Network
-from fastrl._normalize import MinibatchStandardizer
 from fastrl._objectives import Objective
-from fastrl._optim import Accumulate, over_ranks
 from fastrl._rollout import Batch
 from fastrl._seeds import Purpose, stream_key
+from fastrl._standardizing import MinibatchStandardizer
 from fastrl._storage import shuffle
 
 Wrapper = Callable[[Accumulate, Tensor], Accumulate]

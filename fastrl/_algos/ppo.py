@@ -3,17 +3,16 @@
 import math
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from fastrl._algos.actor import penalized_bounds, spread
-from fastrl._algos.adaptive_rate import AdaptiveRate
 from fastrl._algos.base import Metrics
 from fastrl._algos.baseline import Baseline
 from fastrl._algos.descent import Number, settled
 from fastrl._algos.learner import Learner
 from fastrl._algos.minibatches import Minibatches
 from fastrl._algos.proximity import VARIANTS
+from fastrl._algos.steering import AdaptiveRate
 from fastrl._objectives import PpoObjective
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
@@ -41,7 +40,7 @@ class PPOAlgorithm:
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, policy = self._settings, self._policy
-        rate = self._adaptive.rate if self._adaptive else value_at(s.learning_rate, progress)
+        rate = self._adaptive.value if self._adaptive else value_at(s.learning_rate, progress)
         objective = PpoObjective(
             distribution=policy.distribution,
             value_size=policy.traits.rewards,
@@ -77,10 +76,8 @@ class PPOAlgorithm:
     ) -> dict[str, Number]:
         """Until the epochs are done or the policy has moved too far."""
         s, actor, variant, adaptive = self._settings, self._actor, self._variant, self._adaptive
-        target_kl, desired_kl = (
-            value_at(s.target_kl, progress),
-            value_at(s.desired_kl, progress) or 0,
-        )
+        target_kl = value_at(s.target_kl, progress)
+        desired_kl = value_at(s.desired_kl, progress) or 0
         names = objective.stat_names
         kl, descent = names.index("approx_kl"), actor.begin(rate, progress)
         wrapper = variant.begin(objective, rollout, descent, progress)
@@ -95,13 +92,13 @@ class PPOAlgorithm:
                 break
             if adaptive:
                 adaptive.before_step(stats[kl], desired_kl, descent.is_running)
-                actor.optimizer.learning_rate = adaptive.rate
+                actor.optimizer.learning_rate = adaptive.value
             descent.step()
             variant.after_step(descent)
             if adaptive and ends_epoch:
                 adaptive.after_epoch(desired_kl, descent.is_running)
 
-        metrics = {**descent.metrics(names), "learning_rate": adaptive.rate if adaptive else rate}
+        metrics = {**descent.metrics(names), "learning_rate": adaptive.value if adaptive else rate}
         variant.finish(objective, rollout, metrics, progress)
         return metrics
 
@@ -109,19 +106,14 @@ class PPOAlgorithm:
         return self._actor.tensors("optimizer") | self.baseline.tensors()
 
     def carried(self) -> dict[str, Tensor]:
-        carried = self.baseline.carried() | self._variant.carried()
-        if self._adaptive:
-            rates = [self._adaptive.start, float(self._adaptive.rate)]
-            carried["adaptive_rate"] = torch.tensor(rates, dtype=torch.float64, device="cpu")
-        return carried
+        rate = self._adaptive.carried() if self._adaptive else {}
+        return self.baseline.carried() | self._variant.carried() | rate
 
     def resume(self, carried: Mapping[str, Tensor]) -> None:
         self.baseline.resume(carried)
         self._variant.resume(carried)
-        if self._adaptive and "adaptive_rate" in carried:
-            start, rate = carried["adaptive_rate"].tolist()
-            if start == self._adaptive.start:  # Another learning_rate asks for a new start.
-                self._adaptive.rate = float(rate)
+        if self._adaptive:
+            self._adaptive.resume(carried)
 
     def forget_weights(self) -> None:
         self._variant.forget_weights()

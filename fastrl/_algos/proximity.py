@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from fastrl._algos.actor import anchor_at_present, anchor_tables
-from fastrl._algos.descent import Descent, Number, steered, where
+from fastrl._algos.descent import Descent, Number, where
 from fastrl._algos.minibatches import Wrapper, measure
+from fastrl._algos.steering import Steered
 from fastrl._errors import FastRLError
+from fastrl._gradient_mean import Accumulate
 from fastrl._nets.average import MovingAverage
 from fastrl._objectives import PpoObjective
-from fastrl._optim import Accumulate
 from fastrl._penalties import Anchor
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
@@ -68,7 +69,8 @@ class KlPenalty(Clipping):
     def __init__(self, policy: Policy, settings: PPOSettings) -> None:
         super().__init__(policy, settings)
         self.anchor = Anchor(policy.distribution, policy.device)
-        self._weight: Number = settings.kl_penalty_init
+        limits = settings.kl_penalty_min, settings.kl_penalty_max
+        self._weight = Steered("kl_penalty", settings.kl_penalty_init, *limits, loosens=False)
 
     def clip_range(self, progress: float) -> float:
         return math.inf
@@ -77,7 +79,8 @@ class KlPenalty(Clipping):
         self, objective: PpoObjective, rollout: Rollout, descent: Descent, progress: float
     ) -> Wrapper | None:
         anchor, hinge = self.anchor, self._settings.kl_penalty_hinge
-        weight = self._weight = descent.number(self._weight)
+        self._weight.begin_update(descent)
+        weight = self._weight.value
         knee = 2 * value_at(self._settings.kl_penalty_target, progress)
         kl = objective.stat_names.index("kl")
         anchor_at_present(self._policy, anchor, rollout)
@@ -105,21 +108,14 @@ class KlPenalty(Clipping):
         s, policy = self._settings, self._policy
         only_actor = replace(objective, trains_critic=False, own_loss=None)
         kl = measure(policy.actor, only_actor, rollout, policy.comm)["kl"]
-        metrics |= {"kl": kl, "kl_penalty": self._weight}
-        target = value_at(s.kl_penalty_target, progress)
-        self._weight = steered(
-            self._weight, kl, target, s.kl_penalty_min, s.kl_penalty_max, loosens=False
-        )
+        metrics |= {"kl": kl, "kl_penalty": self._weight.value}
+        self._weight.steer(kl, value_at(s.kl_penalty_target, progress))
 
     def carried(self) -> dict[str, Tensor]:
-        weights = [self._settings.kl_penalty_init, float(self._weight)]
-        return {"kl_penalty": torch.tensor(weights, dtype=torch.float64, device="cpu")}
+        return self._weight.carried()
 
     def resume(self, carried: Mapping[str, Tensor]) -> None:
-        if "kl_penalty" in carried:
-            s, (start, weight) = self._settings, carried["kl_penalty"].tolist()
-            if start == s.kl_penalty_init:  # Another one asks for a new start.
-                self._weight = min(max(float(weight), s.kl_penalty_min), s.kl_penalty_max)
+        self._weight.resume(carried)
 
 
 class MovingProximalPolicy(Clipping):
@@ -143,8 +139,9 @@ class MovingProximalPolicy(Clipping):
         network = self._average.network
         if self._total is None:
             self._average.restart()
+        else:
+            self._average.copy_untrained()
         self._total = descent.number(1.0 if self._total is None else self._total)
-        self._average.copy_untrained()
 
         def with_anchor(accumulate: Accumulate, order: Tensor) -> Accumulate:
             forward = network.bind_forward_on(*anchor_tables(self.anchor, rollout), order)

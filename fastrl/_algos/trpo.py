@@ -17,14 +17,15 @@ from fastrl._algos.conjugate_gradient import conjugate_gradient, dot
 from fastrl._algos.descent import Number, settled
 from fastrl._algos.minibatches import Minibatches, measure
 from fastrl._errors import log
-from fastrl._normalize import MinibatchStandardizer
+from fastrl._gradient_mean import over_ranks
 from fastrl._objectives import PpoObjective
-from fastrl._optim import diverged, over_ranks
+from fastrl._optim import diverged
 from fastrl._penalties import Anchor
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
 from fastrl._settings.schedule import value_at
 from fastrl._settings.trpo import TRPOSettings
+from fastrl._standardizing import MinibatchStandardizer
 
 
 class TRPOAlgorithm:

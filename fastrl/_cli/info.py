@@ -6,11 +6,11 @@ import torch
 
 from fastrl._backends import default_threads, why_no_gpu
 from fastrl._cli.workers import find_launcher
-from fastrl._collect.device import KERNELS
 from fastrl._compiled import core
 from fastrl._envs.native_tasks import KINDS, TWINS
 from fastrl._errors import FastRLError
 from fastrl._gpu.device import NOT_BUILT, cuda_module, gpu_of
+from fastrl._kernel_lists import KERNELS
 from fastrl._machine import format_bytes, usable_memory
 from fastrl._runs.accounts import versions
 

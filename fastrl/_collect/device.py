@@ -13,21 +13,16 @@ from fastrl._envs.native_on_gpu import NativeOnGpu, runs_on
 from fastrl._envs.staged import StagedEnvs
 from fastrl._envs.tensor_envs import TensorEnvs
 from fastrl._errors import RunError
-from fastrl._gpu.adam import ADAM
 from fastrl._gpu.device import Gpu
-from fastrl._gpu.moments import UPDATE_MOMENTS
 from fastrl._gpu.recording import RECORD
-from fastrl._gpu.rows import GATHER
 from fastrl._gpu.sampling import SAMPLE
+from fastrl._kernel_lists import ON_POLICY_KERNELS
 from fastrl._nets.autograd import TorchNetwork
 from fastrl._policy import Policy
 from fastrl._rollout import Rollout
 from fastrl._spaces import Array
 from fastrl._storage import Fields, RolloutBuffer
-from fastrl.ops._gpu_loss import PPO_LOSS
-from fastrl.ops._gpu_scan import DISCOUNT_CUMSUM, GAE
 
-KERNELS = (SAMPLE, RECORD, GATHER, DISCOUNT_CUMSUM, GAE, PPO_LOSS, UPDATE_MOMENTS, ADAM)
 # In the recording kernel's order.
 _RECORDED = (
     *("final_observations", "rewards", "terminated", "truncated", "valid"),
@@ -47,7 +42,7 @@ def device_fields(policy: Policy) -> Fields:
 
 def envs_for(gpu: Gpu, envs: VecEnv, policy: Policy, *, strict: bool) -> StagedEnvs:
     """Checks every kernel first, so that `strict` refuses a stand-in before training starts."""
-    for kernel in KERNELS:
+    for kernel in ON_POLICY_KERNELS:
         kernel.serves(gpu, strict=strict)
     if isinstance(envs, NativeEnvs) and runs_on(gpu, envs.task, strict=strict):
         return NativeOnGpu(envs, policy.actions, gpu)

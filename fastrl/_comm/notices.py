@@ -67,11 +67,9 @@ def _log_cause(error: BaseException) -> None:
 class Notices:
     def __init__(self, mpi: Any, echo: Echo) -> None:
         self._mpi, self._echo, self._everyone = mpi, echo, mpi.COMM_WORLD
-        self._rank, self._size, self._process = (
-            self._everyone.rank,
-            self._everyone.size,
-            os.getpid(),
-        )
+        self._rank = self._everyone.rank
+        self._size = self._everyone.size
+        self._process = os.getpid()
         self._received: list[_Notice] = []
         self._sent: list[Any] = []
         self.failures = 0

@@ -1,93 +1,21 @@
 """The one place that chooses what simulates an environment."""
 
 from collections.abc import Mapping
-from contextlib import closing
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import gymnasium
 
-from fastrl._envs.adapter import AdaptedEnvs
-from fastrl._envs.base import StepBuffers, VecEnv
 from fastrl._envs.game_ids import make_game
 from fastrl._envs.game_source import GameSource
 from fastrl._envs.games import is_game
-from fastrl._envs.native import NativeEnvs, native_bytes
-from fastrl._envs.native_tasks import TWINS, NativeTask, NoNativeVersion, find_task, is_verified
-from fastrl._envs.pool import PoolVectorEnv
-from fastrl._envs.probing import Probe
+from fastrl._envs.gymnasium_source import GymnasiumSource
+from fastrl._envs.native_source import NativeSource
+from fastrl._envs.native_tasks import NoNativeVersion, find_task, is_verified
+from fastrl._envs.pool_source import PoolSource
 from fastrl._envs.registry import find_spec, is_game_id
-from fastrl._envs.source import EnvSource, GymnasiumSource, Request
-from fastrl._errors import FastRLError, substitute
-from fastrl._spaces import ObservationCodec
-from fastrl._spaces.signals import SignalCodec
-
-# A rough allowance, not a measurement: it only has to refuse counts that are far too large.
-_POOL_BYTES_PER_ENV = 1 << 18
-
-
-class NativeSource(EnvSource):
-    backend = "native"
-
-    def __init__(
-        self, env_id: str, kwargs: Mapping[str, Any], limit: int | None, task: NativeTask
-    ) -> None:
-        self.id, self.name, self.spaces = env_id, task.name, task.spaces()
-        self.has_time_limit = task.max_episode_steps is not None
-        self.reason = "batched C++" + ", tested against Gymnasium's" * (task.name in TWINS)
-        self.task = task
-        self._arguments = (env_id, kwargs, limit)
-
-    def bytes_needed(self, count: int, workers: int) -> int:
-        return native_bytes(self.task, count)
-
-    def open(self, count: int, request: Request) -> VecEnv:
-        self._require_plain(request.codec)
-        return NativeEnvs(self.task, count, request.threads)
-
-    @cached_property
-    def original(self) -> EnvSource:
-        return GymnasiumSource(*self._arguments)
-
-
-class PoolSource(EnvSource):
-    backend = "envpool"
-    reason = "as asked"
-
-    def __init__(
-        self, env_id: str, kwargs: Mapping[str, Any], limit: int | None, *, strict: bool
-    ) -> None:
-        self.id = self.name = env_id
-        self._arguments, self._strict = (env_id, kwargs, limit), strict
-        with closing(PoolVectorEnv(*self._arguments, count=1, threads=1)) as sample:
-            self.spaces = (sample.single_observation_space, sample.single_action_space)
-            self.has_time_limit = sample.has_time_limit
-
-    def bytes_needed(self, count: int, workers: int) -> int:
-        size = ObservationCodec(self.spaces[0]).size
-        return StepBuffers.nbytes(count, size) + count * _POOL_BYTES_PER_ENV
-
-    def open(self, count: int, request: Request) -> VecEnv:
-        pool = PoolVectorEnv(*self._arguments, count, request.threads)
-        return AdaptedEnvs(self.name, pool, request.codec, owned=True)
-
-    def probe(self, seed: int) -> Probe:
-        return Probe(
-            self.name, PoolVectorEnv(*self._arguments, count=1, threads=1), self.spaces, seed
-        )
-
-    @cached_property
-    def original(self) -> EnvSource:
-        if self.name not in gymnasium.registry:
-            return self
-        try:
-            source = GymnasiumSource(*self._arguments)
-            SignalCodec(self.spaces).require_spaces(self.name, source.spaces)
-        except FastRLError as error:
-            problem = f"Gymnasium's {self.name} cannot be used to evaluate ({error})"
-            substitute(problem, "EnvPool's", strict=self._strict)
-            return self
-        return source
+from fastrl._envs.source import EnvSource
+from fastrl._errors import FastRLError
 
 
 def _ready_made(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvSource:

@@ -75,11 +75,9 @@ class LocalEnvs(VecEnv):
         terminated.fill(False)
         truncated.fill(False)
         writer, actions = self._writer, unbatched(actions, self.count)
-        write, signals, has_parts = (
-            writer.observation,
-            writer.signals,
-            writer.has_reward_parts,
-        )
+        write = writer.observation
+        signals = writer.signals
+        has_parts = writer.has_reward_parts
         for index, step in self._running.items():
             # Outside the try: an exception in the environment is the caller's own to see.
             result = step(actions[index])

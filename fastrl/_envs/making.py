@@ -5,7 +5,8 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from fastrl._envs.choice import NativeSource, choose_source
+from fastrl._envs.choice import choose_source
+from fastrl._envs.native_source import NativeSource
 from fastrl._envs.native_vector import NativeVectorEnv
 from fastrl._envs.pool import PoolVectorEnv
 from fastrl._envs.registry import find_spec, make_registered, resolve

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from fastrl._agent import Agent
+from fastrl._agent import Agent, require_agent
 from fastrl._errors import FastRLError
 from fastrl._export.arrays import to_mat, to_npz
 from fastrl._export.onnx_model import to_onnx
@@ -27,8 +27,7 @@ def export(
         format: onnx, npz or mat. None goes by the path's suffix.
         run_dir: a run whose metrics the last two should hold as well.
     """
-    if not isinstance(agent, Agent):
-        raise FastRLError(f"agent must be a fastrl agent, not {type(agent).__name__}")
+    require_agent(agent)
     target = Path(path).expanduser()
     suffix = target.suffix.lower()[1:]
     if format is None and suffix not in _FORMATS:

@@ -76,10 +76,8 @@ def _twin(
         count = count + goes_on * (taken > 0)
         row = env * slots + count % slots
         reward = ((rewards[row] + shift) * scale).clamp(-clip, clip)
-        total, discount = (
-            (total + discount * reward).where(goes_on, total),
-            (discount * gamma).where(goes_on, discount),
-        )
+        total = (total + discount * reward).where(goes_on, total)
+        discount = (discount * gamma).where(goes_on, discount)
         goes_on = (codes[row] == 0) & (count + 1 < end)
     code = codes[row].long()
     place, terminated = code >> FLAG_BITS, code & TERMINATED != 0

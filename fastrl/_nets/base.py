@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fastrl._distributions import Distribution, Tensors
 from fastrl._errors import FastRLError
+from fastrl._gradient_mean import Accumulate
 from fastrl._nets.modules import ActorCritic
 from fastrl._nets.view import View
 from fastrl._objectives import Objective
-from fastrl._optim import Accumulate
 from fastrl._storage import RolloutBuffer
 
 Pullback = Callable[[Tensors], Tensor | None]

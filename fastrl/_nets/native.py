@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from fastrl._compiled import core
 from fastrl._distributions import Distribution, Tensors
+from fastrl._gradient_mean import Accumulate
 from fastrl._machine import require_memory
 from fastrl._nets.base import Network, Pullback, Tape
 from fastrl._nets.modules import ActorCritic, Mlp
 from fastrl._nets.view import View
 from fastrl._objectives import Objective
-from fastrl._optim import Accumulate
 from fastrl._spaces.signals import width
 from fastrl._storage import CPU, RolloutBuffer
 from fastrl.ops._library import dense

@@ -13,7 +13,14 @@ from fastrl._replay.ring import Copy, Drawn, Ring, Steps
 from fastrl._replay.stored import export, restore
 from fastrl._seeds import Purpose, stream_key
 from fastrl._settings.kinds import COUNT, NATURAL, integer, number, optional
-from fastrl._storage import Fields, as_tensor, checked_device, checked_fields, row_bytes
+from fastrl._storage import (
+    Fields,
+    as_tensor,
+    checked_device,
+    checked_fields,
+    require_tensors,
+    row_bytes,
+)
 from fastrl.ops._library import dense
 
 _RESERVED = {*Steps._fields[1:], *Drawn._fields, "lengths", "breaks", "final_observations", "draws"}
@@ -147,10 +154,7 @@ class ReplayBuffer:
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Takes that of a buffer with the same fields, whatever its capacity and `n_envs`."""
-        if not isinstance(state_dict, Mapping) or not all(
-            map(torch.is_tensor, state_dict.values())
-        ):
-            raise FastRLError("state_dict must map names to tensors")
+        require_tensors(state_dict)
         stored = {name: tensor.cpu() for name, tensor in state_dict.items()}
         draws = NATURAL.parse("draws", stored.pop("draws", 0))
         restore(self._ring, stored)

@@ -77,10 +77,8 @@ class Ring:
         self.envs, self.capacity, self.slack = envs, -(-capacity // envs), slack
         self.slots = self.capacity + slack + 1
         rows = envs * self.slots
-        size, what = (
-            rows * (row_bytes(fields) + _BYTES_PER_SLOT),
-            f"a replay buffer of {capacity:,} transitions",
-        )
+        size = rows * (row_bytes(fields) + _BYTES_PER_SLOT)
+        what = f"a replay buffer of {capacity:,} transitions"
         copies = copies if self._gpu is None else 1
         require_memory_on(
             device, copies * size, what + f" on each of {copies} ranks" * (copies > 1)
@@ -94,10 +92,8 @@ class Ring:
             allocate((rows,), t, device) for t in (torch.int32, torch.float32)
         )
         self.state = (self.counts, self.starts, self.codes, self.rewards)
-        free_places, free_count = (
-            allocate((0,), torch.int32, device),
-            allocate((), torch.int64, device),
-        )
+        free_places = allocate((0,), torch.int32, device)
+        free_count = allocate((), torch.int64, device)
         self.pool = (self.tables["observations"][:0], free_places, free_count)
         """The final observations, a stack of their free places, and its height."""
         self._grow_pool()
@@ -126,10 +122,8 @@ class Ring:
             size * finals.shape[1] * finals.dtype.itemsize,
             f"the final observations of {size:,} episodes in a replay buffer",
         )
-        larger, places = (
-            allocate((size, finals.shape[1]), finals.dtype, self.device),
-            allocate((size,), torch.int32, self.device),
-        )
+        larger = allocate((size, finals.shape[1]), finals.dtype, self.device)
+        places = allocate((size,), torch.int32, self.device)
         larger[:old], places[:free] = finals, free_places[:free]
         places[free : free + size - old] = torch.arange(old, size, device=self.device)
         self.pool = (larger, places, free_count.clone().add_(size - old))
@@ -145,10 +139,8 @@ class Ring:
             done = 0
             while True:
                 if adder is None or pool is not self.pool:
-                    pool, adder = (
-                        self.pool,
-                        core.ReplayAdder(self.state, self.capacity, self.pool, fields, outcome),
-                    )
+                    pool = self.pool
+                    adder = core.ReplayAdder(self.state, self.capacity, self.pool, fields, outcome)
                 if (done := adder.run(done)) == count:
                     return
                 self._grow_pool()

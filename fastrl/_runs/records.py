@@ -58,10 +58,8 @@ class Records:
         self.keeper.save()
 
     def conclude(self, ending: str, evaluation: Evaluation | None = None) -> dict[str, Any]:
-        counters, seconds = (
-            self.keeper.latest.record["counters"],
-            time.perf_counter() - self._started,
-        )
+        counters = self.keeper.latest.record["counters"]
+        seconds = time.perf_counter() - self._started
         summary = accounts.summary(self._agent, counters, ending, seconds, evaluation)
         self._folder.write_summary(summary)
         return summary

@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from fastrl._agent import Agent
+from fastrl._agent import Agent, require_agent
 from fastrl._callbacks import Callback, as_callbacks
 from fastrl._comm.agreement import require_agreement
 from fastrl._comm.base import Communicator
@@ -37,8 +37,7 @@ def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]
         settings: those of the run and not of the agent, such as `run_dir`, `tensorboard` and
             `eval_freq`. With `resume=RUN`, the agent must be `fastrl.load(RUN)`.
     """
-    if not isinstance(agent, Agent):
-        raise FastRLError(f"agent must be a fastrl agent, not {type(agent).__name__}")
+    require_agent(agent)
     if misplaced := [name for name in settings if name in vars(agent._settings)]:
         raise FastRLError(f"{misplaced[0]} is a setting of the agent: pass it where that is made")
     if "workers" in settings:

@@ -151,20 +151,22 @@ def _to_boolean(value: Any) -> bool:
     return bool(_checked(value, value in (True, False)))
 
 
-def _to_sizes(value: Any) -> tuple[int, ...]:
+def _entries(value: Any) -> Any:
+    """Of a list, or of one that is typed."""
     if isinstance(value, str):
-        value = value.strip("[]() ").replace(",", " ").split()
-    _checked(value, not isinstance(value, Mapping | set | bytes))
-    sizes = tuple(integer(1, 2**24).convert(size) for size in value)
+        return value.strip("[]() ").replace(",", " ").split()
+    return _checked(value, not isinstance(value, Mapping | bytes))
+
+
+def _to_sizes(value: Any) -> tuple[int, ...]:
+    entries = _checked(_entries(value), not isinstance(value, set))
+    sizes = tuple(integer(1, 2**24).convert(size) for size in entries)
     _checked(sizes, len(sizes) <= 1000)
     return sizes
 
 
 def _to_names(value: Any) -> tuple[str, ...]:
-    if isinstance(value, str):
-        value = value.strip("[]() ").replace(",", " ").split()
-    _checked(value, not isinstance(value, Mapping | bytes))
-    return tuple(str(_checked(name, isinstance(name, str) or type(name) is int)) for name in value)
+    return tuple(str(_checked(x, isinstance(x, str) or type(x) is int)) for x in _entries(value))
 
 
 def _to_device(value: Any) -> Any:

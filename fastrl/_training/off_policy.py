@@ -12,11 +12,8 @@ from fastrl._callbacks import Episode
 from fastrl._collect.base import collected_fields
 from fastrl._collect.stepping import SteppingCollector
 from fastrl._envs.source import EnvSource
-from fastrl._gpu.adam import ADAM
 from fastrl._gpu.device import read
-from fastrl._gpu.moments import UPDATE_MOMENTS
-from fastrl._gpu.replay import DRAW
-from fastrl._gpu.rows import GATHER
+from fastrl._kernel_lists import OFF_POLICY_KERNELS
 from fastrl._machine import require_memory
 from fastrl._policy import Policy
 from fastrl._replay.memory import ReplayMemory
@@ -25,10 +22,6 @@ from fastrl._settings.schedule import value_at
 from fastrl._storage import RolloutBuffer
 from fastrl._team import Team
 from fastrl._training.base import Pace, Trainer
-from fastrl.ops._gpu_loss import PPO_LOSS
-from fastrl.ops._gpu_scan import WEIGHTED_CUMSUM
-
-GPU_KERNELS = (DRAW, GATHER, WEIGHTED_CUMSUM, PPO_LOSS, UPDATE_MOMENTS, ADAM)
 
 
 class OffPolicyTrainer(Trainer):
@@ -64,7 +57,7 @@ class OffPolicyTrainer(Trainer):
         replay, s, policy = self.state.replay, self._settings, self._policy
         if replay.memory is None:
             if (gpu := self._backends.gpu) is not None:
-                for kernel in GPU_KERNELS:
+                for kernel in OFF_POLICY_KERNELS:
                     kernel.serves(gpu, strict=s.strict)
             fields = {**collected_fields(policy), **self.algorithm.fields}
             latest = RolloutBuffer(
@@ -125,9 +118,7 @@ class OffPolicyTrainer(Trainer):
         policy.sight.observe(latest["observations"].flatten(0, 1).to(device), rows)
         if policy.reward_scaler is not None:
             rewards = policy.reward_shaping.before_normalizing(latest["rewards"]).to(device)
-            ends, sums = (
-                (latest["terminated"] | latest["truncated"]).to(device),
-                collector.discounted_returns,
-            )
+            ends = (latest["terminated"] | latest["truncated"]).to(device)
+            sums = collector.discounted_returns
             sums.copy_(policy.reward_scaler.observe(rewards, ends, rows, self._gamma, sums))
             memory.rescale_rewards()

@@ -10,7 +10,7 @@ from fastrl._errors import FastRLError
 from fastrl.ops._arguments import PpoArguments
 
 _ADVANTAGE_EPSILON = 1e-8
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 def _refuse(rows: Tensor, message: str) -> None:
@@ -37,8 +37,8 @@ def categorical_terms(
 
 def gaussian_terms(mean: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     z = (actions - mean) * (-log_std).exp()
-    log_prob = (-0.5 * z * z - log_std - _HALF_LOG_TWO_PI).sum(1)
-    return log_prob, (log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
+    log_prob = (-0.5 * z * z - log_std - HALF_LOG_TWO_PI).sum(1)
+    return log_prob, (log_std + 0.5 + HALF_LOG_TWO_PI).sum(-1)
 
 
 def policy_terms(

@@ -12,7 +12,7 @@ from toys import Counter, Spaces, Squares, collect
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._algos.adaptive_rate import AdaptiveRate
+from fastrl._algos.steering import AdaptiveRate
 
 
 def test_a_function_gets_the_progress_that_remains():
@@ -42,9 +42,9 @@ def test_the_adaptive_rule(start, divergence, expected):
     at_once.before_step(divergence, 0.01)
     for part in (0, 2 * divergence):
         later.before_step(part, 0.01)
-    assert later.rate == start
+    assert later.value == start
     later.after_epoch(0.01)
-    assert at_once.rate == later.rate == pytest.approx(expected)
+    assert at_once.value == later.value == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("every", "changes"), [("minibatch", 6), ("epoch", 3)])

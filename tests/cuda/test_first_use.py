@@ -13,12 +13,12 @@ from emulation import CPU, standing_in
 
 import fastrl
 from fastrl import ops
-from fastrl._collect.device import KERNELS
 from fastrl._envs.native_on_gpu import NativeOnGpu
 from fastrl._gpu import device
 from fastrl._gpu.device import Gpu, cuda_module
 from fastrl._gpu.moments import UPDATE_MOMENTS
 from fastrl._gpu.rows import GATHER
+from fastrl._kernel_lists import KERNELS, ON_POLICY_KERNELS
 
 SMALL = {"n_envs": 2, "n_steps": 8, "batch_size": 16, "n_epochs": 1, "net_arch": [4]}
 
@@ -56,7 +56,8 @@ def test_kernels_that_cannot_be_launched_leave_training_to_the_references(emulat
     try:
         with standing_in(Gpu(CPU, emulated)):
             assert fastrl.PPO("CartPole-v1", **SMALL).learn(16).num_timesteps == 16
-            assert sum("cannot launch" in line for line in caplog.messages) == len(KERNELS) + 1
+            failures = sum("cannot launch" in line for line in caplog.messages)
+            assert failures == len(ON_POLICY_KERNELS) + 1
             with pytest.raises(fastrl.FastRLError, match=r"FAILED.*strict"):
                 fastrl.PPO("CartPole-v1", **SMALL, strict=True)
     finally:
@@ -97,7 +98,7 @@ def _leaves(arguments):
             yield arguments, index
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", ON_POLICY_KERNELS, ids=lambda kernel: kernel.name)
 def test_a_tensor_that_does_not_fit_is_refused_before_any_launch(emulated, kernel):
     arguments = device._copied(next(iter(kernel.examples(np.random.default_rng(0)))), CPU)
     launches = emulated.controls.count_launches()

@@ -5,7 +5,8 @@ import torch
 
 from fastrl import FastRLError
 from fastrl._comm.base import ALONE
-from fastrl._normalize import MinibatchStandardizer, RunningMoments
+from fastrl._normalize import RunningMoments
+from fastrl._standardizing import MinibatchStandardizer
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -1,0 +1,121 @@
+"""Gymnasium's environments, as something that can be opened."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import TimeLimit
+
+from fastrl._envs.adapter import AdaptedEnvs
+from fastrl._envs.local import Env, join_envs
+from fastrl._envs.native_tasks import OWN_ENTRY_POINT
+from fastrl._envs.native_vector import NativeVectorEnv
+from fastrl._envs.pool import PoolVectorEnv
+from fastrl._envs.probing import Probe
+from fastrl._envs.registry import find_spec, make_registered
+from fastrl._envs.self_play import Opponents
+from fastrl._envs.source import CopiesSource, Join
+from fastrl._errors import FastRLError
+from fastrl._spaces.signals import SignalCodec
+
+
+def _limited(env: Env, max_episode_steps: int | None) -> Env:
+    return env if max_episode_steps is None else TimeLimit(env, max_episode_steps)
+
+
+def _checked(env: Any, max_episode_steps: int | None) -> Env:
+    if not isinstance(env, gymnasium.Env):
+        raise FastRLError(
+            "a function passed as env must return a gymnasium.Env or a PettingZoo environment, not"
+            f" {type(env).__name__}"
+        )
+    return _limited(env, max_episode_steps)
+
+
+def _make_with(function: Callable[[], Any], max_episode_steps: int | None) -> Env:
+    return _checked(function(), max_episode_steps)
+
+
+def _has_time_limit(env: Any) -> bool:
+    if isinstance(env, NativeVectorEnv):
+        return env._envs.task.max_episode_steps is not None
+    while isinstance(env, gymnasium.Wrapper) and not isinstance(env, TimeLimit):
+        env = env.env
+    return isinstance(env, TimeLimit)
+
+
+def _backend_of(env: Any) -> str:
+    inner = env.unwrapped
+    if isinstance(inner, PoolVectorEnv) or type(inner).__name__.endswith("EnvPool"):
+        return "envpool"
+    is_own = getattr(env.spec, "entry_point", None) == OWN_ENTRY_POINT
+    return "native" if is_own or isinstance(inner, NativeVectorEnv) else "gymnasium"
+
+
+class GymnasiumSource(CopiesSource):
+    """`env` is a resolved id, a function that makes an Env, one Env, or a VectorEnv.
+
+    `made` has what the function has returned, if it has been called.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        kwargs: Mapping[str, Any],
+        max_episode_steps: int | None,
+        reason: str = "it was passed ready-made",
+        made: Sequence[Any] = (),
+    ) -> None:
+        self.id = env if isinstance(env, str) else None
+        make: Callable[[], Env] | None = None
+        if self.id is not None:
+            make = partial(make_registered, find_spec(env), kwargs, max_episode_steps)
+            sample: Any = make()
+        elif isinstance(env, VectorEnv):
+            if max_episode_steps is not None:
+                raise FastRLError(
+                    "max_episode_steps cannot reach inside a VectorEnv: wrap its environments in"
+                    " gymnasium.wrappers.TimeLimit"
+                )
+            sample = env
+        elif isinstance(env, gymnasium.Env):
+            sample = _limited(env, max_episode_steps)
+        elif made:
+            make = partial(_make_with, env, max_episode_steps)
+            sample = _checked(made[0], max_episode_steps)
+        else:
+            raise FastRLError(
+                "env must be an id, a gymnasium.Env or a PettingZoo environment, a function that"
+                f" returns one, or a gymnasium.vector.VectorEnv, not {type(env).__name__}"
+            )
+        super().__init__(sample, make)
+        self._sample = sample
+        self._probe: Probe | None = None
+        self.name = getattr(sample.spec, "id", None) or type(sample.unwrapped).__name__
+        self.backend, self.reason = _backend_of(sample), reason
+        self.has_time_limit = _has_time_limit(sample)
+        prefix = "single_" if isinstance(sample, VectorEnv) else ""
+        try:
+            self.spaces = (
+                getattr(sample, f"{prefix}observation_space"),
+                getattr(sample, f"{prefix}action_space"),
+            )
+        except AttributeError as error:
+            raise FastRLError(f"{self.name} lacks a space: {error}") from None
+
+    def probe(self, seed: int) -> Probe | None:
+        if not isinstance(self._sample, NativeVectorEnv):
+            self._probe = Probe(self.name, self._sample, self.spaces, seed)
+        return self._probe
+
+    def _joining(self, codec: SignalCodec, opponents: Opponents | None, workers: int) -> Join:
+        if isinstance(vector := self.instance, NativeVectorEnv):
+            self._require_plain(codec)
+            return lambda *_, **__: vector._envs
+        if isinstance(vector, VectorEnv):
+            return lambda *_, **__: AdaptedEnvs(self.name, vector, codec)
+        # A caller may have used its own object since, so that is reset again.
+        done = self._probe.first_reset if self._probe and self._spare and not workers else {}
+        return partial(join_envs, self.name, self.spaces, codec, first_reset=done)

@@ -1,0 +1,62 @@
+"""What is public must keep working, so it is listed: nothing joins or leaves by accident."""
+
+import inspect
+from pathlib import Path
+
+import fastrl
+from fastrl._agents import AGENTS
+from fastrl._callbacks import Episode, Run
+from fastrl._cli.commands import COMMANDS
+from fastrl._envs.native_vector import NativeVectorEnv
+from fastrl._evaluation import Evaluation
+from fastrl._settings.algorithms import ALGORITHM_SETTINGS
+from fastrl._settings.run import RunSettings, TaskSettings
+from fastrl._settings.schema import names_of
+
+LISTED = Path(__file__).parent / "data" / "public_names.txt"
+# Callers are handed these, and do not import them.
+HANDED_OUT = (Episode, Evaluation, NativeVectorEnv, Run)
+
+
+def parameters(function):
+    names = inspect.signature(function).parameters if inspect.isroutine(function) else ()
+    return [name for name in names if name != "self"]
+
+
+def members(name, kind):
+    own = [base for base in kind.__mro__ if base.__module__.startswith("fastrl")]
+    found = {m for base in own for m in (*vars(base), *vars(base).get("__annotations__", ()))}
+    for member in sorted(m for m in found if not m.startswith("_")):
+        yield f"{name}.{member}", parameters(getattr(kind, member, None))
+
+
+def exported(module):
+    for name in module.__all__:
+        value, path = getattr(module, name), f"{module.__name__}.{name}"
+        if inspect.ismodule(value):
+            yield from exported(value)
+        elif inspect.isclass(value):
+            yield path, parameters(value.__init__) if inspect.isfunction(value.__init__) else []
+            yield from members("any agent" if value in AGENTS.values() else path, value)
+        else:
+            yield path, parameters(value)
+
+
+def public_names():
+    entries = [*exported(fastrl), *(e for kind in HANDED_OUT for e in members(kind.__name__, kind))]
+    entries += [(f"settings of {algo}", names_of(s)) for algo, s in ALGORITHM_SETTINGS.items()]
+    entries += [("fastrl train", names_of(TaskSettings) + names_of(RunSettings))]
+    entries += [(f"fastrl {name}", names_of(c.settings)) for name, c in COMMANDS.items()]
+    return {name: " ".join(parts) for name, parts in entries}
+
+
+def test_the_public_names_are_the_listed_ones():
+    lines = (line.partition(":") for line in LISTED.read_text().splitlines())
+    assert public_names() == {name: parts.strip() for name, _, parts in lines}
+
+
+def test_every_other_module_is_private():
+    root = Path(fastrl.__file__).parent
+    paths = (path.relative_to(root) for path in root.rglob("*.py"))
+    public = {str(path) for path in paths if not any(part.startswith("_") for part in path.parts)}
+    assert public == {"envs.py", "ops/reference.py"}
