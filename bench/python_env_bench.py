@@ -48,7 +48,7 @@ def own_share(env_id: str, steps: int) -> None:
 
 
 def hopper(n_envs: int) -> None:
-    """At CleanRL's settings, but for the clipped value and the schedule, which SBX lacks."""
+    """At CleanRL's settings, without the clipped value and the schedule."""
     match = trainers.Match(
         peers=("stable_baselines3", "sbx"), n_envs=n_envs, normalized=True, warm_up_turns=1
     )

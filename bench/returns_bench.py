@@ -30,6 +30,8 @@ SPINNING_UP = (
     " --cg-max-steps 10 --batch-size none --n-critic-updates 80 --value-target reward_to_go"
 )
 
+_UNTUNED = "--total-timesteps 50000 --net-arch 64 64"
+
 
 class Row(NamedTuple):
     label: str
@@ -77,6 +79,7 @@ ROWS = [
         for name, presets in PRESETS.items()
         if env in presets
     ),
+    Row("sac without a preset", "MountainCarContinuous-v0", 90, f"--algo sac {_UNTUNED}"),
 ]
 
 

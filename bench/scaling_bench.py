@@ -2,7 +2,9 @@
 
 import resource
 import sys
+import tempfile
 from functools import partial
+from typing import Any
 
 import harness
 
@@ -22,13 +24,23 @@ def peak_mebibytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
+def watch_memory() -> None:
+    """Of a whole run, with its logs and checkpoints."""
+    marks = [10**6, 10**7, 10**8]
+
+    def show(run: Any, report: dict[str, Any]) -> None:
+        if marks and report["timesteps"] >= marks[0]:
+            print(f"peak memory after {marks.pop(0):,} steps: {peak_mebibytes():.1f} MiB")
+
+    agent = fastrl.PPO("CartPole-v1", n_envs=256, total_timesteps=marks[-1], **SETTINGS)
+    with tempfile.TemporaryDirectory() as folder:
+        fastrl.train(agent, show, run_dir=folder, quiet=True)
+
+
 def main() -> None:
     harness.start(f"Scaling of native training, {SETTINGS}")
     # First, while the peak is still this run's own.
-    agent = fastrl.PPO("CartPole-v1", n_envs=256, **SETTINGS)
-    for steps in (2**20, 9 * 2**20):
-        agent.learn(steps)
-        print(f"peak memory after {agent.num_timesteps:,} steps: {peak_mebibytes():.1f} MiB")
+    watch_memory()
 
     for env in ("CartPole-v1", "LunarLander-v3"):
         sizes = {"256 environments, 4 rollouts": (256, 4), "environments": (2560, 4)}

@@ -51,12 +51,18 @@ FASTRL_INLINE V at_least(V x, V bound) {
 #ifdef __AVX2__
   if constexpr (kIsFloatVector<V> && sizeof(V) == 32) return _mm256_max_ps(bound, x);
 #endif
+#ifdef __AVX512F__
+  if constexpr (kIsFloatVector<V> && sizeof(V) == 64) return _mm512_maskz_max_ps(0xFFFF, bound, x);
+#endif
   return bound > x ? bound : x;
 }
 template <class V>
 FASTRL_INLINE V at_most(V x, V bound) {
 #ifdef __AVX2__
   if constexpr (kIsFloatVector<V> && sizeof(V) == 32) return _mm256_min_ps(bound, x);
+#endif
+#ifdef __AVX512F__
+  if constexpr (kIsFloatVector<V> && sizeof(V) == 64) return _mm512_maskz_min_ps(0xFFFF, bound, x);
 #endif
   return bound < x ? bound : x;
 }

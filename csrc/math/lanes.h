@@ -47,6 +47,9 @@ FASTRL_INLINE bool any(Mask mask) {
 #ifdef __AVX2__
   if constexpr (sizeof(Mask) == 32) return _mm256_movemask_epi8((__m256i)mask);
 #endif
+#ifdef __AVX512F__
+  if constexpr (sizeof(Mask) == 64) return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#endif
   Lane<Mask> found{};
   for (int lane = 0; lane < kWidth<Mask>; ++lane) found |= lane_of(mask, lane);
   return found;

@@ -1,12 +1,13 @@
 """Picks the subcommand, and turns how it ends into an exit status."""
 
+import gc
 import logging
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from types import FrameType
+from types import FrameType, ModuleType
 
 from fastrl._comm.world import end_job, world
 from fastrl._errors import FastRLError, Signalled, log, suggest
@@ -44,6 +45,20 @@ def _ending_with_the_pipe() -> Iterator[None]:
         signal.signal(signal.SIGPIPE, before)
 
 
+def _command(name: str) -> ModuleType:
+    """What torch makes as it loads is never garbage, and searching it for some, then and at exit,
+    takes most of a second.
+    """
+    if "torch" in sys.modules or not gc.isenabled():
+        return import_module(f"fastrl._cli.{name}")
+    gc.disable()
+    try:
+        return import_module(f"fastrl._cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _train(flags: Sequence[str]) -> None:
     from fastrl._cli.train_flags import read_train_flags
     from fastrl._cli.workers import with_its_workers
@@ -53,9 +68,7 @@ def _train(flags: Sequence[str]) -> None:
     with _ending_with_the_pipe():
         request = read_train_flags(flags, comm)
     request = with_its_workers(request, comm)
-    from fastrl._cli.train import train
-
-    train(request, comm)
+    _command("train").train(request, comm)
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
@@ -72,7 +85,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
             with _ending_with_the_pipe():
                 operand, settings = COMMANDS[name].read(name, flags)
-            import_module(f"fastrl._cli.{name}").run(operand, settings)
+            _command(name).run(operand, settings)
         case ["info"]:
             from fastrl._cli.info import print_info
 

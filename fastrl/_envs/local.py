@@ -91,8 +91,9 @@ class LocalEnvs(VecEnv):
                     writer.reward(index, reward)
                 if not (ends or is_cut):
                     write(index, observation)
-                    for write_signal in signals:
-                        write_signal(index, observation, info)
+                    if signals:  # Even an empty loop shows, beside a cheap environment.
+                        for write_signal in signals:
+                            write_signal(index, observation, info)
                     continue
                 writer.end(index, observation, info, ends, is_cut)
                 if self._final_infos is not None:

@@ -7,14 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Preset:
-    """`timesteps` is the command line's default budget, in which `settings` solve the task."""
+    """`timesteps` is the command line's default budget, which `settings` are tuned for."""
 
     timesteps: int
     settings: Mapping[str, Any]
 
 
 Table = Mapping[str, tuple[float | None, ...]]
-"""A row named lin_NAME is a schedule that falls to 0. Without timesteps, a column is no preset."""
+"""A row named lin_NAME is a schedule that falls to 0."""
 
 # fmt: off
 _IDS = (
@@ -51,26 +51,28 @@ _PPG: Table = {
     "n_policy_updates":  (4,       8,       8,       8,       8,       8,         8),
 }
 _A2C: Table = {
-    "timesteps":         (204_800, 819_200, 409_600, 819_200, 409_600, 1_966_080, None),
-    "n_steps":           (16,      4,       8,       8,       64,      16,        None),
-    "lin_learning_rate": (2e-3,    3e-3,    2e-3,    2e-3,    1e-3,    3e-3,      None),
-    "gamma":             (0.998,   0.95,    0.996,   0.998,   0.998,   0.998,     None),
-    "gae_lambda":        (0.97,    0.9,     0.96,    0.86,    0.96,    0.96,      None),
+    "timesteps":         (204_800, 819_200, 409_600, 819_200, 409_600, 1_966_080, 4_915_200),
+    "n_steps":           (16,      4,       8,       8,       64,      16,        64),
+    "lin_learning_rate": (2e-3,    3e-3,    2e-3,    2e-3,    1e-3,    3e-3,      3e-3),
+    "gamma":             (0.998,   0.95,    0.996,   0.998,   0.998,   0.998,     0.995),
+    "gae_lambda":        (0.97,    0.9,     0.96,    0.86,    0.96,    0.96,      0.98),
     "ent_coef":          (0.003,   0.003,   0.005,   0.005,   0.003,   0.015,     None),
-    "vf_coef":           (1.3,     1.1,     1.2,     1.1,     0.5,     2.0,       None),
+    "lin_ent_coef":      (None,    None,    None,    None,    None,    None,      0.02),
+    "vf_coef":           (1.3,     1.1,     1.2,     1.1,     0.5,     2.0,       2.0),
+    "log_std_init":      (None,    None,    None,    None,    None,    None,      -0.3),
 }
 _NATURAL: Table = {
-    "timesteps":         (102_400, 409_600, 204_800, 409_600, None,    1_474_560, 1_474_560),
-    "n_envs":            (32,      32,      64,      32,      None,    64,        32),
-    "n_steps":           (64,      128,     32,      64,      None,    128,       256),
-    "lin_target_kl":     (0.02,    0.01,    0.02,    0.02,    None,    0.02,      0.012),
-    "cg_damping":        (0.05,    0.1,     0.05,    0.05,    None,    0.05,      0.05),
-    "learning_rate":     (3e-3,    3e-3,    3e-3,    3e-3,    None,    None,      3e-3),
+    "timesteps":         (102_400, 409_600, 204_800, 409_600, 409_600, 1_474_560, 1_474_560),
+    "n_envs":            (32,      32,      64,      32,      32,      64,        32),
+    "n_steps":           (64,      128,     32,      64,      256,     128,       256),
+    "lin_target_kl":     (0.02,    0.01,    0.02,    0.02,    0.01,    0.02,      0.012),
+    "cg_damping":        (0.05,    0.1,     0.05,    0.05,    0.05,    0.05,      0.05),
+    "learning_rate":     (3e-3,    3e-3,    3e-3,    3e-3,    3e-3,    None,      3e-3),
     "lin_learning_rate": (None,    None,    None,    None,    None,    3e-3,      None),
-    "gamma":             (0.998,   0.98,    0.996,   0.998,   None,    0.997,     0.997),
-    "gae_lambda":        (0.97,    0.82,    0.96,    0.86,    None,    0.9,       0.96),
-    "ent_coef":          (0.0,     0.01,    0.0,     0.0,     None,    0.04,      0.008),
-    "log_std_init":      (None,    0.5,     None,    None,    None,    None,      -0.3),
+    "gamma":             (0.998,   0.98,    0.996,   0.998,   0.998,   0.997,     0.997),
+    "gae_lambda":        (0.97,    0.82,    0.96,    0.86,    0.96,    0.9,       0.96),
+    "ent_coef":          (0.0,     0.01,    0.0,     0.0,     0.01,    0.04,      0.008),
+    "log_std_init":      (None,    0.5,     None,    None,    0.5,     None,      -0.3),
 }
 # fmt: on
 _NORMALIZED = {"normalize_obs": True, "normalize_value": True}
@@ -86,8 +88,8 @@ def _presets(table: Table, **shared: Any) -> dict[str, Preset]:
             for name, row in table.items()
             if row[column] is not None
         }
-        if timesteps := own.pop("timesteps", None):
-            presets[env_id] = Preset(timesteps, own | shared)
+        timesteps = own.pop("timesteps")
+        presets[env_id] = Preset(timesteps, own | shared)
     return presets
 
 
@@ -110,21 +112,29 @@ _REPLAYING = {
     "buffer_size": 200_000, "report_steps": 8000,
 }
 _LANDING = {**_REPLAYING, "n_envs": 32, "learning_starts": 16_000, "tau": 0.05}
+_NOISY_LANDING = {
+    **_LANDING, "n_steps": 6, "learning_rate": "lin_0.001", "critic_learning_rate": "lin_0.002",
+    "noise_std": 0.4,
+}
+_CLIMBING = {
+    **_REPLAYING, "n_envs": 8, "learning_starts": 0, "n_steps": 4, "tau": 0.03,
+    "learning_rate": "lin_0.001", "noise_type": "ornstein-uhlenbeck",
+}
 _ACER = {"n_envs": 32, "replay_ratio": 2, "use_rms_prop": False, "normalize_obs": True}
+_SMALL_ACER = {
+    **_ACER, "n_steps": 16, "learning_rate": "lin_0.003", "reward_scale": 0.03,
+    "report_steps": 5120,
+}
 _OFF_POLICY = {
     "ddpg": {
         "Pendulum-v1": Preset(16_000, {**_NOISY, "learning_rate": "lin_0.002"}),
-        "MountainCarContinuous-v0": Preset(120_000, {
-            **_REPLAYING, "n_envs": 8, "learning_starts": 0, "n_steps": 4, "tau": 0.03,
-            "learning_rate": "lin_0.001", "noise_type": "ornstein-uhlenbeck", "noise_std": 0.5,
-        }),
+        "MountainCarContinuous-v0": Preset(120_000, {**_CLIMBING, "noise_std": 0.5}),
+        "LunarLanderContinuous-v3": Preset(960_000, _NOISY_LANDING),
     },
     "td3": {
         "Pendulum-v1": Preset(20_000, {**_NOISY, "learning_rate": "lin_0.003"}),
-        "LunarLanderContinuous-v3": Preset(1_280_000, {
-            **_LANDING, "n_steps": 6, "learning_rate": "lin_0.001",
-            "critic_learning_rate": "lin_0.002", "noise_std": 0.4,
-        }),
+        "MountainCarContinuous-v0": Preset(120_000, {**_CLIMBING, "noise_std": 1.0}),
+        "LunarLanderContinuous-v3": Preset(1_280_000, _NOISY_LANDING),
     },
     "sac": {
         "Pendulum-v1": Preset(12_000, {**_SWINGING, "learning_rate": 2e-3, "ent_coef": "auto_0.3"}),
@@ -134,10 +144,8 @@ _OFF_POLICY = {
         }),
     },
     "acer": {
-        "CartPole-v1": Preset(204_800, {
-            **_ACER, "n_steps": 16, "learning_rate": "lin_0.003", "reward_scale": 0.03,
-            "report_steps": 5120,
-        }),
+        **dict.fromkeys(("CartPole-v1", "Acrobot-v1"), Preset(204_800, _SMALL_ACER)),
+        "MountainCar-v0": Preset(409_600, {**_SMALL_ACER, "n_steps": 32, "ent_coef": 0.05}),
         "LunarLander-v3": Preset(1_638_400, {
             **_ACER, "n_steps": 32, "learning_rate": "lin_0.005", "reward_scale": 0.05,
             "ent_coef": 0.003, "report_steps": 10_240,

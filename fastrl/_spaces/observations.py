@@ -107,7 +107,18 @@ class Leaf:
             else:
                 write_any(index, value)
 
-        return write_box
+        if len(shape) != 1 or self.space.dtype != rows.dtype:
+            return write_box
+        views = [row.data for row in rows]
+
+        def write_floats(index: int, value: Any) -> None:
+            """A memoryview takes only its own shape and type, and in half of NumPy's time."""
+            try:
+                views[index][:] = value
+            except (TypeError, ValueError, BufferError):
+                write_box(index, value)
+
+        return write_floats
 
     def accepts(self, space: Space | None) -> bool:
         if isinstance(self.space, spaces.Box):

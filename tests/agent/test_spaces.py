@@ -80,6 +80,19 @@ def test_actions_are_clipped_only_on_the_way_to_the_environment():
     np.testing.assert_array_equal(env.actions, stored.clip(-0.1, 0.2))
 
 
+def test_a_flat_observation_may_come_in_any_layout_but_only_in_its_shape():
+    table, wanted = np.zeros((2, 5), np.float32), np.float32([1, -2, 3])
+    write = PPO(Spaces(PLAIN, PLAIN))._policy.observations.writer(table)
+    strided, reversed_ = wanted.repeat(2)[::2], wanted[::-1].copy()[::-1]
+    for given in (wanted, strided, reversed_, *map(wanted.astype, (">f4", "f8", "i4")), [1, -2, 3]):
+        table.fill(9)
+        write(1, given)
+        assert table.tolist() == [[9] * 5, [1, -2, 3, 9, 9]]
+    for given in (wanted[:1], wanted[None], wanted[:, None], wanted[0], wanted.tobytes(), None):
+        with pytest.raises(FastRLError, match="observation"):
+            write(0, given)
+
+
 def test_discrete_observations_are_one_hot():
     agent = PPO(Spaces(Discrete(3, start=5), PLAIN), n_steps=64)
     assert agent._policy.encode([7, 5])[0].tolist() == [[0, 0, 1], [1, 0, 0]]
