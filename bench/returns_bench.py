@@ -9,6 +9,7 @@ import json
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -99,6 +100,19 @@ def result(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
     return facts["timesteps"], facts[row.score], facts["train_seconds"]
 
 
+_stopped = Event()
+
+
+def result_unless_stopped(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
+    """The pool cannot cancel what it has queued for a worker, so the worker must turn it down."""
+    if _stopped.is_set():
+        raise SystemExit(1)
+    _stopped.set()
+    found = result(row, run, seed)
+    _stopped.clear()
+    return found
+
+
 def line(row: Row, results: list[tuple[int, float, float]]) -> str:
     steps, scores, seconds = np.array(results).T
     margin = margin_of_error(scores.std(ddof=1), len(scores))
@@ -122,7 +136,10 @@ def main() -> None:
     pool = ProcessPoolExecutor(usable_cpus(), get_context("spawn"))
     try:
         jobs = [
-            [pool.submit(result, row, row.run_dir(given.folder, s), s) for s in range(row.seeds)]
+            [
+                pool.submit(result_unless_stopped, row, row.run_dir(given.folder, s), s)
+                for s in range(row.seeds)
+            ]
             for row in rows
         ]
         for row, own in zip(rows, jobs, strict=True):

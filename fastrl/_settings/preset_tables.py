@@ -51,15 +51,16 @@ _PPG: Table = {
     "n_policy_updates":  (4,       8,       8,       8,       8,       8,         8),
 }
 _A2C: Table = {
-    "timesteps":         (204_800, 819_200, 409_600, 819_200, 409_600, 1_966_080, 4_915_200),
-    "n_steps":           (16,      4,       8,       8,       64,      16,        64),
-    "lin_learning_rate": (2e-3,    3e-3,    2e-3,    2e-3,    1e-3,    3e-3,      3e-3),
-    "gamma":             (0.998,   0.95,    0.996,   0.998,   0.998,   0.998,     0.995),
-    "gae_lambda":        (0.97,    0.9,     0.96,    0.86,    0.96,    0.96,      0.98),
-    "ent_coef":          (0.003,   0.003,   0.005,   0.005,   0.003,   0.015,     None),
-    "lin_ent_coef":      (None,    None,    None,    None,    None,    None,      0.02),
-    "vf_coef":           (1.3,     1.1,     1.2,     1.1,     0.5,     2.0,       2.0),
-    "log_std_init":      (None,    None,    None,    None,    None,    None,      -0.3),
+    "timesteps":           (204_800, 1_638_400, 409_600, 819_200, 409_600, 1_966_080, 4_915_200),
+    "n_steps":             (16,      16,        8,       8,       64,      16,        64),
+    "lin_learning_rate":   (2e-3,    2e-3,      2e-3,    2e-3,    1e-3,    3e-3,      3e-3),
+    "gamma":               (0.998,   0.97,      0.996,   0.998,   0.998,   0.998,     0.995),
+    "gae_lambda":          (0.97,    0.8,       0.96,    0.86,    0.96,    0.96,      0.98),
+    "ent_coef":            (0.003,   0.003,     0.005,   0.005,   0.003,   0.015,     None),
+    "lin_ent_coef":        (None,    None,      None,    None,    None,    None,      0.02),
+    "vf_coef":             (1.3,     1.1,       1.2,     1.1,     0.5,     2.0,       2.0),
+    "log_std_init":        (None,    None,      None,    None,    None,    None,      -0.3),
+    "normalize_advantage": (True,    False,     True,    True,    True,    True,      True),
 }
 _NATURAL: Table = {
     "timesteps":         (102_400, 409_600, 204_800, 409_600, 409_600, 1_474_560, 1_474_560),
@@ -185,7 +186,7 @@ PRESETS = {
     # The average trails by 8 steps and not by a whole update, so its range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),
     "ppg": _presets(_PPG, **_NORMALIZED, n_aux_epochs=2, aux_batch_size=512),
-    "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32, normalize_advantage=True),
+    "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32),
     "trpo": _OF_BOTH_NATURAL,
     "npg": _OF_BOTH_NATURAL,
     **_OFF_POLICY,
