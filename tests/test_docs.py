@@ -23,11 +23,12 @@ def test_examples_run_without_a_warning(code, tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, _, anchor in re.findall(r"\]\(([\w/.-]+)(#([\w-]+))?\)", page.read_text()):
-        text = (page.parent / target).read_text(errors="replace")  # It may be a picture.
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
         ]
+    for picture in re.findall(r'<img src="(.*?)"', page.read_text()):
+        assert (page.parent / picture).is_file()
 
 
 def test_the_page_of_settings_is_current():

@@ -22,8 +22,8 @@ constexpr Index kTileRows = 64;
 constexpr Index kTileStride = 80;
 constexpr Index kMaxLanes = 16;
 
-// The most columns that one call of a scan kernel takes.
-constexpr Index kScanColumns = 4096;
+// The most columns that one call of a scan kernel takes: many, since memory is slow in short runs.
+constexpr Index kScanColumns = 16384;
 
 // The network's side of the loss for one tile. Masked logits are overwritten.
 template <class T>

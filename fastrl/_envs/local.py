@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from fastrl._envs.base import StepBuffers, VecEnv, detached
 from fastrl._envs.probing import methods_of
@@ -57,6 +58,10 @@ class LocalEnvs(VecEnv):
         super().__init__(name, buffers or StepBuffers.carve(len(envs), codec.size))
         self._envs, self._owned, self._first_index = envs, owned, first_index
         self._writer = StepWriter(codec, self.buffers, [methods_of(env) for env in envs])
+        # These take half of NumPy's time to write to.
+        self._rewards: Any = self.buffers.rewards.data
+        self._terminated, self._truncated = (flags.data for flags in self.buffers[3:5])
+        self._no_ends = np.zeros(len(envs), bool).data
         self._running: dict[int, Callable[[Any], Any]] = {}
         self._one_episode, self._first_reset = False, first_reset or {}
 
@@ -71,9 +76,8 @@ class LocalEnvs(VecEnv):
         self._writer.require_legal(self._describe)
 
     def step(self, actions: Any) -> None:
-        _, _, rewards, terminated, truncated, _ = self.buffers
-        terminated.fill(False)
-        truncated.fill(False)
+        rewards = self._rewards
+        self._terminated[:] = self._truncated[:] = self._no_ends
         writer, actions = self._writer, unbatched(actions, self.count)
         write = writer.observation
         signals = writer.signals
@@ -87,7 +91,7 @@ class LocalEnvs(VecEnv):
                     reward = writer.summed(index, reward)
                 try:
                     rewards[index] = reward
-                except ValueError:
+                except (TypeError, ValueError):
                     writer.reward(index, reward)
                 if not (ends or is_cut):
                     write(index, observation)

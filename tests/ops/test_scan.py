@@ -40,7 +40,7 @@ def test_twins_match_the_definition(dtype):
         check_against_oracle(reference, dtype, rng)
 
 
-@pytest.mark.parametrize("shape", [(5000,), (5, 16384), (9, 8193), (70, 1001)])
+@pytest.mark.parametrize("shape", [(5000,), (3, 32768), (5, 16385), (70, 1001)])
 def test_large_shapes_are_right_and_the_same_on_any_thread_count(isa, shape):
     inputs = cases.rollout(shape, end_rate=0.01)
     results = []
