@@ -1,11 +1,10 @@
 """SAC on Pendulum, one update a step: against Stable-Baselines3 and SBX, and against sgemm."""
 
-import time
-from collections import deque
+from functools import partial
 from itertools import pairwise
 
 import harness
-import numpy as np
+import trainers
 
 import fastrl
 
@@ -16,35 +15,19 @@ BARS = {"stable_baselines3": 25, "sbx": 8}
 
 def against_peers() -> None:
     own = {"net_arch": [64, 64], "threads": 1, "preset": False, **SETTINGS}
-    agents = {
-        name: fastrl.SAC(ENV, env_backend=backend, **own)
+    contenders = {
+        name: partial(trainers.own_turn, fastrl.SAC(ENV, env_backend=backend, **own), TURN)
         for name, backend in (("fastrl", "native"), ("fastrl on Gymnasium", "gymnasium"))
     }
     for name in BARS:
         if library := harness.peer(name):
-            agents[name] = library.SAC(
-                "MlpPolicy", ENV, policy_kwargs={"net_arch": [64, 64]}, **SETTINGS
-            )
-
-    def train(name: str) -> float:
-        """Returns the mean return of the training episodes so far."""
-        agent = agents[name]
-        if name not in BARS:
-            return deque(agent.iterate(TURN), 1)[0]["episode_return"]
-        agent.learn(TURN, reset_num_timesteps=False)
-        return float(np.mean([episode["r"] for episode in agent.ep_info_buffer]))
-
-    # The first turn has the random steps, and JAX's compiling.
-    seconds, returns = dict.fromkeys(agents, 0.0), {name: train(name) for name in agents}
-    for _ in range(TURNS):
-        for name in agents:
-            started = time.perf_counter()
-            returns[name] = train(name)
-            seconds[name] += (time.perf_counter() - started) / (TURN * TURNS)
-    if min(returns.values()) < -900:  # A random policy scores about -1,200.
-        raise SystemExit(f"not everyone learnt: the returns are {returns}")
+            model = library.SAC("MlpPolicy", ENV, policy_kwargs={"net_arch": [64, 64]}, **SETTINGS)
+            contenders[name] = partial(trainers.peers_turn, model, TURN)
+    # The first turn has the random steps, and JAX's compiling. A random policy scores about -1,200.
+    curves = trainers.take_turns(contenders, TURNS, learnt=-900, warm_up_turns=1)
+    seconds = {name: curve[-1][0] / (TURN * TURNS) for name, curve in curves.items()}
     harness.report(f"64-64, batch 100: time per step of {TURN * TURNS:,}", seconds, BARS)
-    print("  returns: " + ", ".join(f"{name} {value:.0f}" for name, value in returns.items()))
+    print("  returns: " + ", ".join(f"{name} {curve[-1][1]:.0f}" for name, curve in curves.items()))
 
 
 def against_sgemm() -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -45,6 +46,15 @@ class Match(NamedTuple):
 PPO_MATCH = Match()
 
 
+def own_turn(agent: Any, rows: int) -> float:
+    return deque(agent.iterate(rows), 1)[0]["episode_return"]
+
+
+def peers_turn(model: Any, rows: int) -> float:
+    model.learn(rows, reset_num_timesteps=False)
+    return float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
+
+
 def _peer_trainer(
     library: ModuleType, env: str, settings: Mapping[str, Any], match: Match, rows: int
 ) -> Trainer:
@@ -56,12 +66,7 @@ def _peer_trainer(
     model = getattr(library, algo)(
         policy, VecNormalize(envs) if match.normalized else envs, **settings, **match.theirs
     )
-
-    def train() -> float:
-        model.learn(rows, reset_num_timesteps=False)
-        return float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
-
-    return train
+    return partial(peers_turn, model, rows)
 
 
 def _trainers(
@@ -72,26 +77,18 @@ def _trainers(
     if match.normalized:
         own |= {"normalize_obs": True, "normalize_reward": True, "reward_clip": 10}
     agent = getattr(fastrl, match.algo)(env, **own, **common, **match.own)
-    trainers = {"fastrl": lambda: deque(agent.iterate(rows), 1)[0]["episode_return"]}
+    trainers = {"fastrl": partial(own_turn, agent, rows)}
     for name in match.peers:
         if library := harness.peer(name):
             trainers[name] = _peer_trainer(library, env, common, match, rows)
     return trainers
 
 
-def race(
-    env: str,
-    backend: str,
-    settings: Mapping[str, Any],
-    turns: int,
-    learnt: float,
-    bar: float | None,
-    match: Match = PPO_MATCH,
+def take_turns(
+    trainers: Mapping[str, Trainer], turns: int, learnt: float, warm_up_turns: int
 ) -> dict[str, Curve]:
     """`learnt` is a return that all must have reached."""
-    rows = match.n_envs * settings["n_steps"] * match.rollouts_a_turn
-    trainers = _trainers(env, backend, settings, match, rows)
-    for train in [*trainers.values()] * match.warm_up_turns:
+    for train in [*trainers.values()] * warm_up_turns:
         train()
     curves: dict[str, Curve] = {name: [] for name in trainers}
     seconds, returns = dict.fromkeys(trainers, 0.0), {}
@@ -103,6 +100,22 @@ def race(
             curves[name].append((seconds[name], returns[name]))
     if min(returns.values()) < learnt:
         raise SystemExit(f"not everyone learnt: the returns are {returns}")
+    return curves
+
+
+def race(
+    env: str,
+    backend: str,
+    settings: Mapping[str, Any],
+    turns: int,
+    learnt: float,
+    bar: float | None,
+    match: Match = PPO_MATCH,
+) -> dict[str, Curve]:
+    rows = match.n_envs * settings["n_steps"] * match.rollouts_a_turn
+    trainers = _trainers(env, backend, settings, match, rows)
+    curves = take_turns(trainers, turns, learnt, match.warm_up_turns)
+    seconds, returns = ({name: curve[-1][i] for name, curve in curves.items()} for i in (0, 1))
     steps = turns * rows
     title = f"{match.algo}, {env} on {backend}, {match.n_envs} environments, {settings}"
     per_step = {name: total / steps for name, total in seconds.items()}

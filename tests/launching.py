@@ -15,7 +15,6 @@ from typing import NamedTuple
 import pytest
 
 PATIENCE = 120
-SCENARIOS = Path(__file__).with_name("mpi") / "scenarios.py"
 
 
 class Launcher(NamedTuple):
@@ -75,13 +74,13 @@ def wait_for(job, condition):
         time.sleep(0.01)
 
 
-def scenario_command(*names):
-    return [sys.executable, str(SCENARIOS), *names]
+def script_command(script, *names):
+    return [sys.executable, str(Path(__file__).with_name("mpi") / f"{script}.py"), *names]
 
 
 def run_scenarios(launcher, ranks, folder, *names):
     """{scenario: [what it returned on each rank]}. One job runs all: importing torch is slow."""
-    job = launch(launcher, [*launcher.ranks(ranks), *scenario_command(*names)], folder)
+    job = launch(launcher, [*launcher.ranks(ranks), *script_command("scenarios", *names)], folder)
     assert job.returncode == 0, job.stdout + job.stderr
     by_rank = [pickle.loads(Path(folder, f"rank{r}.pickle").read_bytes()) for r in range(ranks)]
     return {name: [results[name] for results in by_rank] for name in by_rank[0]}

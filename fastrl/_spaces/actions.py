@@ -61,7 +61,6 @@ class ActionCodec:
         self.size = self.logits + self.dims
         """Of the policy's output."""
         self._is_one_class = isinstance(space, spaces.Discrete)
-        self._first_class = firsts[0] if self._is_one_class else 0
         if boxes:
             ends = [np.stack([box.low.ravel(), box.high.ravel()]) for box in boxes]
             finite = [x.clip(np.finfo(x.dtype).min, np.finfo(x.dtype).max) for x in ends]
@@ -74,7 +73,7 @@ class ActionCodec:
         """A new batch, which the environments may keep or change."""
         space, count = self.space, len(self.segments)
         if self._is_one_class:
-            first = self._first_class
+            first = self.first_classes.item()
             return (samples + first if first else samples).astype(space.dtype)
         if self.continuous:
             return _shaped(self._clipped(samples), space)

@@ -3,15 +3,12 @@
 import logging
 import os
 import pickle
-import signal
 import sys
-import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import family
-import gymnasium
 import numpy as np
 import off_policy
 import torch
@@ -366,37 +363,6 @@ def host():
     return world().local_size, received
 
 
-def _on_rank_1(action):
-    agent = fastrl.PPO(Counter(), **SMALL, batch_size=8)
-    everyone = sys.modules["mpi4py.MPI"].COMM_WORLD
-    for _ in agent.iterate(1e9):
-        if world().rank == 1:
-            action()
-        everyone.Barrier()
-
-
-def raise_in_the_loop():
-    """Rank 0 then waits in a call of its own, where it hears nothing."""
-    _on_rank_1(partial(explode, None))
-
-
-def raise_before_mpi_starts():
-    if world().rank == 1:
-        explode(None)
-    fastrl.PPO(Counter()).learn(1e9)
-
-
-def raise_everywhere():
-    fastrl.PPO(Counter(), gama=0.9)
-
-
-def exit_early():
-    agent = fastrl.PPO(Counter())
-    if world().rank == 1:
-        sys.exit()
-    agent.learn(1e9)
-
-
 def finalize_by_hand():
     from mpi4py import MPI
 
@@ -404,17 +370,6 @@ def finalize_by_hand():
     if world().rank:
         MPI.Finalize()
 
-
-def _failing_on_rank_1(fault):
-    return lambda: Faulty(fault, at=100 if world().rank == 1 else 0)
-
-
-gymnasium.register("Explodes-v0", _failing_on_rank_1(explode))
-gymnasium.register("IsKilled-v0", _failing_on_rank_1(lambda _: signal.raise_signal(signal.SIGKILL)))
-gymnasium.register(
-    "ExplodesUnheard-v0",
-    lambda: Faulty(explode if world().rank else lambda _: time.sleep(1000), at=100),
-)
 
 if __name__ == "__main__":
     results = {name: globals()[name]() for name in sys.argv[1:]}

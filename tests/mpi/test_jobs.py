@@ -13,7 +13,7 @@ from launching import (
     launch,
     mpich,
     open_mpi,
-    scenario_command,
+    script_command,
     started,
     wait_for,
 )
@@ -129,7 +129,7 @@ def test_a_run_goes_on_with_another_number_of_ranks(capsys):
     ],
 )
 def test_a_failing_rank_ends_the_job(launcher, ranks, env, cause, saves):
-    flags = f"--env mpi.scenarios:{env}-v0 {SMALL} --total-timesteps 1e9 --run-dir run"
+    flags = f"--env mpi.failures:{env}-v0 {SMALL} --total-timesteps 1e9 --run-dir run"
     job = train_on(launcher(), ranks, flags)
     lines = (job.stdout + job.stderr).splitlines()
     assert job.returncode and sum(cause in line and "raise" not in line for line in lines) == 1
@@ -176,7 +176,7 @@ def test_help_and_the_parsers_errors_are_printed_once():
 )
 def test_a_script_that_fails_does_not_hang(scenario, cause):
     launcher = mpich()
-    job = launch(launcher, [*launcher.ranks(2), *scenario_command(scenario)])
+    job = launch(launcher, [*launcher.ranks(2), *script_command("failures", scenario)])
     assert job.returncode and job.stderr.count(cause) == 1
 
 

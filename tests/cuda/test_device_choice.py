@@ -1,0 +1,33 @@
+"""What `auto` takes beside a GPU, and what a preset becomes on one."""
+
+import pytest
+
+from fastrl import _backends
+from fastrl._settings.ppo import PPOSettings
+from fastrl._settings.presets import find_preset
+
+
+@pytest.mark.parametrize(
+    ("settings", "needs", "device", "reason"),
+    [
+        ({}, {}, "cpu", "small network on few environments"),
+        ({"n_envs": 16384, "batch_size": 64}, {}, "cpu", "small network"),
+        ({"n_envs": 16384, "batch_size": 65536}, {}, "cuda", "faster than the CPU"),
+        ({"net_arch": (1024, 1024), "batch_size": 512}, {}, "cuda", "faster than the CPU"),
+        ({}, {"autograd": "your own modules"}, "cuda", "torch"),
+        ({}, {"envs_gpu": "cuda:1"}, "cuda:1", "environments are there"),
+    ],
+)
+def test_auto_beside_a_gpu(monkeypatch, settings, needs, device, reason):
+    monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)
+    chosen = _backends.choose_backends(
+        PPOSettings(threads=8, **settings), _backends.Needs(8, **needs)
+    )
+    assert str(chosen.device) == device and reason in chosen.device_reason
+
+
+@pytest.mark.parametrize(
+    ("given", "batch"), [({}, 256), ({"n_envs": 4}, 256), ({"n_envs": 16384}, 131_072)]
+)
+def test_a_presets_minibatch_grows_with_the_environments_on_a_gpu(given, batch):
+    assert find_preset("ppo", "CartPole-v1", given, on_gpu=True).settings["batch_size"] == batch
