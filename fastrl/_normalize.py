@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastrl._comm.base import ALONE, Communicator
 from fastrl._compiled import core
-from fastrl._gpu.device import gpu_of, read
+from fastrl._gpu.device import gpu_of
 from fastrl._gpu.moments import UPDATE_MOMENTS
 from fastrl._spaces import Array
 from fastrl._storage import CPU, allocate
@@ -21,50 +21,59 @@ OBSERVATION_CLIP = 10.0
 _NO_LIMIT = 3.4e38
 
 
+class _Merge:
+    """Adds what each rank has put in `cleared()` to the running moments, by way of the host."""
+
+    def __init__(self, running: list[Tensor], comm: Communicator) -> None:
+        self._running, self._comm, size = running, comm, len(running[1])
+        self._flat = running[0].new_zeros(1 + 2 * size)
+        self._own = [self._flat[0], *self._flat[1:].chunk(2)]
+        on_host = [tensor.cpu() for tensor in (*running, *self._own)]
+        self._copies = [] if self._flat.is_cpu else on_host
+        self._message = np.zeros(len(self._flat))
+        self._compiled = core.MomentsMerge(
+            on_host[:3], on_host[3:], torch.from_numpy(self._message)
+        )
+
+    def run(self) -> None:
+        for copy, tensor in zip(self._copies, self._running + self._own, strict=False):
+            copy.copy_(tensor)
+        self._exchange()
+        if self._compiled.recentre():
+            self._exchange()
+        self._compiled.unpack()
+        for copy, tensor in zip(self._copies, self._running, strict=False):
+            tensor.copy_(copy)
+
+    def cleared(self) -> list[Tensor]:
+        self._flat.zero_()
+        return self._own
+
+    def _exchange(self) -> None:
+        self._compiled.pack()
+        self._comm.sum(self._message)
+
+
 class RunningMoments:
     """Each column's mean and variance over all ranks' rows so far, in float64. At first 0 and 1."""
 
     def __init__(self, size: int, comm: Communicator = ALONE, device: torch.device = CPU) -> None:
-        self._comm, self._gpu = comm, gpu_of(device)
+        self._gpu = gpu_of(device)
         self.count = allocate((), torch.float64, device)
         self.mean = allocate((size,), torch.float64, device)
         self.variance = allocate((size,), torch.float64, device).fill_(1)
+        self._moments = [self.count, self.mean, self.variance]
+        self._merge = _Merge(self._moments, comm) if comm.size > 1 else None
 
     def update(self, table: Tensor, rows: Tensor | None = None) -> None:
-        moments = [self.count, self.mean, self.variance]
-        if self._comm.size > 1:
-            moments = [torch.zeros_like(tensor) for tensor in moments]
+        moments = self._moments if self._merge is None else self._merge.cleared()
         if self._gpu is None:
             core.update_moments(moments[0], moments[1], moments[2], table, rows)
         else:
             UPDATE_MOMENTS(self._gpu, moments, table, rows)
-        if self._comm.size > 1:
-            self._merge_ranks(*map(read, moments))
+        if self._merge is not None:
+            self._merge.run()
         self.refresh()
-
-    def _merge_ranks(self, rows: Array, own_mean: Array, own_variance: Array) -> None:
-        """By sums of distances from the mean so far, so that no offset can swamp the spread."""
-        seen, origin, variance = map(read, (self.count, self.mean, self.variance))
-
-        def summed() -> Array:
-            sums, distance = np.ones((3, len(origin))), own_mean - origin
-            sums[1], sums[2] = distance, own_variance + distance * distance
-            sums *= rows
-            self._comm.sum(sums)
-            return sums
-
-        added, distances, squares = summed()
-        if added[0] == 0:
-            return
-        if seen == 0:  # There was no mean yet.
-            origin = origin + distances / added
-            added, distances, squares = summed()
-        total = seen + added[0]
-        shift = distances / total
-        pooled = np.maximum((seen * variance + squares) / total - shift * shift, 0)
-        self.variance.copy_(torch.from_numpy(pooled))
-        self.mean.copy_(torch.from_numpy(origin + shift))
-        self.count.fill_(total)
 
     def clear(self) -> None:
         self.count.zero_()

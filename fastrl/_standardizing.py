@@ -17,6 +17,7 @@ class MinibatchStandardizer:
 
     def __init__(self, field: Tensor, order: Tensor, bounds: list[int], comm: Communicator) -> None:
         self._field, self._order, self._comm = field, order, comm
+        self._is_remote = not field.is_cpu
         self._original = field.to(CPU, copy=True)
         self._host_field, self._host_order = field.cpu(), order.cpu()
         self._sums = np.zeros((len(bounds) - 1, 4))
@@ -26,11 +27,13 @@ class MinibatchStandardizer:
 
     def apply(self) -> None:
         """For the order as it now stands, in one exchange."""
-        self._host_order.copy_(self._order)
+        if self._is_remote:
+            self._host_order.copy_(self._order)
         self._compiled.add_up()
         self._comm.sum(self._sums)
         self._compiled.standardize()
-        self._field.copy_(self._host_field)
+        if self._is_remote:
+            self._field.copy_(self._host_field)
 
     def close(self) -> None:
         self._field.copy_(self._original)

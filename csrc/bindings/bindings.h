@@ -26,10 +26,8 @@ inline Index checked_action_size(Index size) {
   return size;
 }
 
-// Of the columns of `table`.
-inline Moments hold_moments(Arguments& args, const Tensor& table, py::handle count, py::handle mean,
+inline Moments hold_moments(Arguments& args, Index width, py::handle count, py::handle mean,
                             py::handle variance) {
-  const Index width = args.hold(table, false).length(1, 2);
   return {width, args.write<double>(count, "count", {}), args.write<double>(mean, "mean", {width}),
           args.write<double>(variance, "variance", {width})};
 }

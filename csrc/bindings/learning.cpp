@@ -46,7 +46,8 @@ void update(py::handle count, py::handle mean, py::handle variance, py::handle v
             py::handle rows) {
   Arguments args;
   const Tensor table(values, "values");
-  const Moments moments = hold_moments(args, table, count, mean, variance);
+  const Index width = args.hold(table, false).length(1, 2);
+  const Moments moments = hold_moments(args, width, count, mean, variance);
   const Index length = table.length(0, 2);
   Rows chosen{nullptr, 0, length};
   if (!rows.is_none()) {

@@ -39,6 +39,50 @@ struct BoundGradientMean {
   }
 };
 
+// Adds all ranks' new rows to running moments. The message is the rows, and each column's sums of
+// distances and of their squares. Those are from the mean so far, so no offset swamps the spread.
+struct BoundMomentsMerge {
+  Arguments tensors;
+  Moments all, own;
+  double *rows, *distances, *squares;
+
+  BoundMomentsMerge(const std::array<py::object, 3>& running,
+                    const std::array<py::object, 3>& added, py::handle message) {
+    const Index width = Tensor(running[1], "mean").length(0, 1);
+    all = hold_moments(tensors, width, running[0], running[1], running[2]);
+    own = hold_moments(tensors, width, added[0], added[1], added[2]);
+    rows = tensors.write<double>(message, "message", {1 + 2 * width});
+    distances = rows + 1;
+    squares = distances + width;
+  }
+
+  void pack() const {
+    *rows = *own.count;
+    for (Index i = 0; i < all.width; ++i) {
+      const double distance = own.mean[i] - all.mean[i];
+      distances[i] = *rows * distance;
+      squares[i] = *rows * (own.variance[i] + distance * distance);
+    }
+  }
+
+  // If there was no mean yet, takes the message's, and returns that it must be sent again.
+  bool recentre() const {
+    if (*all.count != 0 || *rows == 0) return false;
+    for (Index i = 0; i < all.width; ++i) all.mean[i] += distances[i] / *rows;
+    return true;
+  }
+
+  void unpack() const {
+    if (*rows == 0) return;
+    for (Index i = 0; i < all.width; ++i) {
+      const double shift = distances[i] / *rows;
+      const double spread = std::max(squares[i] - distances[i] * shift, 0.0);
+      math::add_to_column(all, i, *all.count, {*rows, all.mean[i] + shift, spread});
+    }
+    *all.count += *rows;
+  }
+};
+
 // Standardises each minibatch of a field.
 struct BoundMinibatches {
   Arguments tensors;
@@ -90,6 +134,12 @@ void bind_ranks(py::module_& module) {
       .def(py::init<py::handle, py::handle>())
       .def("pack", &BoundGradientMean::pack)
       .def("unpack", &BoundGradientMean::unpack);
+  using Three = const std::array<py::object, 3>&;
+  py::class_<BoundMomentsMerge>(module, "MomentsMerge")
+      .def(py::init<Three, Three, py::handle>())
+      .def("pack", &BoundMomentsMerge::pack)
+      .def("recentre", &BoundMomentsMerge::recentre)
+      .def("unpack", &BoundMomentsMerge::unpack);
   py::class_<BoundMinibatches>(module, "MinibatchStandardizer")
       .def(py::init<py::handle, py::handle, std::vector<Index>, py::handle, py::handle>())
       .def("add_up", &BoundMinibatches::add_up)

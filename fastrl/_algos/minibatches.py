@@ -94,5 +94,5 @@ class Minibatches:
 
     def _bounds(self, rows: int, size: int | None) -> list[int]:
         """A rank with fewer rows than another spreads them over as many minibatches."""
-        most = self._comm.reduce(rows, max)
+        most = self._comm.largest(rows)
         return [start * rows // most for start in (*range(0, most, size or most), most)]

@@ -35,6 +35,9 @@ class Communicator:
     def sum(self, array: "NDArray[Any]") -> None:
         """In place."""
 
+    def largest(self, value: int) -> int:
+        return value
+
     def sum_gradient(self, values: "NDArray[Any] | Tensor") -> None:
         """In place: an array, or a tensor on a GPU."""
 

@@ -70,8 +70,15 @@ class MpiCommunicator(Communicator):
         return f"{self.size} ranks, {self.local_size} on this node, over {describe(self._mpi)}"
 
     def sum(self, array: NDArray[Any]) -> None:
+        self._all_reduce(array, self._mpi.SUM)
+
+    def largest(self, value: int) -> int:
+        self._all_reduce(held := np.array([value], np.int64), self._mpi.MAX)
+        return int(held.item())
+
+    def _all_reduce(self, array: NDArray[Any], operation: Any) -> None:
         comm, started = self._begin()
-        self._finish(comm.Iallreduce(self._mpi.IN_PLACE, array), array)
+        self._finish(comm.Iallreduce(self._mpi.IN_PLACE, array, operation), array)
         self._end(started)
 
     def sum_gradient(self, values: Any) -> None:

@@ -210,7 +210,9 @@ class Trainer(ABC):
 
     def _drifting_tensors(self, team: Team) -> dict[str, Tensor]:
         """What one gradient for all does not keep equal, such as batch normalisation's means."""
-        return self._policy.module_buffers() if team.rounds_alike else self._policy.tensors()
+        if not team.rounds_alike:
+            return self._policy.tensors()
+        return {} if self._backends.net == "native" else self._policy.module_buffers()
 
     def _report(self, times: list[float]) -> Report:
         """The times become means over the ranks, so that all have the same report."""

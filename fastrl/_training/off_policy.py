@@ -80,7 +80,7 @@ class OffPolicyTrainer(Trainer):
         rounds = per_report - self.experience.vector_steps // s.rollout_steps % per_report
         rounds = min(rounds, math.ceil((left.timesteps or rounds * rows) / rows))
         warm_steps = math.ceil(s.learning_starts / team.envs)
-        filling = comm.reduce((warm_steps - memory.steps_added) // s.rollout_steps, max)
+        filling = comm.largest((warm_steps - memory.steps_added) // s.rollout_steps)
 
         def schedule(progress: float) -> None:
             algorithm.schedule(progress)

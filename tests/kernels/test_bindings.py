@@ -169,6 +169,10 @@ def valid_calls():
         ),
         "adam": (core.Adam, [*floats(4, 7), longs(), 0.9, 0.999, 1e-5, True, 1]),
         "moments": (core.update_moments, [doubles(), doubles(3), doubles(3), floats(5, 3), None]),
+        "moments of ranks": (
+            lambda *t: core.MomentsMerge(t[:3], t[3:6], t[6]),
+            [doubles(), *doubles(2, 3), doubles(), *doubles(2, 3), doubles(7)],
+        ),
         "sampler": (core.Sampler, sampler_arguments()),
         "env buffers": (core.EnvBuffers, env_arguments()),
         "recorder": (core.Recorder, recorder_arguments()),

@@ -140,7 +140,8 @@ void update_moments(Object count, Object mean, Object variance, Object values, O
                     Object scratch, Handle stream) {
   Arguments args;
   const Tensor table(values, "values");
-  const Moments moments = hold_moments(args, table, count, mean, variance);
+  const Index width = args.hold(table, false).length(1, 2);
+  const Moments moments = hold_moments(args, width, count, mean, variance);
   const Index length = table.length(0, 2);
   const Rows chosen = rows.is_none() ? Rows{nullptr, 0, length} : hold_rows(args, rows);
   double* memory = hold_scratch(args, scratch, moments_scratch_size(chosen.count, moments.width));
