@@ -1,6 +1,9 @@
 # Tensors are contiguous and on the CPU; csrc/bindings checks them. Objects keep theirs alive.
 from collections.abc import Mapping, Sequence
+from mmap import mmap
+from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 compiler: str
@@ -218,6 +221,11 @@ class GradientMean:
     def __init__(self, gradients: Tensor, message: Tensor, /) -> None: ...
     def pack(self, rows: int, stats: Sequence[float], /) -> None: ...
     def unpack(self) -> list[float]: ...
+
+class SharedSum:
+    def __init__(self, block: mmap, rank: int, ranks: int, /) -> None: ...
+    def post(self, array: NDArray[Any], /) -> bool: ...
+    def poll(self) -> bool: ...
 
 class MomentsMerge:
     def __init__(

@@ -11,6 +11,7 @@ void bind_mlp(py::module_& module);
 void bind_mlp_objectives(py::module_& module);
 void bind_learning(py::module_& module);
 void bind_ranks(py::module_& module);
+void bind_shared_sum(py::module_& module);
 void bind_rollout(py::module_& module);
 void bind_replay(py::module_& module);
 void bind_q_learning(py::module_& module);

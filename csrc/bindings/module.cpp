@@ -19,6 +19,7 @@ PYBIND11_MODULE(_core, module) {
   bind_mlp_objectives(module);
   bind_learning(module);
   bind_ranks(module);
+  bind_shared_sum(module);
   bind_rollout(module);
   bind_replay(module);
   bind_q_learning(module);

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from fastrl._comm.echo import Echo
 from fastrl._comm.launch import Launch
 from fastrl._comm.library import describe, is_cuda_aware, start_mpi
 from fastrl._comm.notices import NOTICE_TAG, Notices
+from fastrl._comm.shared import shared_sum
+from fastrl._compiled import core
 from fastrl._machine import usable_cpus
 
 _SECONDS_BETWEEN_NOTICE_CHECKS = 1e-3
@@ -30,6 +32,7 @@ class MpiCommunicator(Communicator):
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._private: Any = None
+        self._shared: core.SharedSum | None = None
         # Requests that nobody waits for, with the memory that MPI may still write.
         self._unfinished: list[tuple[Any, Any]] = []
         if launch.size is None or launch.local_size is None:
@@ -70,7 +73,12 @@ class MpiCommunicator(Communicator):
         return f"{self.size} ranks, {self.local_size} on this node, over {describe(self._mpi)}"
 
     def sum(self, array: NDArray[Any]) -> None:
-        self._all_reduce(array, self._mpi.SUM)
+        _, started = self._begin()
+        if self._shared is not None and self._shared.post(array):
+            self._wait(self._shared.poll)
+            self._end(started)
+        else:
+            self._all_reduce(array, self._mpi.SUM)
 
     def largest(self, value: int) -> int:
         self._all_reduce(held := np.array([value], np.int64), self._mpi.MAX)
@@ -113,7 +121,7 @@ class MpiCommunicator(Communicator):
 
     def vote(self, go_on: bool) -> bool:
         against = np.array([not go_on], np.int32)
-        self.sum(against)
+        self._all_reduce(against, self._mpi.SUM)  # As `withdraw` does.
         return not against[0]
 
     def withdraw(self) -> None:
@@ -146,10 +154,12 @@ class MpiCommunicator(Communicator):
         if self._private is None:
             # All must be here first: MPI complains at exit of a duplication that never finished.
             everyone, tag = self._mpi.COMM_WORLD, NOTICE_TAG - 1 - self.failures % _ROLL_CALL_TAGS
-            self._down_the_tree(everyone, tag, self._up_the_tree(everyone, tag, 0, max))
+            self._agree(everyone, tag, 0, max)
             self.notices.all_have_joined = True
             private, request = everyone.Idup()
             self._finish(request, private)
+            if self.local_size == self.size:
+                self._shared = shared_sum(self.rank, self.size, partial(self._agree, private, 0))
             self._private = private
         return self._private, time.perf_counter()
 
@@ -167,6 +177,9 @@ class MpiCommunicator(Communicator):
     @property
     def _parent(self) -> int:
         return self.rank & (self.rank - 1)
+
+    def _agree(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
+        return self._down_the_tree(comm, tag, self._up_the_tree(comm, tag, value, combine))
 
     def _up_the_tree(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
         for child in self._children():

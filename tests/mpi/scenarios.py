@@ -197,6 +197,15 @@ def moments():
     return results
 
 
+def sums():
+    """Of arrays that go through shared memory, and of those that do not."""
+    arrays = [np.full(n, world().rank + 1, t) for n in (3, 100_000) for t in ("f4", "f8", "i8")]
+    for array in arrays:
+        world().sum(array)
+    totals = {float(total) for array in arrays for total in np.unique(array)}
+    return totals, world().largest(-world().rank), world()._shared is not None
+
+
 def unlike_starts():
     """Own modules that start differently, with statistics that each rank's rows would move."""
     torch.manual_seed(world().rank)

@@ -1,5 +1,7 @@
 """Ranks that learn together, under a real launcher."""
 
+import sys
+
 import off_policy
 import pytest
 import torch
@@ -12,6 +14,7 @@ from toys import same_tensors
 import fastrl
 
 OF_ANY_SIZE = (
+    "sums",
     "as_one",
     "family_as_one",
     "minibatches",
@@ -158,6 +161,11 @@ def test_a_rank_may_have_no_rows(pair):
     assert [report["timesteps"] for report in reports] == [4, 7, 11, 14]
     assert {report["gradient_steps"] for report in reports} == {4}
     assert all(tensor.isfinite().all() for tensor in states[-1].values())
+
+
+def test_sums_of_any_size_and_type(job):
+    ranks = len(job["sums"])
+    assert job["sums"] == [({ranks * (ranks + 1) / 2}, 0, sys.platform == "linux")] * ranks
 
 
 def test_normalisers_pool_sums_and_counts(pair):
