@@ -21,6 +21,19 @@ MEMBERS = {
 }
 
 
+class Listener(fastrl.Callback):
+    def __init__(self):
+        self.episodes = []
+
+    def on_episode_end(self, run, episode):
+        self.episodes.append(episode)
+
+    @property
+    def steps(self):
+        """Of a `Telling`: each episode's copy, its length, and the steps until its end."""
+        return [(e.env_index, e.length, e.info["steps"]["taken"]) for e in self.episodes]
+
+
 def make(member, env="CartPole-v1", **settings):
     kind, own = MEMBERS[member]
     settings = {**SMALL, **own, **settings}

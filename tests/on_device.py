@@ -6,23 +6,15 @@ import pytest
 import torch
 from commands import untimed
 from emulation import on_the_host
+from family import Listener
 
 import fastrl
 
 SMALL = {"preset": False, "n_steps": 16, "n_epochs": 2, "net_arch": [8], "learning_rate": 3e-3}
-NORMALIZED = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
 
 
 def make(gpu, env, **settings):
     return fastrl.PPO(env, **SMALL | {"batch_size": None, "device": str(gpu.device)} | settings)
-
-
-class Listener(fastrl.Callback):
-    def __init__(self):
-        self.episodes = []
-
-    def on_episode_end(self, run, episode):
-        self.episodes.append(episode)
 
 
 def outcome(agent, updates=3):

@@ -207,3 +207,24 @@ def philox(counter, key):
         a, b, c, d = high1 ^ b ^ k0, low1, high0 ^ d ^ k1, low0
         k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
     return a, b, c, d
+
+
+def uniforms(key, step, stream, block=0):
+    words = philox((step % 2**32, step >> 32, stream, block), (key % 2**32, key >> 32))
+    return [((word >> 9) + 0.5) / 2**23 for word in words]
+
+
+def drawn_classes(logits, key, step, first_stream=0):
+    """By inverting each row's cumulative distribution."""
+    rows = enumerate(logits.double().softmax(1).cumsum(1).numpy(), first_stream)
+    return [np.searchsorted(totals, uniforms(key, step, stream)[0]) for stream, totals in rows]
+
+
+def drawn_normals(rows, size, key, step, first_stream=0):
+    """By Box and Muller's method."""
+
+    def normal(row, i):
+        first, second = uniforms(key, step, first_stream + row, i // 4)[i % 4 // 2 * 2 :][:2]
+        return np.sqrt(-2 * np.log(first)) * (np.cos, np.sin)[i % 2](2 * np.pi * second)
+
+    return torch.tensor([[normal(row, i) for i in range(size)] for row in range(rows)])

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fastrl._agent import Agent
+from fastrl._checkpoint import read_checkpoint
 from fastrl._cli.commands import StoredAgent
 from fastrl._envs.registry import is_game_id, is_known, resolve
 from fastrl._errors import FastRLError
-from fastrl._loading import load
+from fastrl._loading import from_snapshot, reading, recorded_settings
+from fastrl._nets.modules import Parts
 from fastrl._run_files import find_checkpoint, read_run_config
 
 
@@ -37,16 +39,18 @@ def recorded_env(source: Path, env_id: Any) -> str:
 
 def load_with_env(source: Path, choice: StoredAgent) -> Agent:
     file = find_checkpoint(source, choice.checkpoint)
-    stored = load(file)
-    env_id = choice.env or recorded_env(source.expanduser(), stored._env_id)
+    snapshot = read_checkpoint(file)
+    with reading(file):
+        stored_id, stored = snapshot.record["env"], recorded_settings(snapshot.record)
+    env_id = choice.env or recorded_env(source.expanduser(), stored_id)
     changes: dict[str, Any] = {}
     if choice.max_episode_steps is not None:
         changes["max_episode_steps"] = choice.max_episode_steps
-    same_env = env_id.rpartition(":")[2] == str(stored._env_id).rpartition(":")[2]
-    changes["env_kwargs"] = (stored._settings.env_kwargs if same_env else {}) | choice.env_kwargs
+    same_env = env_id.rpartition(":")[2] == str(stored_id).rpartition(":")[2]
+    changes["env_kwargs"] = (stored.get("env_kwargs", {}) if same_env else {}) | choice.env_kwargs
     # Gymnasium's is what plays, so it alone must fit, and there is no training to give it.
     env_id = allow_local_modules(env_id)
-    if stored._settings.env_backend != "envpool":
+    if stored.get("env_backend") != "envpool":
         env_id = resolve(env_id, {})
         changes["env_backend"] = "pettingzoo" if is_game_id(env_id) else "gymnasium"
-    return load(file, env_id, **changes)
+    return from_snapshot(file, snapshot, env_id, Parts(), changes)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from family import NORMALIZED
 from toys import Counter, collect, same_tensors
 
 import fastrl
@@ -17,7 +18,7 @@ from fastrl._checkpoint import read_checkpoint
 
 DATA = Path(__file__).parents[1] / "data"
 EVERYTHING = {
-    **dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True),
+    **NORMALIZED,
     "learning_rate": "lin_1e-2",
     "total_timesteps": 256,
     "n_critic_updates": 2,

@@ -4,11 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from family import ROWS, make, updates
+from family import ROWS, Listener, make, updates
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from toys import Counter, Faulty, Telling, explode, in_turn, same_tensors
 
-import fastrl
 from fastrl import FastRLError
 from fastrl._collect import episodes
 
@@ -67,13 +66,9 @@ def test_every_backend_plays_the_same_episodes():
 
 
 def test_callbacks_hear_of_those_episodes_alone():
-    class Listener(fastrl.Callback):
-        def on_episode_end(self, run, episode):
-            heard.append((episode.env_index, episode.length, episode.info["steps"]["taken"]))
-
-    heard, env = [], in_turn(Telling(5), Telling(2))
-    make("a2c", env, n_envs=2, batch_episodes=3).learn(1, Listener())
-    assert heard == [(0, 5, 5), (1, 2, 2), (0, 5, 10)]
+    heard, env = Listener(), in_turn(Telling(5), Telling(2))
+    make("a2c", env, n_envs=2, batch_episodes=3).learn(1, heard)
+    assert heard.steps == [(0, 5, 5), (1, 2, 2), (0, 5, 10)]
 
 
 def test_the_length_cap_cuts_episodes_and_without_it_an_endless_one_is_an_error(monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from commands import untimed
+from family import Listener
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from off_policy import CONTINUOUS, MEMBERS, make, replay_of, whole_state
@@ -239,13 +240,9 @@ def test_how_often_it_learns(settings, steps):
 
 
 def test_budgets_are_exact_and_callbacks_hear_of_each_episode():
-    class Listener(fastrl.Callback):
-        def on_episode_end(self, run, episode):
-            heard.append((episode.env_index, episode.length, episode.info["steps"]["taken"]))
-
-    heard, envs = [], (Telling(n, action_space=actions_for("sac")) for n in (5, 2))
-    agent = make("sac", in_turn(*envs)).learn(total_episodes=4, callback=Listener())
-    assert heard == [(1, 2, 2), (1, 2, 4), (0, 5, 5), (1, 2, 6)] and agent.num_timesteps == 12
+    heard, envs = Listener(), (Telling(n, action_space=actions_for("sac")) for n in (5, 2))
+    agent = make("sac", in_turn(*envs)).learn(total_episodes=4, callback=heard)
+    assert heard.steps == [(1, 2, 2), (1, 2, 4), (0, 5, 5), (1, 2, 6)] and agent.num_timesteps == 12
     assert [report["timesteps"] for report in agent.iterate(34)] == [20, 40, 46]
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from family import NORMALIZED
 from gymnasium import spaces
 from torch import nn
 from toys import Spaces
@@ -12,7 +13,6 @@ pytest.importorskip("onnxscript")
 
 FAR = spaces.Box(1000, 1010, (3,))
 UNEVEN = spaces.Box(np.float32([[-0.05, 0], [-9, -np.inf]]), np.float32([[0.05, 3], [-8, np.inf]]))
-SCALED = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
 
 
 def exported(tmp_path, observations, actions, **settings):
@@ -25,14 +25,17 @@ def exported(tmp_path, observations, actions, **settings):
 @pytest.mark.parametrize(
     ("observations", "actions", "settings"),
     [
-        (FAR, UNEVEN, {**SCALED, "reward_scale": 3, "shared_trunk": True, "activation": "elu"}),
+        (FAR, UNEVEN, {**NORMALIZED, "reward_scale": 3, "shared_trunk": True, "activation": "elu"}),
         (spaces.Discrete(5, start=-2), spaces.Discrete(3, start=7), {"n_critic_updates": 1}),
         (
             spaces.Box(0, 255, (2, 4, 4), np.uint8),
             spaces.Discrete(4),
-            {**SCALED, "encoder": nn.Sequential(nn.Conv2d(2, 3, 3), nn.Dropout(), nn.Flatten())},
+            {
+                **NORMALIZED,
+                "encoder": nn.Sequential(nn.Conv2d(2, 3, 3), nn.Dropout(), nn.Flatten()),
+            },
         ),
-        (FAR, UNEVEN, {**SCALED, "baseline": "linear", "std_mode": "state_dependent"}),
+        (FAR, UNEVEN, {**NORMALIZED, "baseline": "linear", "std_mode": "state_dependent"}),
     ],
     ids=["box", "discrete", "own module", "linear baseline"],
 )
@@ -50,7 +53,7 @@ def test_the_model_acts_as_the_agent_does_at_any_batch_size(
 
 
 def test_a_policy_with_history_takes_the_latest_observations(tmp_path):
-    settings = {**SCALED, "frame_stack": 2, "obs_differences": 2}
+    settings = {**NORMALIZED, "frame_stack": 2, "obs_differences": 2}
     agent, session = exported(tmp_path, FAR, UNEVEN, **settings)
     recent, state = np.array([[FAR.sample() for _ in range(4)] for _ in range(6)]), None
     for step in range(4):

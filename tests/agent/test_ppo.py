@@ -2,6 +2,7 @@ import numpy as np
 import oracles
 import pytest
 import torch
+from family import NORMALIZED
 from oracles import assert_close
 from toys import Counter, Endless, collect, in_turn, same_tensors
 
@@ -10,7 +11,6 @@ from fastrl import PPO, FastRLError
 from fastrl._settings.presets import find_preset
 
 SMALL = {"preset": False, "n_envs": 4, "n_steps": 32, "batch_size": 48, "n_epochs": 2}
-NORMALIZED = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
 APART = {"critic_learning_rate": 1e-3, "n_critic_updates": 3}
 
 

@@ -1,12 +1,13 @@
 import pytest
 import torch
+from family import NORMALIZED
 from toys import same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
 
 SETTINGS = {
-    **dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True),
+    **NORMALIZED,
     "preset": False,
     "n_envs": 20,
     "n_steps": 45,

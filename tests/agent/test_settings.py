@@ -131,21 +131,6 @@ def test_a_missing_gpu_is_announced_or_refused(monkeypatch, caplog):
         PPO(Counter, device="cuda", strict=True)
 
 
-def test_the_choices_beside_a_gpu(monkeypatch):
-    def choose(own_modules=False, **settings):
-        backends = _backends.choose_backends(
-            PPOSettings(**settings), _backends.Needs(8, "your own modules" if own_modules else None)
-        )
-        return str(backends.device), backends.net
-
-    monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)
-    assert choose() == ("cpu", "native")
-    assert choose(own_modules=True) == ("cuda", "torch")
-    assert choose(device="cuda:1") == ("cuda:1", "torch")
-    with pytest.raises(FastRLError, match="CPU only"):
-        choose(device="cuda", net_backend="native")
-
-
 @pytest.mark.parametrize(
     ("groups", "files"),
     [

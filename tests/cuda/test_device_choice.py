@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastrl import _backends
+from fastrl import FastRLError, _backends
 from fastrl._settings.ppo import PPOSettings
 from fastrl._settings.presets import find_preset
 
@@ -31,3 +31,18 @@ def test_auto_beside_a_gpu(monkeypatch, settings, needs, device, reason):
 )
 def test_a_presets_minibatch_grows_with_the_environments_on_a_gpu(given, batch):
     assert find_preset("ppo", "CartPole-v1", given, on_gpu=True).settings["batch_size"] == batch
+
+
+def test_the_choices_beside_a_gpu(monkeypatch):
+    def choose(own_modules=False, **settings):
+        backends = _backends.choose_backends(
+            PPOSettings(**settings), _backends.Needs(8, "your own modules" if own_modules else None)
+        )
+        return str(backends.device), backends.net
+
+    monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)
+    assert choose() == ("cpu", "native")
+    assert choose(own_modules=True) == ("cuda", "torch")
+    assert choose(device="cuda:1") == ("cuda:1", "torch")
+    with pytest.raises(FastRLError, match="CPU only"):
+        choose(device="cuda", net_backend="native")

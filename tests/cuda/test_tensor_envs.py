@@ -7,8 +7,9 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from family import NORMALIZED
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from on_device import NORMALIZED, assert_same_outcome, make, on_host, outcome
+from on_device import assert_same_outcome, make, on_host, outcome
 from toys import Counter, Faulty, Telling, in_turn, replacing, same_tensors
 
 import fastrl

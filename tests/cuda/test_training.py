@@ -10,8 +10,9 @@ import pytest
 import torch
 import worlds
 from emulation import on_the_host, standing_in
+from family import NORMALIZED
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from on_device import NORMALIZED, SMALL, assert_same_outcome, make, on_host, outcome
+from on_device import SMALL, assert_same_outcome, make, on_host, outcome
 from torch import nn
 from toys import Counter, same_tensors
 

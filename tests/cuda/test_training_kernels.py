@@ -23,11 +23,6 @@ from fastrl._spaces import ActionCodec
 KEY, FIRST, STEP = 0xF234_5678_9ABC_DEF0, 1000, 2**32 + 5
 
 
-def uniforms(row, block=0):
-    words = oracles.philox((STEP % 2**32, STEP >> 32, FIRST + row, block), (KEY % 2**32, KEY >> 32))
-    return [((word >> 9) + 0.5) / 2**23 for word in words]
-
-
 def sample(gpu, policy, log_std=None):
     policy, log_std = (x if x is None else x.to(gpu.device) for x in (policy, log_std))
     actions = policy.new_zeros(len(policy), dtype=torch.int64) if log_std is None else policy * 0
@@ -40,16 +35,11 @@ def sample(gpu, policy, log_std=None):
 def test_sampling(gpu, rows, size):
     policy, log_std = 2 * torch.randn(rows, size), torch.randn(rows, size) / 2
     classes, log_probs = sample(gpu, policy)
-    totals = policy.double().softmax(1).cumsum(1).numpy()
-    assert classes.tolist() == [np.searchsorted(totals[r], uniforms(r)[0]) for r in range(rows)]
+    assert classes.tolist() == oracles.drawn_classes(policy, KEY, STEP, FIRST)
     assert_close(log_probs, oracles.distribution(policy.double()).log_prob(classes), 1e-5)
 
-    def normal(row, i):
-        first, second = uniforms(row, i // 4)[i % 4 // 2 * 2 :][:2]
-        return math.sqrt(-2 * math.log(first)) * (math.cos, math.sin)[i % 2](2 * math.pi * second)
-
     actions, log_probs = sample(gpu, policy, log_std)
-    noise = torch.tensor([[normal(row, i) for i in range(size)] for row in range(rows)])
+    noise = oracles.drawn_normals(rows, size, KEY, STEP, FIRST)
     assert_close(actions, policy + noise * log_std.exp(), 1e-5)
     exact = oracles.distribution(policy.double(), log_std.double())
     assert_close(log_probs, exact.log_prob(actions.double()), 1e-5)

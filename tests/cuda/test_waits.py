@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from emulation import standing_in
-from on_device import NORMALIZED, SMALL, make
+from family import NORMALIZED
+from on_device import SMALL, make
 
 import fastrl
 from fastrl import _backends

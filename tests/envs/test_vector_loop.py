@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from family import NORMALIZED
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from toys import Counter, Faulty, collect, explode, in_turn, replacing, same_tensors
@@ -138,8 +139,7 @@ def test_what_is_stored_is_what_was_returned_at_the_time():
 def test_what_is_not_finite_is_named_before_anything_changes(vector, fault, length, message):
     envs = [Counter(), Counter(), Faulty(fault, length=length)]
     source = SyncVectorEnv([in_turn(env) for env in envs]) if vector else in_turn(*envs)
-    normalizers = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
-    agent = PPO(source, n_envs=3, n_steps=32, **normalizers)
+    agent = PPO(source, n_envs=3, n_steps=32, **NORMALIZED)
     before = agent.state_dict()
     with pytest.raises(FastRLError, match=f"environment 2, step 7: {message}"):
         agent.learn(96)

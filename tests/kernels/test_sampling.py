@@ -1,6 +1,5 @@
 import math
 
-import numpy as np
 import oracles
 import pytest
 import torch
@@ -21,11 +20,6 @@ def sample(policy, log_std=None, threads=2, step=STEP):
     return fields[0][1], fields[1][1]
 
 
-def uniforms(row, block=0):
-    words = oracles.philox((STEP % 2**32, STEP >> 32, row, block), (KEY % 2**32, KEY >> 32))
-    return [((word >> 9) + 0.5) / 2**23 for word in words]
-
-
 def test_the_oracle_gives_philox_known_answer():
     assert oracles.philox((0, 0, 0, 0), (0, 0)) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
 
@@ -34,20 +28,15 @@ def test_the_oracle_gives_philox_known_answer():
 def test_classes_invert_the_cumulative_distribution(isa, rows, size):
     logits = 2 * torch.randn(rows, size)
     actions, log_probs = sample(logits)
-    cumulative = logits.double().softmax(1).cumsum(1).numpy()
-    assert actions.tolist() == [np.searchsorted(cumulative[r], uniforms(r)[0]) for r in range(rows)]
+    assert actions.tolist() == oracles.drawn_classes(logits, KEY, STEP)
     assert_close(log_probs, oracles.distribution(logits.double()).log_prob(actions), 1e-6)
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (3, 2), (17, 5), (130, 18)])
 def test_normals_follow_box_muller(isa, rows, size):
-    def normal(row, i):
-        first, second = uniforms(row, i // 4)[i % 4 // 2 * 2 :][:2]
-        return math.sqrt(-2 * math.log(first)) * (math.cos, math.sin)[i % 2](2 * math.pi * second)
-
     mean, log_std = torch.randn(rows, size), 0.5 * torch.randn(rows, size)
     actions, log_probs = sample(mean, log_std)
-    noise = torch.tensor([[normal(row, i) for i in range(size)] for row in range(rows)])
+    noise = oracles.drawn_normals(rows, size, KEY, STEP)
     assert_close(actions, mean + log_std.double().exp() * noise, 2e-6)
     expected = oracles.distribution(mean.double(), log_std.double()).log_prob(actions.double())
     assert_close(log_probs, expected, 2e-6)

@@ -13,6 +13,7 @@ import numpy as np
 import off_policy
 import torch
 import worlds
+from family import NORMALIZED
 from gymnasium.vector import SyncVectorEnv
 from torch import nn
 from toys import Counter, Faulty, explode, replacing
@@ -24,7 +25,6 @@ from fastrl._normalize import RunningMoments
 from fastrl._storage import CPU
 
 SMALL = {"preset": False, "n_steps": 16, "n_epochs": 2, "net_arch": [8], "threads": 1}
-NORMALIZED = dict.fromkeys(("normalize_obs", "normalize_reward", "normalize_value"), True)
 ALL_ENVS = 12
 # Each of these must give what one process gives with all of the environments.
 AS_ONE = {

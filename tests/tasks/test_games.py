@@ -7,6 +7,7 @@ import numpy as np
 import off_policy
 import pytest
 import torch
+from family import Listener
 from gymnasium.spaces import Box, Discrete
 from toys import collect, in_turn, same_tensors
 from worlds import MIXED, SMALL, VECTOR, Race, Rich
@@ -16,14 +17,6 @@ from fastrl import PPO, FastRLError
 
 pettingzoo = pytest.importorskip("pettingzoo")
 TIC_TAC_TOE = "classic/tictactoe-v3"
-
-
-class Listener(fastrl.Callback):
-    def __init__(self):
-        self.episodes = []
-
-    def on_episode_end(self, run, episode):
-        self.episodes.append(episode)
 
 
 def test_agents_that_finish_early_are_in_no_loss_count_or_statistic():
