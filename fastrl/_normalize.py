@@ -28,8 +28,9 @@ class _Merge:
         self._running, self._comm, size = running, comm, len(running[1])
         self._flat = running[0].new_zeros(1 + 2 * size)
         self._own = [self._flat[0], *self._flat[1:].chunk(2)]
-        on_host = [tensor.cpu() for tensor in (*running, *self._own)]
-        self._copies = [] if self._flat.is_cpu else on_host
+        is_remote = gpu_of(self._flat.device) is not None
+        on_host = [tensor.to(CPU, copy=is_remote) for tensor in (*running, *self._own)]
+        self._copies = on_host if is_remote else []
         self._message = np.zeros(len(self._flat))
         self._compiled = core.MomentsMerge(
             on_host[:3], on_host[3:], torch.from_numpy(self._message)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastrl._comm.base import Communicator
 from fastrl._compiled import core
+from fastrl._gpu.device import gpu_of
 from fastrl._storage import CPU
 
 
@@ -17,9 +18,11 @@ class MinibatchStandardizer:
 
     def __init__(self, field: Tensor, order: Tensor, bounds: list[int], comm: Communicator) -> None:
         self._field, self._order, self._comm = field, order, comm
-        self._is_remote = not field.is_cpu
+        self._is_remote = gpu_of(field.device) is not None
         self._original = field.to(CPU, copy=True)
-        self._host_field, self._host_order = field.cpu(), order.cpu()
+        self._host_field, self._host_order = (
+            t.to(CPU, copy=self._is_remote) for t in (field, order)
+        )
         self._sums = np.zeros((len(bounds) - 1, 4))
         self._compiled = core.MinibatchStandardizer(
             self._original, self._host_order, bounds, torch.from_numpy(self._sums), self._host_field
