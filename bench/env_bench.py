@@ -10,7 +10,7 @@ import landers
 import numpy as np
 
 import fastrl
-from fastrl._envs.native_tasks import TWINS
+from fastrl._envs.native.registry import TWINS
 
 COPIES, BAR = 256, 10
 # The warm-up spreads the copies over all stages of an episode.

@@ -16,7 +16,7 @@ import gymnasium
 import numpy as np
 
 import fastrl
-from fastrl._machine import usable_cpus
+from fastrl._utils.resources import usable_cpus
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from hard_tasks import TASKS, make

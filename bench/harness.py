@@ -18,11 +18,11 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from fastrl._backends import why_no_gpu
-from fastrl._compiled import core
-from fastrl._errors import FastRLError
-from fastrl._gpu.device import gpu_of
-from fastrl._kernel_lists import KERNELS
+from fastrl._models.backend import why_no_gpu
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.extension import core
+from fastrl.ops._device import gpu_of
+from fastrl.ops._registry import KERNELS
 
 Work = Callable[[], object]
 _ROUND_SECONDS = 0.05

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.envs.box2d.lunar_lander import heuristic
 
 import fastrl
-from fastrl._settings.presets import find_preset
+from fastrl._config.presets import find_preset
 
 # From a batch of observations to a batch of actions.
 Policy = Callable[[np.ndarray], np.ndarray]

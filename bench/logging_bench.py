@@ -7,7 +7,7 @@ import time
 import harness
 
 import fastrl
-from fastrl._settings.presets import find_preset
+from fastrl._config.presets import find_preset
 
 ENV, RUNS = "LunarLander-v3", 7
 

@@ -17,8 +17,8 @@ import harness
 import numpy as np
 
 import fastrl
-from fastrl._cli.workers import find_launcher
-from fastrl._comm.world import world
+from fastrl._cli.mpi_launch import find_launcher
+from fastrl._distributed.world import world
 
 ENV = "LunarLander-v3"
 SETTINGS = {"n_envs": 64, "n_steps": 64, "batch_size": 1024, "n_epochs": 4, "threads": 1}

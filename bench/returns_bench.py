@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl._cli.main import main as fastrl
-from fastrl._machine import usable_cpus
-from fastrl._run_files import read_metrics
-from fastrl._settings.preset_tables import PRESETS
-from fastrl._statistics import margin_of_error
+from fastrl._config.preset_tables import PRESETS
+from fastrl._training.evaluation import margin_of_error
+from fastrl._training.runs.run_dir import read_metrics
+from fastrl._utils.resources import usable_cpus
 
 _MUJOCO = "--no-preset --total-timesteps 1e6 --eval-episodes 20"
 # Its value loss has a factor of 1/2, besides its coefficient of 0.5.

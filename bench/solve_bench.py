@@ -18,7 +18,7 @@ import harness
 import numpy as np
 import trainers
 
-from fastrl._run_files import read_metrics
+from fastrl._training.runs.run_dir import read_metrics
 
 ZOO_ROLLOUTS, SOLVED = 62, 200
 

@@ -14,14 +14,14 @@ import torch
 import torch_ppo
 
 from fastrl import RolloutBuffer
-from fastrl._algos.targets import TARGET_FIELDS
-from fastrl._backends import Needs, choose_backends
+from fastrl._algos.common.advantages import TARGET_FIELDS
 from fastrl._collect.base import collected_fields
-from fastrl._nets.modules import Parts
-from fastrl._objectives import PpoObjective
-from fastrl._optim import Adam
-from fastrl._policy import Policy
-from fastrl._settings.ppo import PPOSettings
+from fastrl._config.ppo import PPOSettings
+from fastrl._models.backend import Needs, choose_backends
+from fastrl._models.losses.ppo import PpoObjective
+from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.optim import Adam
+from fastrl._models.policy import Policy
 
 OBSERVATIONS, ACTIONS, ROLLOUT_ROWS = 8, 4, 16384
 LEARNING_RATE, MAX_GRAD_NORM = 3e-4, 0.5

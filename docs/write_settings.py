@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fastrl._settings.algorithms import ALGORITHM_SETTINGS, ANY_ALGORITHM
-from fastrl._settings.run import RunSettings, TaskSettings
-from fastrl._settings.schema import fields_of, names_of
+from fastrl._config.fields import fields_of, names_of
+from fastrl._config.registry import ALGORITHM_SETTINGS, ANY_ALGORITHM
+from fastrl._config.run import RunSettings, TaskSettings
 
 PAGE = Path(__file__).with_name("settings.md")
 _OPENING = """# Settings

@@ -7,8 +7,10 @@ from importlib import import_module as _import_module
 from pkgutil import extend_path as _extend_path
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from fastrl._comm.world import end_job_on_uncaught_exceptions as _end_job_on_uncaught_exceptions
-from fastrl._errors import FastRLError
+from fastrl._distributed.world import (
+    end_job_on_uncaught_exceptions as _end_job_on_uncaught_exceptions,
+)
+from fastrl._utils.errors import FastRLError
 from fastrl._version import __version__ as __version__
 
 __all__ = [
@@ -40,27 +42,27 @@ _end_job_on_uncaught_exceptions()
 
 if _TYPE_CHECKING:
     from fastrl import envs, ops
-    from fastrl._agents import A2C, ACER, DDPG, NPG, PPG, PPO, SAC, TD3, TRPO
-    from fastrl._callbacks import Callback
-    from fastrl._evaluation import evaluate
-    from fastrl._export import export
-    from fastrl._loading import load
-    from fastrl._replay.buffer import ReplayBuffer
-    from fastrl._runs.training import train
-    from fastrl._storage import RolloutBuffer
+    from fastrl._buffers.replay import ReplayBuffer
+    from fastrl._buffers.rollout import RolloutBuffer
+    from fastrl._training.agents import A2C, ACER, DDPG, NPG, PPG, PPO, SAC, TD3, TRPO
+    from fastrl._training.callbacks import Callback
+    from fastrl._training.checkpoint.load import load
+    from fastrl._training.evaluation import evaluate
+    from fastrl._training.export import export
+    from fastrl._training.runs.train import train
 else:
     # Loaded on first use, so that `fastrl --help` and environment workers do without torch.
     _HOMES = {
         **dict.fromkeys(
-            ("A2C", "ACER", "DDPG", "NPG", "PPG", "PPO", "SAC", "TD3", "TRPO"), "_agents"
+            ("A2C", "ACER", "DDPG", "NPG", "PPG", "PPO", "SAC", "TD3", "TRPO"), "_training.agents"
         ),
-        "Callback": "_callbacks",
-        "train": "_runs.training",
-        "export": "_export",
-        "load": "_loading",
-        "evaluate": "_evaluation",
-        "ReplayBuffer": "_replay.buffer",
-        "RolloutBuffer": "_storage",
+        "Callback": "_training.callbacks",
+        "train": "_training.runs.train",
+        "export": "_training.export",
+        "load": "_training.checkpoint.load",
+        "evaluate": "_training.evaluation",
+        "ReplayBuffer": "_buffers.replay",
+        "RolloutBuffer": "_buffers.rollout",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,5 +1,5 @@
 """Batched environments for any library, as `gymnasium.vector.VectorEnv`s."""
 
-from fastrl._envs.making import make
+from fastrl._envs.make import make
 
 __all__ = ["make"]

@@ -17,7 +17,7 @@ if path := os.environ.get("FASTRL_TEST_CORE"):
 
 import torch
 
-from fastrl._compiled import core
+from fastrl._utils.extension import core
 
 
 @pytest.fixture(params=core.available_isas())

@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from fastrl._gpu import device
+from fastrl.ops import _device
 
 ROOT = Path(__file__).parents[1]
 CSRC, EMULATOR = ROOT / "csrc", ROOT / "tests/cuda"
@@ -82,12 +82,12 @@ def load(path):
 @contextmanager
 def standing_in(gpu):
     """Meanwhile, fastrl treats tensors on the device of `gpu`, even the CPU, as a GPU's."""
-    with mock.patch.dict(device._GPUS, {gpu.device: gpu}):
+    with mock.patch.dict(_device._GPUS, {gpu.device: gpu}):
         yield gpu
 
 
 @contextmanager
 def on_the_host():
-    with mock.patch.dict(device._GPUS):
-        device._GPUS.pop(CPU, None)
+    with mock.patch.dict(_device._GPUS):
+        _device._GPUS.pop(CPU, None)
         yield

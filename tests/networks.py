@@ -7,12 +7,12 @@ from gymnasium import spaces
 from oracles import assert_close
 
 from fastrl import RolloutBuffer
-from fastrl._algos.targets import TARGET_FIELDS
-from fastrl._backends import Needs, choose_backends
+from fastrl._algos.common.advantages import TARGET_FIELDS
 from fastrl._collect.base import collected_fields
-from fastrl._nets.modules import Parts
-from fastrl._policy import Policy
-from fastrl._settings.ppo import PPOSettings
+from fastrl._config.ppo import PPOSettings
+from fastrl._models.backend import Needs, choose_backends
+from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.policy import Policy
 
 
 def make_policy(inputs=5, actions=3, gaussian=False, **settings):

@@ -4,8 +4,8 @@ import cases
 import torch
 from oracles import assert_close, squashed
 
-from fastrl._compiled import core
-from fastrl._squashing import bind_squash, bind_td_targets
+from fastrl._models.losses.td import bind_squash, bind_td_targets
+from fastrl._utils.extension import core
 from fastrl.ops._scan import weighted_cumsum
 
 

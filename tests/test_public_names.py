@@ -4,14 +4,15 @@ import inspect
 from pathlib import Path
 
 import fastrl
-from fastrl._agents import AGENTS
-from fastrl._callbacks import Episode, Run
 from fastrl._cli.commands import COMMANDS
-from fastrl._envs.native_vector import NativeVectorEnv
-from fastrl._evaluation import Evaluation
-from fastrl._settings.algorithms import ALGORITHM_SETTINGS
-from fastrl._settings.run import RunSettings, TaskSettings
-from fastrl._settings.schema import names_of
+from fastrl._collect.base import Episode
+from fastrl._config.fields import names_of
+from fastrl._config.registry import ALGORITHM_SETTINGS
+from fastrl._config.run import RunSettings, TaskSettings
+from fastrl._envs.native.gym_api import NativeVectorEnv
+from fastrl._training.agents import AGENTS
+from fastrl._training.callbacks import Run
+from fastrl._training.evaluation import Evaluation
 
 LISTED = Path(__file__).parent / "data" / "public_names.txt"
 # Callers are handed these, and do not import them.

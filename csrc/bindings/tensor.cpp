@@ -116,7 +116,7 @@ void translate_input_errors() {
     try {
       if (thrown) std::rethrow_exception(thrown);
     } catch (const InputError& error) {
-      py::set_error(py::module_::import("fastrl._errors").attr("FastRLError"), error.what());
+      py::set_error(py::module_::import("fastrl._utils.errors").attr("FastRLError"), error.what());
     }
   });
 }

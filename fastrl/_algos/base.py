@@ -5,9 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fastrl._replay.memory import ReplayMemory
-from fastrl._rollout import Rollout
-from fastrl._storage import Fields
+from fastrl._algos.common.replay_sampler import ReplayMemory
+from fastrl._buffers.rollout import Fields, Rollout
 
 Metrics = dict[str, float | None]
 

@@ -10,19 +10,16 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fastrl._algos.actor import anchor_at_present
-from fastrl._algos.archive import Archive
 from fastrl._algos.base import Metrics
-from fastrl._algos.descent import Number, settled
-from fastrl._algos.learner import Learner
+from fastrl._algos.common.descent import Number, settled
+from fastrl._algos.common.on_policy import Archive, anchor_at_present
+from fastrl._algos.common.sgd import Learner
 from fastrl._algos.ppo import PPOAlgorithm
-from fastrl._objectives import PpoObjective
-from fastrl._penalties import Anchor
-from fastrl._policy import Policy
-from fastrl._rollout import Rollout
-from fastrl._settings.ppo import PPGSettings
-from fastrl._settings.schedule import value_at
-from fastrl._storage import row_bytes
+from fastrl._buffers.rollout import Rollout, row_bytes
+from fastrl._config.ppo import PPGSettings
+from fastrl._config.schedules import value_at
+from fastrl._models.losses.ppo import Anchor, PpoObjective
+from fastrl._models.policy import Policy
 
 
 class PPGAlgorithm:

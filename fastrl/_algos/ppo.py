@@ -5,19 +5,17 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fastrl._algos.actor import penalized_bounds, spread
 from fastrl._algos.base import Metrics
-from fastrl._algos.baseline import Baseline
-from fastrl._algos.descent import Number, settled
-from fastrl._algos.learner import Learner
-from fastrl._algos.minibatches import Minibatches
-from fastrl._algos.proximity import VARIANTS
-from fastrl._algos.steering import AdaptiveRate
-from fastrl._objectives import PpoObjective
-from fastrl._policy import Policy
-from fastrl._rollout import Rollout
-from fastrl._settings.ppo import PPOSettings
-from fastrl._settings.schedule import value_at
+from fastrl._algos.common.adaptive_kl import AdaptiveRate
+from fastrl._algos.common.descent import Number, settled
+from fastrl._algos.common.on_policy import Baseline, penalized_bounds, spread
+from fastrl._algos.common.sgd import Learner, Minibatches
+from fastrl._algos.ppo_variants import VARIANTS
+from fastrl._buffers.rollout import Rollout
+from fastrl._config.ppo import PPOSettings
+from fastrl._config.schedules import value_at
+from fastrl._models.losses.ppo import PpoObjective
+from fastrl._models.policy import Policy
 
 _KL_MARGIN = 1.5
 

@@ -7,14 +7,14 @@ import math
 
 from torch import Tensor
 
-from fastrl._algos.critics import Actor, Critics
-from fastrl._algos.descent import Number
-from fastrl._algos.q_learning import QLearning
-from fastrl._optim import Adam
-from fastrl._q_policy import QPolicy
-from fastrl._settings.off_policy import SACSettings
-from fastrl._settings.schedule import value_at
-from fastrl._squashing import ACTOR_STATS
+from fastrl._algos.common.descent import Number
+from fastrl._algos.common.off_policy import QLearning
+from fastrl._algos.common.q_updates import Actor, Critics
+from fastrl._config.off_policy import SACSettings
+from fastrl._config.schedules import value_at
+from fastrl._models.losses.td import ACTOR_STATS
+from fastrl._models.optim import Adam
+from fastrl._models.policy import QPolicy
 
 _ENTROPY = ACTOR_STATS.index("entropy")
 # A temperature of 0 has no logarithm, and this one's exponential is 0 in float32.

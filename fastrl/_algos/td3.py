@@ -4,13 +4,13 @@ et al. 2015).
 
 from torch import Tensor
 
-from fastrl._algos.critics import Actor, Critics
-from fastrl._algos.descent import Number
-from fastrl._algos.q_learning import QLearning
-from fastrl._nets.average import MovingAverage
-from fastrl._q_policy import QPolicy
-from fastrl._settings.off_policy import TD3Settings
-from fastrl._settings.schedule import value_at
+from fastrl._algos.common.descent import Number
+from fastrl._algos.common.off_policy import QLearning
+from fastrl._algos.common.q_updates import Actor, Critics
+from fastrl._config.off_policy import TD3Settings
+from fastrl._config.schedules import value_at
+from fastrl._models.networks.target import MovingAverage
+from fastrl._models.policy import QPolicy
 
 
 class TD3Algorithm(QLearning):

@@ -6,26 +6,63 @@ natural policy gradient (Kakade 2001). For the surrogate's gradient g and the Fi
 
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastrl._algos.actor import anchor_at_present, penalized_bounds, spread
 from fastrl._algos.base import Metrics
-from fastrl._algos.baseline import Baseline
-from fastrl._algos.conjugate_gradient import conjugate_gradient, dot
-from fastrl._algos.descent import Number, settled
-from fastrl._algos.minibatches import Minibatches, measure
-from fastrl._errors import log
-from fastrl._gradient_mean import over_ranks
-from fastrl._objectives import PpoObjective
-from fastrl._optim import diverged
-from fastrl._penalties import Anchor
-from fastrl._policy import Policy
-from fastrl._rollout import Rollout
-from fastrl._settings.schedule import value_at
-from fastrl._settings.trpo import TRPOSettings
-from fastrl._standardizing import MinibatchStandardizer
+from fastrl._algos.common.descent import Number, settled
+from fastrl._algos.common.on_policy import Baseline, anchor_at_present, penalized_bounds, spread
+from fastrl._algos.common.sgd import Minibatches, measure
+from fastrl._buffers.rollout import Rollout
+from fastrl._config.schedules import value_at
+from fastrl._config.trpo import TRPOSettings
+from fastrl._distributed.base import Communicator
+from fastrl._models.losses.ppo import Anchor, PpoObjective
+from fastrl._models.normalizers import MinibatchStandardizer
+from fastrl._models.optim import diverged, over_ranks
+from fastrl._models.policy import Policy
+from fastrl._utils.errors import log
+from fastrl.ops._device import read
+
+# Of the residual's norm to the target's. The products are float32, so less would be noise.
+_TOLERANCE = 1e-5
+
+
+class Solution(NamedTuple):
+    x: Tensor
+    curvature: float
+    """x . A x, or 0 if no iteration could be made."""
+    iterations: int
+
+
+def dot(first: Tensor, second: Tensor) -> float:
+    return float(read(first @ second))
+
+
+def conjugate_gradient(
+    multiply: Callable[[Tensor], Tensor], target: Tensor, most: int, comm: Communicator
+) -> Solution:
+    """Approaches A x = target. It stops before a direction along which A is not positive."""
+    x, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
+    error = dot(target, target)
+    enough, curvature = _TOLERANCE**2 * error, 0.0
+    for iterations in range(most):
+        product = multiply(direction)
+        along = dot(direction, product)
+        # Ranks may round differently, and must still stop together.
+        if not comm.vote(0 < along < math.inf):
+            return Solution(x, curvature, iterations)
+        length = error / along
+        x.add_(direction, alpha=length)
+        residual.sub_(product, alpha=length)
+        curvature += length * error
+        earlier, error = error, dot(residual, residual)
+        if not comm.vote(error > enough):
+            return Solution(x, curvature, iterations + 1)
+        direction.mul_(error / earlier).add_(residual)
+    return Solution(x, curvature, most)
 
 
 class TRPOAlgorithm:

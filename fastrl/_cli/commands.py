@@ -5,8 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fastrl._cli.flags import Operand, read_flags
-from fastrl._settings.kinds import BOOLEAN, COUNT, KEYWORDS, NATURAL, Kind, choice, optional, text
-from fastrl._settings.schema import parse_settings, setting
+from fastrl._config.fields import (
+    BOOLEAN,
+    COUNT,
+    KEYWORDS,
+    NATURAL,
+    Kind,
+    choice,
+    optional,
+    parse_settings,
+    setting,
+    text,
+)
 
 
 def _to_checkpoint(value: str) -> str | int:

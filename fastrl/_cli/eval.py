@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from fastrl._cli.commands import EvalSettings
-from fastrl._cli.stored import load_with_env
-from fastrl._evaluation import describe, evaluate
+from fastrl._cli.load_agent import load_with_env
+from fastrl._training.evaluation import describe, evaluate
 
 
 def run(source: str, settings: EvalSettings) -> None:

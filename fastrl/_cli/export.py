@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from fastrl._cli.commands import ExportSettings
-from fastrl._errors import FastRLError
-from fastrl._export import export
-from fastrl._loading import load
-from fastrl._run_files import find_checkpoint, run_of
+from fastrl._training.checkpoint.load import load
+from fastrl._training.export import export
+from fastrl._training.runs.run_dir import find_checkpoint, run_of
+from fastrl._utils.errors import FastRLError
 
 
 def run(source: str, settings: ExportSettings) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, NamedTuple
 
 import tyro
 
-from fastrl._errors import FastRLError, suggest
-from fastrl._settings.kinds import BOOLEAN
+from fastrl._config.fields import BOOLEAN
+from fastrl._utils.errors import FastRLError, suggest
 
 
 class Operand(NamedTuple):

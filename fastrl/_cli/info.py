@@ -4,15 +4,15 @@ from importlib import metadata
 
 import torch
 
-from fastrl._backends import default_threads, why_no_gpu
-from fastrl._cli.workers import find_launcher
-from fastrl._compiled import core
-from fastrl._envs.native_tasks import KINDS, TWINS
-from fastrl._errors import FastRLError
-from fastrl._gpu.device import NOT_BUILT, cuda_module, gpu_of
-from fastrl._kernel_lists import KERNELS
-from fastrl._machine import format_bytes, usable_memory
-from fastrl._runs.accounts import versions
+from fastrl._cli.mpi_launch import find_launcher
+from fastrl._envs.native.registry import KINDS, TWINS
+from fastrl._models.backend import default_threads, why_no_gpu
+from fastrl._training.runs.summary import versions
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.extension import core
+from fastrl._utils.resources import format_bytes, usable_memory
+from fastrl.ops._device import NOT_BUILT, cuda_module, gpu_of
+from fastrl.ops._registry import KERNELS
 
 
 def _installed(*distributions: str) -> str:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import FrameType, ModuleType
 
-from fastrl._comm.world import end_job, world
-from fastrl._errors import FastRLError, Signalled, log, suggest
+from fastrl._distributed.world import end_job, world
+from fastrl._utils.errors import FastRLError, Signalled, log, suggest
 from fastrl._version import __version__
 
 _USAGE = """\
@@ -60,8 +60,8 @@ def _command(name: str) -> ModuleType:
 
 
 def _train(flags: Sequence[str]) -> None:
+    from fastrl._cli.mpi_launch import with_its_workers
     from fastrl._cli.train_flags import read_train_flags
-    from fastrl._cli.workers import with_its_workers
 
     comm = world()
     comm.join()

@@ -4,23 +4,28 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fastrl._agent import Agent
-from fastrl._agents import AGENTS
-from fastrl._backends import why_no_gpu
-from fastrl._checkpoint import read_checkpoint
-from fastrl._cli.stored import allow_local_modules, recorded_env
+from fastrl._cli.load_agent import allow_local_modules, recorded_env
 from fastrl._cli.train_flags import Request, split_settings
-from fastrl._comm.base import Communicator
+from fastrl._config.base import MACHINE_SETTINGS
+from fastrl._config.presets import NO_PRESET, find_preset
+from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for, shared_by
+from fastrl._config.run import TaskSettings
+from fastrl._distributed.base import Communicator
 from fastrl._envs.registry import resolve
-from fastrl._errors import FastRLError, log
-from fastrl._loading import from_snapshot, portable_settings, reading, recorded_settings
-from fastrl._nets.modules import Parts
-from fastrl._run_files import checkpoint_path, find_checkpoint, read_run_config
-from fastrl._runs.training import run_settings, run_training
-from fastrl._settings.agent import MACHINE_SETTINGS
-from fastrl._settings.algorithms import ALGORITHM_SETTINGS, parse_for, shared_by
-from fastrl._settings.presets import NO_PRESET, find_preset
-from fastrl._settings.run import TaskSettings
+from fastrl._models.backend import why_no_gpu
+from fastrl._models.modules.actor_critic import Parts
+from fastrl._training.agent import Agent
+from fastrl._training.agents import AGENTS
+from fastrl._training.checkpoint.format import read_checkpoint
+from fastrl._training.checkpoint.load import (
+    from_snapshot,
+    portable_settings,
+    reading,
+    recorded_settings,
+)
+from fastrl._training.runs.run_dir import checkpoint_path, find_checkpoint, read_run_config
+from fastrl._training.runs.train import run_settings, run_training
+from fastrl._utils.errors import FastRLError, log
 
 # Any other change would make the run's config a lie about its earlier part.
 _BUDGET = ("total_timesteps", "total_episodes")

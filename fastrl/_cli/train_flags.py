@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastrl._cli.flags import read_flags
-from fastrl._comm.agreement import require_agreement
-from fastrl._comm.base import Communicator
-from fastrl._errors import FastRLError
-from fastrl._settings import zoo
-from fastrl._settings.algorithms import ALGORITHM_SETTINGS, ANY_ALGORITHM
-from fastrl._settings.files import plain_names, read_table
-from fastrl._settings.kinds import text
-from fastrl._settings.retired import names_for
-from fastrl._settings.run import RunSettings, TaskSettings
-from fastrl._settings.schema import names_of, parse_settings, setting
+from fastrl._config import rl_zoo
+from fastrl._config.fields import names_of, parse_settings, setting, text
+from fastrl._config.files import plain_names, read_table
+from fastrl._config.registry import ALGORITHM_SETTINGS, ANY_ALGORITHM
+from fastrl._config.retired_ids import names_for
+from fastrl._config.run import RunSettings, TaskSettings
+from fastrl._distributed.base import Communicator, require_agreement
+from fastrl._utils.errors import FastRLError
 
 _DESCRIPTION = """Train an agent and write a run folder.
 
@@ -58,21 +56,21 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     table, env = read_table(path), flags.get("env")
     _algorithm_of(flags)  # A wrong flag is not the file's fault.
     try:
-        if is_keyed := zoo.is_keyed_by_env(table):
+        if is_keyed := rl_zoo.is_keyed_by_env(table):
             if env is None and len(table) > 1:
                 raise FastRLError("its entries are keyed by environment, so pass --env")
             env = env or str(next(iter(table)))
-            table = dict(zoo.pick_entry(table, names_for(env)))
+            table = dict(rl_zoo.pick_entry(table, names_for(env)))
         table = plain_names(table)
         algo = _algorithm_of(table | flags)
         schemas = (TaskSettings, RunSettings, ALGORITHM_SETTINGS[algo] if algo else ANY_ALGORITHM)
-        values = zoo.translate(
+        values = rl_zoo.translate(
             table, [name for schema in schemas for name in names_of(schema)], algo
         )
         parse_settings(values, *schemas)
     except FastRLError as error:
         raise FastRLError(f"{path}: {error}") from None
-    return {**zoo.defaults(algo), "env": env, **values} if is_keyed else values
+    return {**rl_zoo.defaults(algo), "env": env, **values} if is_keyed else values
 
 
 def split_settings(values: dict[str, Any]) -> Request:

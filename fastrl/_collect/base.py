@@ -3,24 +3,35 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastrl._callbacks import Episode
-from fastrl._envs.base import Info, VecEnv
-from fastrl._envs.staged import StagedEnvs
-from fastrl._errors import FastRLError
-from fastrl._policy import Policy
-from fastrl._rollout import Rollout
-from fastrl._seeds import Purpose, first_env_seed, stream_key
-from fastrl._spaces import Array
-from fastrl._storage import Fields, RolloutBuffer, allocate
+from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer, allocate
+from fastrl._collect.device_envs import StagedEnvs
+from fastrl._envs.spaces import Array
+from fastrl._envs.vec_env import Info, VecEnv
+from fastrl._models.policy import Policy
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.seeding import Purpose, first_env_seed, stream_key
 
 RECENT_EPISODES = 100
 Totals = tuple[float, int]
 """An episode's return and length."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    env_index: int
+    total_reward: float
+    """Raw and undiscounted."""
+    length: int
+    terminated: bool
+    """Otherwise a time limit ended it."""
+    info: dict[str, Any]
+    """What its last step returned."""
 
 
 def collected_fields(policy: Policy) -> Fields:

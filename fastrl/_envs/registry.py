@@ -1,4 +1,4 @@
-"""Environment ids: what each one means, and what to say when it does not load."""
+"""Looks up environment ids in Gymnasium's registry and among PettingZoo's modules."""
 
 import importlib
 import re
@@ -8,12 +8,39 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
-from fastrl._envs.game_ids import game_ids
-from fastrl._envs.local import Env
-from fastrl._envs.native_tasks import KINDS, OWN_ENTRY_POINT, TWINS, NativeTask
-from fastrl._envs.pool import pool_ids
-from fastrl._errors import FastRLError, substitute, suggest
-from fastrl._settings.retired import SUCCESSORS
+from fastrl._config.retired_ids import SUCCESSORS
+from fastrl._envs.gym.envpool import pool_ids
+from fastrl._envs.gym.sync import Env
+from fastrl._envs.native.registry import KINDS, OWN_ENTRY_POINT, TWINS, NativeTask
+from fastrl._utils.errors import FastRLError, substitute, suggest
+
+_KINDS = ("parallel", "aec")
+
+
+def game_ids() -> dict[str, str]:
+    """Each one's kind. There are none without PettingZoo."""
+    try:
+        zoo = importlib.import_module("pettingzoo")
+    except ImportError:
+        return {}
+    return {i: kind for kind in reversed(_KINDS) for i in getattr(zoo, f"{kind}_registry", ())}
+
+
+def make_game(resolved_id: str, kwargs: Mapping[str, Any]) -> Any:
+    module, _, env_id = resolved_id.rpartition(":")
+    if module:  # A worker process has yet to register it.
+        importlib.import_module(module)
+    try:
+        return importlib.import_module("pettingzoo").make(game_ids()[env_id], env_id, **kwargs)
+    except TypeError as error:
+        if not kwargs or "unexpected keyword argument" not in str(error):
+            raise
+        raise FastRLError(f"env_kwargs do not fit {env_id}: {error}") from None
+    except Exception as error:
+        if not isinstance(error.__cause__, ImportError):
+            raise
+        raise FastRLError(f"{env_id} does not load: {error}") from None
+
 
 _PENDULUM_LIMITS = ("max_torque", "max_speed")
 _GYMNASIUM_EXTRAS = {"box2d": "Box2D", "mujoco": "MuJoCo"}

@@ -7,21 +7,20 @@ import numpy as np
 import torch
 
 from fastrl._algos.base import Metrics, OffPolicyAlgorithm
-from fastrl._backends import Backends
-from fastrl._callbacks import Episode
-from fastrl._collect.base import collected_fields
-from fastrl._collect.stepping import SteppingCollector
-from fastrl._envs.source import EnvSource
-from fastrl._gpu.device import read
-from fastrl._kernel_lists import OFF_POLICY_KERNELS
-from fastrl._machine import require_memory
-from fastrl._policy import Policy
-from fastrl._replay.memory import ReplayMemory
-from fastrl._settings.off_policy import OffPolicySettings
-from fastrl._settings.schedule import value_at
-from fastrl._storage import RolloutBuffer
-from fastrl._team import Team
-from fastrl._training.base import Pace, Trainer
+from fastrl._algos.common.replay_sampler import ReplayMemory
+from fastrl._buffers.rollout import RolloutBuffer
+from fastrl._collect.base import Episode, collected_fields
+from fastrl._collect.off_policy import SteppingCollector
+from fastrl._config.off_policy import OffPolicySettings
+from fastrl._config.schedules import value_at
+from fastrl._envs.factory import EnvSource
+from fastrl._models.backend import Backends
+from fastrl._models.policy import Policy
+from fastrl._training.ranks import Team
+from fastrl._training.trainer import Pace, Trainer
+from fastrl._utils.resources import require_memory
+from fastrl.ops._device import read
+from fastrl.ops._registry import OFF_POLICY_KERNELS
 
 
 class OffPolicyTrainer(Trainer):

@@ -3,24 +3,21 @@
 import time
 
 from fastrl._algos.base import Metrics, OnPolicyAlgorithm
-from fastrl._backends import Backends
-from fastrl._callbacks import Episode
-from fastrl._collect.base import Collector, collected_fields
-from fastrl._collect.device import DeviceCollector, device_fields, envs_for
-from fastrl._collect.episodes import whole_episodes
-from fastrl._collect.host import HostCollector
-from fastrl._collect.other_actions import fill_other_actions
-from fastrl._collect.sequences import in_sequences
-from fastrl._envs.source import EnvSource
-from fastrl._errors import log
-from fastrl._machine import require_memory
-from fastrl._policy import Policy
-from fastrl._rollout import Rollout
-from fastrl._seeds import Purpose, stream_key
-from fastrl._settings.on_policy import OnPolicySettings
-from fastrl._storage import RolloutBuffer, row_bytes
-from fastrl._team import Team
-from fastrl._training.base import Pace, Trainer
+from fastrl._buffers.rollout import Rollout, RolloutBuffer, row_bytes
+from fastrl._collect.base import Collector, Episode, collected_fields
+from fastrl._collect.cpu import HostCollector
+from fastrl._collect.cuda import DeviceCollector, device_fields, envs_for
+from fastrl._collect.postprocess import fill_other_actions, in_sequences
+from fastrl._collect.whole_episodes import whole_episodes
+from fastrl._config.on_policy import OnPolicySettings
+from fastrl._envs.factory import EnvSource
+from fastrl._models.backend import Backends
+from fastrl._models.policy import Policy
+from fastrl._training.ranks import Team
+from fastrl._training.trainer import Pace, Trainer
+from fastrl._utils.errors import log
+from fastrl._utils.resources import require_memory
+from fastrl._utils.seeding import Purpose, stream_key
 
 # Row orders and the temporaries of computing targets.
 _WORKING_BYTES_PER_ROW = 64

@@ -5,7 +5,7 @@ and float64 on the CPU; other dtypes and devices take the twins in `fastrl.ops.r
 """
 
 from fastrl.ops import reference
-from fastrl.ops._loss import ppo_loss_categorical, ppo_loss_gaussian
+from fastrl.ops._ppo_loss import ppo_loss_categorical, ppo_loss_gaussian
 from fastrl.ops._scan import discount_cumsum, gae
 
 __all__ = ["discount_cumsum", "gae", "ppo_loss_categorical", "ppo_loss_gaussian", "reference"]

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from fastrl.ops import _arguments, _ppo_signatures, _torch_loss
+from fastrl.ops import _checks, _ppo_reference
 
 __all__ = ["discount_cumsum", "gae", "ppo_loss_categorical", "ppo_loss_gaussian"]
 
 
-def _ppo_loss(given: _arguments.PpoArguments, gaussian: bool) -> tuple[Tensor, Tensor]:
-    return _torch_loss.torch_ppo_loss(_arguments.checked_ppo_arguments(given, gaussian=gaussian))
+def _ppo_loss(given: _checks.PpoArguments, gaussian: bool) -> tuple[Tensor, Tensor]:
+    return _ppo_reference.torch_ppo_loss(_checks.checked_ppo_arguments(given, gaussian=gaussian))
 
 
-_losses = _ppo_signatures.PpoLosses(_ppo_loss)
+_losses = _ppo_reference.PpoLosses(_ppo_loss)
 ppo_loss_categorical = _losses.ppo_loss_categorical
 ppo_loss_gaussian = _losses.ppo_loss_gaussian
 
@@ -24,10 +24,10 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
     """See `fastrl.ops.discount_cumsum`."""
-    _arguments.check_discount_cumsum(x, gamma, dones)
+    _checks.check_discount_cumsum(x, gamma, dones)
     if len(x) == 0:
         return x.clone()
-    cuts = None if dones is None else _arguments.spread_flags(dones, x)
+    cuts = None if dones is None else _checks.spread_flags(dones, x)
     terms = _widened(x).unbind()
     sums = [terms[-1]]
     for t in reversed(range(len(x) - 1)):
@@ -47,11 +47,9 @@ def gae(
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """See `fastrl.ops.gae`."""
-    _arguments.check_gae(
-        rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out
-    )
-    terminated = _arguments.spread_flags(terminated, rewards)
-    ended = terminated | _arguments.spread_flags(truncated, rewards)
+    _checks.check_gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out)
+    terminated = _checks.spread_flags(terminated, rewards)
+    ended = terminated | _checks.spread_flags(truncated, rewards)
     errors = _widened(rewards) - values + gamma * _widened(next_values).masked_fill(terminated, 0)
     advantages = discount_cumsum(errors, gamma * gae_lambda, ended)
     returns = (advantages + values).contiguous()

@@ -14,7 +14,7 @@ from toys import Counter, collect, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._checkpoint import read_checkpoint
+from fastrl._training.checkpoint.format import read_checkpoint
 
 DATA = Path(__file__).parents[1] / "data"
 EVERYTHING = {

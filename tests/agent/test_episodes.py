@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from toys import Counter, Faulty, Telling, explode, in_turn, same_tensors
 
 from fastrl import FastRLError
-from fastrl._collect import episodes
+from fastrl._collect import whole_episodes
 
 KINDS = ((150, "truncated"), (1, "both"), (64, "terminated"), (3, "truncated"))
 UNLIMITED = {"max_episode_steps": None}
@@ -75,7 +75,7 @@ def test_the_length_cap_cuts_episodes_and_without_it_an_endless_one_is_an_error(
     endless = partial(Counter, -1)
     (report,) = updates(make("npg", endless, batch_episodes=2, max_episode_steps=70))
     assert (report["timesteps"], report["episode_length"]) == (140, 70)
-    monkeypatch.setattr(episodes, "_LONGEST_WITHOUT_A_LIMIT", 200)
+    monkeypatch.setattr(whole_episodes, "_LONGEST_WITHOUT_A_LIMIT", 200)
     with pytest.raises(FastRLError, match=r"not ended after 200 steps.*max_episode_steps"):
         updates(make("npg", endless, batch_episodes=2, **UNLIMITED))
 

@@ -5,7 +5,7 @@ from toys import Counter, Faulty, in_turn, replacing, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._evaluation import Evaluation
+from fastrl._training.evaluation import Evaluation
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])

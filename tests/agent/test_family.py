@@ -13,7 +13,7 @@ from toys import Counter, Endless, Spaces, same_tensors
 
 import fastrl
 from fastrl import FastRLError
-from fastrl._settings.presets import find_preset
+from fastrl._config.presets import find_preset
 
 OPTIONS = {
     "plain": {},

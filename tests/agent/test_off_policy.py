@@ -17,7 +17,7 @@ from toys import Counter, Endless, Faulty, Spaces, Telling, in_turn, replacing, 
 
 import fastrl
 from fastrl import FastRLError
-from fastrl._settings.presets import find_preset
+from fastrl._config.presets import find_preset
 
 everyone = pytest.mark.parametrize("member", MEMBERS)
 continuous = pytest.mark.parametrize("member", CONTINUOUS)
@@ -332,8 +332,8 @@ def test_presets_solve_their_tasks(member, env, solved, caplog):
 
 def test_a_buffer_that_memory_cannot_hold_twice_is_left_out_aloud(tmp_path, monkeypatch, caplog):
     agent = make("sac").learn(20)
-    monkeypatch.setattr("fastrl._machine._ALWAYS_FITS", 0)
-    monkeypatch.setattr("fastrl._machine.usable_memory", lambda: 100)
+    monkeypatch.setattr("fastrl._utils.resources._ALWAYS_FITS", 0)
+    monkeypatch.setattr("fastrl._utils.resources.usable_memory", lambda: 100)
     agent.save(tmp_path / "agent")
     (line,) = caplog.messages
     assert line.startswith("saving the replay buffer would need") and "left out" in line

@@ -8,7 +8,7 @@ from toys import Counter, Endless, collect, in_turn, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._settings.presets import find_preset
+from fastrl._config.presets import find_preset
 
 SMALL = {"preset": False, "n_envs": 4, "n_steps": 32, "batch_size": 48, "n_epochs": 2}
 APART = {"critic_learning_rate": 1e-3, "n_critic_updates": 3}

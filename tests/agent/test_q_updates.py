@@ -9,7 +9,7 @@ from off_policy import make
 from oracles import assert_close
 from q_checks import normals
 
-from fastrl._seeds import Purpose, stream_key
+from fastrl._utils.seeding import Purpose, stream_key
 
 STEPS, RATE, TAU = 4, 0.01, 0.3
 CASES = {

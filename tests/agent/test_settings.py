@@ -5,11 +5,13 @@ import pytest
 import torch
 from toys import Counter
 
-from fastrl import PPO, FastRLError, _backends, _machine
-from fastrl._settings.files import format_config, read_config
-from fastrl._settings.ppo import PPOSettings
-from fastrl._settings.schedule import Linear
-from fastrl._settings.schema import parse_settings, plain_settings
+from fastrl import PPO, FastRLError
+from fastrl._config.fields import parse_settings, plain_settings
+from fastrl._config.files import format_config, read_config
+from fastrl._config.ppo import PPOSettings
+from fastrl._config.schedules import Linear
+from fastrl._models import backend
+from fastrl._utils import resources
 
 
 @pytest.mark.parametrize(
@@ -152,11 +154,11 @@ def test_container_limits_are_respected(tmp_path, monkeypatch, groups, files):
     for name, content in {**files, "groups": groups}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr(_machine, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(_machine, "_OWN_CGROUPS", tmp_path / "groups")
-    assert (_backends.default_threads(), _machine.usable_memory()) == (1, 4096)
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "groups")
+    assert (backend.default_threads(), resources.usable_memory()) == (1, 4096)
 
 
 def test_affinity_is_respected(monkeypatch):
-    monkeypatch.setattr(_machine.os, "sched_getaffinity", lambda pid: {3}, raising=False)
-    assert _backends.default_threads() == 1
+    monkeypatch.setattr(resources.os, "sched_getaffinity", lambda pid: {3}, raising=False)
+    assert backend.default_threads() == 1

@@ -12,7 +12,7 @@ from toys import Counter, Spaces, Squares, collect
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._algos.steering import AdaptiveRate
+from fastrl._algos.common.adaptive_kl import AdaptiveRate
 
 
 def test_a_function_gets_the_progress_that_remains():

@@ -10,8 +10,8 @@ from toys import Counter, collect
 
 from fastrl import FastRLError
 from fastrl._algos import trpo
-from fastrl._algos.conjugate_gradient import conjugate_gradient
-from fastrl._comm.base import ALONE
+from fastrl._algos.trpo import conjugate_gradient
+from fastrl._distributed.base import ALONE
 
 
 def actor_of(agent):

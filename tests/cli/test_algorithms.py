@@ -6,7 +6,7 @@ from commands import QUICK, assert_same_run, fastrl_command, read_json, read_row
 from toys import same_tensors
 
 import fastrl
-from fastrl._run_files import read_run_config, snapshot_steps
+from fastrl._training.runs.run_dir import read_run_config, snapshot_steps
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = Path(__file__).parents[1] / "data"

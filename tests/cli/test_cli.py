@@ -11,8 +11,8 @@ from toys import same_tensors
 
 import fastrl
 from fastrl._cli.main import main
-from fastrl._compiled import core
-from fastrl._settings.files import read_config
+from fastrl._config.files import read_config
+from fastrl._utils.extension import core
 
 TESTS = Path(__file__).parents[1]
 pytestmark = pytest.mark.usefixtures("scratch_folder")

@@ -5,8 +5,8 @@ from commands import train
 
 from fastrl import FastRLError
 from fastrl._cli.train_flags import read_settings_file, split_settings
-from fastrl._settings.files import read_config
-from fastrl._settings.schedule import Linear
+from fastrl._config.files import read_config
+from fastrl._config.schedules import Linear
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 

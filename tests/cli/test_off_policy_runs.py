@@ -7,7 +7,7 @@ from commands import assert_same_run, fastrl_command, read_json, read_rows, refu
 from safetensors.torch import load_file
 
 import fastrl
-from fastrl._run_files import read_run_config
+from fastrl._training.runs.run_dir import read_run_config
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 SMALL = "--no-preset --net-arch 8 --buffer-size 70 --report-steps 40 --learning-starts 20"
@@ -24,7 +24,7 @@ def has_replay(path):
 def test_an_interrupted_run_resumes_exactly_though_its_ring_has_moved_on(algo, monkeypatch):
     flags = f"--algo {algo} --env {ENVS[algo]} {SMALL} --total-timesteps 280"
     assert train(f"{flags} --run-dir whole") == 0
-    store = fastrl._replay.memory.ReplayMemory.store
+    store = fastrl._algos.common.replay_sampler.ReplayMemory.store
 
     def interrupted(memory):
         store(memory)
@@ -32,7 +32,7 @@ def test_an_interrupted_run_resumes_exactly_though_its_ring_has_moved_on(algo, m
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(fastrl._replay.memory.ReplayMemory, "store", interrupted)
+        patch.setattr(fastrl._algos.common.replay_sampler.ReplayMemory, "store", interrupted)
         assert train(f"{flags} --run-dir parts") == 130
     assert read_json("parts/summary.json")["timesteps"] == 160
     assert train("--resume parts") == 0

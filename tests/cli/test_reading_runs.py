@@ -12,7 +12,7 @@ import pytest
 from commands import COMMAND, QUICK, fastrl_command, read_rows, refusal, train
 
 import fastrl
-from fastrl._cli.curves import curve, find_runs, group_runs
+from fastrl._cli.plot import curve, find_runs, group_runs
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 SMALL = "--n-envs 2 --n-steps 32 --batch-size 64 --total-timesteps 320 --eval-episodes 0 --quiet"

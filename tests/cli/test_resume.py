@@ -11,7 +11,7 @@ import pytest
 from commands import COMMAND, assert_same_run, read_json, read_rows, refusal, train
 
 import fastrl
-from fastrl._settings.files import format_config, read_config
+from fastrl._config.files import format_config, read_config
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = Path(__file__).parents[1] / "data"
@@ -70,14 +70,14 @@ def test_a_run_that_a_signal_ended_continues_exactly(number, capsys):
 def test_ctrl_c_in_the_middle_of_an_update_keeps_the_state_before_it(monkeypatch):
     flags = f"{PENDULUM} --learning-rate lin_1e-2 --total-timesteps 1024 --eval-freq 256"
     assert train(f"{flags} --run-dir whole") == 0
-    step, calls = fastrl._optim.Adam.step, iter(range(10**6))
+    step, calls = fastrl._models.optim.Adam.step, iter(range(10**6))
 
     def interrupted(self):
         if next(calls) == 22:
             signal.raise_signal(signal.SIGINT)
         return step(self)
 
-    monkeypatch.setattr(fastrl._optim.Adam, "step", interrupted)
+    monkeypatch.setattr(fastrl._models.optim.Adam, "step", interrupted)
     assert train(f"{flags} --run-dir run") == 130
     assert train("--resume run") == 0
     assert_same_run("run", "whole")

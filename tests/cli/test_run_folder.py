@@ -9,7 +9,7 @@ from toys import Counter, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._run_files import snapshot_steps
+from fastrl._training.runs.run_dir import snapshot_steps
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 CARTPOLE = (

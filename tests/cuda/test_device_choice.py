@@ -2,9 +2,10 @@
 
 import pytest
 
-from fastrl import FastRLError, _backends
-from fastrl._settings.ppo import PPOSettings
-from fastrl._settings.presets import find_preset
+from fastrl import FastRLError
+from fastrl._config.ppo import PPOSettings
+from fastrl._config.presets import find_preset
+from fastrl._models import backend
 
 
 @pytest.mark.parametrize(
@@ -19,10 +20,8 @@ from fastrl._settings.presets import find_preset
     ],
 )
 def test_auto_beside_a_gpu(monkeypatch, settings, needs, device, reason):
-    monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)
-    chosen = _backends.choose_backends(
-        PPOSettings(threads=8, **settings), _backends.Needs(8, **needs)
-    )
+    monkeypatch.setattr(backend, "why_no_gpu", lambda index=0: None)
+    chosen = backend.choose_backends(PPOSettings(threads=8, **settings), backend.Needs(8, **needs))
     assert str(chosen.device) == device and reason in chosen.device_reason
 
 
@@ -35,12 +34,12 @@ def test_a_presets_minibatch_grows_with_the_environments_on_a_gpu(given, batch):
 
 def test_the_choices_beside_a_gpu(monkeypatch):
     def choose(own_modules=False, **settings):
-        backends = _backends.choose_backends(
-            PPOSettings(**settings), _backends.Needs(8, "your own modules" if own_modules else None)
+        backends = backend.choose_backends(
+            PPOSettings(**settings), backend.Needs(8, "your own modules" if own_modules else None)
         )
         return str(backends.device), backends.net
 
-    monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)
+    monkeypatch.setattr(backend, "why_no_gpu", lambda index=0: None)
     assert choose() == ("cpu", "native")
     assert choose(own_modules=True) == ("cuda", "torch")
     assert choose(device="cuda:1") == ("cuda:1", "torch")

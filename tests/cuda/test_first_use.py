@@ -13,12 +13,12 @@ from emulation import CPU, standing_in
 
 import fastrl
 from fastrl import ops
-from fastrl._envs.native_on_gpu import NativeOnGpu
-from fastrl._gpu import device
-from fastrl._gpu.device import Gpu, cuda_module
-from fastrl._gpu.moments import UPDATE_MOMENTS
-from fastrl._gpu.rows import GATHER
-from fastrl._kernel_lists import KERNELS, ON_POLICY_KERNELS
+from fastrl._collect.device_envs import NativeOnGpu
+from fastrl.ops import _device
+from fastrl.ops._device import Gpu, cuda_module
+from fastrl.ops._moments import UPDATE_MOMENTS
+from fastrl.ops._registry import KERNELS, ON_POLICY_KERNELS
+from fastrl.ops._rollout import GATHER
 
 SMALL = {"n_envs": 2, "n_steps": 8, "batch_size": 16, "n_epochs": 1, "net_arch": [4]}
 
@@ -80,7 +80,7 @@ def test_a_build_without_kernels_says_so_once(caplog, monkeypatch, capsys):
     with pytest.raises(fastrl.FastRLError, match="strict"):
         KERNELS[0].serves(gpu, strict=True)
     monkeypatch.setattr("fastrl._cli.info.cuda_module", lambda: None)
-    assert fastrl_command("info") == 0 and device.NOT_BUILT in capsys.readouterr().out
+    assert fastrl_command("info") == 0 and _device.NOT_BUILT in capsys.readouterr().out
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="nvcc is not installed")
@@ -100,7 +100,7 @@ def _leaves(arguments):
 
 @pytest.mark.parametrize("kernel", ON_POLICY_KERNELS, ids=lambda kernel: kernel.name)
 def test_a_tensor_that_does_not_fit_is_refused_before_any_launch(emulated, kernel):
-    arguments = device._copied(next(iter(kernel.examples(np.random.default_rng(0)))), CPU)
+    arguments = _device._copied(next(iter(kernel.examples(np.random.default_rng(0)))), CPU)
     launches = emulated.controls.count_launches()
     for holder, index in _leaves(arguments):
         right = holder[index]

@@ -11,7 +11,7 @@ from cases import TOLERANCE, widened
 from oracles import assert_close
 
 from fastrl import FastRLError, ops
-from fastrl.ops._gpu_loss import PPO_LOSS
+from fastrl.ops._ppo_loss import PPO_LOSS
 
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE)
 # On both sides of where the scan over time takes over, and off every warp, block and unrolling.

@@ -17,8 +17,8 @@ from torch import nn
 from toys import Counter, same_tensors
 
 import fastrl
-from fastrl._collect.device import DeviceCollector
-from fastrl._envs.native_on_gpu import NativeOnGpu
+from fastrl._collect.cuda import DeviceCollector
+from fastrl._collect.device_envs import NativeOnGpu
 
 
 def uneven(mode):

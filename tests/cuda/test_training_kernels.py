@@ -9,16 +9,15 @@ import torch
 from oracles import assert_close
 
 import fastrl
-from fastrl._comm.base import ALONE
-from fastrl._envs.native import NativeEnvs
-from fastrl._envs.native_on_gpu import NativeOnGpu
-from fastrl._envs.native_tasks import KINDS, TWINS, NativeTask
-from fastrl._gpu.recording import RECORD
-from fastrl._gpu.rows import shuffle_on_device
-from fastrl._gpu.sampling import SAMPLE
-from fastrl._normalize import RunningMoments
-from fastrl._optim import Adam
-from fastrl._spaces import ActionCodec
+from fastrl._collect.device_envs import NativeOnGpu
+from fastrl._distributed.base import ALONE
+from fastrl._envs.native.registry import KINDS, TWINS, NativeTask
+from fastrl._envs.native.vec_env import NativeEnvs
+from fastrl._envs.spaces import ActionCodec
+from fastrl._models.normalizers import RunningMoments
+from fastrl._models.optim import Adam
+from fastrl.ops._rollout import RECORD, shuffle_on_device
+from fastrl.ops._sample import SAMPLE
 
 KEY, FIRST, STEP = 0xF234_5678_9ABC_DEF0, 1000, 2**32 + 5
 

@@ -11,8 +11,8 @@ from family import NORMALIZED
 from on_device import SMALL, make
 
 import fastrl
-from fastrl import _backends
-from fastrl._gpu.device import Gpu
+from fastrl._models import backend
+from fastrl.ops._device import Gpu
 
 
 class Waits(Gpu):
@@ -54,7 +54,7 @@ def test_an_update_waits_twice_however_long_it_is(emulated, env):
 def test_every_tensor_is_on_the_device_and_nothing_else_reads_one(env, monkeypatch):
     """On the meta device, reading a value or mixing in a CPU tensor is an error."""
     meta = torch.device("meta")
-    monkeypatch.setattr(_backends, "_asked_device", lambda *_: meta)
+    monkeypatch.setattr(backend, "_asked_device", lambda *_: meta)
     with standing_in(Waits(meta, None)) as gpu:
         agent = fastrl.PPO(
             env, **SMALL, **EVERYTHING, n_envs=2, device="cuda", reward_clip=1
@@ -87,7 +87,7 @@ def test_torch_sees_no_other_wait(real_gpu, monkeypatch):
 @pytest.mark.parametrize("member", ["a2c", "kl_penalty", "ewma"])
 def test_ppos_relatives_wait_no_more_than_it_does(member, monkeypatch):
     meta = torch.device("meta")
-    monkeypatch.setattr(_backends, "_asked_device", lambda *_: meta)
+    monkeypatch.setattr(backend, "_asked_device", lambda *_: meta)
     with standing_in(Waits(meta, None)) as gpu:
         family.make(member, "Pendulum-v1", n_envs=2, n_steps=16, device="cuda").learn(60)
     assert gpu.waits["read"] == 2 * 2

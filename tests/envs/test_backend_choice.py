@@ -8,8 +8,8 @@ from toys import Counter
 import fastrl
 from fastrl import PPO, FastRLError
 from fastrl._cli.main import main
-from fastrl._envs.local import LocalEnvs
-from fastrl._envs.source import Request
+from fastrl._envs.factory import Request
+from fastrl._envs.gym.sync import LocalEnvs
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_missing_simulator_for_evaluation_is_announced_or_refused(monkeypatch,
     def refuse(*arguments):
         raise FastRLError("it needs MuJoCo")
 
-    monkeypatch.setattr("fastrl._envs.pool_source.GymnasiumSource", refuse)
+    monkeypatch.setattr("fastrl._envs.gym.factory.GymnasiumSource", refuse)
     settings = {**POOLED, "max_episode_steps": 5}
     assert fastrl.evaluate(PPO("Hopper-v4", **settings), episodes=3).lengths.tolist() == [5] * 3
     assert "needs MuJoCo); using EnvPool's instead" in caplog.text

@@ -10,18 +10,17 @@ from networks import assert_gradients, float64_weights
 from oracles import assert_close
 
 from fastrl import FastRLError, RolloutBuffer
-from fastrl._algos.targets import Targets
-from fastrl._backends import Needs, choose_backends
+from fastrl._algos.common.advantages import Targets
+from fastrl._buffers.rollout import CPU
 from fastrl._collect.base import collected_fields
-from fastrl._compiled import core
-from fastrl._distributions import Distribution
-from fastrl._nets.modules import Parts
-from fastrl._objectives import PpoObjective
-from fastrl._penalties import Anchor, Bounds
-from fastrl._policy import Policy
-from fastrl._settings.ppo import PPOSettings
-from fastrl._spaces.traits import Traits
-from fastrl._storage import CPU
+from fastrl._config.ppo import PPOSettings
+from fastrl._envs.spaces.task_spec import Traits
+from fastrl._models.backend import Needs, choose_backends
+from fastrl._models.distributions import Distribution
+from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
+from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.policy import Policy
+from fastrl._utils.extension import core
 
 ROWS = 200
 

@@ -5,8 +5,8 @@ import torch
 from oracles import assert_close
 
 from fastrl import FastRLError
-from fastrl._compiled import core
-from fastrl._optim import Adam
+from fastrl._models.optim import Adam
+from fastrl._utils.extension import core
 
 
 def make_adam(parameters, threads=2):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fastrl import FastRLError
-from fastrl._compiled import core
-from fastrl._envs.native_tasks import KINDS
+from fastrl._envs.native.registry import KINDS
+from fastrl._utils.extension import core
 
 
 def floats(*shape):

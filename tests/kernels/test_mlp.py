@@ -10,7 +10,7 @@ import torch
 from networks import assert_gradients, float64_weights, make_policy, random_policy, random_rollout
 from oracles import assert_close
 
-from fastrl._objectives import Objective, PpoObjective
+from fastrl._models.losses.ppo import Objective, PpoObjective
 
 OPTIONS = {"clip_range": 0.2, "vf_coef": 0.7, "ent_coef": 0.05, "normalize_advantage": True}
 

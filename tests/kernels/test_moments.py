@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from fastrl import FastRLError
-from fastrl._comm.base import ALONE
-from fastrl._normalize import RunningMoments
-from fastrl._standardizing import MinibatchStandardizer
+from fastrl._distributed.base import ALONE
+from fastrl._models.normalizers import MinibatchStandardizer, RunningMoments
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -9,10 +9,9 @@ from gymnasium import spaces
 from networks import assert_gradients, float64_weights, random_policy, random_rollout
 from torch.distributions import kl_divergence
 
-from fastrl._objectives import PpoObjective
-from fastrl._penalties import Anchor, Bounds
-from fastrl._spaces import ActionCodec
-from fastrl._storage import CPU
+from fastrl._buffers.rollout import CPU
+from fastrl._envs.spaces import ActionCodec
+from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
 
 
 def decoupled_loss(now, proximal, batch):

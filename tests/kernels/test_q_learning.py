@@ -7,7 +7,7 @@ from networks import assert_gradients, float64_weights, random_policy
 from oracles import assert_close
 from q_checks import check_squashing, check_weighted_cumsum, normals
 
-from fastrl._compiled import core
+from fastrl._utils.extension import core
 
 
 @pytest.mark.parametrize("check", [check_squashing, check_weighted_cumsum])

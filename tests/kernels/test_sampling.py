@@ -6,7 +6,7 @@ import torch
 from oracles import assert_close
 
 from fastrl import FastRLError
-from fastrl._distributions import Distribution
+from fastrl._models.distributions import Distribution
 
 KEY, STEP = 0x1234_5678_9ABC_DEF0, 2**32 + 5
 

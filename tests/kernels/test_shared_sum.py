@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fastrl import FastRLError
-from fastrl._comm import shared
-from fastrl._compiled import core
+from fastrl._distributed import shared_memory
+from fastrl._utils.extension import core
 
 
 def team(ranks, size=1 << 15):
@@ -58,14 +58,14 @@ def test_misuse_is_refused():
         core.SharedSum(memoryview(mmap.mmap(-1, 4096))[1:], 0, 2)
 
 
-@pytest.mark.skipif(not hasattr(shared.os, "posix_fallocate"), reason="it needs Linux")
+@pytest.mark.skipif(not hasattr(shared_memory.os, "posix_fallocate"), reason="it needs Linux")
 @pytest.mark.parametrize("obstacle", [None, "no folder", "another rank"])
 def test_the_memory_is_for_all_ranks_or_none_and_leaves_no_file(obstacle, tmp_path, monkeypatch):
     def agree(value, combine):
         return combine(value, "" if isinstance(value, str) else obstacle != "another rank")
 
     monkeypatch.setattr(
-        shared, "FOLDER", tmp_path / "gone" if obstacle == "no folder" else tmp_path
+        shared_memory, "FOLDER", tmp_path / "gone" if obstacle == "no folder" else tmp_path
     )
-    assert (shared.shared_sum(0, 2, agree) is None) == bool(obstacle)
+    assert (shared_memory.shared_sum(0, 2, agree) is None) == bool(obstacle)
     assert not list(tmp_path.iterdir())

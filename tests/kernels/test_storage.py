@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastrl import FastRLError, RolloutBuffer
-from fastrl._storage import shuffle
+from fastrl._buffers.rollout import shuffle
 
 FIELDS = {
     "image": ((3, 5), torch.uint8),

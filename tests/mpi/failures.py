@@ -8,7 +8,7 @@ import gymnasium
 from toys import Counter, Faulty, explode
 
 import fastrl
-from fastrl._comm.world import world
+from fastrl._distributed.world import world
 
 
 def raise_in_the_loop():

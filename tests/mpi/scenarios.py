@@ -19,10 +19,10 @@ from torch import nn
 from toys import Counter, Faulty, explode, replacing
 
 import fastrl
-from fastrl._comm.world import world
-from fastrl._gpu.device import Gpu
-from fastrl._normalize import RunningMoments
-from fastrl._storage import CPU
+from fastrl._buffers.rollout import CPU
+from fastrl._distributed.world import world
+from fastrl._models.normalizers import RunningMoments
+from fastrl.ops._device import Gpu
 
 SMALL = {"preset": False, "n_steps": 16, "n_epochs": 2, "net_arch": [8], "threads": 1}
 ALL_ENVS = 12
@@ -157,7 +157,7 @@ def off_policy_resuming():
 
 def minibatches(shuffle=None):
     """Also the rows in each epoch's order."""
-    module, orders = fastrl._algos.minibatches, []
+    module, orders = fastrl._algos.common.sgd, []
     original = module.shuffle
 
     def recording(order, *key):
@@ -246,7 +246,7 @@ def unlike_devices():
     gpus = {CPU: Gpu(CPU, None)} if world().rank == world().size - 1 else {}
     settings = SMALL | NORMALIZED | AS_ONE["kl_stop"][1] | {"desired_kl": 1e-3, "batch_size": None}
     with (
-        mock.patch.dict("fastrl._gpu.device._GPUS", gpus if world().size > 1 else {}),
+        mock.patch.dict("fastrl.ops._device._GPUS", gpus if world().size > 1 else {}),
         mock.patch.object(world(), "_cuda_aware", True, create=True),
     ):
         agent = fastrl.PPO("CartPole-v1", n_envs=ALL_ENVS // world().size, **settings)

@@ -20,8 +20,8 @@ from launching import (
 from safetensors.torch import load_file
 
 import fastrl
-from fastrl._cli.curves import group_runs
-from fastrl._settings.files import read_config
+from fastrl._cli.plot import group_runs
+from fastrl._config.files import read_config
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 SMALL = "--n-envs 2 --n-steps 32 --batch-size 32 --n-epochs 2 --net-arch 8 --eval-episodes 0"

@@ -7,11 +7,11 @@ import torch
 from commands import refusal
 
 import fastrl
-from fastrl import _backends
-from fastrl._comm import world
-from fastrl._comm.launch import Launch, find_launch
-from fastrl._settings.ppo import PPOSettings
-from fastrl._settings.presets import find_preset
+from fastrl._config.ppo import PPOSettings
+from fastrl._config.presets import find_preset
+from fastrl._distributed import world
+from fastrl._distributed.launch import Launch, find_launch
+from fastrl._models import backend
 
 HYDRA = "PMI_SIZE=8 PMI_RANK=7 MPI_LOCALNRANKS=4 MPI_LOCALRANKID=3"
 SLURM = "SLURM_STEP_NUM_TASKS=11 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=4(x2),3"
@@ -58,8 +58,8 @@ def test_launchers_are_recognised(variables, text, launch):
 def test_threads_are_divided(variables, monkeypatch, own, launchers, more, threads):
     variables(f"{HYDRA} {more}")
     torch.set_num_threads(1)
-    monkeypatch.setattr(_backends, "usable_cpus", lambda process=0: launchers if process else own)
-    assert _backends.choose_backends(PPOSettings(), _backends.Needs()).threads == threads
+    monkeypatch.setattr(backend, "usable_cpus", lambda process=0: launchers if process else own)
+    assert backend.choose_backends(PPOSettings(), backend.Needs()).threads == threads
 
 
 @pytest.mark.parametrize(
@@ -67,9 +67,9 @@ def test_threads_are_divided(variables, monkeypatch, own, launchers, more, threa
 )
 def test_a_rank_takes_a_gpu_by_its_local_rank(variables, monkeypatch, gpus, device, chosen):
     variables(HYDRA)
-    monkeypatch.setattr(_backends, "why_no_gpu", lambda index=0: None)
+    monkeypatch.setattr(backend, "why_no_gpu", lambda index=0: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    backends = _backends.choose_backends(PPOSettings(device=device), _backends.Needs())
+    backends = backend.choose_backends(PPOSettings(device=device), backend.Needs())
     assert backends.device == torch.device("cuda", chosen)
 
 

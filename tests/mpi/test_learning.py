@@ -252,7 +252,7 @@ def test_environment_workers_are_no_ranks(pair):
 
 
 def test_the_ranks_share_the_processors(job):
-    cores = fastrl._machine.usable_cpus()
+    cores = fastrl._utils.resources.usable_cpus()
     for threads, own_cores in job["threads"]:
         assert 1 <= threads <= min(own_cores, max(1, cores // len(job["threads"])))
 

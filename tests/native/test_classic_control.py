@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fastrl
-from fastrl._envs.native_tasks import TWINS
+from fastrl._envs.native.registry import TWINS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
 CLASSIC = [env_id for env_id in TWINS if "Lander" not in env_id]

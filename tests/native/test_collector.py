@@ -8,8 +8,8 @@ from toys import collect, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._collect.host import HostCollector
-from fastrl._envs.native_tasks import KINDS
+from fastrl._collect.cpu import HostCollector
+from fastrl._envs.native.registry import KINDS
 
 SETTINGS = {"preset": False, "n_steps": 140, "max_episode_steps": 75, "net_arch": [16, 9]}
 
@@ -28,7 +28,7 @@ def contents(rollout):
 def test_it_yields_the_python_drivers_rollout(env_id, isa, monkeypatch):
     settings = {**SETTINGS, "n_envs": 19, "normalize_obs": True, "n_epochs": 1}
     native = PPO(env_id, threads=2, **settings)
-    monkeypatch.setattr("fastrl._collect.host.NativeEnvs", type(None))
+    monkeypatch.setattr("fastrl._collect.cpu.NativeEnvs", type(None))
     driven = PPO(env_id, threads=1, **settings)
     assert drives_natively(native) and not drives_natively(driven)
     for agent in (native, driven):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fastrl
-from fastrl._compiled import core
-from fastrl._envs.native_tasks import KINDS
+from fastrl._envs.native.registry import KINDS
+from fastrl._utils.extension import core
 
 
 def actions_for(env_id, steps, count):

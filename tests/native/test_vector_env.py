@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 import fastrl
 from fastrl import FastRLError
-from fastrl._envs.native_tasks import KINDS, TWINS
+from fastrl._envs.native.registry import KINDS, TWINS
 
 DATA = Path(__file__).parents[1] / "data"
 

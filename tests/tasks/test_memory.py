@@ -13,9 +13,9 @@ from worlds import IMAGE, MIXED, SMALL, Rich
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._algos.minibatches import Minibatches
-from fastrl._comm.base import ALONE
-from fastrl._objectives import PpoObjective
+from fastrl._algos.common.sgd import Minibatches
+from fastrl._distributed.base import ALONE
+from fastrl._models.losses.ppo import PpoObjective
 
 KINDS = ("lstm", "gru")
 

@@ -1,0 +1,220 @@
+"""Critics of observation and action, their targets, and the actor's step up their values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastrl._algos.common.descent import Number
+from fastrl._algos.common.replay_sampler import ReplayMemory
+from fastrl._algos.common.sgd import Learner
+from fastrl._buffers.ring import Copy, Drawn
+from fastrl._buffers.rollout import RolloutBuffer, allocate
+from fastrl._config.off_policy import QLearningSettings
+from fastrl._config.schedules import value_at
+from fastrl._models.losses.ppo import PpoObjective
+from fastrl._models.losses.td import ACTOR_STATS, bind_squash, bind_td_targets
+from fastrl._models.networks.base import Network
+from fastrl._models.networks.target import MovingAverage
+from fastrl._models.optim import over_ranks
+from fastrl._models.policy import QPolicy
+from fastrl._utils.seeding import Purpose, stream_key
+
+
+class Minibatch:
+    """The tables that each gradient step fills again. `inputs` are observations, then actions."""
+
+    def __init__(self, policy: QPolicy, size: int) -> None:
+        seen, actions = policy.input_size, policy.actions.size
+        widths = {
+            "observations": seen + actions,
+            "next_inputs": seen + actions,
+            "seen": seen,
+            "next_seen": seen,
+        }
+        fields = {name: ((width,), torch.float32) for name, width in widths.items()}
+        self.size, self.device = size, policy.device
+        self.buffer = RolloutBuffer(
+            1, size, fields | {"returns": ((), torch.float32)}, device=policy.device
+        )
+        self.inputs, self.next_inputs, self.observations, self.next_observations = (
+            self.buffer[name][0] for name in widths
+        )
+        self.drawn = Drawn.empty(1, size, policy.device)
+
+    def table(self, *shape: int) -> Tensor:
+        return allocate(shape, device=self.device)
+
+    def attach(self, memory: ReplayMemory, n_steps: int) -> None:
+        copies = [
+            *(Copy("observations", table) for table in (self.observations, self.inputs)),
+            *(
+                Copy("next_observations", table)
+                for table in (self.next_observations, self.next_inputs)
+            ),
+            Copy("actions", self.inputs, self.observations.shape[1]),
+        ]
+        self.draw = memory.bind_draw(self.drawn, copies, n_steps)
+
+
+class Critics:
+    """Each descends (Q(s, a) - y)^2 / 2, where a' is `next_actor`'s action at s' and
+
+    y = r + discount * (the least of the target networks' Q(s', a') - alpha * log p(a')).
+    """
+
+    def __init__(
+        self,
+        policy: QPolicy,
+        settings: QLearningSettings,
+        threads: int,
+        batch: Minibatch,
+        next_actor: Network,
+        log_alpha: Tensor | None,
+    ) -> None:
+        self._policy, self._settings, self._batch = policy, settings, batch
+        self._learners = [
+            Learner(critic, settings, threads, policy.comm) for critic in policy.critics
+        ]
+        self.targets = [MovingAverage(critic) for critic in policy.critics]
+        rows, key = batch.size, stream_key(settings.seed, Purpose.TARGET_ACTIONS, policy.comm.rank)
+        outputs = {
+            head: batch.table(rows, policy.actions.size) for head in policy.distribution.heads
+        }
+        log_probs, next_values = batch.table(rows), batch.table(len(self.targets), rows)
+        self._next_outputs = next_actor.bind_forward(batch.next_observations, outputs)
+        self._next_actions = bind_squash(outputs, batch.next_inputs, log_probs, key)
+        self._next_values = [
+            target.network.bind_forward(batch.next_inputs, {"value": values[:, None]})
+            for target, values in zip(self.targets, next_values, strict=True)
+        ]
+        steps = batch.drawn.rewards[0], batch.drawn.discounts[0]
+        self._returns = bind_td_targets(
+            *steps, next_values, log_probs, log_alpha, batch.buffer["returns"][0]
+        )
+        self._objective = PpoObjective(
+            distribution=policy.distribution, trains_actor=False, vf_coef=0.5
+        )
+        self._order = torch.arange(rows, device=policy.device)
+
+    def _rate(self, progress: float) -> float:
+        s = self._settings
+        return value_at(
+            s.learning_rate if s.critic_learning_rate is None else s.critic_learning_rate, progress
+        )
+
+    def begin_report(self, progress: float) -> None:
+        self._fits, stats = [], len(self._objective.stat_names)
+        for learner in self._learners:
+            network = learner.network
+            accumulate = network.bind_objective(self._objective, self._batch.buffer, self._order)
+            accumulate = over_ranks(accumulate, network.gradients, stats, self._policy.comm)
+            self._fits.append((accumulate, learner.begin(self._rate(progress), progress)))
+
+    def schedule(self, progress: float) -> None:
+        for learner in self._learners:
+            learner.set_rates(self._rate(progress), progress)
+
+    def fit(self, step: int, noise_std: float = 0, noise_clip: float = 0) -> None:
+        """One step on the minibatch. The noise is for an actor that has none of its own."""
+        self._next_outputs()
+        self._next_actions.draw(step, noise_std, noise_clip)
+        for forward in self._next_values:
+            forward()
+        self._returns()
+        for accumulate, descent in self._fits:
+            descent.note(accumulate(0, self._batch.size))
+            descent.step()
+
+    def metrics(self) -> dict[str, Number]:
+        if not self._fits[0][1].has_notes:
+            return {"gradient_steps": 0}
+        found = [descent.metrics(self._objective.stat_names) for _, descent in self._fits]
+        loss, norm = (
+            sum(one[name] for one in found) / len(found) for name in ("value_loss", "grad_norm")
+        )
+        return {
+            "value_loss": loss,
+            "critic_grad_norm": norm,
+            "critic_learning_rate": self._learners[0].optimizer.learning_rate,
+            "gradient_steps": found[0]["gradient_steps"],
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for index, (learner, target) in enumerate(zip(self._learners, self.targets, strict=True)):
+            twin = f"twin{index}." * (index > 0)
+            tensors |= learner.tensors(f"{twin}critic_optimizer") | target.tensors(f"{twin}target")
+        return tensors
+
+
+class Actor:
+    """It descends alpha * log p(a) - the least of the `judges`' Q(s, a), for its own action a.
+
+    Each judge's backward pass gives dQ/da, and that feeds the actor's.
+    """
+
+    def __init__(
+        self,
+        policy: QPolicy,
+        settings: QLearningSettings,
+        threads: int,
+        batch: Minibatch,
+        judges: Sequence[Network],
+        log_alpha: Tensor | None,
+    ) -> None:
+        self._settings, self._rows = settings, batch.size
+        self._learner = Learner(policy.actor, settings, threads, policy.comm)
+        shape = (batch.size, policy.actions.size)
+        key = stream_key(settings.seed, Purpose.ACTOR_ACTIONS, policy.comm.rank)
+        outputs, gradients = (
+            {head: batch.table(*shape) for head in policy.distribution.heads} for _ in range(2)
+        )
+        values, slopes = batch.table(len(judges), batch.size), batch.table(len(judges), *shape)
+        ones = {"value": batch.table(batch.size, 1).fill_(1)}
+        self._tape = policy.actor.bind_tape(batch.observations, outputs, gradients)
+        self._judges = [
+            judge.bind_slopes(batch.inputs, {"value": value[:, None]}, ones, slope)
+            for judge, value, slope in zip(judges, values, slopes, strict=True)
+        ]
+        # Its actions replace the stored ones, which the critics are done with.
+        self._actions = bind_squash(outputs, batch.inputs, batch.table(batch.size), key)
+        self._actions.bind_loss(
+            values, slopes, log_alpha, gradients["policy"], gradients.get("log_std")
+        )
+        self._accumulate = over_ranks(
+            self._differentiate, policy.actor.gradients, len(ACTOR_STATS), policy.comm
+        )
+
+    def begin_report(self, progress: float) -> None:
+        self._descent = self._learner.begin(
+            value_at(self._settings.learning_rate, progress), progress
+        )
+
+    def schedule(self, progress: float) -> None:
+        self._learner.set_rates(value_at(self._settings.learning_rate, progress), progress)
+
+    def improve(self, step: int) -> Sequence[Number]:
+        """One step on the minibatch. Returns ACTOR_STATS."""
+        self._tape.forward()
+        self._actions.draw(step, 0, 0)
+        self._descent.note(stats := self._accumulate(0, self._rows))
+        self._descent.step()
+        return stats  # type: ignore[no-any-return]
+
+    def _differentiate(self, start: int, stop: int) -> Number:
+        for judge in self._judges:
+            judge()
+        stats = self._actions.differentiate()
+        self._tape.backward()
+        return stats
+
+    def metrics(self) -> dict[str, Number]:
+        if not self._descent.has_notes:
+            return {}
+        found = self._descent.metrics(ACTOR_STATS)
+        found["actor_gradient_steps"] = found.pop("gradient_steps")
+        return found | {"learning_rate": self._learner.optimizer.learning_rate}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._learner.tensors("optimizer")

@@ -1,0 +1,161 @@
+"""`fastrl.ReplayBuffer`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrl._buffers.replay_io import export, restore
+from fastrl._buffers.ring import Copy, Drawn, Ring, Steps
+from fastrl._buffers.rollout import (
+    Fields,
+    as_tensor,
+    checked_device,
+    checked_fields,
+    require_tensors,
+    row_bytes,
+)
+from fastrl._config.fields import COUNT, NATURAL, integer, number, optional
+from fastrl._utils.errors import FastRLError, suggest
+from fastrl._utils.seeding import Purpose, stream_key
+from fastrl.ops._device import require_memory_on
+from fastrl.ops._library import dense
+
+_RESERVED = {*Steps._fields[1:], *Drawn._fields, "lengths", "breaks", "final_observations", "draws"}
+_BYTES_PER_DRAW = 28
+
+
+class ReplayBuffer:
+    """The latest `capacity` transitions of `n_envs` environments, allocated once on `device`.
+
+    `fields` maps "observations", and any other names such as "actions", to (shape, dtype). Each
+    environment gets an equal share of the capacity, rounded up.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        n_envs: int,
+        fields: Fields,
+        *,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        capacity, fields = COUNT.parse("capacity", capacity), checked_fields(fields)
+        self.n_envs: int = COUNT.parse("n_envs", n_envs)
+        if "observations" not in fields:
+            raise FastRLError('fields must have "observations"')
+        for name in fields:
+            if name in _RESERVED or not isinstance(name, str):
+                raise FastRLError(f"a field cannot be named {name!r}")
+        self._key, self._draws = stream_key(NATURAL.parse("seed", seed), Purpose.REPLAY), 0
+        fields = {"observations": fields["observations"], **fields}
+        self._ring = Ring(capacity, self.n_envs, fields, checked_device(device))
+        self._forms: Fields = {**fields, "next_observations": fields["observations"]}
+        self._is_empty = True
+
+    def __len__(self) -> int:
+        return len(self._ring)
+
+    @property
+    def nbytes(self) -> int:
+        return self._ring.nbytes
+
+    def add(
+        self, *, rewards: Any, terminated: Any, truncated: Any, valid: Any = None, **values: Any
+    ) -> None:
+        """Copies one step of each environment, from tensors or arrays of [n_envs, ...].
+
+        Args:
+            values: each field, and `next_observations`: what the step produced, before any reset.
+            valid: false for an environment that has no transition, such as one that only reset.
+        """
+        for name in sorted(values.keys() ^ self._forms.keys()):
+            if name in values:
+                raise FastRLError(f"the buffer has no field {name!r}{suggest(name, self._forms)}")
+            raise FastRLError(f"add needs {name}")
+        tables = {
+            name: self._checked(name, values[name], *form).view(1, self.n_envs, -1)
+            for name, form in self._forms.items()
+        }
+        flags = {
+            "terminated": terminated,
+            "truncated": truncated,
+            "valid": [True] * self.n_envs if valid is None else valid,
+        }
+        outcome = [self._checked("rewards", rewards, (), torch.float32)[None]]
+        outcome += [
+            self._checked(n, as_tensor(n, x) != 0, (), torch.bool)[None] for n, x in flags.items()
+        ]
+        self._ring.bind_add(Steps(tables, tables["next_observations"], *outcome))()
+
+    def _checked(self, name: str, value: Any, shape: Any, dtype: torch.dtype) -> Tensor:
+        tensor, wanted = as_tensor(name, value), [self.n_envs, *shape]
+        if list(tensor.shape) != wanted:
+            raise FastRLError(f"{name} must have shape {wanted}, not {list(tensor.shape)}")
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise FastRLError(f"{name} must be a dense tensor with values")
+        cast = tensor.to(dtype) if torch.can_cast(tensor.dtype, dtype) else None
+        is_whole = not (dtype.is_floating_point or dtype.is_complex)
+        if cast is None or (
+            is_whole and cast is not tensor and not cast.long().equal(tensor.long())
+        ):
+            raise FastRLError(
+                f"{name} holds {dtype}, which cannot take these {tensor.dtype} values"
+            )
+        return dense(cast.to(self._ring.device))
+
+    def sample(
+        self, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, length: int | None = None
+    ) -> dict[str, Tensor]:
+        """Transitions drawn uniformly, with replacement, as new tensors of [batch_size, ...].
+
+        They are the fields, `next_observations`, `rewards`, `terminated`, `truncated`, and
+        `discounts`, so that a target is rewards + discounts * value(next_observations).
+
+        Args:
+            n_steps: each transition spans up to this many steps of its episode. Its reward is
+                their discounted sum, and its next observation and flags are of the last.
+            length: draws sequences instead, as [length, batch_size, ...]. They may cross episodes:
+                `continues` says that the next row begins where this one ended, and `valid` is false
+                past an environment's newest transition.
+        """
+        batch = integer(1, 2**32).parse("batch_size", batch_size)
+        n_steps, gamma = COUNT.parse("n_steps", n_steps), number(0, 1).parse("gamma", gamma)
+        length, ring = optional(COUNT).parse("length", length), self._ring
+        self._is_empty = self._is_empty and len(ring) == 0
+        if self._is_empty:
+            raise FastRLError("the replay buffer is empty")
+        rows = batch * (length or 1)
+        size = rows * (row_bytes(self._forms) + _BYTES_PER_DRAW)
+        require_memory_on(ring.device, size, f"a sample of {rows:,} rows")
+        drawn = Drawn.empty(length or 1, batch, ring.device)
+        tables = {
+            name: torch.empty((rows, math.prod(shape)), dtype=dtype, device=ring.device)
+            for name, (shape, dtype) in self._forms.items()
+        }
+        draw = ring.bind_draw(drawn, [Copy(*pair) for pair in tables.items()], n_steps, self._key)
+        draw(self._draws, (gamma, 0, 1, math.inf))
+        self._draws += 1
+        leading = (batch,) if length is None else (length, batch)
+        names = Drawn._fields[2:] if length else Drawn._fields[2:-2]
+        found = {
+            name: table.view(*leading, *self._forms[name][0]) for name, table in tables.items()
+        }
+        return found | {name: getattr(drawn, name).view(leading) for name in names}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the transitions and of the generator's position, on the CPU."""
+        return export(self._ring, self._ring.counts) | {
+            "draws": torch.tensor(self._draws, device="cpu")
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Takes that of a buffer with the same fields, whatever its capacity and `n_envs`."""
+        require_tensors(state_dict)
+        stored = {name: tensor.cpu() for name, tensor in state_dict.items()}
+        draws = NATURAL.parse("draws", stored.pop("draws", 0))
+        restore(self._ring, stored)
+        self._draws, self._is_empty = draws, True

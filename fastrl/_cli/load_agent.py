@@ -1,0 +1,56 @@
+"""From a command's RUN_OR_FILE to an agent and its environment."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from fastrl._cli.commands import StoredAgent
+from fastrl._envs.registry import is_game_id, is_known, resolve
+from fastrl._models.modules.actor_critic import Parts
+from fastrl._training.agent import Agent
+from fastrl._training.checkpoint.format import read_checkpoint
+from fastrl._training.checkpoint.load import from_snapshot, reading, recorded_settings
+from fastrl._training.runs.run_dir import find_checkpoint, read_run_config
+from fastrl._utils.errors import FastRLError
+
+
+def allow_local_modules(env_id: str) -> str:
+    """`module:Id` should find a module in the working folder, as it does under `python -m`."""
+    if ":" in env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return env_id
+
+
+def recorded_env(source: Path, env_id: Any) -> str:
+    """A run's config may name a module to import, as any config may. A checkpoint may not."""
+    if env_id is None:
+        raise FastRLError(f"{source} names no environment id: pass --env")
+    module, _, plain = str(env_id).rpartition(":")
+    if module and source.is_dir() and read_run_config(source).get("env") == env_id:
+        return str(env_id)
+    if module and not is_known(plain):
+        raise FastRLError(
+            f"{source} was trained on {env_id}, and a checkpoint never gets to import a module:"
+            f" if you trust that one, pass --env {env_id}"
+        )
+    return plain
+
+
+def load_with_env(source: Path, choice: StoredAgent) -> Agent:
+    file = find_checkpoint(source, choice.checkpoint)
+    snapshot = read_checkpoint(file)
+    with reading(file):
+        stored_id, stored = snapshot.record["env"], recorded_settings(snapshot.record)
+    env_id = choice.env or recorded_env(source.expanduser(), stored_id)
+    changes: dict[str, Any] = {}
+    if choice.max_episode_steps is not None:
+        changes["max_episode_steps"] = choice.max_episode_steps
+    same_env = env_id.rpartition(":")[2] == str(stored_id).rpartition(":")[2]
+    changes["env_kwargs"] = (stored.get("env_kwargs", {}) if same_env else {}) | choice.env_kwargs
+    # Gymnasium's is what plays, so it alone must fit, and there is no training to give it.
+    env_id = allow_local_modules(env_id)
+    if stored.get("env_backend") != "envpool":
+        env_id = resolve(env_id, {})
+        changes["env_backend"] = "pettingzoo" if is_game_id(env_id) else "gymnasium"
+    return from_snapshot(file, snapshot, env_id, Parts(), changes)

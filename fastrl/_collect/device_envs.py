@@ -1,0 +1,249 @@
+"""Environments as the CUDA collector steps them: on the host, in CUDA kernels, or in tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from fastrl._envs.finite_check import CheckedEnvs
+from fastrl._envs.gym.vector import AdaptedEnvs
+from fastrl._envs.native.registry import NativeTask
+from fastrl._envs.native.vec_env import NativeEnvs
+from fastrl._envs.spaces import ActionCodec, Array, Space
+from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
+from fastrl._utils.errors import FastRLError, RunError, log
+from fastrl.ops._device import Gpu, require_close
+from fastrl.ops._library import dense
+
+
+def encode_observations(space: Space, observations: Tensor, count: int) -> Tensor:
+    """A class that is not in the space becomes a row of NaN, for the recorder to report."""
+    shape = (count, *(space.shape or ()))
+    if observations.shape != shape or observations.is_complex():
+        raise FastRLError(
+            f"it is {observations.dtype} of shape {tuple(observations.shape)}, but the space asks"
+            f" for numbers of shape {shape}"
+        )
+    if not isinstance(space, spaces.Discrete):
+        return dense(observations.reshape(count, -1).float())
+    classes = torch.arange(int(space.start), int(space.start + space.n), device=observations.device)
+    rows = observations[:, None] == classes
+    return rows.float().where(rows.any(1, keepdim=True), torch.nan)
+
+
+def action_bounds(codec: ActionCodec, device: torch.device) -> Tensor:
+    """The lowest and the highest of continuous actions, in the space's dtype."""
+    return torch.tensor(np.stack([codec.low, codec.high]), device=device)
+
+
+def action_decoder(codec: ActionCodec, device: torch.device) -> Callable[[Tensor], Tensor]:
+    space = codec.space
+    if isinstance(space, spaces.Discrete):
+        first = int(space.start)
+        dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
+        return lambda classes: (classes + first).to(dtype)
+    low, high = action_bounds(codec, device)
+    return lambda actions: actions.clamp(low, high).to(low.dtype).view(-1, *(space.shape or ()))
+
+
+class Step(NamedTuple):
+    """StepBuffers, on the device."""
+
+    observations: Tensor
+    final_observations: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor
+
+
+def _view(block: Tensor, host_block: Tensor, array: Array) -> Tensor:
+    """What is to `block` as `array` is to `host_block`."""
+    start = array.ctypes.data - host_block.data_ptr()
+    dtype = torch.from_numpy(array).dtype
+    return block[start : start + array.nbytes].view(dtype).view(array.shape)
+
+
+class StagedEnvs:
+    """A step is one copy in each direction. Subclasses step on the device, but reset as here."""
+
+    def __init__(self, envs: VecEnv, actions: ActionCodec, gpu: Gpu) -> None:
+        self._host, self._codec, self._gpu = envs, actions, gpu
+        self.checked, self.count, self.packed = CheckedEnvs(envs), envs.count, envs.packed
+        shape = envs.buffers.observations.shape
+        self._pinned = gpu.host_memory(StepBuffers.nbytes(*shape))
+        self._staged = StepBuffers.carve(shape[0], shape[1], self._pinned.numpy())
+        self._block = torch.zeros_like(self._pinned, device=gpu.device, pin_memory=False)
+        self.latest = Step(*(_view(self._block, self._pinned, array) for array in self._staged))
+        self._actions: Tensor | None = None
+
+    def reset(self, seed: int, *, one_episode: bool = False) -> None:
+        self.checked.reset(seed, one_episode=one_episode)
+        self._upload(wait=True)
+
+    def step(self, actions: Tensor) -> Step:
+        """`actions` are a policy's samples. The step's tensors last until the next one."""
+        if self._actions is None:
+            self._actions = (
+                self._gpu.host_memory(actions.nbytes).view(actions.dtype).view_as(actions)
+            )
+        # This waits for the stream, and so for the last upload, whose memory is then free.
+        self._gpu.download(actions, self._actions)
+        self.checked.step(self._codec.decode(self._actions.numpy()))
+        self._upload(wait=False)
+        return self.latest
+
+    def keep_final_infos(self, infos: list[Info] | None) -> None:
+        self._host.keep_final_infos(infos)
+
+    def state(self) -> dict[str, Array] | None:
+        return self._host.state()
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self._host.restore(state)
+        self._upload(wait=True)
+
+    def explain(self, step: int, found: tuple[int, str, float]) -> Exception:
+        """The error for a value that is not finite, `step` steps after the reset."""
+        self.checked.steps = step
+        return self.checked.fault(found)
+
+    def _upload(self, *, wait: bool) -> None:
+        for staged, array in zip(self._staged, self._host.buffers, strict=True):
+            np.copyto(staged, array)
+        self._block.copy_(self._pinned, non_blocking=not wait)
+
+
+_CHECKED_COPIES, _CHECKED_STEPS = 5, 110  # Long enough for a lander to reach the ground.
+
+
+class NativeOnGpu(StagedEnvs):
+    _host: NativeEnvs
+
+    def __init__(self, envs: NativeEnvs, actions: ActionCodec, gpu: Gpu) -> None:
+        super().__init__(envs, actions, gpu)
+        task = envs.task
+        self._records = torch.zeros(envs.records.shape, dtype=torch.int64, device=gpu.device)
+        parameters = torch.tensor(
+            list(task.values.values()), dtype=torch.float64, device=gpu.device
+        )
+        self._leading = (task.kind.id, parameters, task.max_episode_steps or 0, self._records)
+        self._bounds = action_bounds(actions, gpu.device) if actions.continuous else None
+
+    def step(self, actions: Tensor) -> Step:
+        gpu = self._gpu
+        gpu.module.step_envs(*self._leading, actions, self._bounds, self.latest, gpu.stream())
+        return self.latest
+
+    def state(self) -> dict[str, Array] | None:
+        self._host.records[:] = self._gpu.read(self._records)
+        self._host.buffers.observations[:] = self._gpu.read(self.latest.observations)
+        return super().state()
+
+    def _upload(self, *, wait: bool) -> None:
+        super()._upload(wait=wait)
+        self._records.copy_(torch.from_numpy(self._host.records))
+
+
+def _check(task: NativeTask, gpu: Gpu) -> None:
+    """Each step from the host's state, since a last bit of difference would grow."""
+    host = NativeEnvs(replace(task, max_episode_steps=_CHECKED_STEPS - 5), _CHECKED_COPIES, 1)
+    codec, rng = ActionCodec(task.spaces()[1]), np.random.default_rng(0)
+    envs = NativeOnGpu(host, codec, gpu)
+    host.reset(0)
+    for _ in range(_CHECKED_STEPS):
+        actions: Array = rng.integers(codec.size, size=host.count)
+        if codec.continuous:
+            actions = rng.standard_normal((host.count, codec.size), np.float32)
+        envs._upload(wait=True)
+        step = envs.step(torch.from_numpy(actions).to(gpu.device))
+        host.step(codec.decode(actions))
+        require_close(step, [torch.from_numpy(array) for array in host.buffers])
+
+
+def runs_on(gpu: Gpu, task: NativeTask, *, strict: bool) -> bool:
+    if gpu.module is not None and task.kind.id not in gpu.module.ENV_IDS:
+        log.warning("%s runs on the CPU, since its header does not set kRunsOnGpu", task.name)
+        return False
+    return gpu.passes(task.kind.id, partial(_check, task), "the CPU's", strict=strict)
+
+
+class TensorEnvs(StagedEnvs):
+    """Its reset shows where its tensors are. If that is not here, it is staged as any other."""
+
+    _host: AdaptedEnvs
+
+    def __init__(self, envs: AdaptedEnvs, actions: ActionCodec, gpu: Gpu) -> None:
+        super().__init__(envs, actions, gpu)
+        self._decode = action_decoder(actions, gpu.device)
+        self._is_here = self._lacked_finals = False
+        self._running = self._all = torch.ones(envs.count, dtype=torch.bool, device=gpu.device)
+        # The recorder reports these, should a time limit need an observation that did not come.
+        self._no_finals = torch.full_like(self.latest.observations, torch.nan)
+
+    def reset(self, seed: int, *, one_episode: bool = False) -> None:
+        super().reset(seed, one_episode=one_episode)
+        # Without autoreset, the host must see each step's flags.
+        resets_itself = self._host.mode is not AutoresetMode.DISABLED
+        self._is_here = resets_itself and self._host.tensor_device == self._gpu.device
+        self._running, self._lacked_finals = self._all, False
+
+    def step(self, actions: Tensor) -> Step:
+        if not self._is_here:
+            return super().step(actions)
+        host = self._host
+        observations, rewards, terminated, truncated, info = host.env.step(self._decode(actions))
+        rows, valid = self._rows("observations", observations), self._running
+        terminated = self._column("terminated", terminated, torch.bool)
+        truncated = self._column("truncated", truncated, torch.bool)
+        if host.mode is AutoresetMode.NEXT_STEP:
+            finals, self._running = rows, ~((terminated | truncated) & valid)
+        else:
+            finals = self._finals(info.get("final_obs"))
+        if host.keeps_infos:
+            host.note_final_infos(self._gpu.read((terminated | truncated) & valid), info)
+        rewards = self._column("rewards", rewards, torch.float64)
+        return Step(rows, finals, rewards, terminated, truncated, valid)
+
+    def explain(self, step: int, found: tuple[int, str, float]) -> Exception:
+        error = super().explain(step, found)
+        if self._lacked_finals and found[1] == "observation":
+            return RunError(f'{error}; or a time limit cut it, and info["final_obs"] is missing')
+        return error
+
+    def _finals(self, given: Any) -> Tensor:
+        if given is None:
+            self._lacked_finals = True
+            return self._no_finals
+        if isinstance(given, Tensor):
+            return self._rows("final_obs", given)
+        finals = self._no_finals.clone()  # Gymnasium's own form: an entry for each that ended.
+        for index, observation in enumerate(given):
+            if observation is not None:
+                finals[index] = self._rows("final_obs", self._tensor(observation)[None], 1)[0]
+        return finals
+
+    def _tensor(self, values: Any) -> Tensor:
+        if isinstance(values, Tensor):
+            return values.detach().to(self._gpu.device)
+        return torch.tensor(np.asarray(values), device=self._gpu.device)
+
+    def _rows(self, field: str, values: Any, count: int | None = None) -> Tensor:
+        try:
+            space = self._host.env.single_observation_space
+            return encode_observations(space, self._tensor(values), count or self.count)
+        except (FastRLError, TypeError) as error:
+            raise RunError(f"{self._host.name}, {field}: {error}") from None
+
+    def _column(self, field: str, values: Any, dtype: torch.dtype) -> Tensor:
+        try:
+            return self._tensor(values).reshape(self.count).to(dtype).contiguous()
+        except (TypeError, ValueError, RuntimeError) as error:
+            problem = f"{field} must be {self.count} numbers: {error}"
+            raise RunError(f"{self._host.name}: {problem}") from None

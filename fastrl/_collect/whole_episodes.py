@@ -1,0 +1,113 @@
+"""Rollouts of whole episodes, pieced together from any collector's.
+
+Episodes run in rounds, one in each environment and each to its end, so that short ones are not
+favoured. What an environment does after its episode is left out.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer, row_bytes
+from fastrl._collect.base import Collector, Endings, Episode, collected_fields
+from fastrl._envs.factory import EnvSource
+from fastrl._envs.spaces import Array
+from fastrl._models.policy import Policy
+from fastrl._utils.errors import RunError
+from fastrl._utils.resources import require_memory
+from fastrl.ops._device import read
+
+_LONGEST, _LONGEST_WITHOUT_A_LIMIT = 10_000_000, 100_000
+# Each round has a range of step numbers to itself, and so its own seeds and noise.
+_STEPS_OF_A_ROUND = 2**25
+
+
+class _Piece(NamedTuple):
+    fields: dict[str, Tensor]
+    envs: Array
+    """Of each row."""
+    episodes: list[Episode]
+    """Those that ended in it."""
+    final_observations: Tensor
+    """Of those among them that were truncated."""
+
+
+def _round(collector: Collector, names: Collection[str], count: int, step: int) -> Iterator[_Piece]:
+    """An episode in each of the first `count` environments."""
+    running = np.arange(collector.n_envs) < count
+    collector.restart_episodes()
+    while running.any():
+        ended: list[Episode] = []
+        rollout, _ = collector.advance(step, ended, one_episode=True)
+        buffer, device = rollout.buffer, rollout.rows.device
+        valid = read(buffer["valid"])
+        ends = read(buffer["terminated"] | buffer["truncated"]) & valid
+        kept = (valid & running & (ends.cumsum(0) == ends)).reshape(-1)
+        rows = np.flatnonzero(kept)
+        firsts = []
+        for episode in ended:
+            firsts += [episode] * bool(running[episode.env_index])
+            running[episode.env_index] = False
+        cuts = torch.from_numpy(np.flatnonzero(kept[read(rollout.truncated_rows)])).to(device)
+        fields = buffer.gather(torch.from_numpy(rows), names)
+        yield _Piece(fields, rows % collector.n_envs, firsts, rollout.final_observations[cuts])
+        step += buffer.n_steps
+
+
+def whole_episodes(
+    collector: Collector,
+    policy: Policy,
+    fields: Fields,
+    count: int,
+    source: EnvSource,
+    ended: list[Episode] | None,
+) -> Rollout:
+    """`count` episodes, one after another in a single column."""
+    names, width = collected_fields(policy), collector.n_envs
+    longest = _LONGEST if source.has_time_limit else _LONGEST_WITHOUT_A_LIMIT
+    pieces: list[tuple[int, _Piece]] = []
+    size, checked_size = 0, 1
+    try:
+        for index, first in enumerate(range(0, count, width)):
+            step = (collector.experience.episodes + index + 1) * _STEPS_OF_A_ROUND
+            lengths = np.zeros(width, np.int64)
+            for piece in _round(collector, names, min(width, count - first), step):
+                pieces.append((first, piece))
+                lengths += np.bincount(piece.envs, minlength=width)
+                if lengths.max() > longest:
+                    raise RunError(
+                        f"{source.name}: an episode has not ended after {longest:,} steps, and"
+                        " whole episodes are asked for: set max_episode_steps"
+                    )
+                if (size := size + len(piece.envs)) > 2 * checked_size:
+                    checked_size = size
+                    what = f"{count:,} whole episodes, of {size:,} steps so far,"
+                    require_memory(4 * size * row_bytes(fields), what)
+    finally:
+        collector.restart_episodes()
+
+    numbered = [(first + e.env_index, e) for first, piece in pieces for e in piece.episodes]
+    episodes = [episode for _, episode in sorted(numbered, key=lambda pair: pair[0])]
+    terminated = np.array([episode.terminated for episode in episodes])
+    totals = [(episode.total_reward, episode.length) for episode in episodes]
+    collector.count(size, Endings(count, totals, lambda: (np.arange(count), terminated)))
+    if ended is not None:
+        ended += episodes
+
+    def on_device(indices: Array) -> Tensor:
+        return torch.from_numpy(indices).to(policy.device)
+
+    buffer = RolloutBuffer(size, 1, fields, device=policy.device)
+    owners = np.concatenate([first + piece.envs for first, piece in pieces])
+    order = on_device(owners.argsort(kind="stable"))
+    for name in names:
+        buffer[name][:, 0] = torch.cat([piece.fields[name] for _, piece in pieces])[order]
+    last_rows = np.cumsum([episode.length for episode in episodes]) - 1
+    cut = on_device(last_rows[[number for number, e in numbered if not e.terminated]])
+    finals = torch.cat([piece.final_observations for _, piece in pieces])
+    rows = torch.arange(size, device=policy.device)
+    # The last row ends an episode, so nothing bootstraps from what follows it.
+    return Rollout(buffer, rows, buffer["observations"][-1], cut, finals, None)

@@ -1,1 +1,0 @@
-"""The ranks of a job. Nothing here loads NumPy, torch or MPI until it is needed."""

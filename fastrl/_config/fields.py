@@ -1,0 +1,290 @@
+"""The fields of the settings dataclasses: their types, ranges and help, and how they are parsed."""
+
+import contextlib
+import dataclasses
+import json
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from fastrl._config.schedules import FUNCTION, Code, Function, Linear, Schedule
+from fastrl._utils.errors import FastRLError, suggest
+
+_LARGEST_INTEGER = 2**63 - 1
+_LARGEST_FLOAT32 = 3.4e38
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`convert` raises ValueError or TypeError for what `expected` does not describe."""
+
+    metavar: str
+    expected: str
+    convert: Callable[[Any], Any]
+    takes_many_words: bool = False
+    results: "Kind | None" = None
+    """What a function that is given as the value must return."""
+
+    def parse(self, name: str, value: Any) -> Any:
+        try:
+            parsed = self.convert(value)
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            shown = repr(value)
+            shown = shown if len(shown) <= 80 else shown[:77] + "..."
+            raise FastRLError(f"{name} must be {self.expected}, not {shown}") from None
+        if isinstance(parsed, Function) and self.results is not None:
+            label = f"what the function for {name} returns"
+            return replace(parsed, check=partial(self.results.parse, label))
+        return parsed
+
+
+def _checked(value: Any, holds: bool) -> Any:
+    if not holds:
+        raise ValueError
+    return value
+
+
+def _to_float(value: Any) -> float:
+    if getattr(value, "shape", None) == ():  # NumPy's and torch's scalars
+        value = value.item()
+    is_number = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
+    return float(_checked(value, is_number))
+
+
+def _to_integer(value: Any) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d+\s*", value):
+        return int(value)
+    real = _to_float(value)
+    return int(_checked(real, real.is_integer()))
+
+
+def _word(value: Any) -> str:
+    return str(_checked(value, isinstance(value, str))).strip().lower()
+
+
+def integer(low: int, high: int = _LARGEST_INTEGER) -> Kind:
+    bounds = f"of at least {low}" if high == _LARGEST_INTEGER else f"from {low} to {high:,}"
+
+    def convert(value: Any) -> Any:
+        whole = _to_integer(value)
+        return _checked(whole, low <= whole <= high)
+
+    return Kind("INT", f"a whole number {bounds}", convert)
+
+
+def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
+    bounds = f" above {low:g}" if above_low else f" of at least {low:g}"
+    if low <= -_LARGEST_FLOAT32:
+        bounds = ""
+    if high < _LARGEST_FLOAT32:
+        bounds = f" from {low:g} to {high:g}"
+
+    def convert(value: Any) -> Any:
+        real = _to_float(value)
+        return _checked(real, low <= real <= high and not (above_low and real == low))
+
+    return Kind("FLOAT", f"a finite number{bounds}", convert)
+
+
+def coefficient(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
+    """A number or a schedule. A schedule may end on `low`, which it never quite reaches."""
+    start, end = number(low, high, above_low=above_low), number(low, high)
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, str | Linear) and (text := _word(str(value))).startswith("lin_"):
+            first, *rest = text.split("_")[1:]
+            (last,) = rest or ["0"]
+            return Linear(start.convert(first), end.convert(last))
+        if isinstance(value, Function):
+            return value
+        if callable(value) or (isinstance(value, str) and value == FUNCTION):
+            return Function(value if callable(value) else None)
+        return start.convert(value)
+
+    expected = f"{start.expected}, or a schedule lin_START or lin_START_END"
+    return Kind("COEF", expected, convert, results=end)
+
+
+def choice(*names: str) -> Kind:
+    def convert(value: Any) -> Any:
+        return _checked(_word(value), _word(value) in names)
+
+    return Kind("{" + ",".join(names) + "}", "one of " + ", ".join(names), convert)
+
+
+def optional(kind: Kind) -> Kind:
+    def convert(value: Any) -> Any:
+        is_none = value is None or (isinstance(value, str) and _word(value) in ("none", "null"))
+        return None if is_none else kind.convert(value)
+
+    return replace(
+        kind, metavar=f"{kind.metavar}|none", expected=f"{kind.expected}, or none", convert=convert
+    )
+
+
+def either(*kinds: Kind) -> Kind:
+    """The first of them that takes the value."""
+
+    def convert(value: Any) -> Any:
+        for kind in kinds[:-1]:
+            with contextlib.suppress(ValueError, TypeError):
+                return kind.convert(value)
+        return kinds[-1].convert(value)
+
+    metavar, expected = (
+        [getattr(kind, part) for kind in kinds] for part in ("metavar", "expected")
+    )
+    return replace(
+        kinds[0], metavar="|".join(metavar), expected=", or ".join(expected), convert=convert
+    )
+
+
+def _to_boolean(value: Any) -> bool:
+    if isinstance(value, str):
+        return _TRUTH[_checked(_word(value), _word(value) in _TRUTH)]
+    return bool(_checked(value, value in (True, False)))
+
+
+def _entries(value: Any) -> Any:
+    """Of a list, or of one that is typed."""
+    if isinstance(value, str):
+        return value.strip("[]() ").replace(",", " ").split()
+    return _checked(value, not isinstance(value, Mapping | bytes))
+
+
+def _to_sizes(value: Any) -> tuple[int, ...]:
+    entries = _checked(_entries(value), not isinstance(value, set))
+    sizes = tuple(integer(1, 2**24).convert(size) for size in entries)
+    _checked(sizes, len(sizes) <= 1000)
+    return sizes
+
+
+def _to_names(value: Any) -> tuple[str, ...]:
+    return tuple(str(_checked(x, isinstance(x, str) or type(x) is int)) for x in _entries(value))
+
+
+def _to_device(value: Any) -> Any:
+    name = _word(str(value))  # A torch.device prints as its name.
+    return _checked(name, re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name) is not None)
+
+
+def _to_literal(text: str) -> Any:
+    """What a typed value means: a JSON value, Python's spelling of one, or else the text."""
+    spelled = {"true": "true", "false": "false", "none": "null"}.get(text.lower(), text)
+    for read in (json.loads, float):
+        try:
+            return read(spelled)
+        except ValueError:
+            continue
+    return text
+
+
+def _to_keywords(value: Any) -> dict[str, Any]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    elif isinstance(value, str):
+        pairs = (pair.split("=", 1) for pair in re.split(r"\s+(?=\w+=)", value.strip()) if pair)
+        value = {key: _to_literal(text) for key, text in pairs}
+    _checked(value, isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    return dict(value)
+
+
+def _to_code(value: Any) -> Code:
+    if isinstance(value, Code):
+        return value
+    return Code(
+        None if isinstance(value, str) and value == FUNCTION else _checked(value, callable(value))
+    )
+
+
+def _to_text(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return _checked(value, isinstance(value, str) and value.strip() != "" and "\0" not in value)
+
+
+BOOLEAN = Kind("BOOL", "true or false", _to_boolean)
+SIZES = Kind("[INT ...]", "a list of positive layer sizes", _to_sizes, takes_many_words=True)
+NAMES = Kind("[KEY ...]", "a list of keys", _to_names, takes_many_words=True)
+DEVICE = Kind("{auto,cpu,cuda[:N]}", "auto, cpu, cuda or cuda:N", _to_device)
+KEYWORDS = Kind(
+    "[KEY=VALUE ...]",
+    "a table, KEY=VALUE pairs or a JSON object",
+    _to_keywords,
+    takes_many_words=True,
+)
+CODE = Kind("FUNCTION", "a Python function", _to_code)
+FINITE = number(-_LARGEST_FLOAT32)
+POSITIVE = number(0, above_low=True)
+NATURAL = integer(0)
+COUNT = integer(1)
+FRACTION_COEF = coefficient(0, 1)
+NOT_NEGATIVE_COEF = coefficient(0)
+POSITIVE_COEF = coefficient(0, above_low=True)
+
+
+def text(metavar: str) -> Kind:
+    return Kind(metavar, "a non-empty string", _to_text)
+
+
+def setting(default: Any, kind: Kind, help_text: str, *, letter: str | None = None) -> Any:
+    """`letter` gives it a short flag too."""
+    metadata = {"kind": kind, "help": help_text, "letter": letter}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def revised(base: type[Any], name: str, default: Any, help_text: str | None = None) -> Any:
+    """A setting of `base`, for a subclass in which it has another default."""
+    metadata = base.__dataclass_fields__[name].metadata
+    return setting(default, metadata["kind"], help_text or metadata["help"])
+
+
+def fixed(value: Any) -> Any:
+    """A setting of the base class that a subclass does not offer."""
+    return dataclasses.field(default=value, init=False)
+
+
+def fields_of(schema: Any) -> list["dataclasses.Field[Any]"]:
+    return [field for field in dataclasses.fields(schema) if field.init]
+
+
+def parse_settings(values: Mapping[str, Any], *schemas: type[Any]) -> dict[str, Any]:
+    """Checks and converts `values`, each of which must be a field of one of the dataclasses."""
+    kinds = {f.name: f.metadata["kind"] for schema in schemas for f in fields_of(schema)}
+    for name in values:
+        if name not in kinds:
+            raise FastRLError(f"unknown setting {name!r}{suggest(name, kinds)}")
+    return {name: kinds[name].parse(name, value) for name, value in values.items()}
+
+
+def names_of(schema: type[Any]) -> list[str]:
+    return [field.name for field in fields_of(schema)]
+
+
+def require_functions(settings: Any) -> None:
+    """Refuses to train on functions that a file could not hold."""
+    values = vars(settings).items()
+    if lost := [n for n, v in values if isinstance(v, Code) and v.function is None]:
+        raise FastRLError(
+            f"a file cannot hold the Python function that {' and '.join(lost)} came from: to train,"
+            f" give it again, as in fastrl.load(path, {lost[0]}=...)"
+        )
+
+
+def plain_settings(settings: Any) -> dict[str, Any]:
+    """A settings dataclass as JSON values, which `parse_settings` reads back."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Schedule | Code):
+            return str(value)
+        return list(value) if isinstance(value, tuple) else value
+
+    return {f.name: plain(getattr(settings, f.name)) for f in fields_of(settings)}

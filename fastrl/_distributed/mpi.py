@@ -1,0 +1,217 @@
+"""The exchanges over MPI.
+
+None of them blocks inside MPI: a rank polls instead, so that it still gets signals, and hears when
+the rank that it waits for has failed.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastrl._distributed.base import Communicator, T
+from fastrl._distributed.failures import NOTICE_TAG, Notices
+from fastrl._distributed.launch import Launch
+from fastrl._distributed.log_filter import Echo
+from fastrl._distributed.mpi_loader import describe, is_cuda_aware, start_mpi
+from fastrl._distributed.shared_memory import shared_sum
+from fastrl._utils.extension import core
+from fastrl._utils.resources import usable_cpus
+
+_SECONDS_BETWEEN_NOTICE_CHECKS = 1e-3
+_SECONDS_TO_SPIN = 3e-4
+_ROLL_CALL_TAGS = 256
+
+
+class MpiCommunicator(Communicator):
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._private: Any = None
+        self._shared: core.SharedSum | None = None
+        # Requests that nobody waits for, with the memory that MPI may still write.
+        self._unfinished: list[tuple[Any, Any]] = []
+        if launch.size is None or launch.local_size is None:
+            everyone = self._mpi.COMM_WORLD
+            node = everyone.Split_type(self._mpi.COMM_TYPE_SHARED)
+            launch = Launch(launch.variable, everyone.size, everyone.rank, node.size, node.rank)
+            node.Free()
+        self.size, self.local_size = launch.size or 1, launch.local_size or 1
+        self.rank, self.local_rank = launch.rank, launch.local_rank
+        # With more ranks than cores, the rank that is awaited needs this core at once.
+        has_a_core = self.local_size <= usable_cpus(os.getppid())
+        self._seconds_to_spin = _SECONDS_TO_SPIN * has_a_core
+
+    @cached_property
+    def _mpi(self) -> Any:
+        return start_mpi(self._launch)
+
+    @cached_property
+    def notices(self) -> Notices:
+        return Notices(self._mpi, self._echo)
+
+    @cached_property
+    def _echo(self) -> Echo:
+        return Echo(self.rank)
+
+    @cached_property
+    def _cuda_aware(self) -> bool:
+        return is_cuda_aware(self._mpi)
+
+    @property
+    def failures(self) -> int:
+        return self.notices.failures
+
+    def join(self) -> None:
+        _ = self.notices
+
+    def describe(self) -> str:
+        return f"{self.size} ranks, {self.local_size} on this node, over {describe(self._mpi)}"
+
+    def sum(self, array: NDArray[Any]) -> None:
+        _, started = self._begin()
+        if self._shared is not None and self._shared.post(array):
+            self._wait(self._shared.poll)
+            self._end(started)
+        else:
+            self._all_reduce(array, self._mpi.SUM)
+
+    def largest(self, value: int) -> int:
+        self._all_reduce(held := np.array([value], np.int64), self._mpi.MAX)
+        return int(held.item())
+
+    def _all_reduce(self, array: NDArray[Any], operation: Any) -> None:
+        comm, started = self._begin()
+        self._finish(comm.Iallreduce(self._mpi.IN_PLACE, array, operation), array)
+        self._end(started)
+
+    def sum_gradient(self, values: Any) -> None:
+        (self.sum if isinstance(values, np.ndarray) else self._sum_on_gpu)(values)
+
+    def _sum_on_gpu(self, tensor: Any) -> None:
+        import torch
+
+        if self.all_on_gpus and self._cuda_aware:
+            torch.cuda.current_stream(tensor.device).synchronize()
+            # Open MPI reduces device memory only in a blocking call, so all must be here first.
+            self.vote(True)
+            comm, started = self._begin()
+            comm.Allreduce(self._mpi.IN_PLACE, tensor)
+            self._end(started)
+        else:
+            staged = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor)
+            self.sum(staged.numpy())
+            tensor.copy_(staged, non_blocking=True)
+
+    def broadcast(self, value: T) -> T:
+        comm, started = self._begin()
+        value = self._down_the_tree(comm, 0, value)
+        self._end(started)
+        return value
+
+    def reduce_to_root(self, value: T, combine: Callable[[T, T], T]) -> T:
+        comm, started = self._begin()
+        value = self._up_the_tree(comm, 0, value, combine)
+        self._end(started)
+        return value
+
+    def vote(self, go_on: bool) -> bool:
+        against = np.array([not go_on], np.int32)
+        self._all_reduce(against, self._mpi.SUM)  # As `withdraw` does.
+        return not against[0]
+
+    def withdraw(self) -> None:
+        if self._private is not None and not self.notices.has_left:
+            against = np.ones(1, np.int32)
+            self._unfinished = [pair for pair in self._unfinished if not pair[0].Test()]
+            request = self._private.Iallreduce(self._mpi.IN_PLACE, against)
+            self._unfinished.append((request, against))
+            self.notices.exchanges += 1
+
+    def pass_on_warnings(self) -> None:
+        warnings = self.reduce_to_root(self._echo.take(), lambda first, second: second | first)
+        if self.rank == 0:
+            self._echo.repeat(warnings)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        notices, failures = self.notices, self.failures
+        try:
+            yield
+        except BaseException as error:
+            if self.failures == failures and not notices.has_left:
+                # Its exchanges are out of step, so whatever comes next takes a new one.
+                self._private = None
+                notices.announce(error)
+            raise
+
+    def _begin(self) -> tuple[Any, float]:
+        """A communicator of our own keeps the caller's messages apart from ours."""
+        if self._private is None:
+            # All must be here first: MPI complains at exit of a duplication that never finished.
+            everyone, tag = self._mpi.COMM_WORLD, NOTICE_TAG - 1 - self.failures % _ROLL_CALL_TAGS
+            self._agree(everyone, tag, 0, max)
+            self.notices.all_have_joined = True
+            private, request = everyone.Idup()
+            self._finish(request, private)
+            if self.local_size == self.size:
+                self._shared = shared_sum(self.rank, self.size, partial(self._agree, private, 0))
+            self._private = private
+        return self._private, time.perf_counter()
+
+    def _end(self, started: float) -> None:
+        self.notices.exchanges += 1
+        self.seconds += time.perf_counter() - started
+
+    def _children(self) -> Iterator[int]:
+        """In a binomial tree, whose subtrees are runs of consecutive ranks."""
+        distance = 1
+        while not self.rank & distance and self.rank + distance < self.size:
+            yield self.rank + distance
+            distance *= 2
+
+    @property
+    def _parent(self) -> int:
+        return self.rank & (self.rank - 1)
+
+    def _agree(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
+        return self._down_the_tree(comm, tag, self._up_the_tree(comm, tag, value, combine))
+
+    def _up_the_tree(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
+        for child in self._children():
+            value = combine(value, self._receive(comm, child, tag))
+        if self.rank:
+            self._finish(comm.isend(value, self._parent, tag))
+        return value
+
+    def _down_the_tree(self, comm: Any, tag: int, value: T) -> T:
+        if self.rank:
+            value = self._receive(comm, self._parent, tag)
+        for child in reversed(list(self._children())):
+            self._finish(comm.isend(value, child, tag))
+        return value
+
+    def _receive(self, comm: Any, source: int, tag: int) -> Any:
+        return self._wait(lambda: comm.improbe(source, tag)).recv()
+
+    def _finish(self, request: Any, memory: Any = None) -> None:
+        try:
+            self._wait(request.Test)
+        except BaseException:
+            self._unfinished.append((request, memory))
+            raise
+
+    def _wait(self, poll: Callable[[], Any]) -> Any:
+        started = time.perf_counter()
+        patience, due = started + self._seconds_to_spin, started + _SECONDS_BETWEEN_NOTICE_CHECKS
+        while not (result := poll()):
+            if (now := time.perf_counter()) > patience:
+                os.sched_yield()
+            if now > due:
+                self.notices.check()
+                due = now + _SECONDS_BETWEEN_NOTICE_CHECKS
+        return result

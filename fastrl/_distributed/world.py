@@ -1,0 +1,77 @@
+"""The job that this process belongs to, and its end."""
+
+import atexit
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from fastrl._distributed.base import ALONE, Communicator
+from fastrl._distributed.launch import Launch, find_launch, running_mpi
+from fastrl._utils.errors import FastRLError, exit_status
+
+if TYPE_CHECKING:
+    from fastrl._distributed.failures import Show
+    from fastrl._distributed.mpi import MpiCommunicator
+
+_ranks: "MpiCommunicator | None" = None
+
+
+def world() -> Communicator:
+    """Without a launcher it is one process, and MPI is never loaded."""
+    global _ranks
+    if (launch := find_launch()) is None or launch.size == 1:
+        return ALONE
+    if _ranks is None:
+        from fastrl._distributed.mpi import MpiCommunicator
+
+        _ranks = MpiCommunicator(launch)
+    return _ranks if _ranks.size > 1 else ALONE
+
+
+def _launch_of_several() -> Launch | None:
+    try:
+        launch = find_launch()
+    except FastRLError:
+        return None
+    return None if launch is None or launch.size == 1 else launch
+
+
+def end_job(error: BaseException | None, show: "Show") -> int:
+    """Has one rank show the cause of a failure, and ends the others. Returns the exit status."""
+    launch, mpi = _launch_of_several(), running_mpi()
+    ranks = 1 if mpi is None else mpi.COMM_WORLD.size
+    if launch is not None and ranks > 1 and launch.size in (None, ranks):
+        world()
+        assert _ranks is not None
+        return _ranks.notices.leave(error, show)
+    if error is not None:
+        if launch is not None:
+            from fastrl._distributed.failures import turn_of
+
+            time.sleep(2 * turn_of(launch.rank))
+            # MPICH's launcher waits for ever for a rank that exits before MPI has started.
+            if "PMI_FD" in os.environ or "PMI_PORT" in os.environ:
+                atexit.register(_die_by_signal)
+        show(error)
+    return exit_status(error)
+
+
+def _die_by_signal() -> None:
+    sys.stdout.flush()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+
+
+def end_job_on_uncaught_exceptions() -> None:
+    """Otherwise the failed rank waits for the others in MPI_Finalize, and they wait for it."""
+    if _launch_of_several() is None:
+        return
+    print_exception = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        end_job(error, lambda cause: print_exception(type(cause), cause, cause.__traceback__))
+
+    sys.excepthook = hook

@@ -1,0 +1,1 @@
+"""Gymnasium's and EnvPool's environments, in this process or in workers."""

@@ -1,0 +1,168 @@
+"""Factories of Gymnasium's and EnvPool's environments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import TimeLimit
+
+from fastrl._envs.factory import CopiesSource, EnvSource, Join, Request
+from fastrl._envs.gym.envpool import PoolVectorEnv
+from fastrl._envs.gym.sync import Env, join_envs
+from fastrl._envs.gym.vector import AdaptedEnvs
+from fastrl._envs.multi_agent.self_play import Opponents
+from fastrl._envs.native.gym_api import NativeVectorEnv
+from fastrl._envs.native.registry import OWN_ENTRY_POINT
+from fastrl._envs.probe import Probe
+from fastrl._envs.registry import find_spec, make_registered
+from fastrl._envs.spaces import ObservationCodec
+from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.vec_env import StepBuffers, VecEnv
+from fastrl._utils.errors import FastRLError, substitute
+
+
+def _limited(env: Env, max_episode_steps: int | None) -> Env:
+    return env if max_episode_steps is None else TimeLimit(env, max_episode_steps)
+
+
+def _checked(env: Any, max_episode_steps: int | None) -> Env:
+    if not isinstance(env, gymnasium.Env):
+        raise FastRLError(
+            "a function passed as env must return a gymnasium.Env or a PettingZoo environment, not"
+            f" {type(env).__name__}"
+        )
+    return _limited(env, max_episode_steps)
+
+
+def _make_with(function: Callable[[], Any], max_episode_steps: int | None) -> Env:
+    return _checked(function(), max_episode_steps)
+
+
+def _has_time_limit(env: Any) -> bool:
+    if isinstance(env, NativeVectorEnv):
+        return env._envs.task.max_episode_steps is not None
+    while isinstance(env, gymnasium.Wrapper) and not isinstance(env, TimeLimit):
+        env = env.env
+    return isinstance(env, TimeLimit)
+
+
+def _backend_of(env: Any) -> str:
+    inner = env.unwrapped
+    if isinstance(inner, PoolVectorEnv) or type(inner).__name__.endswith("EnvPool"):
+        return "envpool"
+    is_own = getattr(env.spec, "entry_point", None) == OWN_ENTRY_POINT
+    return "native" if is_own or isinstance(inner, NativeVectorEnv) else "gymnasium"
+
+
+class GymnasiumSource(CopiesSource):
+    """`env` is a resolved id, a function that makes an Env, one Env, or a VectorEnv.
+
+    `made` has what the function has returned, if it has been called.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        kwargs: Mapping[str, Any],
+        max_episode_steps: int | None,
+        reason: str = "it was passed ready-made",
+        made: Sequence[Any] = (),
+    ) -> None:
+        self.id = env if isinstance(env, str) else None
+        make: Callable[[], Env] | None = None
+        if self.id is not None:
+            make = partial(make_registered, find_spec(env), kwargs, max_episode_steps)
+            sample: Any = make()
+        elif isinstance(env, VectorEnv):
+            if max_episode_steps is not None:
+                raise FastRLError(
+                    "max_episode_steps cannot reach inside a VectorEnv: wrap its environments in"
+                    " gymnasium.wrappers.TimeLimit"
+                )
+            sample = env
+        elif isinstance(env, gymnasium.Env):
+            sample = _limited(env, max_episode_steps)
+        elif made:
+            make = partial(_make_with, env, max_episode_steps)
+            sample = _checked(made[0], max_episode_steps)
+        else:
+            raise FastRLError(
+                "env must be an id, a gymnasium.Env or a PettingZoo environment, a function that"
+                f" returns one, or a gymnasium.vector.VectorEnv, not {type(env).__name__}"
+            )
+        super().__init__(sample, make)
+        self._sample = sample
+        self._probe: Probe | None = None
+        self.name = getattr(sample.spec, "id", None) or type(sample.unwrapped).__name__
+        self.backend, self.reason = _backend_of(sample), reason
+        self.has_time_limit = _has_time_limit(sample)
+        prefix = "single_" if isinstance(sample, VectorEnv) else ""
+        try:
+            self.spaces = (
+                getattr(sample, f"{prefix}observation_space"),
+                getattr(sample, f"{prefix}action_space"),
+            )
+        except AttributeError as error:
+            raise FastRLError(f"{self.name} lacks a space: {error}") from None
+
+    def probe(self, seed: int) -> Probe | None:
+        if not isinstance(self._sample, NativeVectorEnv):
+            self._probe = Probe(self.name, self._sample, self.spaces, seed)
+        return self._probe
+
+    def _joining(self, codec: SignalCodec, opponents: Opponents | None, workers: int) -> Join:
+        if isinstance(vector := self.instance, NativeVectorEnv):
+            self._require_plain(codec)
+            return lambda *_, **__: vector._envs
+        if isinstance(vector, VectorEnv):
+            return lambda *_, **__: AdaptedEnvs(self.name, vector, codec)
+        # A caller may have used its own object since, so that is reset again.
+        done = self._probe.first_reset if self._probe and self._spare and not workers else {}
+        return partial(join_envs, self.name, self.spaces, codec, first_reset=done)
+
+
+# A rough allowance, not a measurement: it only has to refuse counts that are far too large.
+_POOL_BYTES_PER_ENV = 1 << 18
+
+
+class PoolSource(EnvSource):
+    backend = "envpool"
+    reason = "as asked"
+
+    def __init__(
+        self, env_id: str, kwargs: Mapping[str, Any], limit: int | None, *, strict: bool
+    ) -> None:
+        self.id = self.name = env_id
+        self._arguments, self._strict = (env_id, kwargs, limit), strict
+        with closing(PoolVectorEnv(*self._arguments, count=1, threads=1)) as sample:
+            self.spaces = (sample.single_observation_space, sample.single_action_space)
+            self.has_time_limit = sample.has_time_limit
+
+    def bytes_needed(self, count: int, workers: int) -> int:
+        size = ObservationCodec(self.spaces[0]).size
+        return StepBuffers.nbytes(count, size) + count * _POOL_BYTES_PER_ENV
+
+    def open(self, count: int, request: Request) -> VecEnv:
+        pool = PoolVectorEnv(*self._arguments, count, request.threads)
+        return AdaptedEnvs(self.name, pool, request.codec, owned=True)
+
+    def probe(self, seed: int) -> Probe:
+        return Probe(
+            self.name, PoolVectorEnv(*self._arguments, count=1, threads=1), self.spaces, seed
+        )
+
+    @cached_property
+    def original(self) -> EnvSource:
+        if self.name not in gymnasium.registry:
+            return self
+        try:
+            source = GymnasiumSource(*self._arguments)
+            SignalCodec(self.spaces).require_spaces(self.name, source.spaces)
+        except FastRLError as error:
+            problem = f"Gymnasium's {self.name} cannot be used to evaluate ({error})"
+            substitute(problem, "EnvPool's", strict=self._strict)
+            return self
+        return source

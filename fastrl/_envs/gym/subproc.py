@@ -1,0 +1,156 @@
+"""Environments stepped in worker processes, which write into shared memory.
+
+Workers are fresh interpreters: a fork is unsafe beside threads, and multiprocessing's spawn would
+run the caller's script again.
+"""
+
+import contextlib
+import mmap
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from fastrl._distributed.launch import environment_of_no_rank
+from fastrl._envs.gym.worker import Answer, Assignment, Command
+from fastrl._envs.spaces.trees import take
+from fastrl._envs.vec_env import StepBuffers, VecEnv
+from fastrl._utils.errors import FastRLError, RunError
+
+_SECONDS_TO_CLOSE = 2
+_SECONDS_BETWEEN_CHECKS = 1
+# The worker finds modules where this process does, fastrl among them.
+_START = (
+    "import sys; fds = sys.argv[1:3]; sys.path[:] = sys.argv[3:]; del sys.argv[1:];"
+    "from fastrl._envs.gym.worker import serve; serve(*map(int, fds))"
+)
+
+
+class WorkerTraceback(Exception):
+    """The traceback of an exception in a worker, shown as that exception's cause."""
+
+
+@dataclass
+class _Worker:
+    process: "subprocess.Popen[bytes]"
+    connection: Connection
+    rows: slice
+
+
+def _stop(workers: list[_Worker]) -> None:
+    for worker in workers:
+        with contextlib.suppress(OSError):
+            worker.connection.send_bytes(Command.CLOSE)
+        worker.connection.close()
+    for worker in workers:
+        try:
+            worker.process.wait(_SECONDS_TO_CLOSE)
+        except subprocess.TimeoutExpired:
+            worker.process.kill()
+            worker.process.wait()
+    workers.clear()
+
+
+class WorkerEnvs(VecEnv):
+    """Each worker calls `join` on what `make` gives it. `shape` is that of all observations."""
+
+    def __init__(
+        self,
+        name: str,
+        make: Callable[[], Any],
+        join: Callable[..., VecEnv],
+        shape: tuple[int, int],
+        agents: int,
+        workers: int,
+    ) -> None:
+        try:
+            functions = cloudpickle.dumps((make, join))
+        except Exception as error:
+            raise FastRLError(f"env_workers cannot send {name} to a process: {error}") from error
+        self.agents, count = agents, shape[0] // agents
+        self._workers: list[_Worker] = []
+        self._close = weakref.finalize(self, _stop, self._workers)
+        with tempfile.TemporaryFile() as file:
+            file.truncate(StepBuffers.nbytes(*shape))
+            super().__init__(name, StepBuffers.carve(*shape, mmap.mmap(file.fileno(), 0)))
+            for index in range(workers):
+                rows = slice(*(count * i // workers * agents for i in (index, index + 1)))
+                self._workers.append(_start_worker(file.fileno(), rows))
+        self._exchange(lambda rows: pickle.dumps(Assignment(functions, shape, agents, rows)))
+
+    def reset(self, seed: int, *, one_episode: bool = False) -> None:
+        self._exchange(lambda rows: Command.RESET + str(seed + rows.start).encode())
+
+    def step(self, actions: Any) -> None:
+        command = Command.STEP if self._final_infos is None else Command.STEP_WITH_INFOS
+        self._exchange(lambda rows: command + pickle.dumps(take(actions, rows)))
+
+    def close(self) -> None:
+        self._close()
+
+    def _exchange(self, message: Callable[[slice], bytes]) -> None:
+        """Any failure ends all workers, since their answers would be out of step from then on."""
+        if not self._workers:
+            raise RunError(f"the workers of {self.name} have ended")
+        try:
+            for worker in self._workers:
+                with contextlib.suppress(OSError):  # Its answer will say what happened.
+                    worker.connection.send_bytes(message(worker.rows))
+            for worker in self._workers:
+                self._await(worker)
+        except BaseException:
+            self.close()
+            raise
+
+    def _await(self, worker: _Worker) -> None:
+        try:
+            # A child of the worker may hold the connection open after the worker has died.
+            while not worker.connection.poll(_SECONDS_BETWEEN_CHECKS):
+                if worker.process.poll() is not None:
+                    raise EOFError
+            answer = worker.connection.recv_bytes()
+        except (EOFError, OSError):
+            self.close()
+            first, last = worker.rows.start // self.agents, worker.rows.stop // self.agents - 1
+            raise RunError(
+                f"the worker process for environments {first} to {last}"
+                f" of {self.name} died with status {worker.process.returncode}"
+            ) from None
+        if answer.startswith(Answer.FAILURE):
+            raise _rebuilt_exception(*pickle.loads(answer[1:]))
+        if answer and self._final_infos is not None:
+            self._final_infos += pickle.loads(answer[1:])
+
+
+def _start_worker(memory_fd: int, rows: slice) -> _Worker:
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        fds = (theirs.fileno(), memory_fd)
+        command = [sys.executable, "-c", _START, *map(str, fds), *map(str, sys.path)]
+        # In a session of its own, Ctrl-C reaches only this process, which then closes it.
+        process = subprocess.Popen(
+            command,
+            pass_fds=fds,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            env=environment_of_no_rank(),
+        )
+        return _Worker(process, Connection(ours.detach()), rows)
+
+
+def _rebuilt_exception(pickled: bytes, summary: str, traceback: str) -> BaseException:
+    try:
+        error: BaseException = pickle.loads(pickled)
+    except Exception:
+        error = RuntimeError(summary)
+    if not isinstance(error, FastRLError):
+        error.__cause__ = WorkerTraceback(f"\n{traceback}")
+    return error

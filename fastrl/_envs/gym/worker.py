@@ -1,0 +1,83 @@
+"""The worker's side of `workers`. It answers each message with nothing, infos or an exception."""
+
+import contextlib
+import mmap
+import pickle
+import traceback
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import cloudpickle
+
+from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
+from fastrl._utils.errors import RunError
+
+
+class Command:
+    RESET, STEP, STEP_WITH_INFOS, CLOSE = b"r", b"s", b"i", b"c"
+
+
+class Answer:
+    INFOS, FAILURE = b"i", b"f"
+
+
+class Assignment(NamedTuple):
+    """The first message: which of all the rows this worker's environments fill."""
+
+    pickled_functions: bytes
+    """One that makes an environment, and one that joins several."""
+    shape: tuple[int, int]
+    agents: int
+    rows: slice
+
+
+def _open(job: Assignment, memory_fd: int) -> VecEnv:
+    shared = StepBuffers.carve(*job.shape, mmap.mmap(memory_fd, 0))
+    make, join = pickle.loads(job.pickled_functions)
+    envs = [make() for _ in range(job.rows.start, job.rows.stop, job.agents)]
+    buffers = StepBuffers(*(array[job.rows] for array in shared))
+    joined: VecEnv = join(envs, buffers=buffers, first_index=job.rows.start // job.agents)
+    return joined
+
+
+def _pickled(infos: list[Info]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(infos))
+    except Exception as error:
+        raise RunError(f"a worker cannot send an episode's info to a callback: {error}") from None
+
+
+def _obey(connection: Connection, memory_fd: int) -> None:
+    job: Assignment = pickle.loads(connection.recv_bytes())
+    with contextlib.closing(_open(job, memory_fd)) as envs:
+        infos: list[Info] = []
+        while True:
+            try:
+                connection.send_bytes(Answer.INFOS + _pickled(infos) if infos else b"")
+                infos.clear()
+                message = connection.recv_bytes()
+            except (EOFError, OSError):
+                return
+            command, payload = message[:1], message[1:]
+            if command in (Command.STEP, Command.STEP_WITH_INFOS):
+                envs.keep_final_infos(infos if command == Command.STEP_WITH_INFOS else None)
+                envs.step(pickle.loads(payload))
+            elif command == Command.RESET:
+                envs.reset(int(payload))
+            else:
+                return
+
+
+def serve(connection_fd: int, memory_fd: int) -> None:
+    connection = Connection(connection_fd)
+    try:
+        _obey(connection, memory_fd)
+    except Exception as error:
+        pickled = b""
+        with contextlib.suppress(Exception):  # The summary stands in for it.
+            pickled = cloudpickle.dumps(error)
+        report = (pickled, f"{type(error).__name__}: {error}", traceback.format_exc())
+        try:
+            connection.send_bytes(Answer.FAILURE + pickle.dumps(report))
+        except OSError:
+            raise error from None

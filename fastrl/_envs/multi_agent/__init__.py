@@ -1,0 +1,1 @@
+"""PettingZoo's environments, with a shared policy or with self-play."""

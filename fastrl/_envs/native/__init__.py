@@ -1,0 +1,1 @@
+"""The environments that are compiled into the core."""

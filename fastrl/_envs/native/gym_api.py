@@ -1,0 +1,141 @@
+"""The native environments behind Gymnasium's interfaces, `VectorEnv` and `Env`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from fastrl._config.fields import integer
+from fastrl._envs.native.registry import KINDS, NativeTask
+from fastrl._envs.native.vec_env import NativeEnvs
+from fastrl._envs.spaces import Array
+from fastrl._envs.vec_env import Info
+from fastrl._utils.errors import FastRLError
+
+_SEED = integer(0, 2**128)
+
+
+class NativeVectorEnv(VectorEnv[Array, Array, Array]):
+    """Behaves as a `SyncVectorEnv` of Gymnasium's environments does, but refuses any action
+    that is outside the space. Whatever it returns is the caller's to keep.
+    """
+
+    def __init__(
+        self, spec: EnvSpec, task: NativeTask, count: int, mode: AutoresetMode, threads: int
+    ) -> None:
+        self._arguments = (spec, task, count, mode, threads)
+        self._envs = NativeEnvs(task, count, threads)
+        self._mode: str = mode.value
+        self.spec, self.num_envs = spec, count
+        self.metadata = {"autoreset_mode": mode, "render_modes": []}
+        self.single_observation_space, self.single_action_space = task.spaces()
+        self.observation_space = batch_space(self.single_observation_space, count)
+        self.action_space = batch_space(self.single_action_space, count)
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
+    ) -> tuple[Array, Info]:
+        """Environment i takes `seed + i`, or `seed[i]`. `options["reset_mask"]` picks some."""
+        options = dict(options or {})
+        rows = self._rows(options.pop("reset_mask", None))
+        seeds = self._seeds(seed)
+        self._envs.restart(rows, seeds, options)
+        super().reset(seed=seeds[0])
+        return self._envs.buffers.observations.copy(), {}
+
+    def step(self, actions: Any) -> tuple[Array, Array, Array, Array, Info]:
+        self._require_begun("step")
+        self._envs.step(actions, self._mode)
+        b = self._envs.buffers
+        info = self._final_info() if self._mode == "SameStep" else {}
+        return (
+            b.observations.copy(),
+            b.rewards.copy(),
+            b.terminated.copy(),
+            b.truncated.copy(),
+            info,
+        )
+
+    def get_state(self) -> bytes:
+        """All that decides what happens next, random generators included."""
+        self._require_begun("get_state")
+        return self._envs.state()["state"].tobytes()
+
+    def set_state(self, state: bytes) -> Array:
+        """Goes back to a state of these or of like environments, and returns its observations."""
+        self._envs.restore_bytes(state)
+        return self._envs.buffers.observations.copy()
+
+    def render(self) -> None:
+        raise FastRLError('native environments do not render: make them with backend="gymnasium"')
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments, self.get_state() if self._envs.has_begun else None
+
+    def __setstate__(self, state: bytes) -> None:
+        self.set_state(state)
+
+    def _require_begun(self, what: str) -> None:
+        if not self._envs.has_begun:
+            raise FastRLError(f"{what} needs a reset of all the environments first")
+
+    def _rows(self, reset_mask: Any) -> Sequence[int]:
+        if reset_mask is None:
+            return range(self.num_envs)
+        mask = np.asarray(reset_mask)
+        if mask.dtype != np.bool_ or mask.shape != (self.num_envs,):
+            raise FastRLError(
+                f"reset_mask must be {self.num_envs} bools, not {mask.dtype} of shape {mask.shape}"
+            )
+        if not mask.all():
+            self._require_begun("a reset of some")
+        rows: list[int] = np.flatnonzero(mask).tolist()
+        return rows
+
+    def _seeds(self, seed: Any) -> Sequence[int | None]:
+        if seed is None:
+            return [None] * self.num_envs
+        if not isinstance(seed, list | tuple | range) and np.ndim(seed) == 0:
+            first = _SEED.parse("seed", seed)
+            return range(first, first + self.num_envs)
+        if len(seed) != self.num_envs:
+            raise FastRLError(f"got {len(seed)} seeds for {self.num_envs} environments")
+        return [s if s is None else _SEED.parse(f"seed[{i}]", s) for i, s in enumerate(seed)]
+
+    def _final_info(self) -> Info:
+        b = self._envs.buffers
+        ended = b.terminated | b.truncated
+        if not ended.any():
+            return {}
+        final = np.full(self.num_envs, None, object)
+        for index in np.flatnonzero(ended).tolist():
+            final[index] = b.final_observations[index].copy()
+        return {
+            "final_obs": final,
+            "_final_obs": ended,
+            "final_info": {},
+            "_final_info": ended.copy(),
+        }
+
+
+class NativeEnv(gymnasium.Env[Array, Any]):
+    def __init__(self, kind_id: str, **kwargs: Any) -> None:
+        task = NativeTask.build(kind_id, KINDS[kind_id], kwargs, max_episode_steps=None)
+        self._envs = NativeEnvs(task, count=1, threads=1)
+        self.observation_space, self.action_space = task.spaces()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._envs.restart([0], [seed], options or {})
+        return self._envs.buffers.observations[0].copy(), {}
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        self._envs.step(np.asarray(action)[None], "Disabled")
+        b = self._envs.buffers
+        return b.observations[0].copy(), float(b.rewards[0]), bool(b.terminated[0]), False, {}

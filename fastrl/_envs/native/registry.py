@@ -1,0 +1,145 @@
+"""Which environments the core has, and whether one of them is what an id and its arguments mean."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from fastrl._config.fields import BOOLEAN, COUNT, FINITE
+from fastrl._envs.spaces import Space
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.extension import core
+
+OWN_ENTRY_POINT = "fastrl._envs.native.gym_api:NativeEnv"
+_LANDER = "gymnasium.envs.box2d.lunar_lander:LunarLander"
+_CLASSIC = "gymnasium.envs.classic_control."
+# The ids that the tests hold to Gymnasium's, and the class that each is held to.
+TWINS = {
+    "CartPole-v0": _CLASSIC + "cartpole:CartPoleEnv",
+    "CartPole-v1": _CLASSIC + "cartpole:CartPoleEnv",
+    "Pendulum-v1": _CLASSIC + "pendulum:PendulumEnv",
+    "Acrobot-v1": _CLASSIC + "acrobot:AcrobotEnv",
+    "MountainCar-v0": _CLASSIC + "mountain_car:MountainCarEnv",
+    "MountainCarContinuous-v0": _CLASSIC + "continuous_mountain_car:Continuous_MountainCarEnv",
+    "LunarLander-v3": _LANDER,
+    "LunarLanderContinuous-v3": _LANDER,
+}
+
+
+class NoNativeVersion(FastRLError):
+    """The core does not have what was asked for, though Gymnasium may."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    default: float
+    use: str
+    low: float
+    high: float
+
+    def parse(self, value: Any) -> float:
+        # Gymnasium evaluates with the same value, and would take "false" for true.
+        if isinstance(value, str):
+            wanted = "true or false" if self.use == "switch" else "a number"
+            raise FastRLError(f"{self.name} must be {wanted}, not the text {value!r}")
+        if self.use == "switch":
+            return float(BOOLEAN.parse(self.name, value))
+        real: float = FINITE.parse(self.name, value)
+        if not self.low < real < self.high:
+            bounds = f"above {self.low:g}" + f" and below {self.high:g}" * math.isfinite(self.high)
+            raise FastRLError(f"{self.name} must be {bounds}, not {value!r}")
+        return real
+
+
+class Kind(NamedTuple):
+    id: str
+    classes: int
+    max_episode_steps: int
+    record_words: int
+    parameters: tuple[Parameter, ...]
+
+    def names(self, *, of_reset: bool) -> list[str]:
+        return [p.name for p in self.parameters if (p.use == "reset option") == of_reset]
+
+
+_CONTINUOUS = Parameter("continuous", 0, "switch", -math.inf, math.inf)
+KINDS = {
+    id_: Kind(id_, classes, limit, words, tuple(Parameter(*p) for p in parameters))
+    for id_, classes, limit, words, parameters in core.env_kinds()
+}
+
+
+@dataclass(frozen=True)
+class NativeTask:
+    """A kind of environment, with a value for each of its parameters."""
+
+    name: str
+    kind: Kind
+    values: Mapping[str, float]
+    max_episode_steps: int | None
+
+    @classmethod
+    def build(
+        cls, name: str, kind: Kind, kwargs: Mapping[str, Any], max_episode_steps: int | None
+    ) -> "NativeTask":
+        known = kind.names(of_reset=False)
+        if unknown := [key for key in kwargs if key not in known]:
+            raise NoNativeVersion(
+                f"the native {name} does not take {', '.join(unknown)}"
+                f" (it takes {', '.join(known) or 'no arguments'})"
+            )
+        values = {p.name: p.parse(kwargs.get(p.name, p.default)) for p in kind.parameters}
+        return cls(name, kind, values, max_episode_steps)
+
+    def spaces(self) -> tuple[Space, Space]:
+        observations, actions = (
+            spaces.Box(*np.array(bounds, np.float32).T)
+            for bounds in core.env_bounds(self.kind.id, list(self.values.values()))
+        )
+        return observations, spaces.Discrete(self.kind.classes) if self.kind.classes else actions
+
+    def reset_values(self, options: Mapping[str, Any]) -> list[float]:
+        """The parameters for a reset with Gymnasium's `options`."""
+        known = self.kind.names(of_reset=True)
+        if unknown := [repr(key) for key in options if key not in known]:
+            raise FastRLError(
+                f"{self.name} has no reset option {', '.join(unknown)}"
+                f" (it has {', '.join(known) or 'none'})"
+            )
+        values = {**self.values, **{key: FINITE.parse(key, v) for key, v in options.items()}}
+        if "low" in known and "high" in known and values["low"] > values["high"]:
+            raise FastRLError(f"low ({values['low']:g}) is above high ({values['high']:g})")
+        return list(values.values())
+
+
+def is_verified(spec: EnvSpec) -> bool:
+    """Whether the id stands for something that its native version is known to equal."""
+    as_registered = spec.entry_point in (TWINS.get(spec.id, OWN_ENTRY_POINT), OWN_ENTRY_POINT)
+    return as_registered and not spec.additional_wrappers
+
+
+def find_task(
+    spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps: int | None
+) -> NativeTask:
+    """The native version of what `gymnasium.make(spec, **kwargs)` makes."""
+    if spec.id in TWINS and not is_verified(spec):
+        raise NoNativeVersion(f"{spec.id} has been registered anew, as something else")
+    options = {**spec.kwargs, **kwargs}
+    kind_id = "CartPole-v1" if spec.id == "CartPole-v0" else options.pop("kind_id", spec.id)
+    if spec.entry_point == _LANDER and spec.id in TWINS:
+        continuous = _CONTINUOUS.parse(options.pop("continuous", False))
+        kind_id = "LunarLanderContinuous-v3" if continuous else "LunarLander-v3"
+    if kind_id not in KINDS:
+        raise NoNativeVersion(f"{spec.id} has no native version")
+    if options.get("render_mode") is None:
+        options.pop("render_mode", None)
+    asked = options.pop("max_episode_steps", None)
+    if max_episode_steps is None and asked != -1:  # Gymnasium's way to ask for no limit.
+        max_episode_steps = spec.max_episode_steps
+        if asked is not None:
+            max_episode_steps = COUNT.parse("max_episode_steps", asked)
+    return NativeTask.build(spec.id, KINDS[kind_id], options, max_episode_steps)

@@ -1,0 +1,56 @@
+"""The state of native environments as bytes: a line of JSON, their memory, and a checksum."""
+
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+
+from fastrl._envs.native.registry import NativeTask
+from fastrl._envs.spaces import Array
+from fastrl._utils.errors import FastRLError
+
+_VERSION = 1
+_MARK = b"fastrl envs "
+_CHECKSUM_BYTES = 4
+
+
+def _describe(task: NativeTask, count: int) -> dict[str, Any]:
+    return {
+        "version": _VERSION,
+        "environment": task.kind.id,
+        "num_envs": count,
+        "record_words": task.kind.record_words,
+        "max_episode_steps": task.max_episode_steps,
+        **{name: task.values[name] for name in task.kind.names(of_reset=False)},
+    }
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def save_state(task: NativeTask, records: Array, observations: Array) -> bytes:
+    header = _MARK + json.dumps(_describe(task, len(records))).encode() + b"\n"
+    content = header + records.tobytes() + observations.tobytes()
+    return content + _checksum(content)
+
+
+def restore_state(task: NativeTask, records: Array, observations: Array, state: bytes) -> None:
+    """Changes nothing unless the state is whole and is that of like environments."""
+    if not isinstance(state, bytes | bytearray) or not state.startswith(_MARK):
+        raise FastRLError(f"this {type(state).__name__} is not a state that get_state returned")
+    content = bytes(state[:-_CHECKSUM_BYTES])
+    if _checksum(content) != state[-_CHECKSUM_BYTES:]:
+        raise FastRLError("the state is damaged or cut short: its checksum does not match")
+    header, _, memory = content.removeprefix(_MARK).partition(b"\n")
+    found = json.loads(header)
+    if found["version"] > _VERSION:
+        raise FastRLError(f"the state has version {found['version']}: it needs a newer fastrl")
+    for name, own in _describe(task, len(records)).items():
+        if found.get(name) != own:
+            raise FastRLError(f"the state's {name} is {found.get(name)}, but here it is {own}")
+    offset = 0
+    for array in (records, observations):
+        array.reshape(-1)[:] = np.frombuffer(memory, array.dtype, array.size, offset)
+        offset += array.nbytes

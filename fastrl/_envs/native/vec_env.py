@@ -1,0 +1,117 @@
+"""Copies of a native environment, in memory that the core steps in place."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastrl._envs.finite_check import compiled_buffers
+from fastrl._envs.native.registry import NativeTask
+from fastrl._envs.native.state import restore_state, save_state
+from fastrl._envs.spaces import Array
+from fastrl._envs.vec_env import StepBuffers, VecEnv
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.extension import core
+from fastrl._utils.resources import require_memory
+
+_SEED_WORDS = 4
+# Actions, and the lists and words that a reset passes through.
+_WORKING_BYTES_PER_ENV = 256
+
+
+def native_bytes(task: NativeTask, count: int) -> int:
+    (size,) = task.spaces()[0].shape or ()
+    own = 8 * task.kind.record_words + _WORKING_BYTES_PER_ENV
+    return StepBuffers.nbytes(count, size) + count * own
+
+
+class NativeEnvs(VecEnv):
+    def __init__(self, task: NativeTask, count: int, threads: int) -> None:
+        require_memory(native_bytes(task, count), f"{count:,} copies of {task.name}")
+        observation_space, action_space = task.spaces()
+        super().__init__(task.name, StepBuffers.carve(count, *observation_space.shape or ()))
+        self.task = task
+        self.records = np.zeros((count, task.kind.record_words), np.int64)
+        """All of their state."""
+        self.has_begun = False
+        self._actions = np.zeros((count, *(action_space.shape or ())))
+        self.compiled = core.Envs(
+            task.kind.id,
+            list(task.values.values()),
+            task.max_episode_steps or 0,
+            torch.from_numpy(self.records),
+            torch.from_numpy(self._actions.reshape(count, -1)),
+            compiled_buffers(self),
+            threads,
+        )
+        # Those that never get a seed differ from run to run, as Gymnasium's do.
+        self._seed(range(count), np.frombuffer(os.urandom(8 * _SEED_WORDS * count), np.uint64))
+
+    def reset(self, seed: int, *, one_episode: bool = False) -> None:
+        self.restart(range(self.count), range(seed, seed + self.count), {})
+        self.buffers.clear_outcomes()
+
+    def restart(
+        self, rows: Sequence[int], seeds: Sequence[int | None], options: Mapping[str, Any]
+    ) -> None:
+        """Resets `rows`. `seeds` has an entry for every copy: None goes on with its generator."""
+        values = self.task.reset_values(options)
+        seeded = [row for row in rows if seeds[row] is not None]
+        words = np.empty((len(seeded), _SEED_WORDS), np.uint64)
+        for index, row in enumerate(seeded):
+            words[index] = np.random.SeedSequence(seeds[row]).generate_state(_SEED_WORDS, np.uint64)
+        self._seed(seeded, words)
+        self.compiled.reset(rows, values)
+        self.has_begun = True
+
+    def step(self, actions: Any, autoreset: str = "SameStep") -> None:
+        """Changes nothing unless every action is in the space."""
+        self._actions[:] = self._as_batch(actions)
+        self.compiled.step(autoreset)
+
+    def state(self) -> dict[str, Array]:
+        saved = save_state(self.task, self.records, self.buffers.observations)
+        return {"state": np.frombuffer(bytearray(saved), np.uint8)}
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.restore_bytes(state["state"].tobytes())
+        self.buffers.clear_outcomes()
+
+    def restore_bytes(self, state: bytes) -> None:
+        restore_state(self.task, self.records, self.buffers.observations, state)
+        self.has_begun = True
+
+    def _seed(self, rows: Sequence[int], words: Array) -> None:
+        self.compiled.seed(rows, torch.tensor(words.view(np.int64).reshape(-1, _SEED_WORDS)))
+
+    def _as_batch(self, actions: Any) -> Array:
+        batch = _numbers(actions)
+        if batch is not None and batch.shape == self._actions.shape:
+            return batch
+        wanted = f"{self.name} takes actions of shape {self._actions.shape}"
+        try:
+            given = len(actions)
+        except TypeError:
+            raise FastRLError(f"environment 0 has no action of its own: {wanted}") from None
+        for index, action in zip(range(self.count), actions, strict=False):
+            if (one := _numbers(action)) is None:
+                raise FastRLError(f"environment {index}: the action {action!r} is not numeric")
+            if one.shape != self._actions.shape[1:]:
+                raise FastRLError(
+                    f"environment {index}: the action has shape {one.shape}, but {wanted}"
+                )
+        if given < self.count:
+            raise FastRLError(f"environment {given} has no action: got {given}, but {wanted}")
+        if given > self.count:
+            raise FastRLError(f"there is no environment {self.count}: got {given}, but {wanted}")
+        raise FastRLError(f"{wanted}, not a {type(actions).__name__} of objects")
+
+
+def _numbers(value: Any) -> Array | None:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None

@@ -1,0 +1,95 @@
+"""All that is read from an environment for one agent at one step, as one row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastrl._envs.spaces.actions import ActionCodec
+from fastrl._envs.spaces.masks import MASK_KEY, MaskCodec
+from fastrl._envs.spaces.observations import ObservationCodec
+from fastrl._envs.spaces.task_spec import Traits
+from fastrl._envs.spaces.trees import Array, Space, branches
+from fastrl._utils.errors import FastRLError
+
+
+def consecutive(first: int, *sizes: int) -> list[slice]:
+    ends = np.cumsum([first, *sizes]).tolist()
+    return list(map(slice, ends[:-1], ends[1:]))
+
+
+def width(columns: slice) -> int:
+    return int(columns.stop - columns.start)
+
+
+class SignalCodec:
+    """A row is the observation, and then where `traits` ask for them: the privileged `state`, the
+    agent's `seat` as one-hot, the action `mask`, and the components of the latest `rewards`.
+
+    Only training `reads_state`; otherwise those columns stay zero.
+    """
+
+    def __init__(
+        self, spaces: tuple[Space, Space], traits: Traits | None = None, *, reads_state: bool = True
+    ) -> None:
+        self.spaces, self.traits = spaces, (traits := traits or Traits())
+        keys = branches(spaces[0]) or {}
+        self.has_state_key = traits.state_space is not None and traits.state_key in keys
+        has_mask_key = traits.masks and MASK_KEY in keys
+        hidden = [traits.state_key] * self.has_state_key
+        hidden += [MASK_KEY] * (has_mask_key and len(keys) > len(hidden) + 1)
+        self.observations = ObservationCodec(spaces[0], hidden, images=traits.images)
+        self.masks = MaskCodec(ActionCodec(spaces[1]))
+        self.mask_key = self.states = None
+        if has_mask_key:
+            self.mask_key = ObservationCodec(keys[MASK_KEY], path=(MASK_KEY,))
+            if self.mask_key.size != self.masks.size:
+                raise self.masks.wrong_length(self.mask_key.size, f"the observation's {MASK_KEY}")
+        if traits.state_space is not None:
+            self.states = ObservationCodec(traits.state_space, root="privileged state")
+        self.reads_state = reads_state and self.states is not None
+        self.state, self.seat, self.mask, self.rewards = consecutive(
+            self.observations.size,
+            self.states.size if self.states else 0,
+            traits.agents if self.states and traits.agents > 1 else 0,
+            self.masks.size * traits.masks,
+            traits.rewards * (traits.rewards > 1),
+        )
+        self.size: int = self.rewards.stop
+
+    def for_playing(self) -> "SignalCodec":
+        return SignalCodec(self.spaces, self.traits, reads_state=False)
+
+    def encode(self, observations: Any, privileged: Any = None) -> tuple[Array, bool]:
+        """New rows for a caller's observation or batch, and whether it was a batch.
+
+        Without a mask every action is allowed. Without a privileged state, its columns are NaN.
+        """
+        seen, batched = self.observations.encode(observations)
+        if self.size == self.observations.size:
+            return seen, batched
+        rows = np.zeros((len(seen), self.size), np.float32)
+        rows[:, : seen.shape[1]], rows[:, self.state], rows[:, self.mask] = seen, np.nan, 1
+        given = observations if isinstance(observations, Mapping) else {}
+        if privileged is None and self.has_state_key:
+            privileged = given.get(self.traits.state_key)
+        for codec, value, columns, name in (
+            (self.states, privileged, self.state, "privileged states"),
+            (self.mask_key, given if MASK_KEY in given else None, self.mask, "action masks"),
+        ):
+            if codec is not None and value is not None:
+                if len(part := codec.encode(value)[0]) != len(rows):
+                    raise FastRLError(f"there are {len(rows)} observations and {len(part)} {name}")
+                rows[:, columns] = part
+        return rows, batched
+
+    def require_spaces(self, env_name: str, found: tuple[Space, Space]) -> None:
+        """Refuses an environment whose spaces do not fit."""
+        for kind, fits, own, other in (
+            ("observation", self.observations.accepts(found[0]), self.spaces[0], found[0]),
+            ("action", self.spaces[1] == found[1], self.spaces[1], found[1]),
+        ):
+            if not fits:
+                raise FastRLError(
+                    f"{env_name} has the {kind} space {other}, but the agent's is {own}"
+                )

@@ -1,0 +1,39 @@
+"""What an agent makes of its task beyond the two spaces. It is settled when the agent is built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastrl._config.fields import BOOLEAN, COUNT
+from fastrl._envs.spaces.serialization import space_from_json, space_to_json
+from fastrl._envs.spaces.trees import Space
+
+
+@dataclass(frozen=True)
+class Traits:
+    masks: bool = False
+    state_space: Space | None = None
+    """Of the privileged state, if a central critic reads one."""
+    state_key: str = "state"
+    rewards: int = 1
+    """The components of a reward."""
+    agents: int = 1
+    """How many of each environment's agents the policy plays."""
+    self_play: bool = False
+    images: bool = False
+    """They are stored as bytes, and no normaliser sees them."""
+    cnn: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        space = None if self.state_space is None else space_to_json(self.state_space)
+        return vars(self) | {"state_space": space}
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Traits":
+        """What a record lacks is off."""
+        flags = ("masks", "self_play", "images", "cnn")
+        values = {name: BOOLEAN.parse(name, record.get(name, False)) for name in flags}
+        values |= {name: COUNT.parse(name, record.get(name, 1)) for name in ("rewards", "agents")}
+        space = record.get("state_space")
+        key = str(record.get("state_key", cls.state_key))
+        return cls(state_space=space and space_from_json(space), state_key=key, **values)

@@ -1,0 +1,168 @@
+"""Copying what environments give, one agent at a time, into the step buffers."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastrl._envs.spaces import Array, as_array
+from fastrl._envs.spaces.masks import MASK_KEY
+from fastrl._envs.spaces.step_codec import SignalCodec, width
+from fastrl._envs.spaces.trees import pick
+from fastrl._envs.vec_env import StepBuffers
+from fastrl._utils.errors import FastRLError, RunError
+
+NO_MASK = (
+    f"the agent takes action masks, but there is no action_masks(), info[{MASK_KEY!r}] or"
+    f" observation key {MASK_KEY}"
+)
+
+
+class _NoMask(FastRLError):
+    pass
+
+
+class Methods(NamedTuple):
+    """Those of an environment, where it has them."""
+
+    action_masks: Callable[[], Any] | None = None
+    state: Callable[[], Any] | None = None
+
+
+def in_info(info: Any, key: str) -> Any:
+    return info.get(key) if type(info) is dict or isinstance(info, Mapping) else None
+
+
+def find_state(codec: SignalCodec, observation: Any, info: Any, methods: Methods) -> Any:
+    key = codec.traits.state_key
+    if codec.has_state_key:
+        return pick(observation, (key,), "the observation")
+    if (state := in_info(info, key)) is not None:
+        return state
+    if methods.state is None:
+        raise FastRLError(f"the central critic needs info[{key!r}], which is missing")
+    return methods.state()
+
+
+def find_mask(info: Any, methods: Methods) -> Any:
+    if (mask := in_info(info, MASK_KEY)) is None and methods.action_masks is not None:
+        return methods.action_masks()
+    return mask
+
+
+def require_legal(codec: SignalCodec, masks: Array, describe: Callable[[int], str]) -> None:
+    if (closed := codec.masks.first_closed(masks)) is not None:
+        raise RunError(f"{describe(closed[0])}: {closed[1]}, and its episode has not ended")
+
+
+Signal = Callable[[int, Any, Any], Any]
+"""Writes a row's part, from its index, its observation and its info."""
+
+
+def _mask_writer(codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> Signal:
+    """Where there is no mask, it raises _NoMask."""
+    if codec.mask_key is not None:
+        write_key = codec.mask_key.writer(rows[:, codec.mask])
+        return lambda index, observation, _: write_key(index, observation)
+    masks, shape = rows[:, codec.mask], (codec.masks.size,)
+
+    def write(index: int, observation: Any, info: Any) -> None:
+        mask = info.get(MASK_KEY) if type(info) is dict else None  # The usual case, and quicker.
+        if mask is None and (mask := find_mask(info, methods[index])) is None:
+            raise _NoMask(NO_MASK)
+        is_flat = type(mask) is np.ndarray and mask.shape == shape
+        masks[index] = mask if is_flat else codec.masks.row(mask)
+
+    return write
+
+
+def _state_writer(codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> Signal:
+    assert codec.states is not None
+    write_state = codec.states.writer(rows[:, codec.state])
+    seats, count = rows[:, codec.seat], width(codec.seat)
+
+    def write(index: int, observation: Any, info: Any) -> None:
+        write_state(index, find_state(codec, observation, info, methods[index]))
+        if count:
+            seats[index, index % count] = 1
+
+    return write
+
+
+class _Table:
+    def __init__(self, codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> None:
+        self.observation, self.masks = codec.observations.writer(rows), rows[:, codec.mask]
+        self.mask = _mask_writer(codec, rows, methods) if codec.traits.masks else None
+        self.state = _state_writer(codec, rows, methods) if codec.reads_state else None
+
+
+class StepWriter:
+    """`methods` has an entry for each row. What does not fit raises a FastRLError."""
+
+    def __init__(
+        self, codec: SignalCodec, buffers: StepBuffers, methods: Sequence[Methods]
+    ) -> None:
+        self._codec, self._buffers = codec, buffers
+        self._live, self._final = (_Table(codec, rows, methods) for rows in buffers[:2])
+        self._reward_parts = buffers.observations[:, codec.rewards]
+        self._reward_shape = (codec.traits.rewards,)
+        self.has_reward_parts = codec.traits.rewards > 1
+        self.observation = self._live.observation
+        self.signals = [write for write in (self._live.mask, self._live.state) if write]
+        """For what comes with an observation that is to be acted on."""
+
+    def clear(self) -> None:
+        self._buffers.clear_outcomes()
+        for rows in self._buffers[:2]:
+            rows.fill(0)
+        self._live.masks.fill(1)
+
+    def show(self, index: int, observation: Any, info: Any) -> None:
+        self.observation(index, observation)
+        for write in self.signals:
+            write(index, observation, info)
+
+    def show_nobody(self, index: int) -> None:
+        self._buffers.observations[index, : self._codec.mask.start] = 0
+        self._live.masks[index] = 1
+
+    def end(self, index: int, observation: Any, info: Any, terminated: Any, truncated: Any) -> None:
+        """Nobody acts on it, so it needs no legal action, and no state unless it has a future."""
+        b, final = self._buffers, self._final
+        b.terminated[index], b.truncated[index] = bool(terminated), bool(truncated)
+        final.observation(index, observation)
+        if final.mask:
+            final.masks[index] = 0
+            with contextlib.suppress(_NoMask):
+                if not terminated:
+                    final.mask(index, observation, info)
+            if terminated or not self._codec.masks.is_open(final.masks[index]).all():
+                final.masks[index] = 1
+        if final.state and not terminated:
+            final.state(index, observation, info)
+
+    def summed(self, index: int, reward: Any) -> Any:
+        """Keeps the components of a vector reward."""
+        parts = reward if type(reward) is np.ndarray else as_array(reward)
+        if parts.shape != self._reward_shape:
+            size = self._reward_shape[0]
+            raise FastRLError(
+                f"the reward has shape {parts.shape}, but must have {size} components"
+            )
+        self._reward_parts[index] = parts
+        return sum(parts.tolist())
+
+    def reward(self, index: int, reward: Any) -> None:
+        if self.has_reward_parts:
+            reward = self.summed(index, reward)
+        if np.size(reward) != 1:
+            raise FastRLError(
+                f"the reward has shape {np.shape(reward)}, but must be one number, unless the"
+                " environment declares a reward_space"
+            )
+        self._buffers.rewards[index] = np.asarray(reward).item()
+
+    def require_legal(self, describe: Callable[[int], str]) -> None:
+        if self._live.mask:
+            require_legal(self._codec, self._live.masks, describe)

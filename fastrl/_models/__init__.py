@@ -1,0 +1,1 @@
+"""Policies, networks, losses, optimisers and normalisers, and the backend they run on."""

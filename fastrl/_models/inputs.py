@@ -1,0 +1,165 @@
+"""Which parts of an input vector the actor and the critic read, and how those are normalised."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._config.base import AgentSettings
+from fastrl._distributed.base import Communicator
+from fastrl._envs.spaces import Array, ObservationCodec
+from fastrl._envs.spaces.input_layout import History, RowLayout
+from fastrl._envs.spaces.observations import Leaf
+from fastrl._envs.spaces.step_codec import width
+from fastrl._envs.spaces.trees import assemble
+from fastrl._models.normalizers import ObservationScaler, Scaling
+from fastrl._utils.errors import FastRLError, suggest
+from fastrl._utils.resources import require_memory
+
+
+class Past(NamedTuple):
+    """What recurrent layers take besides their inputs."""
+
+    memories: Mapping[str, Tensor]
+    """Each one's state before each row."""
+    links: Tensor | None = None
+    """Which rows go on from the row before. Without them, each starts from its own memory."""
+
+
+@dataclass(frozen=True)
+class View:
+    """The inputs are a row's `pixels` first bytes, and then its `numbers`, scaled."""
+
+    row_size: int
+    numbers: slice
+    scaler: Scaling | None = None
+    pixels: int = 0
+    mask: slice = field(default_factory=lambda: slice(0, 0))
+    memories: Mapping[str, slice] = field(default_factory=dict)
+    link: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.pixels + width(self.numbers)
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        """Always a copy: a module that works in place must not reach the stored observations."""
+        numbers = rows if width(self.numbers) == self.row_size else rows[:, self.numbers]
+        if self.scaler is not None:
+            numbers = self.scaler.apply(numbers)
+        if not self.pixels:
+            is_new = self.scaler is not None
+            return numbers if is_new else numbers.clone(memory_format=torch.contiguous_format)
+        inputs = rows.new_empty((len(rows), self.size))
+        inputs[:, : self.pixels] = rows.view(torch.uint8)[:, : self.pixels]
+        inputs[:, self.pixels :] = numbers
+        return inputs
+
+    def links(self, rows: Tensor) -> Tensor | None:
+        return None if self.link is None else rows[:, self.link] != 0
+
+    def past(self, rows: Tensor, *, in_order: bool) -> Past:
+        memories = {name: rows[:, columns] for name, columns in self.memories.items()}
+        return Past(memories, self.links(rows) if in_order else None)
+
+
+class Inputs:
+    """They are the pixels of each of the history's parts, and then the numbers of each."""
+
+    def __init__(self, codec: ObservationCodec, history: History) -> None:
+        self.codec, self._history = codec, history
+        self.shape, self.pixels = history.input_shape, history.parts * codec.pixels
+        self.size = history.parts * codec.size
+
+    def __deepcopy__(self, memo: Any) -> "Inputs":
+        return self
+
+    def frames(self, flat: Tensor, leaf: Leaf) -> Tensor:
+        """[rows, the history's parts, *the leaf's shape]"""
+        codec, parts, is_image = self.codec, self._history.parts, leaf in self.codec.images
+        block = flat[:, : self.pixels] if is_image else flat[:, self.pixels :]
+        first = leaf.columns.start - (0 if is_image else codec.pixels)
+        own = block.unflatten(1, (parts, -1))[:, :, first : first + leaf.size]
+        shaped: Tensor = own.unflatten(2, leaf.input_shape)
+        return shaped
+
+    def structured(self, flat: Tensor) -> Any:
+        """For a caller's module: a tensor for each leaf, in the space's dicts and tuples."""
+        tensors = {
+            leaf.path: self.frames(flat, leaf).reshape(
+                -1, *replace(self._history, frame_shape=leaf.input_shape).input_shape
+            )
+            for leaf in self.codec.leaves
+        }
+        return assemble(self.codec.space, tensors.__getitem__, self.codec.hidden)
+
+
+_BYTES_PER_INPUT = 32  # A normaliser's.
+
+
+def _standardized_features(layout: RowLayout, keys: tuple[str, ...] | None) -> Array:
+    codec = layout.codec.observations
+    numeric = [leaf for leaf in codec.leaves if leaf not in codec.images]
+    known = list(dict.fromkeys(str(leaf.path[0]) for leaf in numeric if leaf.path))
+    for key in keys or ():
+        if key not in known:
+            has = f"those are {', '.join(known)}" if known else "it has none"
+            raise FastRLError(
+                f"norm_obs_keys names {key}, which is no key of the observation's numbers"
+                f"{suggest(key, known) or '; ' + has}"
+            )
+    chosen = [keys is None or str(leaf.path[:1] and leaf.path[0]) in keys for leaf in numeric]
+    frame = np.repeat(np.array(chosen, bool), [leaf.size for leaf in numeric])
+    return np.tile(frame, layout.history.parts)
+
+
+class Sight:
+    """A central critic sees the features and the privileged state, and no images.
+
+    A critic's rows may go on with that many `actions`.
+    """
+
+    def __init__(
+        self,
+        layout: RowLayout,
+        settings: AgentSettings,
+        comm: Communicator,
+        device: torch.device,
+        actions: int,
+    ) -> None:
+        require_memory(_BYTES_PER_INPUT * layout.size, f"{layout.size:,} inputs (frame_stack)")
+        self._first = first = layout.features.start
+        self.scalers: dict[str, ObservationScaler] = {}
+        chosen = _standardized_features(layout, settings.norm_obs_keys)
+        link = layout.link.start if layout.memories else None
+        self.actor = View(
+            layout.size, layout.features, None, layout.pixels, layout.mask, layout.memories, link
+        )
+        self.critic = replace(
+            self.actor,
+            row_size=layout.size + actions,
+            numbers=slice(first, layout.other_actions.stop + actions),
+            pixels=0 if width(layout.state) else layout.pixels,
+        )
+        passing = width(layout.other_actions) + actions
+        if settings.normalize_obs and len(chosen):
+            scaler = self.scalers["obs_normalizer"] = ObservationScaler(
+                chosen, comm, device, passing
+            )
+            self.actor = replace(self.actor, scaler=scaler.scaling)
+            if not width(layout.state):
+                self.critic = replace(self.critic, scaler=scaler.with_actions)
+        if width(layout.state) and settings.normalizes_state:
+            chosen = np.concatenate([chosen, np.ones(width(layout.state), bool)])
+            scaler = self.scalers["state_normalizer"] = ObservationScaler(
+                chosen, comm, device, passing
+            )
+            self.critic = replace(self.critic, scaler=scaler.with_actions)
+
+    def observe(self, table: Tensor, rows: Tensor) -> None:
+        for scaler in self.scalers.values():
+            columns = table[:, self._first : self._first + len(scaler.mean)]
+            scaler.update(columns.contiguous(), rows)

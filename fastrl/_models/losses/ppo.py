@@ -1,0 +1,294 @@
+"""PPO's loss with its penalties, as an objective that any network can be trained on."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._buffers.rollout import Fields, allocate
+from fastrl._envs.spaces import ActionCodec
+from fastrl._models.distributions import Distribution, Tensors
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.extension import core
+from fastrl.ops._checks import STAT_NAMES, PpoArguments
+from fastrl.ops._device import gpu_holding
+from fastrl.ops._ppo_loss import PPO_LOSS, bind_batch, dense_arguments, ppo_loss, run_kernel
+from fastrl.ops._ppo_reference import standardized, torch_ppo_loss
+
+_SOFT_BOUND = 1.1
+_LOG_OF_LARGEST_RATIO = math.log(100)
+# The proximal policy cancels out of the gradient, so this only keeps the factors finite.
+_FARTHEST_LOG_RATIO = 8.0
+
+
+class Anchor:
+    """Another policy, whose outputs are fields of the rollout. The loss gains
+    kl_coef * KL(anchor || policy). If it is proximal, the ratio to it is what is clipped.
+    """
+
+    def __init__(
+        self, distribution: Distribution, device: torch.device, *, is_proximal: bool = False
+    ) -> None:
+        self.is_proximal = is_proximal
+        self.field_names = {head: f"anchor_{head}" for head in distribution.heads}
+        self.fields: Fields = {
+            self.field_names[head]: ((size,), torch.float32)
+            for head, size in distribution.head_sizes.items()
+        }
+        self.kl_coef = allocate((), torch.float64, device)
+
+    def outputs(self, tables: Tensors) -> dict[str, Tensor]:
+        return {head: tables[name] for head, name in self.field_names.items()}
+
+    def set_coefficient(self, value: float | Tensor) -> None:
+        """It reaches objectives that are already bound."""
+        if isinstance(value, Tensor):
+            self.kl_coef.copy_(value)
+        else:
+            self.kl_coef.fill_(value)
+
+
+def decoupled(log_probs: Tensor, proximal: Tensor, behaviour: Tensor) -> tuple[Tensor, Tensor]:
+    """The old log-probabilities and the advantages' weights that turn PPO's surrogate into the
+    decoupled one (Hilton et al. 2021), with their limit of 100 on the importance ratio.
+    """
+    near = (log_probs - proximal).clamp(-_FARTHEST_LOG_RATIO, _FARTHEST_LOG_RATIO)
+    weights = ((log_probs - behaviour).clamp(max=_LOG_OF_LARGEST_RATIO) - near).exp()
+    return log_probs - near, weights
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    """(mean - centre) * scale puts the bounds at -1 and 1. An open dimension has scale 0."""
+
+    centre: Tensor
+    scale: Tensor
+
+    @classmethod
+    def of(cls, actions: ActionCodec, device: torch.device) -> "Bounds":
+        low, high = (bound.astype(np.float64) / 2 for bound in (actions.low, actions.high))
+        is_closed = actions.is_bounded & (low < high)
+        centre, scale = (low + high) * is_closed, is_closed / np.where(is_closed, high - low, 1)
+        return cls(*(torch.tensor(x, dtype=torch.float32, device=device) for x in (centre, scale)))
+
+    def loss(self, policy: Tensor) -> Tensor:
+        means = policy[:, -len(self.centre) :]
+        excess = (((means - self.centre) * self.scale).abs() - _SOFT_BOUND).relu()
+        return excess.square().sum(1).mean()
+
+
+Fuse = Callable[[core.PpoBatch], core.MlpPpoLoss]
+_APPROX_KL = STAT_NAMES.index("approx_kl")
+
+
+class Objective(ABC):
+    """Any torch expression of the outputs will do, whichever kind of network made them."""
+
+    @property
+    @abstractmethod
+    def stat_names(self) -> tuple[str, ...]:
+        """The loss's name, then those of the statistics."""
+
+    @property
+    @abstractmethod
+    def heads(self) -> tuple[str, ...]:
+        """The network outputs that it reads."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> tuple[str, ...]:
+        """The rollout fields that it reads."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """The loss, and a vector of statistics."""
+
+    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss | None:
+        """The same loss over all rows of `fields`, fused with a native network's passes."""
+        return None
+
+    def without_standardizing(self) -> tuple["Objective", tuple[str, ...]]:
+        """Itself, for a caller who standardises each minibatch of the fields that it names."""
+        return self, ()
+
+    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
+        """The loss's gradient for each output, and the values of `stat_names` for `Accumulate`."""
+        leaves = {head: output.detach().requires_grad_() for head, output in outputs.items()}
+        with torch.enable_grad():
+            loss, stats = self.loss(leaves, batch)
+        gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+        return dict(zip(leaves, gradients, strict=True)), _as_stats(loss.detach(), stats)
+
+    def measure(self, outputs: Tensors, batch: Tensors) -> Any:
+        """Those values alone."""
+        return _as_stats(*self.loss(outputs, batch))
+
+
+def _as_stats(loss: Tensor, stats: Tensor) -> Any:
+    values = torch.cat([loss[None], stats])
+    return values.tolist() if gpu_holding(values) is None else values
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoObjective(Objective):
+    """The clipped surrogate with its entropy bonus, the value loss, and penalties, in any sum."""
+
+    distribution: Distribution
+    value_size: int = 1
+    trains_actor: bool = True
+    trains_critic: bool = True
+    clip_range: float = math.inf
+    clip_range_vf: float | None = None
+    vf_coef: float = 0.0
+    ent_coef: float = 0.0
+    normalize_advantage: bool = False
+    anchor: Anchor | None = None
+    bounds: Bounds | None = None
+    bounds_coef: float = 0.0
+    own_loss: Callable[[Tensors, Tensors, Tensor], Any] | None = None
+    """A caller's, in place of the sum that it is given."""
+
+    @property
+    def stat_names(self) -> tuple[str, ...]:
+        return (
+            "loss",
+            *STAT_NAMES,
+            *["kl"] * bool(self.anchor),
+            *["bounds_loss"] * bool(self.bounds),
+        )
+
+    @property
+    def _is_penalized(self) -> bool:
+        return bool(self.anchor or self.bounds)
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        reads_actor = self.trains_actor or self._is_penalized
+        return self.distribution.heads * reads_actor + ("value",) * self.trains_critic
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        actor = ("actions", "log_probs", "advantages")
+        critic = ("returns",) if self.clip_range_vf is None else ("returns", "values")
+        anchor = tuple(self.anchor.fields) if self.anchor else ()
+        return actor * self.trains_actor + critic * self.trains_critic + anchor
+
+    def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
+        loss, stats = self._builtin_loss(outputs, batch)
+        if self.own_loss is None:
+            return loss, stats
+        given = {**batch, "advantages": self._advantages(batch)}
+        own = self.own_loss(dict(outputs), given, loss)
+        if not isinstance(own, Tensor) or own.ndim or own.requires_grad != loss.requires_grad:
+            found = f"a tensor of shape {list(own.shape)}" if isinstance(own, Tensor) else repr(own)
+            raise FastRLError(
+                f"loss must return one number, as a tensor that depends on the outputs, not {found}"
+            )
+        return own.to(loss), stats
+
+    def _advantages(self, batch: Tensors) -> Tensor:
+        raw = batch["advantages"]
+        shares = torch.full_like(raw, 1 / len(raw))
+        return standardized(raw, shares) if self.normalize_advantage else raw
+
+    def _builtin_loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
+        if self.anchor and self.anchor.is_proximal:
+            loss, stats = self._decoupled_loss(outputs, batch, self.anchor.outputs(batch))
+        else:
+            loss, stats = self._plain_loss(self._arguments(outputs, batch))
+        penalties: list[tuple[Tensor | float, Tensor]] = []
+        if self.anchor:
+            kl = self.distribution.divergence(self.anchor.outputs(batch), outputs).mean()
+            penalties.append((self.anchor.kl_coef.to(kl), kl))
+        if self.bounds:
+            penalties.append((self.bounds_coef, self.bounds.loss(outputs["policy"])))
+        for coefficient, penalty in penalties:
+            loss, stats = loss + coefficient * penalty, torch.cat([stats, penalty.detach()[None]])
+        return loss, stats
+
+    def _plain_loss(self, arguments: PpoArguments) -> tuple[Tensor, Tensor]:
+        if self.distribution.segments or self.value_size > 1:  # The ops take neither.
+            return torch_ppo_loss(arguments, self.distribution.segments)
+        return ppo_loss(arguments)
+
+    def _decoupled_loss(
+        self, outputs: Tensors, batch: Tensors, proximal: Tensors
+    ) -> tuple[Tensor, Tensor]:
+        advantages, behaviour = self._advantages(batch), batch["log_probs"]
+        with torch.no_grad():
+            now, then = (
+                self.distribution.log_prob(o, batch["actions"]) for o in (outputs, proximal)
+            )
+            old_log_probs, weights = decoupled(now, then, behaviour)
+        arguments = self._arguments(outputs, batch)._replace(
+            old_log_probs=old_log_probs, advantages=weights * advantages, normalize_advantage=False
+        )
+        loss, stats = self._plain_loss(arguments)
+        stats = stats.clone()
+        stats[_APPROX_KL] = ((now - behaviour).expm1() - (now - behaviour)).mean()
+        return loss, stats
+
+    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
+        """The kernels give them with the loss, so autograd need not be asked."""
+        gpu, segments = gpu_holding(next(iter(outputs.values()))), self.distribution.segments
+        has_kernel = gpu is None or (
+            PPO_LOSS.serves(gpu) and len(segments) <= gpu.module.MOST_SEGMENTS
+        )
+        if self._is_penalized or self.own_loss or not has_kernel:
+            return super().gradients(outputs, batch)
+        detached = {head: output.detach() for head, output in outputs.items()}
+        a = dense_arguments(self._arguments(detached, batch))
+        if gpu is None:
+            loss, stats, found = run_kernel(self._bound(a), a)
+        else:
+            loss, stats, found = PPO_LOSS(gpu, a, segments * self.trains_actor, self.value_size)
+        by_head = dict(zip(("policy", "log_std", "value"), found, strict=True))
+        gradients = {head: by_head[head].view_as(output) for head, output in detached.items()}
+        return gradients, _as_stats(loss, stats)
+
+    def _bound(self, arguments: PpoArguments) -> core.PpoBatch:
+        d = self.distribution
+        return bind_batch(
+            arguments, d.size, gaussian=d.gaussian, segments=d.segments, value_size=self.value_size
+        )
+
+    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss | None:
+        if self.own_loss:
+            return None
+        fused, anchor = fuse(self._bound(self._arguments({}, tables))), self.anchor
+        if anchor:
+            held = anchor.outputs(tables)
+            fused.add_anchor(
+                held["policy"], held.get("log_std"), anchor.kl_coef, anchor.is_proximal
+            )
+        if self.bounds:
+            fused.add_bounds(self.bounds.centre, self.bounds.scale, self.bounds_coef)
+        return fused
+
+    def without_standardizing(self) -> tuple[Objective, tuple[str, ...]]:
+        standardizes = self.normalize_advantage and self.trains_actor
+        return replace(self, normalize_advantage=False), ("advantages",) * standardizes
+
+    def _arguments(self, outputs: Tensors, batch: Tensors) -> PpoArguments:
+        return PpoArguments(
+            policy=outputs.get("policy") if self.trains_actor else None,
+            log_std=outputs.get("log_std") if self.trains_actor else None,
+            values=outputs["value"].squeeze(1) if "value" in outputs else None,
+            actions=batch.get("actions"),
+            old_log_probs=batch.get("log_probs"),
+            advantages=batch.get("advantages"),
+            returns=batch.get("returns"),
+            old_values=batch.get("values"),
+            action_masks=None,
+            weights=None,
+            clip_range=self.clip_range,
+            clip_range_vf=self.clip_range_vf if self.trains_critic else None,
+            vf_coef=self.vf_coef,
+            ent_coef=self.ent_coef,
+            normalize_advantage=self.normalize_advantage,
+        )

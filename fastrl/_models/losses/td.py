@@ -1,0 +1,140 @@
+"""Actions that tanh holds within -1 and 1, and the steps of Q-learning that involve them.
+
+On the CPU these are compiled, in csrc/cpu/q_learning.h. Here are their twins for a device.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fastrl._buffers.rollout import allocate
+from fastrl._models.distributions import POLICY_NOT_FINITE, Distribution, Tensors
+from fastrl._utils.errors import RunError
+from fastrl._utils.extension import core
+from fastrl.ops._device import gpu_holding
+from fastrl.ops._ppo_reference import HALF_LOG_TWO_PI
+
+_LOWEST_LOG_STD, _HIGHEST_LOG_STD = -20.0, 2.0
+ACTOR_STATS = ("actor_loss", "q_mean", "entropy")
+
+
+@dataclass(frozen=True)
+class Squashed(Distribution):
+    """tanh of the policy's output, or if it is `stochastic`, of a Gaussian about that."""
+
+    stochastic: bool = False
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return ("policy", "log_std") if self.stochastic else ("policy",)
+
+    def sample(self, outputs: Tensors, key: int, noise_step: int) -> Tensor:
+        actions = torch.empty_like(outputs["policy"])
+        log_probs = allocate(outputs["policy"].shape[:1])
+        if len(actions):
+            squash = core.Squash(outputs["policy"], outputs.get("log_std"), actions, log_probs, key)
+            if not squash.draw(noise_step, 0, 0):
+                raise RunError(POLICY_NOT_FINITE)
+        return actions
+
+    def likeliest(self, policy: Tensor) -> Tensor:
+        return policy.tanh()
+
+
+class Squash(Protocol):
+    def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
+        """Writes actions to the table's last columns. The noise is for an actor without log_std."""
+
+    def bind_loss(
+        self,
+        values: Tensor,
+        d_actions: Tensor,
+        log_alpha: Tensor | None,
+        d_mean: Tensor,
+        d_log_std: Tensor | None,
+        /,
+    ) -> None:
+        """The loss is the mean of alpha * log_prob - the least of the critics' `values`."""
+
+    def differentiate(self) -> Any:
+        """Sets that loss's gradients for the latest draw, and returns ACTOR_STATS."""
+
+
+class _DeviceSquash:
+    def __init__(
+        self, mean: Tensor, log_std: Tensor | None, table: Tensor, log_probs: Tensor, key: int
+    ) -> None:
+        self._mean, self._log_std, self._log_probs, self._key = mean, log_std, log_probs, key
+        self._actions = table[:, -mean.shape[1] :]
+
+    def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
+        # New memory each time: the upload may still be reading the last.
+        noise = torch.empty_like(self._mean, device="cpu", pin_memory=self._mean.is_cuda)
+        core.draw_normals(noise, self._key, step)
+        noise, x = noise.to(self._mean.device, non_blocking=True), self._mean
+        if self._log_std is None:
+            self._actions.copy_(
+                (x.tanh() + (noise_std * noise).clamp(-noise_clip, noise_clip)).clamp(-1, 1)
+            )
+        else:
+            log_std = self._log_std.clamp(_LOWEST_LOG_STD, _HIGHEST_LOG_STD)
+            self._spread, self._is_free = log_std.exp() * noise, log_std == self._log_std
+            x = x + self._spread
+            self._actions.copy_(x.tanh())
+        self._log_slope = 2 * (math.log(2) - x.abs() - (-2 * x.abs()).exp().log1p())
+        if self._log_std is not None:
+            densities = -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI - self._log_slope
+            torch.sum(densities, 1, out=self._log_probs)
+        return True
+
+    def bind_loss(
+        self,
+        values: Tensor,
+        d_actions: Tensor,
+        log_alpha: Tensor | None,
+        d_mean: Tensor,
+        d_log_std: Tensor | None,
+        /,
+    ) -> None:
+        self._loss = (values, d_actions, log_alpha, d_mean, d_log_std)
+
+    def differentiate(self) -> Tensor:
+        values, d_actions, log_alpha, d_mean, d_log_std = self._loss
+        least, critic = values.min(0)
+        slopes = d_actions.gather(0, critic[None, :, None].expand_as(d_actions[:1]))[0]
+        alpha = values.new_zeros(()) if log_alpha is None else log_alpha[0].exp()
+        d_x = 2 * alpha * self._actions - slopes * self._log_slope.exp()
+        d_mean.copy_(d_x / len(d_x))
+        if d_log_std is not None:
+            d_log_std.copy_((d_x * self._spread - alpha) * self._is_free / len(d_x))
+        value, entropy = least.mean(), -self._log_probs.mean()
+        return torch.stack([-(alpha * entropy + value), value, entropy])
+
+
+def bind_squash(outputs: Tensors, table: Tensor, log_probs: Tensor, key: int) -> Squash:
+    kind = core.Squash if gpu_holding(table) is None else _DeviceSquash
+    return kind(outputs["policy"], outputs.get("log_std"), table, log_probs, key)
+
+
+def bind_td_targets(
+    rewards: Tensor,
+    discounts: Tensor,
+    next_values: Tensor,
+    log_probs: Tensor,
+    log_alpha: Tensor | None,
+    returns: Tensor,
+) -> Callable[[], None]:
+    """returns = rewards + discounts * (the least of next_values - alpha * log_probs)"""
+    if gpu_holding(returns) is None:
+        soft = None if log_alpha is None else log_probs
+        return core.TdTargets(rewards, discounts, next_values, soft, log_alpha, returns).run
+
+    def run() -> None:
+        bonus = 0 if log_alpha is None else -log_alpha.exp() * log_probs
+        torch.addcmul(rewards, discounts, next_values.amin(0) + bonus, out=returns)
+
+    return run

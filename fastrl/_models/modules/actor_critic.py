@@ -1,0 +1,166 @@
+"""The torch modules that give a network its shape and its weights' names."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fastrl._models.inputs import Inputs, Past
+from fastrl._models.modules.cnn import Cnn
+from fastrl._models.modules.init import HIDDEN_GAIN, blank, drawn
+from fastrl._models.modules.recurrent import Recurrent
+from fastrl._utils.errors import FastRLError
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+ACTOR_MEMORY, CRITIC_MEMORY = "actor_memory", "critic_memory"
+NO_PAST = Past({})
+
+
+@dataclass(frozen=True)
+class Parts:
+    """`encoder` feeds both `actor` and `critic`. None is a part that is absent, or not chosen."""
+
+    encoder: nn.Module | None = None
+    actor: nn.Module | None = None
+    critic: nn.Module | None = None
+
+    def __post_init__(self) -> None:
+        for name, part in self.present().items():
+            if not isinstance(part, nn.Module):
+                raise FastRLError(f"{name} must be a torch.nn.Module instance, not {part!r}")
+
+    def present(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in vars(self).items() if part is not None}
+
+
+def _reads_flat(part: nn.Module | None) -> bool:
+    if isinstance(part, Recurrent):
+        return part.encoder is None or _reads_flat(part.encoder)
+    if isinstance(part, nn.Sequential) and len(part):
+        return _reads_flat(part[0])
+    return isinstance(part, Mlp | Cnn)
+
+
+def given_to(part: nn.Module, features: Tensor, inputs: Inputs | None) -> Any:
+    """If the features are still the `inputs`, a caller's module gets their dicts and tuples."""
+    if inputs is None or inputs.codec.is_bare or _reads_flat(part):
+        return features
+    return inputs.structured(features)
+
+
+class ActorCritic(nn.Module):
+    """Maps inputs to the heads policy, log_std and value, and to the memories, each [rows, size].
+
+    A recurrent layer comes between the encoder and its actor or critic. The side heads read a
+    built-in actor's last hidden layer, or else what the actor reads.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs | int,
+        parts: Parts,
+        *,
+        log_std: nn.Parameter | None = None,
+        log_std_head: "Mlp | None" = None,
+        aux_critic: "Mlp | None" = None,
+        actor_rnn: Recurrent | None = None,
+        critic_rnn: Recurrent | None = None,
+        value_size: int = 1,
+    ) -> None:
+        super().__init__()
+        self._inputs = None if isinstance(inputs, int) else inputs
+        self.input_shape = (inputs,) if isinstance(inputs, int) else inputs.shape
+        self.log_std, self._value_size = log_std, value_size
+        self.encoder, self.actor, self.critic = parts.encoder, parts.actor, parts.critic
+        self.log_std_head, self.aux_critic = log_std_head, aux_critic
+        self.actor_rnn, self.critic_rnn = actor_rnn, critic_rnn
+
+    def side_heads(self) -> dict[str, "Mlp"]:
+        layers = {"log_std": self.log_std_head, "value": self.aux_critic}
+        return {head: layer for head, layer in layers.items() if layer is not None}
+
+    def forward(
+        self, rows: Tensor, heads: Collection[str], past: Past = NO_PAST
+    ) -> dict[str, Tensor]:
+        features, inputs = rows.unflatten(1, self.input_shape), self._inputs
+        if self.encoder is not None:
+            features, inputs = self.encoder(given_to(self.encoder, features, inputs)), None
+        outputs: dict[str, Tensor] = {}
+
+        def recalled(rnn: Recurrent | None, name: str) -> tuple[Tensor, Inputs | None]:
+            if rnn is None:
+                return features, inputs
+            found, memory = rnn(given_to(rnn, features, inputs), past.memories[name], past.links)
+            outputs.update({name: memory} if name in heads else {})
+            return found, None
+
+        sides = {head: layer for head, layer in self.side_heads().items() if head in heads}
+        if self.actor is not None and (sides or "policy" in heads or ACTOR_MEMORY in heads):
+            own = recalled(self.actor_rnn, ACTOR_MEMORY)
+            outputs |= _acted(self.actor, *own, dict(sides), with_policy="policy" in heads)
+        if "log_std" in heads and self.log_std is not None:
+            outputs["log_std"] = self.log_std.expand(len(rows), -1)
+        if self.critic is not None and ("value" in heads or CRITIC_MEMORY in heads):
+            own = recalled(self.critic_rnn, CRITIC_MEMORY)
+            if "value" in heads:
+                values = self.critic(given_to(self.critic, *own))
+                outputs["value"] = values.reshape(-1, self._value_size)
+        return outputs
+
+
+def _acted(
+    actor: nn.Module,
+    features: Tensor,
+    inputs: Inputs | None,
+    sides: dict[str, nn.Module],
+    *,
+    with_policy: bool,
+) -> dict[str, Tensor]:
+    if sides and isinstance(actor, Mlp):
+        hidden = actor.hidden(features)
+        sides |= {"policy": actor.layers[-1]} if with_policy else {}
+        return {head: layer(hidden) for head, layer in sides.items()}
+    # On a copy, since the actor may work in place.
+    outputs = {head: layer(features.clone()) for head, layer in sides.items()}
+    return outputs | ({"policy": actor(given_to(actor, features, inputs))} if with_policy else {})
+
+
+class Mlp(nn.Module):
+    """Dense layers on flattened inputs, each followed by the activation unless it is a head."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        head_gain: float | None,
+        rng: np.random.Generator,
+        *,
+        orthogonal: bool = True,
+    ) -> None:
+        super().__init__()
+        gains = [HIDDEN_GAIN] * (len(sizes) - 1)
+        self.activations = [activation] * len(gains)
+        if head_gain is not None:
+            gains[-1], self.activations[-1] = head_gain, "none"
+        self.nonlinearity = ACTIVATIONS[activation]()
+        self.layers = nn.ModuleList(
+            drawn(blank(nn.Linear, *shape), gain if orthogonal else None, rng)
+            for shape, gain in zip(pairwise(sizes), gains, strict=True)
+        )
+        self.sizes = tuple(sizes)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """What the last layer reads."""
+        x = x.reshape(-1, self.sizes[0])
+        for layer in islice(self.layers, len(self.layers) - 1):
+            x = self.nonlinearity(layer(x))
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        last: Tensor = self.layers[-1](self.hidden(x))
+        if self.activations[-1] != "none":
+            last = self.nonlinearity(last)
+        return last

@@ -1,0 +1,59 @@
+"""The built-in encoder of images."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastrl._models.inputs import Inputs
+from fastrl._models.modules.init import HIDDEN_GAIN, blank, drawn
+from fastrl._utils.resources import require_memory
+
+# The channels, kernel, stride and padding of each layer, and the features. The large one is that
+# of Mnih et al. 2015, whose layers leave nothing of a smaller image.
+_LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)), 512
+_SMALL = ((16, 3, 2, 1), (32, 3, 2, 1)), 128
+_SMALLEST_LARGE_SIDE = 36
+_BYTES_PER_WEIGHT = 48
+
+
+def _channels_first(frames: Tensor) -> Tensor:
+    """[rows, frames, *image] to [rows, channels, height, width]. Channels are the shorter end."""
+    if frames.ndim == 4:
+        return frames
+    is_first = frames.shape[2] < frames.shape[4]
+    return (frames if is_first else frames.permute(0, 1, 4, 2, 3)).flatten(1, 2)
+
+
+def _tower(shape: torch.Size, gain: float | None, rng: np.random.Generator) -> nn.Sequential:
+    channels, *sides = shape
+    plan, features = _LARGE if min(sides) >= _SMALLEST_LARGE_SIDE else _SMALL
+    layers: list[nn.Module] = []
+    for outputs, kernel, stride, padding in plan:
+        convolution = blank(nn.Conv2d, channels, outputs, kernel, stride, padding)
+        layers += [drawn(convolution, gain, rng), nn.ReLU()]
+        channels, sides = outputs, [(n + 2 * padding - kernel) // stride + 1 for n in sides]
+    size = channels * sides[0] * sides[1]
+    require_memory(_BYTES_PER_WEIGHT * size * features, f"a CNN for images of {list(shape)}")
+    dense = drawn(blank(nn.Linear, size, features), gain, rng)
+    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+
+class Cnn(nn.Module):
+    """Each image goes through a tower of its own. The other inputs follow their features."""
+
+    def __init__(self, inputs: Inputs, rng: np.random.Generator, *, orthogonal: bool) -> None:
+        super().__init__()
+        self._inputs, gain = inputs, HIDDEN_GAIN if orthogonal else None
+        images = self._images(torch.zeros(1, inputs.size, device="cpu"))
+        self.towers = nn.ModuleList(_tower(image.shape[1:], gain, rng) for image in images)
+
+    def _images(self, flat: Tensor) -> list[Tensor]:
+        inputs = self._inputs
+        return [_channels_first(inputs.frames(flat, leaf)) for leaf in inputs.codec.images]
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = x.flatten(1)
+        found = [tower(x / 255) for tower, x in zip(self.towers, self._images(flat), strict=True)]
+        if self._inputs.pixels < self._inputs.size:
+            found.append(flat[:, self._inputs.pixels :])
+        return torch.cat(found, 1)

@@ -1,0 +1,40 @@
+"""First weights, drawn without torch's global generator."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastrl._envs.spaces import Array
+
+HIDDEN_GAIN = math.sqrt(2)
+LayerT = TypeVar("LayerT", bound=nn.Module)
+
+
+def blank(make: Callable[..., LayerT], *arguments: int) -> LayerT:
+    with torch.random.fork_rng(devices=[]):
+        return make(*arguments, device="cpu", dtype=torch.float32)
+
+
+def orthogonal(inputs: int, outputs: int, gain: float, rng: np.random.Generator) -> Array:
+    q, r = np.linalg.qr(rng.standard_normal((max(inputs, outputs), min(inputs, outputs))))
+    q *= gain * np.sign(np.diag(r))
+    return q if outputs >= inputs else q.T
+
+
+def drawn(layer: LayerT, gain: float | None, rng: np.random.Generator) -> LayerT:
+    """With orthogonal weights of that gain and no biases, or else with torch's distribution."""
+    for name, parameter in layer.named_parameters():
+        if is_weight := name.startswith("weight"):
+            inputs = parameter[0].numel()
+        if gain is None:
+            bound = 1 / math.sqrt(getattr(layer, "hidden_size", inputs))
+            values = rng.uniform(-bound, bound, parameter.shape)
+        else:
+            outputs = len(parameter)
+            values = orthogonal(inputs, outputs, gain, rng) if is_weight else np.zeros(outputs)
+        parameter.detach().copy_(torch.from_numpy(values).reshape(parameter.shape))
+    return layer

@@ -1,0 +1,1 @@
+"""The networks that algorithms train: compiled ones, and torch's."""

@@ -1,0 +1,161 @@
+"""What algorithms may ask of a network."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fastrl._buffers.rollout import RolloutBuffer
+from fastrl._models.distributions import Distribution, Tensors
+from fastrl._models.inputs import View
+from fastrl._models.losses.ppo import Objective
+from fastrl._models.modules.actor_critic import ActorCritic
+from fastrl._models.optim import Accumulate
+from fastrl._utils.errors import FastRLError
+
+Pullback = Callable[[Tensors], Tensor | None]
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Tape(Protocol):
+    """A forward pass that is kept for the backward pass."""
+
+    def forward(self) -> None: ...
+
+    def backward(self) -> None: ...
+
+
+def copied(module: ModuleT, name: str) -> ModuleT:
+    try:
+        return copy.deepcopy(module)
+    except Exception as error:
+        raise FastRLError(f"these settings need a copy of {name}, which failed: {error}") from error
+
+
+class Network(ABC):
+    """A module whose trainable parameters are views of one flat buffer, with a flat gradient.
+
+    Inputs are a policy's rows, raw, on the CPU or on the network's device. Masked logits come out
+    as minus infinity. A recurrent network takes each row from its own stored memory, except for
+    gradients and wherever rows are given in an order: there it follows their links.
+    """
+
+    def __init__(
+        self,
+        module: ActorCritic,
+        head_sizes: Mapping[str, int],
+        view: View,
+        device: torch.device,
+    ) -> None:
+        self.module = module.to(device).eval()
+        self.head_sizes = dict(head_sizes)
+        self.has_training_mode = True
+        """Otherwise even gradients are taken in evaluation mode, without dropout's noise."""
+        self.view = view
+        self._trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        if not self._trainable:
+            raise FastRLError("the network has no trainable parameters")
+        self.parameters = torch.cat([p.detach().reshape(-1) for p in self._trainable.values()])
+        self.gradients = torch.zeros_like(self.parameters)
+        for name, piece in self.by_name(self.parameters).items():
+            self._trainable[name].data = piece
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a buffer that is laid out as `parameters` is."""
+        pieces = flat.split([parameter.numel() for parameter in self._trainable.values()])
+        return {
+            name: piece.view(parameter.shape)
+            for (name, parameter), piece in zip(self._trainable.items(), pieces, strict=True)
+        }
+
+    def require_connected(self) -> None:  # noqa: B027
+        """Refuses to train a module whose parameters have left the flat buffer."""
+
+    def copy(self, view: View | None = None) -> "Network":
+        """One with weights of its own."""
+        return self._like(copied(self.module, "the network"), view or self.view)
+
+    def links(self, inputs: Tensor) -> Tensor | None:
+        """Which rows go on from the one before them, if that matters to it."""
+        is_recurrent = any(name in self.head_sizes for name in self.view.memories)
+        return self.view.links(inputs) if is_recurrent else None
+
+    @abstractmethod
+    def _like(self, module: ActorCritic, view: View) -> "Network": ...
+
+    def forward(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+        outputs = {
+            head: inputs.new_empty((inputs.shape[0], self.head_sizes[head])) for head in heads
+        }
+        self.bind_forward(inputs, outputs)()
+        return outputs
+
+    def forward_in_order(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+        return self.forward(inputs, heads)
+
+    @abstractmethod
+    def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
+        """A function that evaluates what `inputs` then holds into `outputs`."""
+
+    @abstractmethod
+    def bind_forward_on(
+        self, inputs: Tensor, outputs: Tensors, order: Tensor
+    ) -> Callable[[int, int], None]:
+        """The same for the rows order[start:stop] alone."""
+
+    @abstractmethod
+    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
+        """Its backward pass sets `gradients`."""
+
+    @abstractmethod
+    def bind_slopes(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
+    ) -> Callable[[], None]:
+        """A function that sets `outputs`, and the gradients of the last inputs as scaled."""
+
+    @abstractmethod
+    def bind_fisher(
+        self, distribution: Distribution, inputs: Tensor, rows: Tensor
+    ) -> Callable[[Tensor], None]:
+        """A function that sets `gradients` to the policy's Fisher matrix times a vector.
+
+        The matrix is a mean over those rows. Its products share one forward pass, so they hold
+        until the parameters change, or until this is called again.
+        """
+
+    @abstractmethod
+    def linearize(
+        self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
+    ) -> tuple[Tensors, Pullback]:
+        """The outputs, and the backward pass: it takes their gradients and sets `gradients`.
+
+        With `to_inputs`, it also returns the gradient of the inputs as scaled.
+        """
+
+    def bind_objective(
+        self,
+        objective: Objective,
+        rollout: RolloutBuffer,
+        order: Tensor,
+        *,
+        differentiate: bool = True,
+    ) -> Accumulate:
+        """accumulate(start, stop) sets `gradients` to the objective's on rows order[start:stop].
+
+        It returns the values of the objective's `stat_names`. Without `differentiate`, that is all.
+        """
+
+        def accumulate(start: int, stop: int) -> Any:
+            batch = rollout.gather(order[start:stop], ("observations", *objective.fields))
+            inputs = batch.pop("observations")
+            if not differentiate:
+                return objective.measure(self.forward_in_order(inputs, objective.heads), batch)
+            outputs, backward = self.linearize(inputs, objective.heads)
+            gradients, stats = objective.gradients(outputs, batch)
+            backward(gradients)
+            return stats
+
+        return accumulate

@@ -1,0 +1,90 @@
+"""A policy's answers to a caller's observations, with all that such input must be checked for."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fastrl._envs.spaces import Array
+from fastrl._envs.spaces.masks import MASK_KEY
+from fastrl._envs.spaces.trees import pick, take
+from fastrl._models.policy import Policy
+from fastrl._utils.errors import FastRLError, log
+from fastrl._utils.seeding import Purpose, stream_key
+
+_STATELESS_CALLS_TO_WARN = 10
+
+
+class Predictor:
+    def __init__(self, policy: Policy, seed: int) -> None:
+        self._policy, self._key = policy, stream_key(seed, Purpose.PREDICTED_ACTIONS)
+        self.samples = 0
+        """The position of its generator."""
+        self._stateless_calls = 0
+        self._has_missed_masks = False
+
+    def predict(
+        self, observation: Any, state: Any, episode_start: Any, deterministic: bool, masks: Any
+    ) -> tuple[Any, Any]:
+        rows, batched, window = self._policy.encode(observation, state, episode_start)
+        masks = self._masks(observation, rows, masks, batched=batched)
+        if (next_state := self._policy.next_state(rows, window)) is not None:
+            self._watch_for_dropped_state(state is None and episode_start is None)
+        noise = None
+        if not deterministic:
+            noise = (self._key, self.samples)
+            self.samples += 1
+        actions = self._policy.act(rows, noise, masks)
+        return actions if batched else take(actions, 0), next_state
+
+    def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:
+        """Those that were given, with the observation's own."""
+        policy, codec = self._policy, self._policy.signals.masks
+        if given is None and not policy.traits.masks:
+            return None
+        if not codec.size:
+            raise FastRLError(
+                f"action_masks apply to discrete actions, unlike {policy.actions.space}"
+            )
+        masks = rows.numpy()[:, policy.layout.mask] if policy.traits.masks else 1
+        if given is not None:
+            masks = masks * codec.rows(given, len(rows)).astype(np.float32)
+        elif policy.signals.mask_key:
+            pick(observation, (MASK_KEY,), "the observation")
+        elif not self._has_missed_masks:
+            self._has_missed_masks = True
+            log.warning(
+                "this policy trained with action masks, but predict got no action_masks, so it may"
+                " choose an illegal action"
+            )
+        masks = np.asarray(masks)
+        if np.isnan(masks).any():
+            raise FastRLError("the action mask holds NaN")
+        if (closed := codec.first_closed(masks)) is not None:
+            raise FastRLError(f"observation {closed[0]}: " * batched + closed[1])
+        return masks
+
+    def _watch_for_dropped_state(self, stateless: bool) -> None:
+        self._stateless_calls = self._stateless_calls + 1 if stateless else 0
+        if self._stateless_calls == _STATELESS_CALLS_TO_WARN:
+            log.warning(
+                "this policy sees past observations, but predict keeps being called without the"
+                " state that it returned, so each observation counts as an episode's first"
+            )
+
+    def value(self, observation: Any, state: Any, episode_start: Any, privileged_state: Any) -> Any:
+        policy, layout = self._policy, self._policy.layout
+        if privileged_state is not None and policy.signals.states is None:
+            raise FastRLError("privileged_state is for a central critic, and this agent has none")
+        if policy.traits.agents > 1 and policy.signals.states is not None:
+            raise FastRLError("a central critic of several agents serves only their training")
+        rows, batched, _ = policy.encode(observation, state, episode_start, privileged_state)
+        if not rows[:, layout.state].isfinite().all():
+            raise FastRLError("the central critic needs a finite privileged_state")
+        if not rows[:, layout.memory].isfinite().all():
+            raise FastRLError(
+                "the critic's part of state is not known: predict can carry a central critic's"
+                " memory only if the privileged state is in the observation"
+            )
+        values: Array = self._policy.values(rows).numpy()
+        return values if batched else values[0]

@@ -1,1 +1,0 @@
-"""Networks: one interface, over the compiled MLP or any torch module."""

@@ -1,1 +1,0 @@
-"""Every setting, its range and its default. Nothing here imports torch or Gymnasium."""

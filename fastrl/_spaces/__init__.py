@@ -1,7 +1,0 @@
-"""Between Gymnasium's spaces and the flat float32 rows that networks read and write."""
-
-from fastrl._spaces.actions import ActionCodec, ScaledActionCodec
-from fastrl._spaces.observations import ObservationCodec
-from fastrl._spaces.trees import Array, Space, as_array
-
-__all__ = ["ActionCodec", "Array", "ObservationCodec", "ScaledActionCodec", "Space", "as_array"]

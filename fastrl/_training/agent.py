@@ -1,0 +1,301 @@
+"""What every agent offers, whatever its algorithm."""
+
+import json
+import os
+from collections.abc import Callable, Generator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor, nn
+
+from fastrl._algos.base import Algorithm
+from fastrl._buffers.rollout import require_tensors
+from fastrl._config.fields import (
+    BOOLEAN,
+    COUNT,
+    NATURAL,
+    optional,
+    plain_settings,
+    require_functions,
+)
+from fastrl._config.presets import find_preset
+from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
+from fastrl._config.schedules import Budget
+from fastrl._distributed.world import world
+from fastrl._envs.factory import EnvSource
+from fastrl._envs.make import choose_source
+from fastrl._envs.registry import require_registered, resolve
+from fastrl._envs.spaces import ObservationCodec, Space
+from fastrl._envs.spaces.serialization import space_to_json
+from fastrl._envs.spaces.task_spec import Traits
+from fastrl._models.backend import Needs, choose_backends, why_no_gpu
+from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.policy import Policy
+from fastrl._models.predict import Predictor
+from fastrl._training.callbacks import Hooks, Report
+from fastrl._training.checkpoint.format import Snapshot, cpu_copies, restore
+from fastrl._training.infer_task import choose_traits
+from fastrl._training.trainer import Trainer
+from fastrl._utils.errors import FastRLError, log
+from fastrl._utils.files import write_atomically
+from fastrl._version import __version__
+
+AgentT = TypeVar("AgentT", bound="Agent")
+
+
+def _budget(timesteps: Any, episodes: Any) -> Budget:
+    episodes = optional(COUNT).parse("total_episodes", episodes)
+    kind = COUNT if episodes is None else optional(COUNT)
+    return Budget(kind.parse("total_timesteps", timesteps), episodes)
+
+
+class Agent:
+    _name: ClassVar[str]
+    _algorithm_type: ClassVar[Callable[..., Algorithm]]
+    _trainer_type: ClassVar[Callable[..., Trainer]]
+    _policy_type: ClassVar[type[Policy]] = Policy
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        encoder: nn.Module | None = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        **settings: Any,
+    ) -> None:
+        comm = world()
+        comm.join()  # First, so that what is wrong on every rank is said by one.
+        given = parse_for(self._name, settings)
+        own = Parts(encoder, actor, critic)
+        env = resolve(env, given)
+        env_id = env if isinstance(env, str) else None
+        on_gpu = given.get("device", "").startswith("cuda") and why_no_gpu() is None
+        preset = find_preset(self._name, env_id, given, comm.size, on_gpu=on_gpu)
+        values = {**parse_for(self._name, preset.settings), **given}
+        source = choose_source(env, values)
+        values |= source.count_setting(given.get("n_envs"))
+        traits = choose_traits(source, ALGORITHM_SETTINGS[self._name](**values), own, comm.rank)
+        self._assemble(source.spaces, traits, own, values, source.gpu)
+        self._warn_of_unused(given, own)
+        self._source: EnvSource | None = source
+        self._env_id = source.id
+        self._trainer.open(source)
+
+    def _assemble(
+        self,
+        spaces: tuple[Space, Space],
+        traits: Traits,
+        own: Parts,
+        values: Mapping[str, Any],
+        envs_gpu: str | None,
+    ) -> None:
+        self._settings = ALGORITHM_SETTINGS[self._name](**values)
+        inputs = ObservationCodec(spaces[0]).size * self._settings.frame_stack
+        of_torch = {
+            "your own modules": own.present(),
+            "recurrent layers": self._settings.layout.rnn,
+            "convolutions": traits.cnn,
+        }
+        needs = Needs(
+            inputs, next((name for name, used in of_torch.items() if used), None), envs_gpu
+        )
+        self._backends = choose_backends(self._settings, needs)
+        self._own_modules = list(own.present())
+        self._policy = self._policy_type(spaces, own, self._settings, self._backends, traits)
+        kind, policy = type(self), self._policy
+        algorithm = kind._algorithm_type(policy, self._settings, self._backends.threads)
+        self._trainer = kind._trainer_type(policy, algorithm, self._settings, self._backends)
+        self._predictor = Predictor(self._policy, self._settings.seed)
+
+    def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
+        reasons = self._settings.unused(continuous=self._policy.distribution.gaussian)
+        if not self._policy.traits.self_play:
+            of_the_pool = ("pool_size", "promotion_games", "promotion_score")
+            reasons |= dict.fromkeys(of_the_pool, "there is no self_play")
+        if not self._policy.sight.scalers:
+            reasons["normalize_obs"] = "there are only images, which are not normalised"
+        if own.critic is not None:
+            reasons["critic_net_arch"] = "the critic is your own module"
+        if own.actor is not None and (own.critic is not None or self._policy.critic is None):
+            reasons |= dict.fromkeys(
+                ("net_arch", "activation", "ortho_init"), "the networks are your own modules"
+            )
+        for name, reason in reasons.items():
+            if name in given and given[name] != getattr(type(self._settings), name):
+                log.warning("%s has no effect, since %s", name, reason)
+
+    @property
+    def observation_space(self) -> Space:
+        return self._policy.observations.space
+
+    @property
+    def action_space(self) -> Space:
+        return self._policy.actions.space
+
+    @property
+    def num_timesteps(self) -> int:
+        """The environment steps collected so far, by all ranks."""
+        return self._trainer.experience.timesteps
+
+    def learn(
+        self: AgentT,
+        total_timesteps: float | None = None,
+        callback: Any = None,
+        *,
+        total_episodes: float | None = None,
+    ) -> AgentT:
+        """Trains for that many more steps or episodes, in whole rollouts. Returns the agent.
+
+        `callback` is a `fastrl.Callback`, a function of (run, report), or a list of those.
+        """
+        for _ in self._run(_budget(total_timesteps, total_episodes), callback):
+            pass
+        return self
+
+    def iterate(
+        self,
+        total_timesteps: float | None = None,
+        callback: Any = None,
+        *,
+        total_episodes: float | None = None,
+    ) -> Generator[Report, None, None]:
+        """`learn` as a generator, which yields a dict of metrics after each update."""
+        return self._run(_budget(total_timesteps, total_episodes), callback, iterated=True)
+
+    def _run(
+        self, budget: Budget, callback: Any, *, iterated: bool = False
+    ) -> Generator[Report, None, None]:
+        require_functions(self._settings)
+        source, hooks = self._env_source(), Hooks(self, callback)
+        return self._trainer.run(source, budget, hooks, iterated=iterated)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """(action, state) for one observation, or (actions, state) for a batch.
+
+        Actions are NumPy values in the action space. The state is None unless the policy has a
+        memory. Then pass it to the next call, and flag new episodes in `episode_start`.
+        `action_masks` are the environment's, unless they are in the observation.
+        """
+        return self._predictor.predict(
+            observation, state, episode_start, deterministic, action_masks
+        )
+
+    def value(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        privileged_state: Any = None,
+    ) -> Any:
+        """The critic's estimate in the environment's reward units: a NumPy scalar, or an array.
+
+        For vector rewards, it has a last axis of their components. A central critic needs the
+        `privileged_state`, unless that is in the observation.
+        """
+        return self._predictor.value(observation, state, episode_start, privileged_state)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the weights and the normalisers' statistics, on the CPU."""
+        return cpu_copies(self._policy.tensors())
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Takes a like agent's `state_dict`. The optimiser and the counters stay as they are."""
+        require_tensors(state_dict)
+        restore(self._policy.tensors(), state_dict, "state_dict")
+        self._take_new_weights()
+
+    def _take_new_weights(self) -> None:
+        self._policy.refresh()
+        self._trainer.algorithm.forget_weights()
+
+    def save(self, path: str | os.PathLike[str], *, replay: bool | None = None) -> None:
+        """Writes all that `fastrl.load` needs to act or to train on, atomically.
+
+        `replay` says whether that includes a replay buffer. None goes by `save_replay`.
+        """
+        wanted = optional(BOOLEAN).parse("replay", replay)
+        if (buffers := self._trainer.state.replay.frozen(wanted=wanted)) is None:
+            log.warning(
+                "the replay buffers are left out: only rank 0 has them all, once learn has ended"
+            )
+        write_atomically(Path(path), self._snapshot().with_tensors((buffers or dict)()).to_bytes())
+
+    def _snapshot(self) -> Snapshot:
+        """A run takes several a second, so what cannot change is worked out once."""
+        counters = {**self._trainer.state.counters(), "predictions": self._predictor.samples}
+        record = {**self._fixed_record, "counters": counters}
+        record["env"] = self._env_id if self._kwargs_are_json else None
+        # A caller's module may replace its buffers.
+        tensors = self._trainer.tensors() if self._own_modules else self._fixed_tensors
+        return Snapshot(record, cpu_copies(tensors | self._trainer.state.own_tensors()))
+
+    @cached_property
+    def _kwargs_are_json(self) -> bool:
+        try:
+            json.dumps(self._settings.env_kwargs)
+        except (TypeError, ValueError):
+            log.warning("env_kwargs are not JSON values, so its files will need env= to train")
+            return False
+        return True
+
+    @cached_property
+    def _fixed_record(self) -> dict[str, Any]:
+        settings = plain_settings(self._settings)
+        return {
+            "version": __version__,
+            "algo": self._name,
+            "observation_space": space_to_json(self.observation_space),
+            "action_space": space_to_json(self.action_space),
+            "traits": self._policy.traits.to_json(),
+            "own_modules": self._own_modules,
+            "settings": settings if self._kwargs_are_json else {**settings, "env_kwargs": {}},
+        }
+
+    @cached_property
+    def _fixed_tensors(self) -> dict[str, Tensor]:
+        return self._trainer.tensors()
+
+    def close(self) -> None:
+        """Closes the environments that the agent made. Training again makes new ones."""
+        self._trainer.close()
+
+    def _restore(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        """The inverse of `save`, for an agent that is assembled from the same record."""
+        tensors = dict(tensors)
+        same_seed = self._settings.seed == record["settings"]["seed"]  # Seeds share no stream.
+        self._trainer.state.restore(record["counters"], tensors, episodes=same_seed)
+        restore(self._trainer.tensors(), tensors)
+        self._policy.refresh()
+        self._predictor.samples = NATURAL.parse("predictions", record["counters"]["predictions"])
+        self._source = None
+        self._env_id = None if record["env"] is None else str(record["env"])
+
+    def _attach(self, source: EnvSource) -> EnvSource:
+        self._policy.signals.require_spaces(source.name, source.spaces)
+        self._source, self._env_id = source, source.id
+        return source
+
+    def _env_source(self) -> EnvSource:
+        """A loaded agent makes its recorded environment here, when it first needs one."""
+        if self._source is not None:
+            return self._source
+        if self._env_id is None:
+            raise FastRLError("the checkpoint names no environment id: pass env= to fastrl.load")
+        if self._settings.env_backend != "envpool":
+            require_registered(self._env_id)
+        return self._attach(choose_source(self._env_id, vars(self._settings)))
+
+
+def require_agent(agent: Any) -> None:
+    if not isinstance(agent, Agent):
+        raise FastRLError(f"agent must be a fastrl agent, not {type(agent).__name__}")

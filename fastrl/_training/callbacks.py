@@ -1,0 +1,154 @@
+"""A caller's code, run as training goes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastrl._collect.base import Episode
+from fastrl._distributed.base import ALONE, Communicator
+from fastrl._utils.errors import FastRLError
+
+Report = dict[str, Any]
+_Tallies = dict[str, tuple[float, int]]
+"""The sum and the count of what was recorded under each name."""
+
+
+class Run:
+    """What a callback may do to the training that calls it."""
+
+    def __init__(self, agent: Any) -> None:
+        self.agent = agent
+        self._stopping = False
+        self._recorded: _Tallies = {}
+
+    def record(self, name: str, value: float) -> None:
+        """Adds a metric to this update's report: the mean, if it is recorded several times."""
+        number = _number(name, value)
+        total, count = self._recorded.get(name, (0.0, 0))
+        self._recorded[name] = (total + number, count + 1)
+
+    def stop(self) -> None:
+        """Makes this update the last, on every rank."""
+        self._stopping = True
+
+
+class Callback:
+    """Override any of these, and pass an instance to `learn`, `iterate` or `fastrl.train`."""
+
+    def on_episode_end(self, run: Run, episode: Episode) -> None:
+        """For each episode that ended in a rollout, in order, after that rollout's update."""
+
+    def on_update_end(self, run: Run, report: Report) -> None:
+        """`report` holds the update's metrics, and those that were recorded before this call."""
+
+    def on_run_end(self, run: Run) -> None:
+        """Once, however the run ends."""
+
+
+class _UpdateFunction(Callback):
+    def __init__(self, function: Callable[[Run, Report], Any]) -> None:
+        self._function = function
+
+    def on_update_end(self, run: Run, report: Report) -> None:
+        self._function(run, report)
+
+
+def as_callbacks(callback: Any) -> list[Callback]:
+    """None, a Callback, a function that stands for `on_update_end`, or a list of those."""
+    if callback is None:
+        return []
+    if isinstance(callback, list | tuple):
+        return [one for entry in callback for one in as_callbacks(entry)]
+    if isinstance(callback, Callback):
+        return [callback]
+    if callable(callback) and not isinstance(callback, type):
+        return [_UpdateFunction(callback)]
+    raise FastRLError(
+        f"a callback must be an instance of fastrl.Callback, or a function of (run, report), not"
+        f" {callback!r}"
+    )
+
+
+class Hooks:
+    """The callbacks of one run."""
+
+    def __init__(self, agent: Any, callback: Any) -> None:
+        self._run, self._callbacks = Run(agent), as_callbacks(callback)
+        self.want_episodes = any(
+            getattr(c.on_episode_end, "__func__", None) is not Callback.on_episode_end
+            for c in self._callbacks
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    @property
+    def stopping(self) -> bool:
+        return self._run._stopping
+
+    def after_update(
+        self, report: Report, episodes: Sequence[Episode], comm: Communicator = ALONE
+    ) -> Report:
+        """The report with what was recorded. What is not finite becomes None, as JSON needs.
+
+        Ranks may have different callbacks, so they meet twice, however many they have.
+        """
+        if not self._callbacks and comm.size == 1:
+            return _finite(report)
+        run, own = self._run, set(report)
+        run._recorded, pooled = {}, _Tallies()
+
+        def pool() -> None:
+            nonlocal pooled
+            recorded, run._stopping = comm.reduce(
+                (run._recorded, run._stopping), lambda a, b: (_added(a[0], b[0]), a[1] or b[1])
+            )
+            run._recorded, pooled = {}, _added(pooled, recorded)
+
+        def merge() -> None:
+            for name, (total, count) in _added(pooled, run._recorded).items():
+                if name in own:
+                    raise FastRLError(f"a callback recorded {name}, which is a built-in metric")
+                report[name] = total / count
+
+        report = _finite(report)
+        for episode in episodes:
+            for callback in self._callbacks:
+                callback.on_episode_end(run, episode)
+        pool()
+        for callback in self._callbacks:
+            merge()
+            callback.on_update_end(run, report)
+        pool()
+        merge()
+        return _finite(report) if self._callbacks or pooled else report
+
+    def after_run(self) -> None:
+        for callback in self._callbacks:
+            callback.on_run_end(self._run)
+
+
+def _added(first: _Tallies, second: _Tallies) -> _Tallies:
+    both = dict(first)
+    for name, (total, count) in second.items():
+        earlier = both.get(name, (0.0, 0))
+        both[name] = (earlier[0] + total, earlier[1] + count)
+    return both
+
+
+def _number(name: Any, value: Any) -> float:
+    try:
+        if isinstance(name, str) and not isinstance(value, str):
+            return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise FastRLError(f"a metric needs a name and one number, not {name!r} and {value!r}")
+
+
+def _finite(report: Report) -> Report:
+    cleaned = dict(report)
+    for name, value in report.items():
+        if value is not None and type(value) is not int:
+            number = value if type(value) is float else _number(name, value)
+            cleaned[name] = number if math.isfinite(number) else None
+    return cleaned

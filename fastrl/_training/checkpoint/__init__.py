@@ -1,0 +1,1 @@
+"""The checkpoint format, and how an agent's state gets in and out of it."""

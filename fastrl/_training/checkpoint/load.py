@@ -1,0 +1,151 @@
+"""From a checkpoint file back to an agent."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fastrl._config.base import MACHINE_SETTINGS, AgentSettings
+from fastrl._config.registry import parse_for
+from fastrl._envs.make import choose_source
+from fastrl._envs.registry import resolve
+from fastrl._envs.spaces import Space
+from fastrl._envs.spaces.serialization import space_from_json
+from fastrl._envs.spaces.task_spec import Traits
+from fastrl._models.modules.actor_critic import Parts
+from fastrl._training.agent import Agent
+from fastrl._training.agents import AGENTS
+from fastrl._training.checkpoint.format import Snapshot, read_checkpoint, restore
+from fastrl._training.checkpoint.state import TRAINING_PREFIXES
+from fastrl._training.infer_task import require_fit
+from fastrl._training.runs.run_dir import find_checkpoint
+from fastrl._utils.errors import FastRLError, log
+
+_AUXILIARY = "aux_critic."
+_OF_TRAITS = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FastRLError as error:
+        raise FastRLError(f"cannot load {path}: {error}") from None
+    except (LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError) as e:
+        raise FastRLError(f"{path} has damaged metadata: {e!r}") from None
+
+
+def _recorded_spaces(record: Mapping[str, Any]) -> tuple[Space, Space]:
+    return space_from_json(record["observation_space"]), space_from_json(record["action_space"])
+
+
+def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record without traits is of an agent that read images with an MLP, and no masks."""
+    earlier = {} if "traits" in record else {"cnn": False, "use_masks": False}
+    return earlier | parse_for(record["algo"], record["settings"])
+
+
+def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[str, Any]:
+    """Those that still apply on another machine, and in `other_env` if that is given."""
+    values = {name: value for name, value in stored.items() if name not in MACHINE_SETTINGS}
+    if other_env is not None:
+        values["env_kwargs"] = {}
+        if values.get("env_backend") != "envpool" or not isinstance(other_env, str):
+            values["env_backend"] = "auto"
+    return values
+
+
+def load(
+    path: str | os.PathLike[str],
+    env: Any = None,
+    *,
+    encoder: nn.Module | None = None,
+    actor: nn.Module | None = None,
+    critic: nn.Module | None = None,
+    **settings: Any,
+) -> Agent:
+    """The agent in a checkpoint file, or in a run folder's last one.
+
+    It imports and runs nothing that the file names, and `predict` needs no environment.
+
+    Args:
+        env: what to train on. Without it, the recorded id is made when training needs it.
+        encoder, actor, critic: modules like those that the agent was built with, if any. They
+            receive the stored weights.
+        settings: override the stored ones.
+    """
+    file = find_checkpoint(Path(path))
+    return from_snapshot(file, read_checkpoint(file), env, Parts(encoder, actor, critic), settings)
+
+
+def from_snapshot(
+    file: Path, snapshot: Snapshot, env: Any, own: Parts, settings: Mapping[str, Any]
+) -> Agent:
+    record, tensors = snapshot
+    with reading(file):
+        if record["algo"] not in AGENTS:
+            raise FastRLError(f"this release has no algorithm {record['algo']!r}")
+        if list(own.present()) != record["own_modules"]:
+            wanted = ", ".join(f"{name}=" for name in record["own_modules"]) or "no modules"
+            raise FastRLError(f"a checkpoint holds weights and no code; this one needs {wanted}")
+        agent_type = AGENTS[record["algo"]]
+        stored = recorded_settings(record)
+        spaces, traits = _recorded_spaces(record), Traits.from_json(record.get("traits", {}))
+        recorded_id = record["env"]
+
+    given = parse_for(agent_type._name, settings)
+    for name in _OF_TRAITS:
+        if name in given and given[name] != stored.get(name, getattr(AgentSettings, name)):
+            raise FastRLError(
+                f"{name} is settled when an agent is made: make a new one, and give it this one's"
+                " weights with load_state_dict"
+            )
+    env = resolve(env, {**portable_settings(stored), **given})
+    values = portable_settings(stored, other_env=None if env == recorded_id else env) | given
+    source = None
+    if env is not None:
+        source = choose_source(env, values)
+        values |= source.count_setting(given.get("n_envs"))
+
+    agent = agent_type.__new__(agent_type)
+    agent._assemble(spaces, traits, own, values, None if source is None else source.gpu)
+    require_fit(traits, agent._settings, "its environment")
+    with reading(file):
+        agent._restore(record, tensors)
+    if source is not None:
+        agent._attach(source)
+    return agent
+
+
+def load_weights(agent: Agent, source: Path) -> None:
+    """The weights and normalisers of a checkpoint, for an agent that starts its own training."""
+    file = find_checkpoint(source)
+    record, tensors = read_checkpoint(file)
+    own = agent.state_dict()
+    with reading(file):
+        observations, actions = _recorded_spaces(record)
+        policy, own_actions = agent._policy, agent.action_space
+        # Bounds may differ: a stronger motor is a fair thing to fine-tune for.
+        alike = type(actions) is type(own_actions) and actions.shape == own_actions.shape
+        if not (alike and policy.observations.accepts(observations)):
+            raise FastRLError(
+                f"its spaces are {observations} and {actions}, but the environment's are"
+                f" {agent.observation_space} and {agent.action_space}"
+            )
+        stored = {n: t for n, t in tensors.items() if not n.startswith(TRAINING_PREFIXES)}
+        # The policy does not depend on these, so they may come and go.
+        for scaler in ("reward_normalizer.", "value_normalizer."):
+            if (f"{scaler}mean" in own) != (f"{scaler}mean" in stored):
+                log.warning(
+                    "%s is on in only one of the runs, so the critic must adapt", scaler[:-1]
+                )
+                stored = {n: t for n, t in stored.items() if not n.startswith(scaler)}
+                stored |= {n: t for n, t in own.items() if n.startswith(scaler)}
+        # Only training reads this head.
+        stored = {n: t for n, t in stored.items() if n in own or not n.startswith(_AUXILIARY)}
+        stored = {n: t for n, t in own.items() if n.startswith(_AUXILIARY)} | stored
+        restore(policy.tensors(), stored)
+    agent._take_new_weights()

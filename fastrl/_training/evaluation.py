@@ -1,0 +1,198 @@
+"""Evaluates an agent on whole episodes, and gives the mean return with its confidence interval."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastrl._config.fields import BOOLEAN, COUNT, NATURAL, optional
+from fastrl._distributed.base import ALONE, Communicator
+from fastrl._envs.factory import EnvSource, Request
+from fastrl._envs.finite_check import CheckedEnvs
+from fastrl._envs.frame_stack import with_layout
+from fastrl._envs.make import own_implementation
+from fastrl._envs.registry import resolve
+from fastrl._envs.spaces import Array
+from fastrl._envs.vec_env import VecEnv
+from fastrl._training.agent import Agent, require_agent
+from fastrl._training.opponent_pool import RandomOpponents
+from fastrl._utils.errors import log
+from fastrl._utils.seeding import Purpose, first_env_seed, stream_key
+
+_CONFIDENCE = 0.95
+
+
+def _central_mass(angle: float, freedom: int) -> float:
+    """P(|T| < sqrt(freedom) tan(angle)) for Student's t, whose series ends for whole degrees."""
+    cosine, odd = math.cos(angle), freedom % 2
+    term, total = cosine**odd, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= cosine**2 * (power + 1) / (power + 2)
+    total *= math.sin(angle)
+    return (angle + total) * 2 / math.pi if odd else total
+
+
+def margin_of_error(sample_std: float, count: int) -> float:
+    """Half the width of the 95% Student interval for the mean of `count` values, at least two."""
+    # Beyond this the quantile changes by less than a part in ten thousand.
+    freedom = min(count - 1, 20_000)
+    low, high = 0.0, math.pi / 2
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (
+            (middle, high) if _central_mass(middle, freedom) < _CONFIDENCE else (low, middle)
+        )
+    return math.sqrt(freedom) * math.tan(low) * sample_std / math.sqrt(count)
+
+
+# Without a time limit, a policy that goes in circles would be evaluated for ever.
+_UNLIMITED_EPISODE_STEPS = 10_000
+SIDE_BY_SIDE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Each episode's undiscounted return in the environment's own units, and its length."""
+
+    returns: Array
+    lengths: Array
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std())
+
+    @property
+    def confidence_interval(self) -> tuple[float, float] | None:
+        """Student's 95% interval for the mean. One episode has none."""
+        if (count := len(self.returns)) < 2:
+            return None
+        margin = margin_of_error(float(self.returns.std(ddof=1)), count)
+        return self.mean - margin, self.mean + margin
+
+    def __repr__(self) -> str:
+        return f"Evaluation(mean={self.mean:.6g}, std={self.std:.6g}, episodes={len(self.returns)})"
+
+
+def describe(evaluation: Evaluation) -> str:
+    interval = evaluation.confidence_interval
+    bounds = f" (95% interval {interval[0]:.1f} to {interval[1]:.1f})" if interval else ""
+    count = len(evaluation.returns)
+    return (
+        f"mean return {evaluation.mean:.1f}{bounds}, std {evaluation.std:.1f},"
+        f" over {count} episode{'s' * (count != 1)}"
+    )
+
+
+def evaluate(
+    agent: Agent,
+    env: Any = None,
+    episodes: int = 100,
+    n_envs: int = SIDE_BY_SIDE,
+    seed: int = 0,
+    *,
+    deterministic: bool = True,
+    max_episode_steps: int | None = None,
+) -> Evaluation:
+    """Plays `episodes` episodes, and changes nothing that the agent has learnt.
+
+    Episodes run in rounds, each from a seed of its own and each to its end, so that short ones are
+    not favoured. In a game, an episode's return is the mean of its agents'; an agent that learnt
+    by self-play takes one seat, against players who move at random.
+
+    Args:
+        env: anything that an agent takes. None is the agent's own, with its settings. An id runs on
+            Gymnasium's implementation, whichever backend trained the agent.
+        n_envs: at most this many copies of an id or a function run side by side.
+        max_episode_steps: cuts episodes at this length. Without it, an environment that declares
+            no time limit is cut at 10,000 steps, with a warning.
+    """
+    require_agent(agent)
+    episodes, n_envs = COUNT.parse("episodes", episodes), COUNT.parse("n_envs", n_envs)
+    seed, deterministic = NATURAL.parse("seed", seed), BOOLEAN.parse("deterministic", deterministic)
+    asked_limit = optional(COUNT).parse("max_episode_steps", max_episode_steps)
+    return evaluate_on(ALONE, agent, env, episodes, n_envs, seed, deterministic, asked_limit)
+
+
+def evaluate_on(
+    comm: Communicator,
+    agent: Agent,
+    env: Any,
+    episodes: int,
+    n_envs: int,
+    seed: int,
+    deterministic: bool = True,
+    asked_limit: int | None = None,
+) -> Evaluation:
+    """Each rank plays its share of the episodes, and all get the whole result."""
+    source = _source_for(agent, env)
+    limit = asked_limit or (None if source.has_time_limit else _UNLIMITED_EPISODE_STEPS)
+    start, stop = (episodes * rank // comm.size for rank in (comm.rank, comm.rank + 1))
+    first_seed = first_env_seed(seed, Purpose.EVALUATION_ENVS)
+    rounds = []
+    if start < stop:
+        policy = agent._policy
+        has_one_seat = policy.traits.self_play or source.is_turn_based
+        request = Request(
+            policy.signals.for_playing(),
+            opponents=RandomOpponents(policy) if has_one_seat else None,
+        )
+        with (
+            closing(source.open(min(n_envs, stop - start), request)) as opened,
+            agent._backends.for_torch(),
+        ):
+            envs = with_layout(opened, policy.layout, policy.bind_memory)
+            for first in range(start, stop, width := envs.count // envs.agents):
+                key = None if deterministic else stream_key(seed, Purpose.EVALUATION_ACTIONS, first)
+                own_seed, count = first_seed + first * envs.agents, min(width, stop - first)
+                rounds.append(_play(agent, envs, own_seed, count, key, limit))
+    rounds = comm.reduce(rounds, list.__add__)
+    returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*rounds, strict=True))
+    if asked_limit is None and unfinished.any():
+        log.warning(
+            f"{source.name} declares no time limit, so {unfinished.sum()} of {episodes} episodes"
+            f" were cut at {limit:,} steps; set max_episode_steps to choose another length"
+        )
+    return Evaluation(returns, lengths)
+
+
+def _source_for(agent: Agent, env: Any) -> EnvSource:
+    if isinstance(env, EnvSource):
+        source = env
+    elif env is None:
+        source = agent._env_source().original
+    else:
+        source = own_implementation(resolve(env, {"strict": agent._settings.strict}))
+    agent._policy.signals.require_spaces(source.name, source.spaces)
+    if agent._source is not None and source.shares_object_with(agent._source):
+        agent._trainer.restart_episodes()
+    return source
+
+
+def _play(
+    agent: Agent, envs: VecEnv, seed: int, count: int, noise_key: int | None, limit: int | None
+) -> tuple[Array, Array, Array]:
+    """An episode in each of the first `count` environments: returns, lengths, which were cut."""
+    checked = CheckedEnvs(envs)
+    checked.reset(seed, one_episode=True)
+    rewards, valid = (
+        column.reshape(-1, envs.agents)[:count]
+        for column in (envs.buffers.rewards, envs.buffers.valid)
+    )
+    returns, took_part = np.zeros(rewards.shape), np.zeros(rewards.shape, bool)
+    lengths, running, step = np.zeros(count, np.int64), np.ones(count, bool), 0
+    while running.any() and step != limit:
+        noise = None if noise_key is None else (noise_key, step)
+        checked.step(agent._policy.act(checked.observations, noise))
+        returns += rewards * running[:, None]
+        took_part |= valid
+        lengths += running
+        running &= ~envs.finished()[:count]
+        step += 1
+    return returns.sum(1) / took_part.sum(1), lengths, running

@@ -1,0 +1,43 @@
+"""An agent in other programs' formats."""
+
+import os
+from pathlib import Path
+
+from fastrl._config.fields import choice
+from fastrl._training.agent import Agent, require_agent
+from fastrl._training.export.arrays import to_mat, to_npz
+from fastrl._training.export.onnx_model import to_onnx
+from fastrl._training.runs.run_dir import read_metrics
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.files import write_atomically
+
+_FORMATS = ("onnx", "npz", "mat")
+
+
+def export(
+    agent: Agent,
+    path: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+) -> None:
+    """Writes the policy as ONNX, or the weights and settings as NumPy's .npz or MATLAB's .mat.
+
+    Args:
+        format: onnx, npz or mat. None goes by the path's suffix.
+        run_dir: a run whose metrics the last two should hold as well.
+    """
+    require_agent(agent)
+    target = Path(path).expanduser()
+    suffix = target.suffix.lower()[1:]
+    if format is None and suffix not in _FORMATS:
+        raise FastRLError(f"{target} does not end in .onnx, .npz or .mat, so name a format")
+    format = choice(*_FORMATS).parse("format", format or suffix)
+    if suffix in _FORMATS and suffix != format:
+        raise FastRLError(f"the format is {format}, but {target} ends in .{suffix}")
+    if format == "onnx":
+        content = to_onnx(agent)
+    else:
+        reports = [] if run_dir is None else read_metrics(Path(run_dir).expanduser())
+        content = (to_npz if format == "npz" else to_mat)(agent, reports)
+    write_atomically(target, content)

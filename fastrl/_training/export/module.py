@@ -1,0 +1,146 @@
+"""A policy's `encode`, `act`, `values` and `next_state`, in torch alone."""
+
+import copy
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastrl._envs.spaces import ScaledActionCodec
+from fastrl._envs.spaces.masks import MASK_KEY
+from fastrl._envs.spaces.observations import Leaf
+from fastrl._envs.spaces.step_codec import width
+from fastrl._envs.spaces.trees import Path
+from fastrl._models.distributions import masked
+from fastrl._models.inputs import Past
+from fastrl._models.modules.actor_critic import ACTOR_MEMORY
+from fastrl._models.networks.base import Network
+from fastrl._models.normalizers import Scaling
+from fastrl._models.policy import Policy
+
+_EXAMPLE_ROWS = 3
+
+
+def _name(root: str, path: Path) -> str:
+    return ".".join([root, *map(str, path)])
+
+
+class Deployed(nn.Module):
+    """A central critic is left out: what it reads is not there where a policy is deployed."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._policy, self._has_value = policy, policy.signals.states is None
+        self._networks = policy.networks if self._has_value else [policy.actor]
+        self.parts = nn.ModuleList(copy.deepcopy(net.module) for net in self._networks).cpu()
+        self.linear = policy.linear_baseline and copy.deepcopy(policy.linear_baseline).cpu()
+        scalers = (network.view.scaler for network in self._networks)
+        self._scalings = [s and Scaling(*(x.cpu().clone() for x in s)) for s in scalers]
+        self._memories = {
+            name: width(columns)
+            for name, columns in policy.layout.memories.items()
+            if self._has_value or name == ACTOR_MEMORY
+        }
+        # The critic's output is turned into a value by an affine map.
+        ends = torch.tensor([[0.0], [1.0]], dtype=torch.float64)
+        offset, at_one = policy.to_values(ends)
+        self._value_offset, self._value_scale = offset.float(), (at_one - offset).float()
+
+    def examples(self) -> dict[str, Tensor]:
+        """Of each input, by name."""
+        policy, depth, examples = self._policy, self._policy.history.depth, {}
+        for leaf in policy.observations.leaves:
+            shape = (_EXAMPLE_ROWS, *[depth] * (depth > 1), *leaf.shape)
+            examples[_name("observation", leaf.path)] = torch.zeros(
+                shape, dtype=torch.int64 if leaf.classes else torch.float32
+            )
+        if policy.traits.masks:
+            examples[MASK_KEY] = torch.ones(_EXAMPLE_ROWS, policy.actions.logits, dtype=torch.bool)
+        if self._memories:
+            examples["state"] = torch.zeros(_EXAMPLE_ROWS, sum(self._memories.values()))
+        return examples
+
+    def output_names(self) -> list[str]:
+        actions = [_name("action", path) for path in self._policy.actions.leaves]
+        return actions + ["value"] * self._has_value + ["next_state"] * bool(self._memories)
+
+    def forward(self, given: list[Tensor]) -> tuple[Tensor, ...]:
+        policy, count = self._policy, len(self._policy.observations.leaves)
+        rows, memories = self._inputs(given[:count]), {}
+        if self._memories:
+            parts = given[-1].split(list(self._memories.values()), 1)
+            memories = dict(zip(self._memories, parts, strict=True))
+        past = Past(memories.copy())
+
+        def run(index: int, inputs: Tensor) -> Any:
+            heads = [head for head in self._networks[index].head_sizes if head != "log_std"]
+            outputs = self.parts[index](self._scaled(index, inputs), heads, past)
+            memories.update({name: outputs[name] for name in memories if name in outputs})
+            return outputs
+
+        def evaluate(network: Network, inputs: Tensor, heads: Collection[str]) -> Any:
+            index = self._networks.index(network)
+            return run(index, inputs) if index else of_actor
+
+        of_actor = run(0, rows)
+        if policy.traits.masks:
+            of_actor["policy"] = masked(of_actor["policy"], given[count].float())
+        results = self._actions(policy.distribution.likeliest(of_actor["policy"]))
+        if self._has_value:
+            if self.linear is None:
+                value = policy.estimate(rows, evaluate)
+            else:
+                value = self.linear(self._scaled(0, rows), torch.zeros_like(rows[:, 0]))
+            results.append(value * self._value_scale + self._value_offset)
+        return (*results, torch.cat(list(memories.values()), 1)) if memories else tuple(results)
+
+    def _scaled(self, index: int, inputs: Tensor) -> Tensor:
+        if (scaling := self._scalings[index]) is None:
+            return inputs
+        if not (pixels := self._policy.layout.pixels):
+            return scaling.apply(inputs)
+        return torch.cat([inputs[:, :pixels], scaling.apply(inputs[:, pixels:])], 1)
+
+    def _frames(self, leaf: Leaf, values: Tensor) -> Tensor:
+        """[rows, depth, the leaf's size]"""
+        depth = self._policy.history.depth
+        if leaf.classes is None:
+            return values.float().reshape(-1, depth, leaf.size)
+        firsts, counts = (x.tolist() for x in leaf.classes)
+        entries = values.reshape(-1, depth, len(counts))
+        ranges = (torch.arange(first, first + n) for first, n in zip(firsts, counts, strict=True))
+        return torch.cat([(entries[:, :, i, None] == x).float() for i, x in enumerate(ranges)], 2)
+
+    def _inputs(self, observations: Sequence[Tensor]) -> Tensor:
+        codec, history = self._policy.observations, self._policy.history
+        orders = [torch.cat(list(map(self._frames, codec.leaves, observations)), 2)]
+        for _ in range(history.differences):
+            orders.append(orders[-1][:, 1:] - orders[-1][:, :-1])
+        seen = torch.stack([order[:, -history.frames :] for order in orders], dim=2).flatten(1, 2)
+        if codec.pixels in (0, codec.size):
+            return seen.flatten(1)
+        return torch.cat(
+            [seen[:, :, : codec.pixels].flatten(1), seen[:, :, codec.pixels :].flatten(1)], 1
+        )
+
+    def _actions(self, samples: Tensor) -> list[Tensor]:
+        codec, count = self._policy.actions, len(self._policy.actions.segments)
+        samples = classes = values = samples.reshape(-1, count + codec.dims)
+        if count:
+            classes = samples[:, :count].long() + torch.from_numpy(codec.first_classes)
+        if codec.dims:
+            values = samples[:, count:]
+            if isinstance(codec, ScaledActionCodec):
+                values = values * _floats(codec.half_range) + _floats(codec.centre)
+            values = torch.minimum(torch.maximum(values, _floats(codec.low)), _floats(codec.high))
+        return [
+            (classes if leaf.is_discrete else values)[:, leaf.entries].reshape(
+                -1, *leaf.space.shape or ()
+            )
+            for leaf in codec.leaves.values()
+        ]
+
+
+def _floats(array: Any) -> Tensor:
+    return torch.tensor(array, dtype=torch.float32)

@@ -1,0 +1,130 @@
+"""Whom self-play plays against: frozen snapshots of the policy, or for evaluation, chance."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrl._config.base import AgentSettings
+from fastrl._config.fields import NATURAL
+from fastrl._envs.spaces import Array
+from fastrl._models.distributions import masked
+from fastrl._models.policy import Policy
+from fastrl._training.checkpoint.format import restore
+
+_PREFIX = "opponents."
+_SHARE_OF_THE_NEWEST = 0.5
+
+
+class RandomOpponents:
+    """They take each legal class equally often, and standard normal values."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def choose(self, rng: np.random.Generator) -> "RandomOpponents":
+        return self
+
+    def report(self, opponent: Any, score: float) -> None:
+        pass
+
+    def act(
+        self, signals: Array, states: Sequence[Array | None], noise: tuple[int, int]
+    ) -> tuple[Any, Sequence[Array | None]]:
+        policy, sizes = self._policy, self._policy.distribution.head_sizes.items()
+        outputs = {head: torch.zeros(len(signals), size, device="cpu") for head, size in sizes}
+        if policy.traits.masks:
+            masks = torch.from_numpy(signals[:, policy.signals.mask])
+            outputs["policy"] = masked(outputs["policy"], masks)
+        return policy.actions.decode(policy.distribution.sample(outputs, *noise).numpy()), states
+
+
+class FrozenOpponent:
+    """`number` counts the promotions before it."""
+
+    def __init__(self, policy: Policy, number: int) -> None:
+        self._policy, self.number = policy.frozen(), number
+
+    def act(
+        self, signals: Array, states: Sequence[Array | None], noise: tuple[int, int]
+    ) -> tuple[Any, Sequence[Array | None]]:
+        policy, known = self._policy, next((s for s in states if s is not None), None)
+        state = None if known is None else np.stack([known if s is None else s for s in states])
+        rows, window = policy.recall(signals, state, [s is None for s in states])
+        later = policy.next_state(rows, window)
+        return policy.act(rows, noise), states if later is None else list(later)
+
+    def tensors(self) -> dict[str, Tensor]:
+        actor, prefix = self._policy.actor, f"{_PREFIX}{self.number}."
+        tensors = actor.module.state_dict(prefix=prefix)
+        if (scaler := actor.view.scaler) is not None:
+            tensors |= {f"{prefix}obs_shift": scaler.shift, f"{prefix}obs_scale": scaler.scale}
+        return tensors
+
+
+class OpponentPool:
+    """It starts with the policy as it first plays. That one stays when the pool is full, and the
+    next oldest leaves, since a policy that meets only strong play forgets how to punish the weak.
+    """
+
+    def __init__(self, policy: Policy, settings: AgentSettings) -> None:
+        self._policy, self._settings = policy, settings
+        self._members: list[FrozenOpponent] = []
+        self._own, self._tally = np.zeros(2), np.zeros(2)
+        """The count and the sum of the scores against the newest: of this rank's latest games,
+        and of all ranks' since the last verdict.
+        """
+
+    def choose(self, rng: np.random.Generator) -> FrozenOpponent:
+        members = self._members = self._members or [FrozenOpponent(self._policy, 0)]
+        is_newest, other = rng.random() < _SHARE_OF_THE_NEWEST, rng.integers(len(members))
+        return members[-1 if is_newest else other]
+
+    def report(self, opponent: FrozenOpponent, score: float) -> None:
+        if opponent.number == self._members[-1].number:
+            self._own += (1, score)
+
+    def after_update(self) -> dict[str, float | None]:
+        """Promotes the policy if it has earned that. Every rank decides alike."""
+        s, members = self._settings, self._members
+        self._policy.comm.sum(self._own)
+        games, total = self._tally = self._tally + self._own
+        self._own.fill(0)
+        if games >= s.promotion_games:
+            self._tally = np.zeros(2)
+            if total / games > s.promotion_score:
+                members.append(FrozenOpponent(self._policy, members[-1].number + 1))
+                self._trim()
+        score = float(total / games) if games else None
+        return {
+            "opponent_score": score,
+            "opponents": len(members),
+            "promotions": members[-1].number,
+        }
+
+    def _trim(self) -> None:
+        size = self._settings.pool_size
+        first = int(size > 1)
+        del self._members[first : first + max(len(self._members) - size, 0)]
+
+    def carried(self) -> dict[str, Tensor]:
+        numbers = [member.number for member in self._members]
+        tensors = {
+            f"{_PREFIX}numbers": torch.tensor(numbers, dtype=torch.int64, device="cpu"),
+            f"{_PREFIX}tally": torch.from_numpy(self._tally),
+        }
+        return tensors | {n: t for member in self._members for n, t in member.tensors().items()}
+
+    def resume(self, carried: Mapping[str, Tensor]) -> None:
+        if (numbers := carried.get(f"{_PREFIX}numbers")) is None:
+            return
+        self._tally = carried[f"{_PREFIX}tally"].double().numpy().reshape(2).copy()
+        self._members = []
+        for number in numbers.tolist():
+            member = FrozenOpponent(self._policy, NATURAL.parse("an opponent's number", number))
+            prefix = f"{_PREFIX}{number}."
+            restore(member.tensors(), {n: t for n, t in carried.items() if n.startswith(prefix)})
+            self._members.append(member)
+        self._trim()

@@ -1,0 +1,89 @@
+"""The ranks that train one agent: what they know of each other, and what each has of its own."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrl._distributed.base import Communicator
+from fastrl._distributed.launch import SWITCH
+from fastrl._envs.spaces import Array
+from fastrl._models.backend import Backends
+from fastrl._utils.errors import log
+from fastrl._utils.extension import core
+
+_RANK_IN_A_NAME = re.compile(r"(?<=\.)rank(\d+)\.")
+
+
+class Team(NamedTuple):
+    envs_before: int
+    """Those of the lower ranks."""
+    envs: int
+    rounds_alike: bool
+    """Whether one gradient gives every rank the same step, to the bit."""
+    has_callbacks: bool
+    is_watched: bool
+    """Whether a caller's code runs between updates on any rank."""
+
+
+def meet(backends: Backends, envs: int, seed: int, *, callbacks: bool, iterated: bool) -> Team:
+    comm, machine = backends.comm, (backends.gpu is None, core.isa())
+    counts, seeds, machines, has_callbacks, is_iterated = zip(
+        *comm.gather((envs, seed, machine, callbacks, iterated)), strict=True
+    )
+    if len(set(seeds)) > 1:
+        log.warning(
+            "the ranks have different seeds, but train one agent, from rank 0's weights. One seed"
+            " gives each rank its own episodes; to train an agent each, set %s=0",
+            SWITCH,
+        )
+    comm.all_on_gpus = not any(on_cpu for on_cpu, _ in machines)
+    watched = any(has_callbacks + is_iterated)
+    return Team(
+        sum(counts[: comm.rank]), sum(counts), len(set(machines)) == 1, any(has_callbacks), watched
+    )
+
+
+def copy_from_root(comm: Communicator, tensors: Mapping[str, Tensor]) -> None:
+    """As bytes, since torch pickles slowly, and sends a view with all of its buffer."""
+
+    def as_bytes() -> list[Array]:
+        flat = (tensor.detach().cpu().contiguous().view(-1) for tensor in tensors.values())
+        return [values.view(torch.uint8).numpy() for values in flat]
+
+    for tensor, content in zip(tensors.values(), comm.from_root(as_bytes), strict=True):
+        if comm.rank and content.size:
+            tensor.detach().copy_(torch.from_numpy(content).view(tensor.dtype).view(tensor.shape))
+
+
+class RankStates(NamedTuple):
+    """Every rank's own tensors. Rank 0's are named as `episodes.state`, and the next one's as
+    `episodes.rank1.state`. They are held as arrays, which travel many times faster.
+    """
+
+    ranks: int
+    arrays: dict[str, Array]
+
+    @classmethod
+    def of_one(cls, tensors: Mapping[str, Tensor], rank: int = 0) -> "RankStates":
+        mark = f".rank{rank}." if rank else "."
+        return cls(1, {n.replace(".", mark, 1): t.cpu().numpy().copy() for n, t in tensors.items()})
+
+    def merged(self, other: "RankStates") -> "RankStates":
+        return RankStates(self.ranks + other.ranks, self.arrays | other.arrays)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(array) for name, array in self.arrays.items()}
+
+    def of_rank(self, rank: int, prefix: str) -> dict[str, Tensor]:
+        def rank_of(name: str) -> int:
+            match = _RANK_IN_A_NAME.match(name, len(prefix))
+            return int(match[1]) if match else 0
+
+        return {
+            _RANK_IN_A_NAME.sub("", name, 1).removeprefix(prefix): torch.tensor(array)
+            for name, array in self.arrays.items()
+            if name.startswith(prefix) and rank_of(name) == rank
+        }

@@ -1,0 +1,1 @@
+"""`fastrl.train`: a run folder with its logs, checkpoints and summary."""

@@ -1,0 +1,117 @@
+"""Which states of a run become checkpoints, and when.
+
+Training can be cut off anywhere, but only the state between two updates can be resumed exactly. So
+that state is copied to memory several times a second, and the copy is what gets written.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from fastrl._config.run import RunSettings
+from fastrl._config.schedules import Budget
+from fastrl._training.callbacks import Report
+from fastrl._training.checkpoint.format import Snapshot, read_checkpoint
+from fastrl._training.checkpoint.state import ReplayState
+from fastrl._training.runs.run_dir import checkpoint_path, read_metrics, snapshot_steps
+from fastrl._utils.errors import FastRLError
+from fastrl._utils.files import write_atomically
+
+_SECONDS_BETWEEN_COPIES = 0.25
+_DEFAULT_SNAPSHOTS = 5
+
+
+def timesteps_of(snapshot: Snapshot) -> int:
+    return int(snapshot.record["counters"]["timesteps"])
+
+
+class Plan(NamedTuple):
+    best_score: float | None
+    """If it is a new one."""
+    saves: bool
+    numbered: bool
+
+
+class Keeper:
+    def __init__(
+        self,
+        run: Path,
+        settings: RunSettings,
+        total: Budget,
+        take: Callable[[], Snapshot],
+        replay: ReplayState,
+    ) -> None:
+        self._run, self._settings, self._take = run, settings, take
+        unit, goal = total.shown
+        self._unit = "timesteps" if settings.save_freq else unit
+        self._period = settings.save_freq or math.ceil(goal / _DEFAULT_SNAPSHOTS)
+        self._replay = replay
+        self.latest, self._buffers = take(), replay.frozen() or dict
+        """The latest state that can be resumed, and its replay buffers."""
+        self._copied_at, self._saved_at = time.monotonic(), -math.inf
+        self._count: int = self.latest.record["counters"][self._unit]
+        self._best_score = self._stored_best_score()
+        self._unsaved_best: Snapshot | None = None
+
+    def plan(self, report: Report) -> Plan | None:
+        """None if this update's state is not wanted."""
+        now, score = time.monotonic(), report.get(self._settings.score)
+        earlier, self._count = self._count, report[self._unit]
+        numbered = self._count // self._period > earlier // self._period
+        numbered &= self._settings.keep_snapshots > 0
+        due = numbered or now - self._saved_at >= self._settings.save_seconds
+        improved = score is not None and (self._best_score is None or score > self._best_score)
+        # A replay buffer can be taken back by one report only.
+        if (
+            due
+            or improved
+            or self._replay.is_saved
+            or now - self._copied_at >= _SECONDS_BETWEEN_COPIES
+        ):
+            return Plan(score if improved else None, due, numbered)
+        return None
+
+    def keep(self, plan: Plan, before_saving: Callable[[], None]) -> None:
+        snapshot = self.copy()
+        if plan.best_score is not None:
+            self._unsaved_best, self._best_score = snapshot, plan.best_score
+        if plan.saves:
+            before_saving()
+            self.save(numbered=plan.numbered)
+
+    def copy(self) -> Snapshot:
+        snapshot, self._copied_at = self._take(), time.monotonic()
+        if (buffers := self._replay.frozen()) is not None:
+            self.latest, self._buffers = snapshot, buffers
+        return snapshot
+
+    def save(self, *, numbered: bool = False) -> None:
+        """`last` goes first, so that no crash leaves another file ahead of it."""
+        content = self.latest.to_bytes()
+        last = (
+            self.latest.with_tensors(buffers).to_bytes()
+            if (buffers := self._buffers())
+            else content
+        )
+        write_atomically(checkpoint_path(self._run, "last"), last)
+        best = self.latest if self._best_score is None else self._unsaved_best
+        if best is not None and timesteps_of(best) <= timesteps_of(self.latest):
+            best_content = content if best is self.latest else best.to_bytes()
+            write_atomically(checkpoint_path(self._run, "best"), best_content)
+            self._unsaved_best = None
+        if numbered:
+            write_atomically(checkpoint_path(self._run, timesteps_of(self.latest)), content)
+            for steps in snapshot_steps(self._run)[: -self._settings.keep_snapshots]:
+                checkpoint_path(self._run, steps).unlink(missing_ok=True)
+        self._saved_at = time.monotonic()
+
+    def _stored_best_score(self) -> float | None:
+        with contextlib.suppress(FastRLError):  # A new run has none.
+            steps = timesteps_of(read_checkpoint(checkpoint_path(self._run, "best")))
+            for report in read_metrics(self._run):
+                if report["timesteps"] == steps:
+                    return report.get(self._settings.score)
+        return None

@@ -1,0 +1,145 @@
+"""A run folder: where its files are, how it is created and locked, and how it is read."""
+
+import errno
+import fcntl
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fastrl._config.files import format_config, read_config
+from fastrl._utils.errors import FastRLError, log
+from fastrl._utils.files import remove_leftovers, write_atomically
+
+CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
+CHECKPOINTS = "checkpoints"
+
+
+def checkpoint_path(run: Path, name: str | int) -> Path:
+    """`name` is last, best, or a snapshot's timesteps."""
+    stem = f"step_{name:012}" if isinstance(name, int) else name
+    return run / CHECKPOINTS / f"{stem}.safetensors"
+
+
+def snapshot_steps(run: Path) -> list[int]:
+    names = (file.name for file in (run / CHECKPOINTS).glob("step_*.safetensors"))
+    matches = (re.fullmatch(r"step_(\d{12,})\.safetensors", name) for name in names)
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def find_checkpoint(path: Path, name: str | int | None = None) -> Path:
+    """A file is itself. In a run folder, it is the one with that name, or the last."""
+    path = path.expanduser()
+    if not path.is_dir():
+        if name is not None and path.exists():
+            raise FastRLError(f"checkpoint picks one from a run folder, but {path} is a file")
+        return path
+    file = checkpoint_path(path, "last" if name is None else name)
+    if not file.exists():
+        known = [n for n in ("last", "best") if checkpoint_path(path, n).exists()]
+        others = ", ".join([*known, *map(str, snapshot_steps(path))])
+        raise FastRLError(f"{file} does not exist" + f"; the run has {others}" * bool(others))
+    return file
+
+
+def run_of(path: Path) -> Path | None:
+    """The run folder that a path is, or that it is a checkpoint of."""
+    path = path.expanduser()
+    folder = path.parent.parent if path.parent.name == CHECKPOINTS and path.is_file() else path
+    return folder if (folder / CONFIG).is_file() else None
+
+
+def read_run_config(run: Path) -> dict[str, Any]:
+    if not (run / CONFIG).is_file():
+        problem = f"has no {CONFIG}" if run.is_dir() else "is no folder"
+        raise FastRLError(f"{run} is not a run: it {problem if run.exists() else 'does not exist'}")
+    return read_config(run / CONFIG)
+
+
+def metric_lines(run: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Each line's length and its report, or None for a line that a crash has torn."""
+    try:
+        with (run / METRICS).open("rb") as file:
+            for line in file:
+                try:
+                    report = json.loads(line) if line.endswith(b"\n") else None
+                except (ValueError, RecursionError):
+                    report = None
+                is_report = isinstance(report, dict) and type(report.get("timesteps")) is int
+                yield len(line), report if is_report else None
+    except OSError as error:
+        raise FastRLError(f"cannot read {run / METRICS}: {error.strerror}") from None
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    reports = [report for _, report in metric_lines(run)]
+    whole = [report for report in reports if report is not None]
+    # The last line of a run that is still going may be half written.
+    if damaged := reports[:-1].count(None):
+        log.warning("skipped %d damaged lines of %s", damaged, run / METRICS)
+    return whole
+
+
+def _claim(path: Path) -> bool:
+    """Takes a folder that is new or empty. Of two processes that try, only one succeeds."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            return False
+    except OSError as error:
+        raise FastRLError(f"cannot use {path} as a run folder: {error.strerror}") from None
+    try:
+        (path / METRICS).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise FastRLError(f"cannot write in {path}: {error.strerror}") from None
+    return True
+
+
+class RunFolder:
+    """An existing folder, locked until `close` or the end of the process, however that comes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            # The lock is on a file that is open for writing, as NFS requires.
+            self._lock = (path / METRICS).open("ab")
+        except OSError as error:
+            raise FastRLError(f"cannot write in {path}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                self.close()
+                raise FastRLError(f"{path} is in use by another process") from None
+            log.warning("%s cannot be locked (%s): resume it only once", path, error.strerror)
+        for folder in (path, path / CHECKPOINTS):
+            remove_leftovers(folder)
+
+    @classmethod
+    def create(cls, path: Path | None, label: str) -> "RunFolder":
+        """At `path`, or without one, under runs/ with `label` and the time in its name."""
+        if path is None:
+            safe_label = "".join(c if c.isalnum() or c in "-_" else "_" for c in label)
+            stem = f"runs/{safe_label}_{time.strftime('%Y%m%d-%H%M%S')}"
+            names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+            path = next(filter(_claim, map(Path, names)))
+        elif not _claim(path):
+            advice = ", or go on with --resume" if (path / CONFIG).exists() else ""
+            raise FastRLError(
+                f"{path} is not empty, and a run never overwrites: choose another{advice}"
+            )
+        return cls(path)
+
+    def write_config(self, values: Mapping[str, Any]) -> None:
+        write_atomically(self.path / CONFIG, format_config(values).encode())
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_atomically(self.path / SUMMARY, (json.dumps(summary, indent=2) + "\n").encode())
+
+    def close(self) -> None:
+        self._lock.close()

@@ -1,0 +1,123 @@
+"""What a run says of itself: its opening lines, its config and its summary."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+from fastrl._config.fields import plain_settings
+from fastrl._config.run import RunSettings
+from fastrl._envs.spaces.task_spec import Traits
+from fastrl._models.modules.actor_critic import Mlp
+from fastrl._models.modules.recurrent import Recurrent
+from fastrl._training.agent import Agent
+from fastrl._training.evaluation import Evaluation
+from fastrl._version import __version__
+
+# These belong to one call, and a config that is used again must not bring them along.
+_OF_THIS_CALL = ("run_dir", "resume", "quiet")
+
+
+def versions() -> dict[str, str]:
+    return {
+        "fastrl": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "gymnasium": gymnasium.__version__,
+    }
+
+
+def _shape_of(part: nn.Module) -> str:
+    if isinstance(part, Recurrent):
+        return f"{part.kind} {part.size}"
+    if not isinstance(part, Mlp):
+        return type(part).__name__
+    activation = part.activations[0]
+    return "-".join(map(str, part.sizes)) + f" {activation}" * (activation != "none")
+
+
+def _traits_in_words(traits: Traits) -> Iterator[str]:
+    words = {
+        "action masks": traits.masks,
+        f"a privileged state of {traits.state_space}": traits.state_space is not None,
+        f"rewards of {traits.rewards} components": traits.rewards > 1,
+        f"{traits.agents} agents share the policy": traits.agents > 1,
+        "self-play, evaluated against random moves": traits.self_play,
+        "images, kept as bytes": traits.images,
+    }
+    return (text for text, holds in words.items() if holds)
+
+
+def opening_lines(agent: Agent) -> Iterator[str]:
+    backends, envs = agent._backends, agent._env_source()
+    if backends.comm.size > 1:
+        s = agent._settings
+        yield f"{backends.comm.describe()}; each has {s.n_envs:,} environment{'s' * (s.n_envs > 1)}"
+    why = f": {backends.device_reason}" if backends.device_reason else ""
+    yield f"device {backends.device}, threads {backends.threads}{why}"
+    yield f"env_backend {envs.backend}: {envs.reason}"
+    yield f"net_backend {backends.net}: {backends.net_reason}"
+    if found := list(_traits_in_words(agent._policy.traits)):
+        yield f"task: {'; '.join(found)}"
+    networks = agent._policy.networks
+    parts = (f"{n} {_shape_of(p)}" for net in networks for n, p in net.module.named_children())
+    linear = ["a linear baseline"] * (agent._policy.linear_baseline is not None)
+    count = sum(len(network.parameters) for network in networks)
+    yield f"network: {', '.join([*parts, *linear])}; {count:,} trainable parameters"
+
+
+def resolved_config(agent: Agent, run: RunSettings, workers: int | None) -> dict[str, Any]:
+    backends, s = agent._backends, agent._settings
+    return {
+        "algo": agent._name,
+        **({} if agent._env_id is None else {"env": agent._env_id}),
+        "workers": workers,
+        **{name: value for name, value in vars(run).items() if name not in _OF_THIS_CALL},
+        **plain_settings(s),
+        **s.resolved(),
+        # Not the GPU that this rank took, which every rank would then be given.
+        "device": str(backends.device) if ":" in agent._settings.device else backends.device.type,
+        "threads": backends.threads,
+        "env_backend": agent._env_source().backend,
+        "net_backend": backends.net,
+    }
+
+
+def make_summary(
+    agent: Agent,
+    counters: Mapping[str, Any],
+    ending: str,
+    wall_seconds: float,
+    evaluation: Evaluation | None,
+) -> dict[str, Any]:
+    """`counters` are those of the last checkpoint."""
+    backends, envs, seconds = agent._backends, agent._env_source(), counters["seconds"]
+    return {
+        "algo": agent._name,
+        "env": envs.id or envs.name,
+        "env_backend": envs.backend,
+        "net_backend": backends.net,
+        "device": str(backends.device),
+        "threads": backends.threads,
+        "workers": backends.comm.size,
+        "seed": agent._settings.seed,
+        "ended_by": ending,
+        "timesteps": counters["timesteps"],
+        "wall_seconds": wall_seconds,
+        "train_seconds": seconds,
+        "collect_seconds": counters["collect_seconds"],
+        "update_seconds": seconds - counters["collect_seconds"],
+        "communication_seconds": counters["communication_seconds"],
+        "steps_per_second": counters["timesteps"] / seconds if seconds else None,
+        "eval_return_mean": evaluation and evaluation.mean,
+        "eval_return_std": evaluation and evaluation.std,
+        "eval_return_ci95": evaluation and evaluation.confidence_interval,
+        "eval_episodes": len(evaluation.returns) if evaluation else 0,
+        "eval_env_backend": evaluation and envs.original.backend,
+        "versions": versions(),
+    }

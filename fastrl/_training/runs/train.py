@@ -1,0 +1,197 @@
+"""`fastrl.train`: an agent's training, with all that a run folder holds."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from fastrl._config.fields import names_of, parse_settings, require_functions
+from fastrl._config.run import RunSettings
+from fastrl._distributed.base import Communicator, require_agreement
+from fastrl._envs.factory import EnvSource
+from fastrl._training.agent import Agent, require_agent
+from fastrl._training.callbacks import Callback, Report, Run, as_callbacks
+from fastrl._training.checkpoint.load import load_weights
+from fastrl._training.evaluation import SIDE_BY_SIDE, describe, evaluate_on
+from fastrl._training.runs.logger import tensorboard_writer_type
+from fastrl._training.runs.progress import Display
+from fastrl._training.runs.run_dir import read_metrics, read_run_config
+from fastrl._training.runs.summary import opening_lines
+from fastrl._training.runs.writer import Records
+from fastrl._utils.errors import FastRLError, log
+
+# The first few episodes to finish are the shortest, and say little.
+_FEWEST_EPISODES_TO_STOP = 20
+
+
+class PeriodicEvaluation(Callback):
+    """On the backend that trains, since it runs often, and always on the same episodes."""
+
+    def __init__(self, period: int, episodes: int, timesteps: int) -> None:
+        self._period, self._episodes, self._timesteps = period, episodes, timesteps
+
+    def on_update_end(self, run: Run, report: Report) -> None:
+        earlier, self._timesteps = self._timesteps, report["timesteps"]
+        if self._timesteps // self._period == earlier // self._period:
+            return
+        agent, source = run.agent, run.agent._env_source()
+        side_by_side = self._episodes if source.backend == "native" else SIDE_BY_SIDE
+        comm, seed = agent._backends.comm, agent._settings.seed
+        result = evaluate_on(comm, agent, source, self._episodes, side_by_side, seed)
+        run.record("eval_return_mean", result.mean)
+        run.record("eval_return_std", result.std)
+        run.record("eval_length_mean", result.lengths.mean())
+
+
+def meets_goal(settings: RunSettings, report: Report) -> bool:
+    goal, score = settings.stop_at_return, report.get(settings.score)
+    is_telling = settings.eval_freq or report.get("episodes", 0) >= _FEWEST_EPISODES_TO_STOP
+    return bool(goal is not None and score is not None and score >= goal and is_telling)
+
+
+def watchers(settings: RunSettings, timesteps: int) -> list[Callback]:
+    if settings.eval_freq is None:
+        return []
+    return [PeriodicEvaluation(settings.eval_freq, settings.periodic_eval_episodes, timesteps)]
+
+
+# These decide what the ranks do together. The others concern the files, which are rank 0's.
+_DECIDING = ("stop_at_return", "eval_episodes", "eval_freq", "periodic_eval_episodes")
+_TRAINED = (
+    "trained {timesteps:,} steps in {train_seconds:.1f} s ({collect_seconds:.1f} collecting,"
+    " {update_seconds:.1f} updating)"
+)
+
+
+def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]:
+    """Trains an agent up to its `total_timesteps`, as `fastrl train` does. Returns the summary.
+
+    Args:
+        callback: as for `learn`.
+        settings: those of the run and not of the agent, such as `run_dir`, `tensorboard` and
+            `eval_freq`. With `resume=RUN`, the agent must be `fastrl.load(RUN)`.
+    """
+    require_agent(agent)
+    if misplaced := [name for name in settings if name in vars(agent._settings)]:
+        raise FastRLError(f"{misplaced[0]} is a setting of the agent: pass it where that is made")
+    if "workers" in settings:
+        raise FastRLError("workers is for the command line: start a script with mpirun -n")
+    comm = agent._backends.comm
+    with comm.together():
+        return run_training(agent, run_settings(settings, comm), as_callbacks(callback))
+
+
+def run_settings(given: dict[str, Any], comm: Communicator) -> RunSettings:
+    """A resumed run keeps those that are not given again."""
+    values = parse_settings(given, RunSettings)
+    resume = comm.broadcast(values.get("resume"))
+    if resume is not None:
+        folder = Path(resume).expanduser()
+        config = comm.from_root(lambda: read_run_config(folder))
+        stored = {name: config[name] for name in names_of(RunSettings) if name in config}
+        stored = parse_settings(stored, RunSettings)
+        if Path(values.get("run_dir") or folder).expanduser().resolve() != folder.resolve():
+            raise FastRLError(
+                "resume goes on in the run's own folder, so it takes no other run_dir"
+            )
+        if values.get("init_from") not in (None, stored.get("init_from")):
+            raise FastRLError("resume goes on from the run's own weights, so it takes no init_from")
+        values = stored | values | {"resume": resume}
+    return RunSettings(**values)
+
+
+def run_training(
+    agent: Agent,
+    run: RunSettings,
+    callbacks: list[Callback],
+    origin: str = "",
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """Every rank calls it, and gets the summary. `workers` is for the run's config."""
+    comm, total = agent._backends.comm, agent._settings.budget
+    if not total.is_set:
+        raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
+    display = Display(comm, quiet=run.quiet)
+    with comm.together(), ExitStack() as stack:
+        judge = _prepare(agent, run)
+        records = Records(stack, agent, run, total, workers) if comm.rank == 0 else None
+        if records:
+            display.say(f"{agent._name} on {agent._env_source().name} for {total}{origin}")
+            for line in (*opening_lines(agent), f"run folder: {records.path}"):
+                display.say(line)
+        try:
+            ending = _learn(agent, run, callbacks, records, display)
+        except BaseException as error:
+            if records:
+                records.salvage(error)
+            raise
+        summary = {}
+        if records:
+            summary = records.conclude(ending)
+            display.say(_TRAINED.format(**summary))
+        if judge is not None:
+            seed = agent._settings.seed
+            evaluation = evaluate_on(comm, agent, judge, run.eval_episodes, SIDE_BY_SIDE, seed)
+            display.say(f"evaluation on {judge.backend}: {describe(evaluation)}")
+            if records:
+                summary = records.conclude(ending, evaluation)
+        return comm.broadcast(summary)
+
+
+def _prepare(agent: Agent, run: RunSettings) -> EnvSource | None:
+    """Whatever is missing must show before anything is written. Returns what evaluates."""
+    comm = agent._backends.comm
+    require_functions(agent._settings)
+    envs = agent._env_source()
+    judge = envs.original if run.eval_episodes else None
+    require_agreement(comm, {name: getattr(run, name) for name in _DECIDING})
+    if comm.rank == 0:
+        if run.tensorboard:
+            tensorboard_writer_type()
+        if run.init_from is not None and (run.resume is None or not agent.num_timesteps):
+            load_weights(agent, Path(run.init_from))
+    agent._trainer.follow_root()
+    comm.vote(True)  # Rank 0 must write nothing until every rank has got this far.
+    return judge
+
+
+def _learn(
+    agent: Agent,
+    run: RunSettings,
+    callbacks: list[Callback],
+    records: Records | None,
+    display: Display,
+) -> str:
+    """Returns what ended the training."""
+    comm, state = agent._backends.comm, agent._trainer.state
+    total, experience = agent._settings.budget, state.experience
+    done = experience.counts
+    latest = read_metrics(records.path)[-1:] if records else []
+    reached = comm.broadcast(any(meets_goal(run, report) for report in latest))
+    if limit := "stop_at_return" if reached else total.spent_by(*done):
+        log.warning("the run has reached its %s: raise that to train on", limit)
+    else:
+        reports = agent._run(total.less(*done), [*watchers(run, done[0]), *callbacks])
+        # A failure in here must be announced before the loop is closed, which is a vote to stop.
+        unit, goal = total.shown
+        progress = display.progress(unit, getattr(experience, unit), goal)
+        with closing(reports), comm.together(), progress as show:
+            for report in reports:
+                if records:
+                    records.logs.write(report)
+                if plan := comm.broadcast(records.keeper.plan(report) if records else None):
+                    state.gather(for_all=False)
+                    if plan.saves:
+                        state.replay.gather()
+                    if records:
+                        records.keeper.keep(plan, records.logs.flush)
+                show(report)
+                if reached := meets_goal(run, report):
+                    display.say(f"stopping: {run.score} has reached {run.stop_at_return:g}")
+                    break
+        state.gather(for_all=True)
+        state.replay.gather()
+    if records:
+        records.save_the_present()
+    if reached:
+        return "stop_at_return"
+    return total.spent_by(*experience.counts) or "callback"

@@ -1,0 +1,235 @@
+"""What every agent's loop does: budgets, reports, callbacks, and keeping the ranks in step."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+
+import numpy as np
+from torch import Tensor
+
+from fastrl._algos.base import Algorithm, Metrics
+from fastrl._collect.base import Collector, Episode, Experience
+from fastrl._config.base import SETTINGS_OF_A_RANK, AgentSettings
+from fastrl._config.fields import plain_settings
+from fastrl._config.schedules import Budget, Schedule
+from fastrl._distributed.base import ALONE, require_agreement
+from fastrl._envs.factory import EnvSource, Request
+from fastrl._envs.frame_stack import with_layout
+from fastrl._envs.vec_env import VecEnv
+from fastrl._models.backend import Backends
+from fastrl._models.policy import Policy
+from fastrl._training.callbacks import Hooks, Report
+from fastrl._training.checkpoint.state import ALGORITHM_PREFIX, TrainingState, prefixed
+from fastrl._training.infer_task import require_trainable
+from fastrl._training.opponent_pool import OpponentPool
+from fastrl._training.ranks import Team, copy_from_root, meet
+from fastrl._utils.errors import log
+
+
+class Pace:
+    """Where one call of `learn` stands in its budget, and in the schedules."""
+
+    def __init__(self, budget: Budget, total: Budget, experience: Experience) -> None:
+        self._budget, self._experience, self._first = budget, experience, experience.counts
+        self._span, self._origin = (total, (0, 0)) if total.is_set else (budget, self._first)
+
+    def _since(self, origin: tuple[int, int]) -> tuple[int, int]:
+        return self._experience.timesteps - origin[0], self._experience.episodes - origin[1]
+
+    @property
+    def left(self) -> Budget:
+        return self._budget.less(*self._since(self._first))
+
+    @property
+    def is_over(self) -> bool:
+        return self._budget.spent_by(*self._since(self._first)) is not None
+
+    def progress(self, uncounted_timesteps: int = 0) -> float:
+        """Read before collecting, so that the last update still has a rate above zero."""
+        timesteps, episodes = self._since(self._origin)
+        return min(self._span.share(timesteps + uncounted_timesteps, episodes), 1.0)
+
+
+class Trainer(ABC):
+    def __init__(
+        self,
+        policy: Policy,
+        algorithm: Algorithm,
+        settings: AgentSettings,
+        backends: Backends,
+        *,
+        continues: bool = True,
+    ) -> None:
+        self._policy, self.algorithm = policy, algorithm
+        self._settings, self._backends, self._comm = settings, backends, backends.comm
+        self._width = settings.n_envs * policy.traits.agents
+        """The rows of one step."""
+        self._pool = OpponentPool(policy, settings) if policy.traits.self_play else None
+        self.state = TrainingState(algorithm, self._comm, self._pool, continues=continues)
+        self.experience = self.state.experience
+        self._envs: VecEnv | None = None
+
+    @abstractmethod
+    def open(self, source: EnvSource) -> Collector:
+        """Makes the environments and the memory for their steps, unless they are there."""
+
+    @abstractmethod
+    def _advance(
+        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
+    ) -> tuple[Metrics, float]:
+        """Up to the next report. Returns its metrics, and the seconds spent collecting."""
+
+    @property
+    def _has_even_rounds(self) -> bool:
+        """Whether the timesteps from one check of the budget to the next are known."""
+        return True
+
+    def _open_envs(self, source: EnvSource) -> VecEnv:
+        s, policy = self._settings, self._policy
+        require_trainable(policy.traits, source)
+        request = Request(policy.signals, s.env_workers, self._backends.threads, self._pool)
+        self._envs = with_layout(source.open(s.n_envs, request), policy.layout, policy.bind_memory)
+        log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
+        return self._envs
+
+    def restart_episodes(self) -> None:
+        if self.state.collector is not None:
+            self.state.collector.restart_episodes()
+
+    def close(self) -> None:
+        self.state.detach()
+        envs, self._envs = self._envs, None
+        if envs is not None:
+            envs.close()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that are the same on every rank."""
+        return self._policy.tensors() | prefixed(ALGORITHM_PREFIX, self.algorithm.tensors())
+
+    def follow_root(self) -> None:
+        """Gives every rank the state of rank 0, which may be the only one with a checkpoint."""
+        if self._comm.size > 1:
+            tensors = self.tensors()
+            facts = plain_settings(self._settings) | dict.fromkeys(SETTINGS_OF_A_RANK)
+            facts |= self._settings.resolved()
+            facts |= {name: f"{t.dtype} of shape {list(t.shape)}" for name, t in tensors.items()}
+            facts |= self._policy.traits.to_json()
+            require_agreement(self._comm, facts | {"the order of the weights": list(tensors)})
+            copy_from_root(self._comm, tensors)
+            self._policy.refresh()
+        self.state.follow_root()
+
+    def run(
+        self, source: EnvSource, budget: Budget, hooks: Hooks, *, iterated: bool
+    ) -> Generator[Report, None, None]:
+        """`iterated` says that the reports go to a caller's loop."""
+        comm, failures = self._comm, self._comm.failures
+        try:
+            with comm.together():
+                limits = budget._asdict().items()
+                require_agreement(comm, {f"the number of {unit} to train": n for unit, n in limits})
+                self.follow_root()
+                s = self._settings
+                team = meet(
+                    self._backends, self._width, s.seed, callbacks=bool(hooks), iterated=iterated
+                )
+                for report in self._updates(source, budget, hooks, team):
+                    try:
+                        yield report
+                    except GeneratorExit:
+                        # No waiting here: an exception may be on its way up the caller's stack.
+                        if comm.failures == failures:
+                            comm.withdraw()
+                        return
+        finally:
+            hooks.after_run()
+
+    def _updates(
+        self, source: EnvSource, budget: Budget, hooks: Hooks, team: Team
+    ) -> Generator[Report, None, None]:
+        comm, pace = self._comm, Pace(budget, self._settings.budget, self.experience)
+        self._announce_budget(budget, team.envs)
+        self.open(source)
+        comm.pass_on_warnings()
+        go_on = True
+        while go_on:
+            ended: list[Episode] = []
+            report = self._step(source, team, pace, ended if hooks.want_episodes else None)
+            is_last = pace.is_over
+            if is_last or team.is_watched:  # From here on, any one rank may be asked to save.
+                self.state.gather(for_all=True)
+            yield hooks.after_update(report, ended, comm if team.has_callbacks else ALONE)
+            go_on = comm.vote(not (is_last or hooks.stopping))
+        self.state.replay.gather()
+
+    @property
+    def scheduled(self) -> list[str]:
+        return [name for name, v in vars(self._settings).items() if isinstance(v, Schedule)]
+
+    def _announce_budget(self, budget: Budget, envs: int) -> None:
+        s, timesteps = self._settings, budget.timesteps
+        rows = s.rollout_steps * envs
+        if timesteps and timesteps % rows and self._has_even_rounds:
+            log.warning(
+                f"{timesteps:,} timesteps are rounded up to {timesteps + -timesteps % rows:,},"
+                f" a whole number of {rows:,}-step rollouts"
+            )
+        left = s.budget.less(*self.experience.counts)
+        for unit, asked, room, total in zip(budget._fields, budget, left, s.budget, strict=True):
+            if asked and room is not None and asked > room and self.scheduled:
+                log.warning(
+                    f"past total_{unit} ({total:,}), these stay at the end of their schedules:"
+                    f" {', '.join(self.scheduled)}"
+                )
+
+    def _step(
+        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
+    ) -> Report:
+        collector, state, comm = self.open(source), self.state, self._comm
+        collector.follow(team.envs_before)
+        for network in self._policy.networks:
+            network.require_connected()
+        state.move_on()
+        communicated, started = comm.seconds, time.perf_counter()
+        try:
+            with self._backends.for_torch():
+                metrics, collecting = self._advance(source, team, pace, ended)
+        except BaseException:
+            if self._settings.env_workers and not collector.has_episodes:
+                self.close()  # A failure while they stepped has ended them.
+            raise
+        if comm.size > 1 and (drifting := self._drifting_tensors(team)):
+            copy_from_root(comm, drifting)
+        if self._pool is not None:
+            metrics |= self._pool.after_update()
+        state.updates += 1
+        times = [time.perf_counter() - started, collecting, comm.seconds - communicated]
+        return {**self._report(times), **metrics}
+
+    def _drifting_tensors(self, team: Team) -> dict[str, Tensor]:
+        """What one gradient for all does not keep equal, such as batch normalisation's means."""
+        if not team.rounds_alike:
+            return self._policy.tensors()
+        return {} if self._backends.net == "native" else self._policy.module_buffers()
+
+    def _report(self, times: list[float]) -> Report:
+        """The times become means over the ranks, so that all have the same report."""
+        state = self.state
+        if self._comm.size > 1:
+            self._comm.sum(sums := np.array(times))
+            times = (sums / self._comm.size).tolist()
+        whole, collecting, communicating = times
+        state.seconds += whole
+        state.collect_seconds += collecting
+        state.communication_seconds += communicating
+        of_ranks = {"communication_seconds": state.communication_seconds}
+        return {
+            "timesteps": self.experience.timesteps,
+            "seconds": state.seconds,
+            "collect_seconds": state.collect_seconds,
+            "update_seconds": state.seconds - state.collect_seconds,
+            **(of_ranks if self._comm.size > 1 else {}),
+            "steps_per_second": self.experience.timesteps / state.seconds,
+            "updates": state.updates,
+            **self.experience.report(),
+        }

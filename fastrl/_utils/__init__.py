@@ -1,0 +1,1 @@
+"""Errors, seeding, files, resource limits, and the loader of the compiled extension."""

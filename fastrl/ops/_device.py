@@ -1,0 +1,180 @@
+"""A device other than the CPU, and which kernels may be used on it."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastrl._utils.errors import FastRLError, substitute
+from fastrl._utils.resources import format_bytes, require_memory
+
+NOT_BUILT = "this fastrl was built without CUDA kernels (they need nvcc 12 or later)"
+# What torch's own compiler calls. It spares making a Stream, which takes as long as a launch.
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+@cache
+def cuda_module() -> Any:
+    """None in a build without it."""
+    try:
+        return import_module("fastrl._cuda")
+    except ModuleNotFoundError:
+        return None
+
+
+class Gpu:
+    """`module` has the kernels. Without one, their twins run."""
+
+    def __init__(self, device: torch.device, module: Any) -> None:
+        self.device, self.module = device, module
+        self._is_cuda = device.type == "cuda"
+        self._problems: dict[str, str | None] = {}
+
+    def stream(self) -> int:
+        if not self._is_cuda:
+            return 0
+        if _raw_stream is not None:
+            return _raw_stream(self.device.index)  # type: ignore[no-any-return]
+        return torch.cuda.current_stream(self.device).cuda_stream
+
+    def as_current(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self._is_cuda else contextlib.nullcontext()
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        """Waits for the device. Training does so only here and in `download`."""
+        return tensor.cpu().numpy()
+
+    def download(self, tensor: Tensor, pinned: Tensor) -> None:
+        """Waits for the device too. Only environments on the host need it at every step."""
+        pinned.copy_(tensor)
+
+    def host_memory(self, size: int) -> Tensor:
+        """Bytes that copy to and from the device without a detour."""
+        return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
+
+    def require_memory(self, size: int, what: str) -> None:
+        if not self._is_cuda:
+            return
+        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        if size > (free := torch.cuda.mem_get_info(self.device)[0] + idle):
+            raise FastRLError(
+                f"{what} would need {format_bytes(size)} on {self.device}, and"
+                f" {format_bytes(free)} is free"
+            )
+
+    def passes(
+        self,
+        name: str,
+        check: Callable[["Gpu"], None],
+        stand_in: str = "torch's reference op",
+        *,
+        strict: bool = False,
+    ) -> bool:
+        """Whether a kernel may be used. The first call runs its check, and announces a failure."""
+        if self.module is None:
+            if not self._is_cuda:  # Other devices have no kernels to miss.
+                return False
+            name, stand_in = "", "torch's reference ops and the CPU's environments"
+        if is_new := name not in self._problems:
+            if self.module and self._is_cuda and torch.cuda.is_current_stream_capturing():
+                return True  # The check would break the capture. A later call makes it.
+            self._problems[name] = self._find_problem(name, check) if name else NOT_BUILT
+        if (problem := self._problems[name]) is not None and (is_new or strict):
+            substitute(problem, stand_in, strict=strict)
+        return problem is None
+
+    def _find_problem(self, name: str, check: Callable[["Gpu"], None]) -> str | None:
+        def on_the_device() -> None:
+            with self.as_current():
+                check(self)
+
+        # A new thread has none of the caller's modes: of autograd, autocast or a compiler.
+        with ThreadPoolExecutor(1) as thread:
+            error = thread.submit(on_the_device).exception()
+        if error is None:
+            return None
+        cause = " ".join(str(error).split())
+        return f"WARNING: the CUDA kernel for {name} FAILED its check on {self.device} ({cause})"
+
+
+_GPUS: dict[torch.device, Gpu] = {}
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """None for the CPU."""
+    gpu = _GPUS.get(device)
+    if gpu is None and device.type != "cpu":
+        if device.type == "cuda" and device.index is None:
+            return gpu_of(torch.device("cuda", torch.cuda.current_device()))
+        gpu = _GPUS[device] = Gpu(device, cuda_module() if device.type == "cuda" else None)
+    return gpu
+
+
+def require_memory_on(device: torch.device, size: int, what: str) -> None:
+    gpu = gpu_of(device)
+    (require_memory if gpu is None else gpu.require_memory)(size, what)
+
+
+def gpu_holding(tensor: Tensor) -> Gpu | None:
+    """Quicker than asking for its device, which a small op on the CPU would notice."""
+    return None if tensor.is_cpu and not _GPUS else gpu_of(tensor.device)
+
+
+def read(tensor: Tensor) -> NDArray[Any]:
+    gpu = gpu_holding(tensor)
+    return tensor.numpy() if gpu is None else gpu.read(tensor)
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list | tuple):
+        return [_copied(entry, device) for entry in value]
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value, device=device)
+    return value
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, list | tuple):
+        for entry in value:
+            yield from _tensors(entry)
+    elif isinstance(value, Tensor):
+        yield value.detach().cpu()
+
+
+def require_close(actual: Any, expected: Any) -> None:
+    """Of tensors, in lists to any depth."""
+    for found, wanted in zip(_tensors(actual), _tensors(expected), strict=True):
+        close = np.isclose(found.numpy(), wanted.numpy(), rtol=1e-3, atol=1e-4, equal_nan=True)
+        if found.shape != wanted.shape or not close.all():
+            raise AssertionError(f"{(~close).sum()} of {close.size} results differ from the CPU's")
+
+
+class Kernel(NamedTuple):
+    name: str
+    launch: Callable[..., Any]
+    """Takes the module and the stream before the arguments."""
+    twin: Callable[..., Any]
+    """The same in torch, on any device, and without waiting for it."""
+    examples: Callable[[np.random.Generator], Iterable[Sequence[Any]]]
+    """Arguments for the check, with arrays for tensors."""
+
+    def __call__(self, gpu: Gpu, *arguments: Any) -> Any:
+        if self.serves(gpu):
+            return self.launch(gpu.module, gpu.stream(), *arguments)
+        return self.twin(*arguments)
+
+    def serves(self, gpu: Gpu, *, strict: bool = False) -> bool:
+        return gpu.passes(self.name, self.check, strict=strict)
+
+    def check(self, gpu: Gpu) -> None:
+        for example in self.examples(np.random.default_rng(0)):
+            own, twins = _copied(example, gpu.device), _copied(example, torch.device("cpu"))
+            results = self.launch(gpu.module, gpu.stream(), *own), self.twin(*twins)
+            require_close([own, results[0]], [twins, results[1]])
