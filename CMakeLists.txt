@@ -33,9 +33,8 @@ if(FASTRL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB portable_sources CONFIGURE_DEPENDS
-     csrc/core/*.cpp csrc/cpu/*.cpp csrc/envs/*.cpp csrc/rollout/*.cpp csrc/replay/*.cpp
-     csrc/bindings/*.cpp)
+file(GLOB portable_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/ops/*/*.cpp)
+list(FILTER portable_sources EXCLUDE REGEX "_table\\.cpp$")  # add_isa compiles these.
 pybind11_add_module(_core ${portable_sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
 
@@ -59,14 +58,21 @@ if(FASTRL_ENV_DIR)
 endif()
 list_tasks(all_tasks.h ${task_headers} ${own_headers})
 include_directories(${CMAKE_CURRENT_BINARY_DIR}/generated)
+# Users' environment headers may include the ops' maths from math/, where release 0.1 had it.
+foreach(header ops/scan/scan_math.h ops/adam/adam_math.h ops/moments/moments_math.h
+        ops/moments/standardize_math.h ops/distributions/distributions_math.h
+        ops/distributions/action_parts.h ops/ppo_loss/ppo_loss_math.h nn/layers/activation_math.h)
+  string(REGEX REPLACE ".*/|_loss|_math" "" name ${header})
+  file(CONFIGURE OUTPUT generated/math/${name} CONTENT "#include \"${header}\"\n")
+endforeach()
 # What compilers put in place of these calls rounds otherwise than NumPy does.
-set_source_files_properties(csrc/cpu/simd/env_table.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(csrc/envs/env_table.cpp PROPERTIES COMPILE_OPTIONS
                             "-ffp-contract=off;-fno-builtin-sin;-fno-builtin-cos;-fno-builtin-pow")
 
 # Compiles every SIMD kernel once more, for one instruction set. Add them oldest first: of an
 # inline function that several objects define, the linker keeps the first copy.
 function(add_isa name vector_bytes)
-  add_library(simd_${name} OBJECT csrc/cpu/simd/table.cpp csrc/cpu/simd/env_table.cpp)
+  add_library(simd_${name} OBJECT csrc/core/simd_table.cpp csrc/envs/env_table.cpp)
   target_compile_definitions(simd_${name} PRIVATE
                              FASTRL_ISA=${name} FASTRL_VECTOR_BYTES=${vector_bytes})
   target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
@@ -101,5 +107,5 @@ endif()
 install(TARGETS _core LIBRARY DESTINATION fastrl)
 
 if(FASTRL_CUDA)
-  include(csrc/cuda/cuda.cmake)
+  include(cmake/cuda.cmake)
 endif()

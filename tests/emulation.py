@@ -63,7 +63,7 @@ def _compile(flags, folder):
         _run(*flags, f"-I{folder}", *as_cuda, "-c", source, "-o", target)
         return target
 
-    sources = [CSRC / "bindings/cuda/module.cpp", *(CSRC / "cuda").glob("*.cu")]
+    sources = [CSRC / "bindings/cuda/module.cpp", *CSRC.rglob("*.cu")]
     sources += [CSRC / "bindings/tensor.cpp", EMULATOR / "emulator.cpp"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         _run(*flags, "-shared", *pool.map(compiled, sources), "-o", folder / "partial.so")

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "bindings/bindings.h"
-#include "math/action_parts.h"
+#include "ops/distributions/action_parts.h"
 
 namespace fastrl {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bindings/tensor.h"
-#include "math/moments.h"
+#include "ops/moments/moments_math.h"
 
 namespace fastrl {
 

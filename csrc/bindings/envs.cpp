@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "core/kernels.h"
 #include "core/threads.h"
-#include "cpu/kernels.h"
 
 namespace fastrl {
 namespace {

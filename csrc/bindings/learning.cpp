@@ -2,8 +2,8 @@
 #include <limits>
 
 #include "bindings/bindings.h"
-#include "cpu/adam.h"
-#include "cpu/moments.h"
+#include "ops/adam/adam.h"
+#include "ops/moments/moments.h"
 
 namespace fastrl {
 namespace {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "bindings/bindings.h"
-#include "cpu/mlp.h"
+#include "nn/mlp.h"
 
 namespace fastrl {
 

@@ -1,6 +1,6 @@
 #include "bindings/bindings.h"
-#include "cpu/isa.h"
-#include "cpu/kernels.h"
+#include "core/isa.h"
+#include "core/kernels.h"
 
 PYBIND11_MODULE(_core, module) {
   using namespace fastrl;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bindings/ppo_batch.h"
-#include "cpu/ppo_loss.h"
+#include "ops/ppo_loss/ppo_loss.h"
 
 namespace fastrl {
 

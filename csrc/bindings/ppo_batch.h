@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "bindings/action_parts.h"
-#include "math/ppo.h"
+#include "ops/ppo_loss/ppo_loss_math.h"
 
 namespace fastrl {
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "bindings/bindings.h"
-#include "cpu/kernels.h"
+#include "core/kernels.h"
 
 namespace fastrl {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "bindings/action_parts.h"
-#include "cpu/exploration.h"
+#include "ops/distributions/exploration.h"
 #include "rollout/recorder.h"
 
 namespace fastrl {

@@ -1,7 +1,7 @@
 #include "bindings/scan.h"
 
 #include "bindings/bindings.h"
-#include "cpu/scan.h"
+#include "ops/scan/scan.h"
 
 namespace fastrl {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/tensor.h"
-#include "math/scan.h"
+#include "ops/scan/scan_math.h"
 
 namespace fastrl {
 

@@ -5,7 +5,7 @@
 #include <iomanip>
 #include <utility>
 
-#include "cpu/kernels.h"
+#include "core/kernels.h"
 
 namespace fastrl::envs {
 

@@ -6,10 +6,10 @@
 #include <functional>
 #include <optional>
 
-#include "cpu/exploration.h"
-#include "cpu/mlp.h"
-#include "cpu/sampling.h"
 #include "envs/batch.h"
+#include "nn/mlp.h"
+#include "ops/distributions/exploration.h"
+#include "ops/distributions/sampling.h"
 #include "rollout/recorder.h"
 
 namespace fastrl {

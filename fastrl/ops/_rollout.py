@@ -48,7 +48,7 @@ def _record_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 RECORD = Kernel("recording", _record_launch, _record_twin, _record_examples)
-"""(step, fields, packed), as EnvBuffers and Recording in csrc/cuda/kernels.h have them."""
+"""(step, fields, packed), as EnvBuffers and Recording in csrc/core/cuda.h have them."""
 
 
 def shuffle_on_device(rows: Tensor, key: int, step: int) -> None:

@@ -5,7 +5,14 @@
 #include "bindings/ppo_batch.h"
 #include "bindings/replay.h"
 #include "bindings/scan.h"
-#include "cuda/kernels.h"
+#include "envs/envs_cuda.h"
+#include "ops/adam/adam_cuda.h"
+#include "ops/distributions/sampling_cuda.h"
+#include "ops/moments/moments_cuda.h"
+#include "ops/ppo_loss/ppo_loss_cuda.h"
+#include "ops/scan/scan_cuda.h"
+#include "replay/replay_cuda.h"
+#include "rollout/rollout_cuda.h"
 
 namespace fastrl {
 namespace {

@@ -1,6 +1,6 @@
 """Actions that tanh holds within -1 and 1, and the steps of Q-learning that involve them.
 
-On the CPU these are compiled, in csrc/cpu/q_learning.h. Here are their twins for a device.
+On the CPU these are compiled, in csrc/ops/td/td.h. Here are their twins for a device.
 """
 
 import math

@@ -1,0 +1,48 @@
+# The module fastrl._cuda. It links the runtime statically, and so imports without a driver.
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # The last also as PTX, which later GPUs compile for themselves.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+
+if(FASTRL_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "No working nvcc: building without the CUDA kernels.")
+    return()
+  endif()
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_version)
+  if(NOT nvcc_version MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
+    message(WARNING "The CUDA kernels need nvcc 12 or later: building without them.")
+    return()
+  endif()
+endif()
+enable_language(CUDA)
+
+# A caller's header may hold code for the host alone, so it says if it does not.
+foreach(header IN LISTS own_headers)
+  file(STRINGS "${header}" declaration REGEX "^[^/]*kRunsOnGpu *= *true")
+  if(declaration)
+    list(APPEND own_gpu_headers "${header}")
+  endif()
+endforeach()
+list_tasks(gpu_tasks.h ${task_headers} ${own_gpu_headers})
+
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu)
+# Apart from the module, since pybind11's and the linker's options are not for nvcc.
+add_library(cuda_kernels STATIC ${cuda_sources})
+set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
+                      CUDA_RUNTIME_LIBRARY Static)
+set_source_files_properties(csrc/envs/envs.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
+if(FASTRL_WERROR)
+  target_compile_options(cuda_kernels PRIVATE -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
+endif()
+
+pybind11_add_module(_cuda csrc/bindings/cuda/module.cpp csrc/bindings/tensor.cpp)
+set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+target_link_libraries(_cuda PRIVATE cuda_kernels)
+string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+target_compile_definitions(_cuda PRIVATE FASTRL_CUDA_TENSORS
+    FASTRL_CUDA_BUILD="nvcc ${CMAKE_CUDA_COMPILER_VERSION}, architectures ${architectures}")
+install(TARGETS _cuda LIBRARY DESTINATION fastrl)

@@ -1,0 +1,21 @@
+// What the host passes to every CUDA kernel. Each op declares its own in a NAME_cuda.h. Such a call
+// only enqueues work on a stream: it allocates nothing, waits for nothing, trusts its arguments,
+// and throws if a launch fails.
+#pragma once
+
+#include "core/common.h"
+
+namespace fastrl::cuda {
+
+struct Stream {
+  int device;
+  std::uintptr_t handle;
+};
+
+// A reduction has at most this many partial results. How they are cut and added depends on the
+// size alone, so the bits are the same in every run and on every GPU.
+constexpr Index kMostParts = 256;
+// The doubles of scratch that the loss and Adam take.
+constexpr Index kScratchSize = 9 * kMostParts;
+
+}  // namespace fastrl::cuda

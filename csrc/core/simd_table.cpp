@@ -1,0 +1,44 @@
+// Compiled once per instruction set. Nothing here may run before that set has been checked for,
+// so the table is a constant.
+#include "core/sums.h"
+#include "core/tile.h"
+#include "nn/layers/dense_simd.h"
+#include "ops/adam/adam_simd.h"
+#include "ops/distributions/metric_simd.h"
+#include "ops/distributions/sampling_simd.h"
+#include "ops/distributions/squash_simd.h"
+#include "ops/ppo_loss/penalties_simd.h"
+#include "ops/ppo_loss/ppo_loss_simd.h"
+#include "ops/scan/scan_simd.h"
+
+#define FASTRL_QUOTE(name) #name
+#define FASTRL_NAME(name) FASTRL_QUOTE(name)
+
+namespace fastrl::FASTRL_ISA {
+
+extern const envs::Kinds env_kinds;
+
+template <class T>
+constexpr TypedKernels<T> typed_table{scan<T>,       rows_to_tile<T>,  tile_to_rows<T>,
+                                      sum_tile<T>,   weighted_sums<T>, ppo_tile<T>,
+                                      column_sums<T>};
+
+extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
+                               typed_table<float>,
+                               typed_table<double>,
+                               scale_tile,
+                               mask_tile,
+                               dense_forward,
+                               dense_backward,
+                               dense_tangent,
+                               penalized_ppo_tile,
+                               metric_tile,
+                               sample_tile,
+                               add,
+                               sum_squares,
+                               adam,
+                               lerp,
+                               squash,
+                               &env_kinds};
+
+}  // namespace fastrl::FASTRL_ISA

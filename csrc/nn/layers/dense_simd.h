@@ -1,0 +1,129 @@
+// A dense layer on one tile. Fused: the bias and a ReLU into the product, and the bias gradient
+// into the activation's.
+#pragma once
+
+#include "core/tile.h"
+#include "nn/layers/gemm_simd.h"
+
+namespace fastrl::FASTRL_ISA {
+
+template <class Body>
+FASTRL_INLINE void with_activation(Activation kind, const Body& body) {
+  switch (kind) {
+    case Activation::kNone:
+      return body(std::integral_constant<Activation, Activation::kNone>{});
+    case Activation::kTanh:
+      return body(std::integral_constant<Activation, Activation::kTanh>{});
+    case Activation::kRelu:
+      return body(std::integral_constant<Activation, Activation::kRelu>{});
+    case Activation::kElu:
+      return body(std::integral_constant<Activation, Activation::kElu>{});
+  }
+}
+
+// y = activation(W x + b)
+inline void dense_forward(const DenseTile& layer) {
+  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  const float *weights = layer.parameters, *bias = weights + outputs * inputs;
+  float* const y = layer.y;
+  const bool is_relu = layer.activation == Activation::kRelu;
+  multiply({inputs, weights, inputs, 1, layer.x, kTileStride, y, kTileStride, bias, false, is_relu},
+           outputs, ceil_div(count, kLanes));
+  if (is_relu || layer.activation == Activation::kNone) return;
+  with_activation(layer.activation, [=](auto kind) {
+    for (Index row = 0; row < count; row += kLanes) {
+      const auto values = features(y, row);
+      for (Index i = 0; i < outputs; ++i) values[i] = math::activate<kind()>(values[i]);
+    }
+  });
+}
+
+inline void through_activation(const DenseTile& layer, float* d_y) {
+  if (layer.activation == Activation::kNone) return;
+  const Index outputs = layer.outputs, count = layer.count;
+  const float* const y = layer.y;
+  with_activation(layer.activation, [=](auto kind) {
+    for (Index i = 0; i < outputs; ++i) {
+      for (Index at = i * kTileStride, end = at + count; at < end; at += kLanes) {
+        store(d_y + at, math::activation_gradient<kind()>(load(y + at), load(d_y + at)));
+      }
+    }
+  });
+}
+
+// d_y = activation'(y) (d_W x + d_b + W d_x)
+inline void dense_tangent(const DenseTile& layer, const float* d_parameters, const float* d_x,
+                          float* d_y) {
+  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  const Index vectors = ceil_div(count, kLanes);
+  const float* const d_bias = d_parameters + outputs * inputs;
+  multiply({inputs, d_parameters, inputs, 1, layer.x, kTileStride, d_y, kTileStride, d_bias, false},
+           outputs, vectors);
+  if (d_x) {
+    multiply(
+        {inputs, layer.parameters, inputs, 1, d_x, kTileStride, d_y, kTileStride, nullptr, true},
+        outputs, vectors);
+  }
+  through_activation(layer, d_y);
+}
+
+// Takes d_y back through the activation, in place, and sums it over the rows.
+inline void bias_gradient(const DenseTile& layer, const DenseGradients& g) {
+  const Index outputs = layer.outputs, count = layer.count;
+  const float* const y = layer.y;
+  float *const d_y = g.d_y, *const d_bias = g.d_parameters + outputs * layer.inputs;
+  const bool add = g.add_to_parameters;
+  with_activation(layer.activation, [=](auto kind) {
+    for (Index i = 0; i < outputs; ++i) {
+      Floats sum{};
+      for (Index at = i * kTileStride, end = at + count; at < end; at += kLanes) {
+        const Floats gradient = math::activation_gradient<kind()>(load(y + at), load(d_y + at));
+        store(d_y + at, gradient);
+        sum += gradient;
+      }
+      d_bias[i] = sum_lanes<float>(sum) + (add ? d_bias[i] : 0.0f);
+    }
+  });
+}
+
+// d_W = d_y x^T. This product sums over rows, so it needs x with its features along the lanes.
+inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
+  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  const Index whole = inputs / kLanes * kLanes, stride = round_up(inputs, kMaxLanes) | kMaxLanes;
+  float *x_rows = g.scratch, *ragged = x_rows + kTileRows * stride;
+  for (Index row = 0; whole < inputs && row < count; ++row) {
+    store(x_rows + row * stride + whole, Floats{});
+  }
+  tile_to_rows(layer.x, inputs, count, x_rows, stride);
+  multiply({count, g.d_y, kTileStride, 1, x_rows, stride, g.d_parameters, inputs, nullptr,
+            g.add_to_parameters},
+           outputs, whole / kLanes);
+  if (whole == inputs) return;
+  // A vector store of the last columns would run into the next row of weights.
+  multiply({count, g.d_y, kTileStride, 1, x_rows + whole, stride, ragged, kLanes, nullptr, false},
+           outputs, 1);
+  for (Index column = whole; column < inputs; ++column) {
+    for (Index i = 0; i < outputs; ++i) {
+      float& target = g.d_parameters[i * inputs + column];
+      target = ragged[i * kLanes + column - whole] + (g.add_to_parameters ? target : 0.0f);
+    }
+  }
+}
+
+// Lanes of d_y past the last row must be zero. Without d_parameters, a ReLU's gradient is taken by
+// the layers that read it, so a head cannot have one.
+inline void dense_backward(const DenseTile& layer, const DenseGradients& g) {
+  if (g.d_parameters) {
+    bias_gradient(layer, g);
+    if (layer.inputs > 0) weight_gradient(layer, g);
+  } else if (layer.activation != Activation::kRelu) {
+    through_activation(layer, g.d_y);
+  }
+  if (g.first_x >= layer.inputs) return;
+  multiply({layer.outputs, layer.parameters + g.first_x, 1, layer.inputs, g.d_y, kTileStride,
+            g.d_x + g.first_x * kTileStride, kTileStride, nullptr, g.add_to_x, false,
+            !g.d_parameters && g.x_is_rectified ? layer.x + g.first_x * kTileStride : nullptr},
+           layer.inputs - g.first_x, ceil_div(layer.count, kLanes));
+}
+
+}  // namespace fastrl::FASTRL_ISA

@@ -1,0 +1,124 @@
+// The native network: a tree of dense layers over one flat parameter buffer. Rows go through it a
+// tile at a time, so that gather, forward, loss and backward all find their data in cache.
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <vector>
+
+#include "core/aligned_buffer.h"
+#include "core/kernels.h"
+#include "ops/ppo_loss/ppo_loss.h"
+
+namespace fastrl {
+
+struct LayerSpec {
+  static constexpr int kInput = -1;
+  static constexpr int kNothing = -2;   // A layer of biases alone, such as a learned log-std.
+  static constexpr int kConstant = -3;  // Biases that are no parameters, but among the constants.
+
+  int source;  // An earlier layer, or one of the above.
+  Index outputs;
+  Activation activation;
+};
+
+enum Head { kPolicyHead, kLogStdHead, kValueHead, kHeadCount };
+constexpr int kNoHead = -1;
+constexpr const char* kHeadNames[kHeadCount] = {"policy", "log_std", "value"};
+
+template <class T>
+using PerHead = std::array<T, kHeadCount>;
+
+// A bit for each head that has a table.
+template <class Pointer>
+unsigned heads_of(const PerHead<Pointer>& tables) {
+  unsigned heads = 0;
+  for (int head = 0; head < kHeadCount; ++head) heads |= tables[head] ? 1u << head : 0;
+  return heads;
+}
+
+// Applied to the inputs on their way in: clamp((x - shift) * scale, -limit, limit).
+struct InputScaling {
+  const float *shift = nullptr, *scale = nullptr, *limit = nullptr;
+};
+
+// The inputs are the first of a row's `size` floats. It may also hold a mask for the first
+// `mask_size` outputs of the policy, which become minus infinity where that is zero.
+struct RowLayout {
+  Index size, first_mask, mask_size;
+};
+
+class Mlp {
+ public:
+  // `heads` gives the layer of each output. The parameters are, layer after layer, the weights as
+  // [outputs, inputs] and then the biases.
+  Mlp(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads, RowLayout row);
+
+  void bind(const float* parameters, float* gradients, const float* constants,
+            InputScaling scaling);
+
+  Index input_size() const { return input_size_; }
+  Index row_size() const { return row_.size; }
+  Index parameter_count() const { return parameter_count_; }
+  Index constant_count() const { return constant_count_; }
+  // The floats that hold one tile's inputs and activations.
+  Index tile_size() const { return feature_count_ * kTileStride; }
+  // Zero for a head that the network lacks.
+  Index head_size(int head) const;
+  bool reads_inputs(unsigned heads) const;
+
+  // Evaluates the heads whose outputs are not null, and only the layers that they need.
+  void forward(const float* inputs, Rows range, PerHead<float*> outputs, int threads) const;
+
+  // Sets the gradients from those of the outputs. `d_inputs` may be null; with input scaling, it
+  // is the gradient of the scaled inputs.
+  void backward(const float* inputs, Index count, PerHead<float*> d_outputs, float* d_inputs,
+                int threads);
+
+  // The outputs, and from their gradients, those of the last `width` inputs as scaled.
+  void slopes(const float* inputs, Index count, PerHead<float*> outputs, PerHead<float*> d_outputs,
+              Index width, float* d_inputs, int threads) const;
+
+  // PPO's loss on the given rows. If asked, it sets the gradients to the loss's.
+  PpoResult ppo_loss(const float* inputs, const PpoBatch<float>& batch, const Penalties& penalties,
+                     Rows rows, bool with_gradient, int threads);
+
+ private:
+  friend class Tape;
+
+  struct Layer : LayerSpec {
+    Index inputs;
+    Index first_parameter;
+    Index first_feature;  // Where its output lies among the workspace's features.
+    unsigned heads;       // A bit for each head that depends on it.
+  };
+  class Pass;
+  // Tiles are grouped into parts, each of which one thread takes in order.
+  struct Tile {
+    Index part, index;
+    bool begins_part;
+    Rows rows;
+  };
+
+  // How many copies of the gradient a pass over `rows` rows holds at once.
+  static Index gradient_parts(Index rows, Index parameter_count);
+
+  template <class Visit>
+  void for_each_tile(Rows rows, unsigned heads, int threads, const Visit& visit) const;
+  // `seed(pass, tile)` sets a tile's activations and the gradients of its outputs.
+  template <class Seed>
+  void differentiate(Rows rows, unsigned heads, float* d_inputs, int threads, const Seed& seed);
+
+  Index input_size_, parameter_count_ = 0, constant_count_ = 0, feature_count_ = 0,
+                     scratch_size_ = 0;
+  std::vector<Layer> layers_;
+  PerHead<int> heads_;
+  RowLayout row_;
+  const float *parameters_ = nullptr, *constants_ = nullptr;
+  float* gradients_ = nullptr;
+  InputScaling scaling_;
+  std::mutex gradient_mutex_;
+  AlignedBuffer<float> partial_gradients_;
+};
+
+}  // namespace fastrl

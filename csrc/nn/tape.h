@@ -1,0 +1,33 @@
+// One forward pass of the native network, kept for any number of later passes over it.
+#pragma once
+
+#include "nn/mlp.h"
+
+namespace fastrl {
+
+class Tape {
+ public:
+  // `heads` has a bit for each head that is evaluated.
+  Tape(Mlp& mlp, unsigned heads) : mlp_(mlp), heads_(heads) {}
+
+  // The parameters must then stay as they are. Outputs that are not null are written.
+  void forward(const float* inputs, Rows rows, PerHead<float*> outputs, int threads);
+  // Sets the network's gradients from those of all the tape's heads.
+  void backward(PerHead<float*> d_outputs, int threads);
+  // Sets the network's gradients to J^T M J v, where M is the policy's Fisher metric, as a mean
+  // over the rows. Fused: the tangent, the metric and the backward pass of each tile.
+  void fisher_product(const ActionParts& parts, const float* vector, int threads);
+
+ private:
+  Rows recorded_rows() const;
+  void rewind(Mlp::Pass& pass, const Mlp::Tile& tile) const;
+
+  Mlp& mlp_;
+  unsigned heads_;
+  std::mutex mutex_;
+  AlignedBuffer<float> memory_;
+  float* activations_ = nullptr;
+  Index count_ = 0;
+};
+
+}  // namespace fastrl

@@ -1,0 +1,106 @@
+// The terms of PPO's loss (Schulman et al. 2017) for one row, each with its derivative.
+#pragma once
+
+#include "math/elementary.h"
+#include "ops/distributions/action_parts.h"
+#include "ops/moments/standardize_math.h"
+
+namespace fastrl {
+
+// The recorded side of PPO's loss, row-major. Null pointers are the parts that are left out.
+template <class T>
+struct PpoBatch {
+  ActionParts parts;
+  Index value_size = 1;            // The value loss is the mean over these.
+  const Index* classes = nullptr;  // For one categorical alone, in place of `actions`.
+  const T* actions = nullptr;
+  const Flag* action_masks = nullptr;
+  const T *old_log_probs = nullptr, *advantages = nullptr;
+  const T *returns = nullptr, *old_values = nullptr;
+  const T* weights = nullptr;
+  double clip_range = 0, clip_range_vf = 0, vf_coef = 0, ent_coef = 0;
+  bool normalize_advantage = false;
+};
+
+// Row-major network outputs, and room for their gradients.
+template <class T>
+struct PpoOutputs {
+  const T *policy = nullptr, *log_std = nullptr, *values = nullptr;
+  T *d_policy = nullptr, *d_log_std = nullptr, *d_values = nullptr;
+  bool shared_log_std = false;  // One row that serves all.
+};
+
+// What PPO's loss must know of the whole minibatch before it sees a row.
+struct PpoScale {
+  double inverse_weight = 0;
+  math::Standardization advantages;
+};
+
+}  // namespace fastrl
+
+namespace fastrl::math {
+
+template <class V>
+struct Surrogate {
+  V loss, d_log_prob, approx_kl, clipped;
+};
+
+// The mean is taken off in two parts, or its rounding would swamp a small spread.
+template <class T>
+struct Standardizer {
+  T mean, mean_rest, scale;
+
+  FASTRL_INLINE explicit Standardizer(Standardization s)
+      : mean(T(s.mean)), mean_rest(T(s.mean - mean)), scale(T(s.scale)) {}
+  template <class V>
+  FASTRL_INLINE V operator()(V advantage) const {
+    return (advantage - mean - mean_rest) * scale;
+  }
+};
+
+// -min(r A, clip(r, 1 - e, 1 + e) A) for r = exp(log_ratio). The KL estimate is r - 1 - log r.
+template <class V>
+FASTRL_INLINE Surrogate<V> clipped_surrogate(V log_ratio, V advantage, V clip_range) {
+  const V one = constant<V>(1), excess = expm1(log_ratio);
+  const V bounded_excess = at_most(at_least(excess, -clip_range), clip_range);
+  const V plain = (one + excess) * advantage, bounded = (one + bounded_excess) * advantage;
+  return {-at_most(plain, bounded), bounded < plain ? V{} : -plain, excess - log_ratio,
+          bounded_excess != excess ? one : V{}};
+}
+
+// The same about a proximal policy (Hilton et al. 2021): the ratio to that is clipped, and the
+// result is weighted by its probability over that of the policy that acted. As they do, we hold
+// the importance ratio to 100. The KL estimate is still from the policy that acted.
+template <class V>
+FASTRL_INLINE Surrogate<V> decoupled_surrogate(V log_ratio, V proximal_log_ratio, V advantage,
+                                               V clip_range) {
+  constexpr double kLogOfHundred = 4.605170185988092;
+  // The proximal policy cancels out of the gradient, so this limit only keeps the factors finite.
+  const V limit = constant<V>(8), near = at_most(at_least(proximal_log_ratio, -limit), limit);
+  const V weight = exp(at_most(log_ratio, constant<V>(kLogOfHundred)) - near);
+  Surrogate<V> term = clipped_surrogate(near, weight * advantage, clip_range);
+  term.approx_kl = expm1(log_ratio) - log_ratio;
+  return term;
+}
+
+template <class V>
+struct ValueError {
+  V loss, d_value;
+};
+
+template <class V>
+FASTRL_INLINE ValueError<V> squared_error(V value, V target) {
+  const V error = value - target;
+  return {error * error, error + error};
+}
+
+// The squared error of a value that is held within clip_range of the old one.
+template <class V>
+FASTRL_INLINE ValueError<V> clipped_squared_error(V value, V target, V old_value, V clip_range) {
+  const V change = value - old_value;
+  const V bounded = at_most(at_least(change, -clip_range), clip_range);
+  const ValueError<V> error = squared_error(old_value + bounded, target);
+  return {error.loss, ((change < bounded) | (change > bounded)) ? V{} : error.d_value};
+}
+
+}  // namespace fastrl::math

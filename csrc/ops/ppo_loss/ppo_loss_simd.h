@@ -1,0 +1,238 @@
+// PPO's loss on one tile. Fused: the gather of the recorded fields, log-probability, ratio,
+// advantage normalisation, clipping, value loss, entropy, the statistics and every gradient.
+#pragma once
+
+#include "ops/distributions/policy_simd.h"
+#include "ops/ppo_loss/ppo_loss_math.h"
+
+namespace fastrl::FASTRL_ISA {
+
+// One number for each row of a tile.
+template <class T>
+struct alignas(64) Column {
+  T values[kTileRows];
+  FASTRL_INLINE Vec<T> operator[](Index row) const { return load(values + row); }
+  FASTRL_INLINE void set(Index row, Vec<T> value) { store(values + row, value); }
+};
+
+// A recorded field's rows: in place where they fill a tile in order, and otherwise gathered.
+template <class T>
+class Field {
+ public:
+  FASTRL_INLINE Field(const T* field, Rows rows, Index stride = 1) : values_(gathered_.values) {
+    if (!rows.indices && rows.count == kTileRows && stride == 1) {
+      values_ = field + rows.first;
+    } else {
+      rows_to_tile(field, stride, 1, rows, gathered_.values);
+    }
+  }
+  FASTRL_INLINE Vec<T> operator[](Index row) const { return load(values_ + row); }
+
+ private:
+  Column<T> gathered_;
+  const T* values_;
+};
+
+// Weighted sums over a tile's rows. A row of weight zero adds nothing, whatever it holds.
+template <class T>
+struct WeightedTotal {
+  Vec<T> lanes{};
+  FASTRL_INLINE void add(Vec<T> weight, Vec<T> value) {
+    lanes += weight > T(0) ? weight * value : Vec<T>{};
+  }
+  FASTRL_INLINE double total() const { return sum_lanes<T>(lanes); }
+};
+
+template <class T>
+void clear_unweighted_rows(T* tile, Index width, Index count, const Column<T>& weights) {
+  for (Index row = 0; row < count; row += kLanesOf<T>) {
+    const auto x = features(tile, row);
+    for (Index i = 0; i < width; ++i) x[i] = weights[row] > T(0) ? x[i] : Vec<T>{};
+  }
+}
+
+// Gathers the classes and applies the masks. Returns whether all weighted rows' actions are legal.
+template <class T>
+bool gather_classes(const PpoBatch<T>& batch, Rows rows, const Column<T>& weights, T* logits,
+                    T* classes) {
+  const Index size = batch.parts.logits;
+  const auto in_range = [=](Index action) { return std::uint64_t(action) < std::uint64_t(size); };
+  for (Index r = rows.count; r % kLanesOf<T>; ++r) classes[r] = 0;
+  Index out_of_range = 0;
+  for (Index r = 0; r < rows.count; ++r) {
+    const Index action = batch.classes[rows[r]];
+    out_of_range += !in_range(action);
+    classes[r] = T(std::int32_t(action));
+  }
+  if (!out_of_range && !batch.action_masks) return true;
+  bool legal = true;
+  for (Index r = 0; r < rows.count; ++r) {
+    const Index action = batch.classes[rows[r]];
+    const Flag* mask = batch.action_masks ? batch.action_masks + rows[r] * size : nullptr;
+    legal &= weights.values[r] == 0 || (in_range(action) && (!mask || mask[action]));
+    for (Index i = 0; mask && i < size; ++i) {
+      if (!mask[i]) logits[i * kTileStride + r] = -T(INFINITY);
+    }
+  }
+  return legal;
+}
+
+// Into a tile. Returns whether they are legal.
+template <class T>
+FASTRL_INLINE bool gather_actions(const PpoBatch<T>& batch, Rows rows, const Column<T>& weights,
+                                  T* logits, T* actions) {
+  if (batch.classes) return gather_classes(batch, rows, weights, logits, actions);
+  rows_to_tile(batch.actions, batch.parts.entries(), batch.parts.entries(), rows, actions);
+  return true;
+}
+
+// Between a distribution's forward pass and its backward pass. Each of the three is its own loop
+// over the tile: one long chain per vector would leave the processor waiting on latencies.
+template <class T>
+struct PolicyColumns {
+  Column<T> log_probs, entropies, d_log_probs;
+
+  FASTRL_INLINE void add_part(Index row, bool is_first, Vec<T> log_prob, Vec<T> entropy) {
+    log_probs.set(row, is_first ? log_prob : log_probs[row] + log_prob);
+    entropies.set(row, is_first ? entropy : entropies[row] + entropy);
+  }
+};
+
+template <class T>
+void surrogate_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const T* proximal,
+                    const Column<T>& weights, PolicyColumns<T>& columns, PpoSums& sums) {
+  using V = Vec<T>;
+  const Field<T> old_log_probs(batch.old_log_probs, rows), advantages(batch.advantages, rows);
+  const math::Standardizer<T> standardized(scale.advantages);
+  const V clip_range = broadcast(T(batch.clip_range));
+  WeightedTotal<T> loss, entropy, approx_kl, clipped;
+  for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
+    const V weight = weights[row], log_ratio = columns.log_probs[row] - old_log_probs[row];
+    const V advantage = standardized(advantages[row]);
+    const auto term = proximal ? math::decoupled_surrogate(
+                                     log_ratio, columns.log_probs[row] - load(proximal + row),
+                                     advantage, clip_range)
+                               : math::clipped_surrogate(log_ratio, advantage, clip_range);
+    loss.add(weight, term.loss);
+    entropy.add(weight, columns.entropies[row]);
+    approx_kl.add(weight, term.approx_kl);
+    clipped.add(weight, term.clipped);
+    columns.d_log_probs.set(row, weight * term.d_log_prob);
+  }
+  sums.policy_loss += loss.total();
+  sums.entropy += entropy.total();
+  sums.approx_kl += approx_kl.total();
+  sums.clip_fraction += clipped.total();
+}
+
+template <class T>
+void policy_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                 const PpoTiles<T> tiles, const Column<T>& weights, PpoSums& sums) {
+  constexpr Index lanes = kLanesOf<T>;
+  const ActionParts parts = batch.parts;
+  const PolicyTiles<T> policy{parts, tiles.policy, tiles.log_std};
+  const T ent_coef = T(batch.ent_coef);
+  T *actions = tiles.scratch, *inverse_std = actions + parts.entries() * kTileStride;
+  T *values = policy.values_of(actions), *d_means = policy.means_of(tiles.d_policy);
+  sums.illegal_action |= !gather_actions(batch, rows, weights, tiles.policy, actions);
+
+  PolicyColumns<T> columns;
+  // The last segment's are kept for the backward pass, and the others are worked out again.
+  math::Categorical<Vec<T>> latest[kTileRows / lanes];
+  for (Index segment = 0; segment < parts.segments; ++segment) {
+    for (Index row = 0; row < rows.count; row += lanes) {
+      const auto& part = latest[row / lanes] = policy.categorical(segment, row, tiles.d_policy);
+      columns.add_part(row, segment == 0, part.log_prob(policy.class_of(actions, segment, row)),
+                       part.entropy());
+    }
+  }
+  const auto gaussian_at = [&](Index row) {
+    return policy.gaussian(row, tiles.shared_log_std ? 0 : row, inverse_std);
+  };
+  Vec<T> entropy{};
+  for (Index row = 0; parts.dims && row < rows.count; row += lanes) {
+    const auto part = gaussian_at(row);
+    if (row == 0 || !tiles.shared_log_std) {
+      part.invert();
+      entropy = part.entropy();
+    }
+    columns.add_part(row, parts.segments == 0,
+                     part.log_prob(read_features(values, row), features(d_means, row)), entropy);
+  }
+
+  surrogate_loss(batch, scale, rows, tiles.proximal_log_probs, weights, columns, sums);
+
+  for (Index segment = 0; segment < parts.segments; ++segment) {
+    const auto backward = [&](Index row, const auto part) __attribute__((always_inline)) {
+      part.backward(policy.class_of(actions, segment, row), columns.d_log_probs[row],
+                    -ent_coef * weights[row]);
+    };
+    for (Index row = 0; row < rows.count; row += lanes) {
+      if (segment + 1 == parts.segments) {
+        backward(row, latest[row / lanes]);
+      } else {
+        backward(row, policy.categorical(segment, row, tiles.d_policy));
+      }
+    }
+  }
+  for (Index row = 0; parts.dims && row < rows.count; row += lanes) {
+    gaussian_at(row).backward(read_features(values, row), columns.d_log_probs[row],
+                              -ent_coef * weights[row], features(d_means, row),
+                              features(tiles.d_log_std, row));
+  }
+}
+
+template <class T>
+void value_loss(const PpoBatch<T>& batch, Index component, Rows rows, const PpoTiles<T> tiles,
+                const Column<T>& weights, PpoSums& sums) {
+  const bool clip = batch.old_values;
+  const Index size = batch.value_size;
+  const Field<T> returns(batch.returns + component, rows, size);
+  const Field<T> old_values(clip ? batch.old_values + component : nullptr, clip ? rows : Rows{},
+                            size);
+  const Vec<T> clip_range = broadcast(T(batch.clip_range_vf));
+  const T vf_coef = T(batch.vf_coef / size);
+  const T* values = tiles.value + component * kTileStride;
+  T* d_values = tiles.d_value + component * kTileStride;
+  WeightedTotal<T> loss;
+  for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
+    const Vec<T> weight = weights[row], value = load(values + row);
+    const auto error =
+        clip ? math::clipped_squared_error(value, returns[row], old_values[row], clip_range)
+             : math::squared_error(value, returns[row]);
+    loss.add(weight, error.loss);
+    store(d_values + row, weight > T(0) ? vf_coef * weight * error.d_value : Vec<T>{});
+  }
+  sums.value_loss += loss.total() / size;
+}
+
+// Each row's share of the minibatch.
+template <class T>
+FASTRL_INLINE void row_shares(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
+                              Column<T>& weights) {
+  if (batch.weights) {
+    rows_to_tile(batch.weights, 1, 1, rows, weights.values);
+    for (Index r = 0; r < rows.count; ++r) weights.values[r] *= scale.inverse_weight;
+  } else {
+    for (T& weight : weights.values) weight = T(scale.inverse_weight);
+    for (Index r = rows.count; r < kTileRows; ++r) weights.values[r] = 0;
+  }
+}
+
+template <class T>
+void ppo_tile(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const PpoTiles<T>& tiles,
+              PpoSums& sums) {
+  Column<T> weights;
+  row_shares(batch, scale, rows, weights);
+  for (Index component = 0; batch.returns && component < batch.value_size; ++component) {
+    value_loss(batch, component, rows, tiles, weights, sums);
+  }
+  if (!batch.advantages) return;
+  policy_loss(batch, scale, rows, tiles, weights, sums);
+  if (!batch.weights && rows.count % kLanesOf<T> == 0) return;
+  clear_unweighted_rows(tiles.d_policy, batch.parts.outputs(), rows.count, weights);
+  if (batch.parts.dims)
+    clear_unweighted_rows(tiles.d_log_std, batch.parts.dims, rows.count, weights);
+}
+
+}  // namespace fastrl::FASTRL_ISA
