@@ -75,6 +75,26 @@ _NATURAL: Table = {
     "ent_coef":          (0.0,     0.01,    0.0,     0.0,     0.01,    0.04,      0.008),
     "log_std_init":      (None,    0.5,     None,    None,    0.5,     None,      -0.3),
 }
+_PPO_ON_GPU: Table = {
+    "timesteps":         (327_680, 983_040, 655_360, 1_966_080, 1_966_080, 2_490_368, 3_932_160),
+    "n_envs":            (512,     1024,    512,     512,       512,       2048,      1024),
+    "n_steps":           (16,      16,      16,      32,        32,        16,        32),
+    "batch_size":        (2048,    2048,    2048,    2048,      2048,      4096,      4096),
+    "n_epochs":          (4,       4,       4,       4,         4,         4,         4),
+    "lin_learning_rate": (3e-3,    5e-3,    4e-3,    6e-3,      2e-3,      5e-3,      4e-3),
+    "gamma":             (0.998,   0.98,    0.996,   0.998,     0.998,     0.997,     0.997),
+    "gae_lambda":        (0.97,    0.82,    0.96,    0.86,      0.96,      0.96,      0.96),
+    "ent_coef":          (0.01,    0.02,    0.02,    0.02,      0.003,     0.007,     0.01),
+    "clip_range":        (0.2,     0.24,    0.2,     0.22,      0.2,       0.25,      0.22),
+    "vf_coef":           (1.3,     1.1,     1.2,     1.1,       0.5,       1.0,       0.7),
+    "log_std_init":      (None,    0.5,     None,    None,      0.0,       None,      -0.3),
+}
+_A2C_ON_GPU: Table = {
+    **_A2C,
+    "timesteps": (1_228_800, 6_144_000, 2_048_000, 4_096_000, 4_096_000, 8_192_000, 16_384_000),
+    "n_envs":    (512,       512,       512,       512,       512,       512,       512),
+    "n_steps":   (8,         8,         8,         8,         32,        8,         16),
+}
 # fmt: on
 _NORMALIZED = {"normalize_obs": True, "normalize_value": True}
 
@@ -190,4 +210,9 @@ PRESETS = {
     "trpo": _OF_BOTH_NATURAL,
     "npg": _OF_BOTH_NATURAL,
     **_OFF_POLICY,
+}
+# On a GPU a rollout's time follows n_steps and hardly n_envs, and each minibatch has a fixed cost.
+GPU_PRESETS = {
+    "ppo": _presets(_PPO_ON_GPU, **_NORMALIZED),
+    "a2c": _presets(_A2C_ON_GPU, **_NORMALIZED),
 }
