@@ -34,7 +34,8 @@ if(FASTRL_SANITIZE)
 endif()
 
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/ops/*/*.cpp)
-list(FILTER portable_sources EXCLUDE REGEX "_table\\.cpp$")  # add_isa compiles these.
+# add_isa compiles the tables, and cmake/cuda.cmake the host code of the CUDA kernels.
+list(FILTER portable_sources EXCLUDE REGEX "_(table|cuda)\\.cpp$")
 pybind11_add_module(_core ${portable_sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
 

@@ -18,7 +18,7 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from fastrl._models.backend import why_no_gpu
+from fastrl._models.device_choice import why_no_gpu
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core
 from fastrl.ops._device import gpu_of

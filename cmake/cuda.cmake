@@ -1,8 +1,8 @@
 # The module fastrl._cuda. It links the runtime statically, and so imports without a driver.
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # The last also as PTX, which later GPUs compile for themselves.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_ARCHITECTURES 75)
+  set(has_default_architectures TRUE)
 endif()
 
 if(FASTRL_CUDA STREQUAL "AUTO")
@@ -35,14 +35,23 @@ add_library(cuda_kernels STATIC ${cuda_sources})
 set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                       CUDA_RUNTIME_LIBRARY Static)
 set_source_files_properties(csrc/envs/envs.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
+string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+if(has_default_architectures)
+  # The kernels use nothing newer than a T4 has, so one PTX serves all and nvcc's slow front end runs
+  # once. CMake's own property would run it for each. Later GPUs compile the PTX for themselves.
+  set_target_properties(cuda_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(cuda_kernels PRIVATE
+                         "--generate-code=arch=compute_75,code=[sm_75,sm_80,sm_90,compute_75]")
+  set(architectures "75 80 90 and PTX")
+endif()
 if(FASTRL_WERROR)
   target_compile_options(cuda_kernels PRIVATE -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
 endif()
 
-pybind11_add_module(_cuda csrc/bindings/cuda/module.cpp csrc/bindings/tensor.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/bindings/cuda/*.cpp csrc/*/*_cuda.cpp)
+pybind11_add_module(_cuda ${host_sources} csrc/bindings/tensor.cpp)
 set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-target_link_libraries(_cuda PRIVATE cuda_kernels)
-string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+target_link_libraries(_cuda PRIVATE cuda_kernels ${CMAKE_DL_LIBS})
 target_compile_definitions(_cuda PRIVATE FASTRL_CUDA_TENSORS
     FASTRL_CUDA_BUILD="nvcc ${CMAKE_CUDA_COMPILER_VERSION}, architectures ${architectures}")
 install(TARGETS _cuda LIBRARY DESTINATION fastrl)

@@ -203,19 +203,13 @@ class ReplayDraw:
 class Adam:
     def __init__(
         self,
-        parameters: Tensor,
+        tensors: Sequence[Tensor],
+        numbers: tuple[float, float, float, bool],
         gradients: Tensor,
-        means: Tensor,
-        squares: Tensor,
-        steps: Tensor,
-        beta1: float,
-        beta2: float,
-        epsilon: float,
-        corrects_bias: bool,
         threads: int,
         /,
     ) -> None: ...
-    def step(self, learning_rate: float, max_norm: float, weight_decay: float, /) -> float: ...
+    def step(self, stats: Sequence[float], ends_epoch: bool, /) -> bool: ...
 
 class GradientMean:
     def __init__(self, gradients: Tensor, message: Tensor, /) -> None: ...

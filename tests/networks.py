@@ -10,7 +10,7 @@ from fastrl import RolloutBuffer
 from fastrl._algos.common.advantages import TARGET_FIELDS
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
-from fastrl._models.backend import Needs, choose_backends
+from fastrl._models.backend import Needs, choose_backend
 from fastrl._models.modules.actor_critic import Parts
 from fastrl._models.policy import Policy
 
@@ -18,8 +18,8 @@ from fastrl._models.policy import Policy
 def make_policy(inputs=5, actions=3, gaussian=False, **settings):
     settings = PPOSettings(**{"threads": 2, **settings})
     action_space = spaces.Box(-1, 1, (actions,)) if gaussian else spaces.Discrete(actions)
-    backends = choose_backends(settings, Needs())
-    policy = Policy((spaces.Box(-9, 9, (inputs,)), action_space), Parts(), settings, backends)
+    backend = choose_backend(settings, Needs())
+    policy = Policy((spaces.Box(-9, 9, (inputs,)), action_space), Parts(), settings, backend)
     noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
     policy.actor.parameters += 0.1 * noise
     if policy.actor.module.log_std_head is not None:  # Or ratios would overflow.

@@ -3,21 +3,6 @@
 namespace fastrl {
 namespace {
 
-Activation parse_activation(const std::string& name) {
-  if (name == "none") return Activation::kNone;
-  if (name == "tanh") return Activation::kTanh;
-  if (name == "relu") return Activation::kRelu;
-  if (name == "elu") return Activation::kElu;
-  fail("unknown activation '", name, "'");
-}
-
-int parse_head(const std::string& name) {
-  for (int head = 0; head < kHeadCount; ++head) {
-    if (name == kHeadNames[head]) return head;
-  }
-  fail("unknown head '", name, "'");
-}
-
 void run_on(const BoundForward& bound, py::handle order, Index start, Index stop) {
   Arguments args;
   const Rows chosen = RowOrder(args, order).part(start, stop, bound.rows);
@@ -43,13 +28,8 @@ BoundMlp::BoundMlp(Index inputs, const LayerTuples& layers, const std::map<std::
                    py::handle shift, py::handle scale, py::handle limit,
                    const std::array<Index, 3>& row, Index thread_count)
     : threads(checked_threads(thread_count)) {
-  std::vector<LayerSpec> specs;
-  for (const auto& [source, outputs, activation] : layers) {
-    specs.push_back({source, outputs, parse_activation(activation)});
-  }
-  PerHead<int> head_layers{kNoHead, kNoHead, kNoHead};
-  for (const auto& [name, layer] : heads) head_layers[parse_head(name)] = layer;
-  mlp = std::make_unique<Mlp>(inputs, specs, head_layers, RowLayout{row[0], row[1], row[2]});
+  mlp = std::make_unique<Mlp>(inputs, parse_layers(layers), parse_heads(heads),
+                              RowLayout{row[0], row[1], row[2]});
   InputScaling scaling;
   if (!shift.is_none()) {
     scaling = {tensors.read<float>(shift, "shift", {inputs}),

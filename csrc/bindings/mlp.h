@@ -1,15 +1,12 @@
 #pragma once
 
-#include <map>
 #include <memory>
 
 #include "bindings/bindings.h"
+#include "bindings/mlp_spec.h"
 #include "nn/mlp.h"
 
 namespace fastrl {
-
-using LayerTuples = std::vector<std::tuple<int, Index, std::string>>;
-using HeadTensors = std::map<std::string, py::object>;
 
 struct BoundMlp {
   Arguments tensors;

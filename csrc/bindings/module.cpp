@@ -17,7 +17,8 @@ PYBIND11_MODULE(_core, module) {
   bind_ppo(module);
   bind_mlp(module);
   bind_mlp_objectives(module);
-  bind_learning(module);
+  bind_adam(module);
+  bind_moments(module);
   bind_ranks(module);
   bind_shared_sum(module);
   bind_rollout(module);

@@ -5,13 +5,16 @@
 #include <stdexcept>
 
 // Forced inlining keeps code built for one instruction set out of another's callers. For a
-// function that is too large to inline, a copy of its own in each object does the same.
+// function that is too large to inline, a copy of its own in each object does the same. nvcc
+// would inline such a function anyway, so FASTRL_LARGE forbids that where compiling takes minutes.
 #ifdef __CUDACC__
 #define FASTRL_INLINE __host__ __device__ __forceinline__
 #define FASTRL_LOCAL static __host__ __device__ inline
+#define FASTRL_LARGE static __host__ __device__ __noinline__
 #else
 #define FASTRL_INLINE inline __attribute__((always_inline))
 #define FASTRL_LOCAL static inline
+#define FASTRL_LARGE static inline
 #endif
 
 namespace fastrl {

@@ -1,6 +1,9 @@
-// What the host passes to every CUDA kernel. Each op declares its own in a NAME_cuda.h. Such a call
+// What the host passes to every CUDA kernel. Each op declares its calls in a NAME_cuda.h. A call
 // only enqueues work on a stream: it allocates nothing, waits for nothing, trusts its arguments,
 // and throws if a launch fails.
+//
+// A kernel with `members` serves a population of agents in one launch. Its tensors then have a
+// leading axis of that length, and no member's results depend on the others or on their number.
 #pragma once
 
 #include "core/common.h"

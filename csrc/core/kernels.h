@@ -115,7 +115,6 @@ struct Squashing {
   float *actions, *slopes;  // A slope is tanh's derivative.
   float* log_densities;
 };
-constexpr float kLowestLogStd = -20, kHighestLogStd = 2;
 
 struct Kernels {
   const char* name;

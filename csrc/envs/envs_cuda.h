@@ -1,27 +1,40 @@
-// The native environments on a GPU.
+// The native environments on a GPU: one step of them, or a whole rollout with the fused policy.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "core/cuda.h"
-#include "envs/buffers.h"
+#include "nn/fused_mlp_cuda.h"
+#include "rollout/rollout_cuda.h"
 
 namespace fastrl::cuda {
 
-// A step with same-step resets, on a policy's `classes`, or on `actions` clipped to the bounds.
-struct EnvStep {
+// Environments that reset in the step that ends their episode.
+struct NativeEnvs {
   const double* parameters;
   Index max_episode_steps;
   char* records;
-  const Index* classes;
-  const float *actions, *low, *high;
+  const float *low, *high;  // Continuous actions are clipped to these.
   EnvBuffers buffers;
 };
+
+// The environments are those of all members, one member after another. The fields are
+// [members, steps, environments of a member].
+struct FusedRollout {
+  Index steps;
+  float* observations;
+  PolicySamples samples;
+  Recording recording;
+};
+
 struct EnvKind {
   std::string id;
   Index observation_size, action_size, classes, record_bytes, parameter_count;
-  void (*step)(const EnvStep& step, Stream stream);
+  // Takes `classes` for Discrete actions, and `actions` otherwise.
+  void (*step)(const NativeEnvs& envs, const Index* classes, const float* actions, Stream stream);
+  // One launch. It goes on from the observations in the environments' buffers.
+  void (*collect)(const FusedMlp& policy, const NativeEnvs& envs, const FusedRollout& rollout,
+                  Stream stream);
 };
 const std::vector<EnvKind>& env_kinds();
 

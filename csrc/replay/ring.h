@@ -4,6 +4,8 @@
 // after it. Where the following transition does not begin there, it is in the pool of finals.
 #pragma once
 
+#include <vector>
+
 #include "core/rng.h"
 
 namespace fastrl::replay {
@@ -22,6 +24,27 @@ struct Ring {
   float* rewards;
 
   FASTRL_INLINE Index row(Index env, Index count) const { return env * slots + count % slots; }
+};
+
+struct Pool {
+  char* finals;
+  Code* free_places;  // A stack.
+  Index* free_count;
+};
+
+// One field of the ring, and its time-major [steps, envs] values to add.
+struct Column {
+  char* table;
+  const char* values;
+  Index row_bytes;
+};
+
+struct Steps {
+  Index count;
+  std::vector<Column> columns;  // The observations come first.
+  const char* next_observations;
+  const float* rewards;
+  const Flag *terminated, *truncated, *valid;
 };
 
 // `batch` sequences of `length` transitions, as time-major tables. Each transition looks up to

@@ -1,44 +1,101 @@
-// Recording a step, and gathering a minibatch. Each takes one launch for all fields, and a thread
-// for each word, so that wide observations are copied as fast as narrow ones.
+// Recording a step, summarising a rollout, and gathering a minibatch. Copies take one launch for
+// all fields and a thread for each word, so that wide observations are copied as fast as narrow
+// ones.
 #include <algorithm>
 
-#include "core/launch.cuh"
-#include "rollout/rollout_cuda.h"
+#include "rollout/record.cuh"
 
 namespace fastrl::cuda {
 namespace {
 
-__device__ void record_outcome(const EnvBuffers& envs, const Recording& out, Index env) {
-  const bool valid = envs.valid[env];
-  const bool terminated = valid && envs.terminated[env], truncated = valid && envs.truncated[env];
-  const double reward = valid ? envs.rewards[env] : 0;
-  out.rewards[env] = float(reward);
-  if (!is_finite(float(reward))) out.faults[2 * env] = float(reward);
-  // As a termination, a reset row passes nothing on to its neighbours in a scan.
-  out.terminated[env] = terminated || !valid;
-  out.truncated[env] = truncated;
-  out.valid[env] = valid;
-  const bool ended = terminated || truncated;
-  const double total = out.running_returns[env] + reward;
-  const Index length = out.running_lengths[env] + valid;
-  out.episode_returns[env] = ended ? total : 0;
-  out.episode_lengths[env] = ended ? length : 0;
-  out.running_returns[env] = ended ? 0 : total;
-  out.running_lengths[env] = ended ? 0 : length;
+FASTRL_KERNEL(kBlock)
+record_step(const EnvBuffers envs, const Recording out, float* const next_observations) {
+  for (Index at = first_index(); at < envs.envs * envs.observation_size; at += grid_size()) {
+    if (at < envs.envs) record_outcome(envs, out, at, at);
+    const Index env = at / envs.observation_size;
+    next_observations[at] = record_observation(envs, out, env, env, at % envs.observation_size);
+  }
 }
 
-FASTRL_KERNEL(kBlock) record_step(const EnvBuffers envs, const Recording out) {
-  for (Index at = first_index(); at < envs.envs * envs.observation_size; at += grid_size()) {
-    if (at < envs.envs) record_outcome(envs, out, at);
-    const Index env = at / envs.observation_size;
-    float value = out.next_observations[at] = envs.observations[at];
-    if (envs.valid[env] && envs.truncated[env] && !envs.terminated[env]) {
-      const float last = out.final_observations[at] = envs.final_observations[at];
-      if (!is_finite(last)) value = last;
+struct Counts {
+  Index faulty, valid, truncated, ended;
+
+  __device__ Counts operator+(const Counts& other) const {
+    return {faulty + other.faulty, valid + other.valid, truncated + other.truncated,
+            ended + other.ended};
+  }
+};
+static_assert(sizeof(Counts) == RolloutSummary::kCounts * sizeof(Index));
+
+// A run of one member's rows. The threads of that member's blocks take consecutive runs.
+struct RowRun {
+  const RolloutSummary& rollout;
+  Index member, part, start, stop;
+
+  __device__ RowRun(const RolloutSummary& r, Index parts)
+      : rollout(r), member(blockIdx.x / parts), part(blockIdx.x % parts) {
+    const Index length = ceil_div(r.rows, parts * kBlock);
+    start = least((part * kBlock + threadIdx.x) * length, r.rows);
+    stop = least(start + length, r.rows);
+  }
+
+  __device__ Counts of_row(Index row) const {
+    const RolloutSummary& r = rollout;
+    const Index at = member * r.rows + row;
+    const bool is_sound = is_finite(r.log_probs[at]) && is_finite(r.faults[2 * at]) &&
+                          is_finite(r.faults[2 * at + 1]);
+    return {!is_sound, r.valid[at] != 0, r.truncated[at] && !r.terminated[at],
+            r.episode_lengths[at] > 0};
+  }
+
+  __device__ Counts count() const {
+    Counts counts{};
+    for (Index row = start; row < stop; ++row) counts = counts + of_row(row);
+    return counts;
+  }
+
+  __device__ Counts* part_counts() const {
+    return reinterpret_cast<Counts*>(rollout.scratch) + member * kMostParts;
+  }
+};
+
+FASTRL_KERNEL(kBlock)
+count_rows(const __grid_constant__ RolloutSummary r, const Index parts) {
+  const RowRun run(r, parts);
+  const Counts counts = merged_over_block(run.count(), Add{});
+  if (threadIdx.x == 0) run.part_counts()[run.part] = counts;
+}
+
+FASTRL_KERNEL(kBlock)
+list_rows(const __grid_constant__ RolloutSummary r, const Index parts) {
+  const RowRun run(r, parts);
+  const Counts of_part = threadIdx.x < parts ? run.part_counts()[threadIdx.x] : Counts{};
+  const Counts total = merged_over_block(of_part, Add{});
+  const Counts of_earlier_parts =
+      merged_over_block(threadIdx.x < run.part ? of_part : Counts{}, Add{});
+  Counts earlier = of_earlier_parts + prefix_sum_over_block(run.count()).before;
+
+  double* summary = r.summary + run.member * (r.kCounts + r.kPerEpisode * r.most_episodes);
+  if (run.part == 0 && threadIdx.x == 0) {
+    summary[0] = double(total.faulty);
+    summary[1] = double(total.valid);
+    summary[2] = double(total.truncated);
+    summary[3] = double(total.ended);
+  }
+  const Index first = run.member * r.rows;
+  const Index skipped_episodes = total.ended - least(total.ended, r.most_episodes);
+  for (Index row = run.start; row < run.stop; ++row) {
+    const Counts own = run.of_row(row);
+    if (own.valid) r.valid_rows[first + earlier.valid] = row;
+    if (own.truncated) r.truncated_rows[first + earlier.truncated] = row;
+    if (own.ended && earlier.ended >= skipped_episodes) {
+      double* episode = summary + r.kCounts + r.kPerEpisode * (earlier.ended - skipped_episodes);
+      episode[0] = double(row);
+      episode[1] = r.episode_returns[first + row];
+      episode[2] = double(r.episode_lengths[first + row]);
+      episode[3] = r.terminated[first + row] != 0;
     }
-    // Several threads may write this. Any of their values will do.
-    if (!is_finite(value) && at % envs.observation_size >= envs.packed)
-      out.faults[2 * env + 1] = value;
+    earlier = earlier + own;
   }
 }
 
@@ -58,7 +115,8 @@ __device__ void copy_rows(const Gathering::Field& field, Rows rows, Index table_
   }
 }
 
-FASTRL_KERNEL(kBlock) gather_rows(const __grid_constant__ Gathering g) {
+FASTRL_KERNEL(kBlock)
+gather_rows(const __grid_constant__ Gathering g) {
   for (int i = 0; i < g.count; ++i) {
     if (is_in_words(g.fields[i])) {
       copy_rows<std::uint32_t>(g.fields[i], g.rows, g.table_rows);
@@ -70,9 +128,17 @@ FASTRL_KERNEL(kBlock) gather_rows(const __grid_constant__ Gathering g) {
 
 }  // namespace
 
-void record(const EnvBuffers& envs, const Recording& recording, Stream stream) {
+void record(const EnvBuffers& envs, const Recording& recording, float* next_observations,
+            Stream stream) {
   const Index blocks = blocks_for(envs.envs * envs.observation_size);
-  launch("record_step", record_step, blocks, kBlock, stream, envs, recording);
+  launch("record_step", record_step, blocks, kBlock, stream, envs, recording, next_observations);
+}
+
+void summarize(const RolloutSummary& rollout, Stream stream) {
+  constexpr Index kFewestRowsPerThread = 4;
+  const Index parts = least(ceil_div(rollout.rows, kFewestRowsPerThread * kBlock), kMostParts);
+  launch("count_rows", count_rows, rollout.members * parts, kBlock, stream, rollout, parts);
+  launch("list_rows", list_rows, rollout.members * parts, kBlock, stream, rollout, parts);
 }
 
 void gather(const Gathering& g, Stream stream) {

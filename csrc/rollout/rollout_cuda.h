@@ -6,18 +6,43 @@
 
 namespace fastrl::cuda {
 
-// One step of a rollout's fields.
+// A rollout's fields. A row is one step of one environment.
 struct Recording {
-  float *next_observations, *final_observations, *rewards;
+  float *final_observations, *rewards;
   Flag *terminated, *truncated, *valid;
   double* episode_returns;
   Index* episode_lengths;  // Zero unless an episode has ended.
-  float* faults;  // [envs, 2]. Gets a reward, or an entry of an observation, that is not finite.
+  float* faults;  // [rows, 2]. Gets a reward, or an entry of an observation, that is not finite.
+  // These two have an entry for each environment.
   double* running_returns;
   Index* running_lengths;
+  // On-policy algorithms need `final_observations` only where a time limit truncated an episode.
+  // For a replay buffer, every row gets the observation that its step produced.
+  bool keeps_every_successor;
 };
-// Final observations are kept only where a time limit cut an episode.
-void record(const EnvBuffers& envs, const Recording& recording, Stream stream);
+
+// Records one step, whose rows are the environments.
+void record(const EnvBuffers& envs, const Recording& recording, float* next_observations,
+            Stream stream);
+
+// Finds what the host must know of a rollout, so that one read tells it all.
+struct RolloutSummary {
+  // The counts of faulty rows, valid rows, truncated rows and ended episodes.
+  static constexpr int kCounts = 4;
+  // An episode's row, return and length, and whether it terminated.
+  static constexpr int kPerEpisode = 4;
+  static constexpr Index kScratchSize = kCounts * kMostParts;
+
+  Index members, rows, most_episodes;
+  const float *log_probs, *faults;
+  const Flag *terminated, *truncated, *valid;
+  const double* episode_returns;
+  const Index* episode_lengths;
+  Index *valid_rows, *truncated_rows;  // [members, rows]. Each list is in ascending order.
+  double* summary;  // For each member, the counts, and then the last `most_episodes` episodes.
+  Index* scratch;   // [members, kScratchSize]
+};
+void summarize(const RolloutSummary& rollout, Stream stream);
 
 // A row that is outside the tables comes out with every bit set, which for floats is NaN.
 struct Gathering {

@@ -4,14 +4,12 @@ Each rollout gets one gradient step, and then a Poisson number of replayed seque
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.descent import settled
 from fastrl._algos.common.off_policy import Replaying
 from fastrl._algos.common.replay_sampler import ReplayMemory
 from fastrl._algos.common.sgd import Learner
@@ -21,10 +19,10 @@ from fastrl._config.off_policy import ACERSettings
 from fastrl._config.schedules import value_at
 from fastrl._models.distributions import Tensors
 from fastrl._models.networks.target import MovingAverage
-from fastrl._models.optim import over_ranks
+from fastrl._models.optim import StepRule, as_stats, over_ranks
 from fastrl._models.policy import Policy
 from fastrl._utils.seeding import Purpose, stream_key
-from fastrl.ops._device import gpu_holding
+from fastrl.ops._adam import Stats
 from fastrl.ops._scan import weighted_cumsum
 
 
@@ -102,10 +100,10 @@ def _log_probs(logits: Tensor, shape: torch.Size) -> Tensor:
 
 
 class ACERAlgorithm(Replaying):
-    def __init__(self, policy: Policy, settings: ACERSettings, threads: int) -> None:
+    def __init__(self, policy: Policy, settings: ACERSettings) -> None:
         super().__init__(policy.comm)
         self._policy, self._settings = policy, settings
-        self._learner = Learner(policy.actor, settings, threads, policy.comm)
+        self._learner = Learner(policy.actor, settings, policy.backend)
         self._average = MovingAverage(policy.actor)
         self.fields: Fields = {"behaviour": ((policy.actions.size,), torch.float32)}
         self._key = stream_key(settings.seed, Purpose.REPLAY_COUNTS)
@@ -131,13 +129,14 @@ class ACERAlgorithm(Replaying):
         self._record_behaviour = policy.actor.bind_forward(inputs, {"policy": logits})
 
     def begin_report(self, progress: float, rows: int) -> None:
-        self._descent = self._learner.begin(
-            value_at(self._settings.learning_rate, progress), progress
-        )
+        self._learner.optimizer.begin(self._rule(progress))
+
+    def _rule(self, progress: float) -> StepRule:
+        return self._learner.rule(value_at(self._settings.learning_rate, progress), progress)
 
     def schedule(self, progress: float) -> None:
         s = self._settings
-        self._learner.set_rates(value_at(s.learning_rate, progress), progress)
+        self._learner.optimizer.set_rates(self._rule(progress))
         self._gamma, self._ent_coef, self._vf_coef = (
             value_at(x, progress) for x in (s.gamma, s.ent_coef, s.vf_coef)
         )
@@ -160,11 +159,10 @@ class ACERAlgorithm(Replaying):
 
     def _step(self, batch: Tensors) -> None:
         self._batch, self._steps = batch, self._steps + 1
-        self._descent.note(self._accumulate(0, batch["valid"].numel()))
-        self._descent.step()
+        self._learner.optimizer.step(self._accumulate(0, batch["valid"].numel()))
         self._average.move(1 - self._settings.average_decay)
 
-    def _differentiate(self, start: int, rows: int) -> Any:
+    def _differentiate(self, start: int, rows: int) -> Stats:
         s, batch, network = self._settings, self._batch, self._policy.actor
         inputs, shape = batch["observations"].flatten(0, 1), batch["valid"].shape
         next_values = self._policy.critic_outputs(batch["next_observations"].flatten(0, 1))
@@ -209,12 +207,10 @@ class ACERAlgorithm(Replaying):
                 )
             ]
         )
-        stats = (columns * shares).sum((1, 2))
-        return stats if gpu_holding(stats) else stats.tolist()
+        return as_stats((columns * shares).sum((1, 2)))
 
     def end_report(self) -> Metrics:
-        rate = self._learner.optimizer.learning_rate
-        metrics = settled({**self._descent.metrics(_STATS), "learning_rate": rate})
+        metrics: Metrics = {**self._learner.optimizer.metrics(_STATS)()}
         self._limit.check(metrics, self._memory, self._gamma)
         return metrics
 

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.descent import Number, settled
 from fastrl._algos.common.on_policy import Archive, anchor_at_present
 from fastrl._algos.common.sgd import Learner
 from fastrl._algos.ppo import PPOAlgorithm
@@ -19,16 +18,17 @@ from fastrl._buffers.rollout import Rollout, row_bytes
 from fastrl._config.ppo import PPGSettings
 from fastrl._config.schedules import value_at
 from fastrl._models.losses.ppo import Anchor, PpoObjective
+from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.policy import Policy
 
 
 class PPGAlgorithm:
-    def __init__(self, policy: Policy, settings: PPGSettings, threads: int) -> None:
+    def __init__(self, policy: Policy, settings: PPGSettings) -> None:
         self._policy, self._settings = policy, settings
-        self._ppo = PPOAlgorithm(policy, settings, threads)
+        self._ppo = PPOAlgorithm(policy, settings)
         self._archive = Archive(policy, "phase")
         self._anchor = Anchor(policy.distribution, policy.device)
-        self._auxiliary = Learner(policy.actor, settings, threads, policy.comm)
+        self._auxiliary = Learner(policy.actor, settings, policy.backend)
         self.fields = self._ppo.fields
         # The archive, a checkpoint's copy of it, and the auxiliary phase's.
         stored = 3 * self._archive.row_bytes + row_bytes(self._anchor.fields)
@@ -38,10 +38,10 @@ class PPGAlgorithm:
         metrics = self._ppo.update(rollout, progress)
         self._archive.add(rollout)
         if len(self._archive.rollouts) >= self._settings.n_policy_updates:
-            metrics |= settled(self._auxiliary_phase(metrics["learning_rate"], progress))
+            metrics |= self._auxiliary_phase(metrics["learning_rate"] or 0.0, progress)
         return metrics
 
-    def _auxiliary_phase(self, rate: Number, progress: float) -> dict[str, Number]:
+    def _auxiliary_phase(self, rate: float, progress: float) -> dict[str, float]:
         s, policy, ppo = self._settings, self._policy, self._ppo
         batch = self._archive.joined(self._anchor.fields)
         self._archive.rollouts.clear()
@@ -56,8 +56,10 @@ class PPGAlgorithm:
         )
         passes = (batch, s.aux_batch_size or s.batch_size, s.n_aux_epochs)
         own_rate = rate if s.aux_learning_rate is None else value_at(s.aux_learning_rate, progress)
-        actor = self._auxiliary.fit(ppo.minibatches, joint, *passes, own_rate, progress)
-        critic = ppo.baseline.fit(*passes, rate, progress)
+        rule = self._auxiliary.rule(own_rate, progress)
+        of_actor = self._auxiliary.fit(ppo.minibatches, UpdatePlan(joint, *passes), rule)
+        of_critic = ppo.baseline.fit(*passes, rate, progress)
+        actor, critic = of_actor(), of_critic()
         ppo.forget_weights()  # A moving average restarts here, as in Hilton et al. 2021.
         found = {
             "value_loss": actor["value_loss"],

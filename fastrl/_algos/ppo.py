@@ -6,26 +6,28 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.adaptive_kl import AdaptiveRate
-from fastrl._algos.common.descent import Number, settled
-from fastrl._algos.common.on_policy import Baseline, penalized_bounds, spread
+from fastrl._algos.common.adaptive_kl import AdaptiveCoefficient
+from fastrl._algos.common.on_policy import Baseline, penalized_bounds, std_metric
 from fastrl._algos.common.sgd import Learner, Minibatches
 from fastrl._algos.ppo_variants import VARIANTS
 from fastrl._buffers.rollout import Rollout
 from fastrl._config.ppo import PPOSettings
 from fastrl._config.schedules import value_at
 from fastrl._models.losses.ppo import PpoObjective
+from fastrl._models.networks.base import UpdatePlan
+from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
+from fastrl.ops._adam import HIGHEST_RATE, LOWEST_RATE
 
 _KL_MARGIN = 1.5
 
 
 class PPOAlgorithm:
-    def __init__(self, policy: Policy, settings: PPOSettings, threads: int) -> None:
+    def __init__(self, policy: Policy, settings: PPOSettings) -> None:
         self._policy, self._settings = policy, settings
         self.minibatches = Minibatches(settings.seed, policy.comm)
-        self.baseline = Baseline(policy, settings, self.minibatches, threads)
-        self._actor = Learner(policy.actor, settings, threads, policy.comm)
+        self.baseline = Baseline(policy, settings, self.minibatches)
+        self._actor = Learner(policy.actor, settings, policy.backend)
         self._variant = VARIANTS[settings.variant](policy, settings)
         self._bounds = penalized_bounds(policy, settings)
         anchor = self._variant.anchor
@@ -34,7 +36,7 @@ class PPOAlgorithm:
         self._adaptive = None
         if settings.desired_kl is not None:
             start = value_at(settings.learning_rate, 0)
-            self._adaptive = AdaptiveRate(start, per_epoch=settings.adapt_every == "epoch")
+            self._adaptive = AdaptiveCoefficient("adaptive_rate", start, LOWEST_RATE, HIGHEST_RATE)
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, policy = self._settings, self._policy
@@ -53,52 +55,37 @@ class PPOAlgorithm:
             bounds_coef=value_at(s.bounds_loss_coef, progress),
             own_loss=None if s.loss is None else s.loss.function,
         )
-        critic = self.baseline.before_actor(rollout, rate, progress)
-        metrics = self._descend(objective, rollout, rate, progress)
+        critic_before = self.baseline.before_actor(rollout, rate, progress)
+        actor = self._fit_actor(objective, rollout, rate, progress)
+        critic_after = self.baseline.after_actor(rollout, rate, progress)
+        std = std_metric(policy)
+
+        metrics = actor()
+        if self._adaptive:
+            self._adaptive.set(metrics["learning_rate"])
         if s.actor_value_head:
             metrics["actor_value_loss"] = metrics["value_loss"]
-        metrics |= critic | self.baseline.after_actor(rollout, rate, progress)
-
+        metrics |= critic_before() | critic_after()
         if s.separate_critic and policy.critic is not None:
-            metrics["loss"] = metrics["loss"] + objective.vf_coef * metrics["value_loss"]
+            metrics["loss"] += objective.vf_coef * metrics["value_loss"]
         if objective.clip_range < math.inf:
             metrics["clip_range"] = objective.clip_range
         else:
             del metrics["clip_fraction"]
-        return settled(
-            {**metrics, **spread(policy, metrics["entropy"]), "ent_coef": objective.ent_coef}
-        )
+        return {**metrics, **std(metrics["entropy"]), "ent_coef": objective.ent_coef}
 
-    def _descend(
-        self, objective: PpoObjective, rollout: Rollout, rate: Number, progress: float
-    ) -> dict[str, Number]:
+    def _fit_actor(
+        self, objective: PpoObjective, rollout: Rollout, rate: float, progress: float
+    ) -> PendingMetrics:
         """Until the epochs are done or the policy has moved too far."""
-        s, actor, variant, adaptive = self._settings, self._actor, self._variant, self._adaptive
-        target_kl = value_at(s.target_kl, progress)
-        desired_kl = value_at(s.desired_kl, progress) or 0
-        names = objective.stat_names
-        kl, descent = names.index("approx_kl"), actor.begin(rate, progress)
-        wrapper = variant.begin(objective, rollout, descent, progress)
-        if adaptive:
-            adaptive.begin_update(descent)
-
-        for stats, ends_epoch in self.minibatches.gradients(
-            actor.network, objective, rollout, s.batch_size, s.n_epochs, wrapper
-        ):
-            descent.note(stats)
-            if target_kl is not None and descent.stop_if(stats[kl] > _KL_MARGIN * target_kl):
-                break
-            if adaptive:
-                adaptive.before_step(stats[kl], desired_kl, descent.is_running)
-                actor.optimizer.learning_rate = adaptive.value
-            descent.step()
-            variant.after_step(descent)
-            if adaptive and ends_epoch:
-                adaptive.after_epoch(desired_kl, descent.is_running)
-
-        metrics = {**descent.metrics(names), "learning_rate": adaptive.value if adaptive else rate}
-        variant.finish(objective, rollout, metrics, progress)
-        return metrics
+        s, target_kl = self._settings, value_at(self._settings.target_kl, progress)
+        rule = self._actor.rule(rate, progress)._replace(
+            kl_limit=math.inf if target_kl is None else _KL_MARGIN * target_kl,
+            desired_kl=value_at(s.desired_kl, progress),
+            adapts_per_epoch=s.adapt_every == "epoch",
+        )
+        plan = UpdatePlan(objective, rollout, s.batch_size, s.n_epochs)
+        return self._variant.fit(self._actor, self.minibatches, plan, rule, progress)
 
     def tensors(self) -> dict[str, Tensor]:
         return self._actor.tensors("optimizer") | self.baseline.tensors()

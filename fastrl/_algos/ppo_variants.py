@@ -3,23 +3,24 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrl._algos.common.adaptive_kl import Steered
-from fastrl._algos.common.descent import Descent, Number, where
+from fastrl._algos.common.adaptive_kl import AdaptiveCoefficient
 from fastrl._algos.common.on_policy import anchor_at_present, anchor_tables
-from fastrl._algos.common.sgd import Wrapper, measure
-from fastrl._buffers.rollout import Rollout
+from fastrl._algos.common.sgd import Learner, Minibatches, measure
 from fastrl._config.ppo import PPOSettings
 from fastrl._config.schedules import value_at
 from fastrl._models.losses.ppo import Anchor, PpoObjective
+from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.networks.target import MovingAverage
-from fastrl._models.optim import Accumulate
+from fastrl._models.optim import Accumulate, PendingMetrics, StepRule
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError
+from fastrl.ops._adam import Stats
+
+_PENALTY_FACTOR = 1.5
 
 
 class Clipping:
@@ -33,19 +34,15 @@ class Clipping:
     def clip_range(self, progress: float) -> float:
         return value_at(self._settings.clip_range, progress)
 
-    def begin(
-        self, objective: PpoObjective, rollout: Rollout, descent: Descent, progress: float
-    ) -> Wrapper | None:
-        """Before an update's first minibatch."""
-        return None
-
-    def after_step(self, descent: Descent) -> None:
-        pass
-
-    def finish(
-        self, objective: PpoObjective, rollout: Rollout, metrics: dict[str, Number], progress: float
-    ) -> None:
-        """After its last. It may change the metrics."""
+    def fit(
+        self,
+        actor: Learner,
+        minibatches: Minibatches,
+        plan: UpdatePlan,
+        rule: StepRule,
+        progress: float,
+    ) -> PendingMetrics:
+        return actor.fit(minibatches, plan, rule)
 
     def carried(self) -> dict[str, Tensor]:
         return {}
@@ -69,46 +66,42 @@ class KlPenalty(Clipping):
         super().__init__(policy, settings)
         self.anchor = Anchor(policy.distribution, policy.device)
         limits = settings.kl_penalty_min, settings.kl_penalty_max
-        self._weight = Steered("kl_penalty", settings.kl_penalty_init, *limits, loosens=False)
+        self._weight = AdaptiveCoefficient("kl_penalty", settings.kl_penalty_init, *limits)
 
     def clip_range(self, progress: float) -> float:
         return math.inf
 
-    def begin(
-        self, objective: PpoObjective, rollout: Rollout, descent: Descent, progress: float
-    ) -> Wrapper | None:
-        anchor, hinge = self.anchor, self._settings.kl_penalty_hinge
-        self._weight.begin_update(descent)
-        weight = self._weight.value
-        knee = 2 * value_at(self._settings.kl_penalty_target, progress)
-        kl = objective.stat_names.index("kl")
-        anchor_at_present(self._policy, anchor, rollout)
+    def fit(
+        self,
+        actor: Learner,
+        minibatches: Minibatches,
+        plan: UpdatePlan,
+        rule: StepRule,
+        progress: float,
+    ) -> PendingMetrics:
+        s, policy, anchor, weight = self._settings, self._policy, self.anchor, self._weight.value
+        objective, target = plan.objective, value_at(s.kl_penalty_target, progress)
+        assert isinstance(objective, PpoObjective)
+        anchor_at_present(policy, anchor, plan.batch)
         anchor.set_coefficient(weight)
 
         def with_hinge(accumulate: Accumulate, order: Tensor) -> Accumulate:
-            def hinged(start: int, stop: int) -> Any:
-                # The hinge's slope depends on the mean KL over all ranks, and adds to the weight.
-                stats = accumulate(start, stop)
-                if descent.may_hold(is_over := stats[kl] > knee):
-                    excess = where(is_over, stats[kl] - knee, 0.0)
-                    anchor.set_coefficient(weight + 2 * hinge * excess)
-                    accumulate(start, stop)
-                    anchor.set_coefficient(weight)
-                    stats[0] += hinge * excess * excess
-                return stats
+            index = objective.stat_names.index("kl")
+            return anchor.with_hinge(accumulate, index, s.kl_penalty_hinge, 2 * target, policy.comm)
 
-            return hinged
-
-        return with_hinge if hinge else None
-
-    def finish(
-        self, objective: PpoObjective, rollout: Rollout, metrics: dict[str, Number], progress: float
-    ) -> None:
-        s, policy = self._settings, self._policy
+        fitted = actor.fit(minibatches, plan, rule, with_hinge if s.kl_penalty_hinge else None)
         only_actor = replace(objective, trains_critic=False, own_loss=None)
-        kl = measure(policy.actor, only_actor, rollout, policy.comm)["kl"]
-        metrics |= {"kl": kl, "kl_penalty": self._weight.value}
-        self._weight.steer(kl, value_at(s.kl_penalty_target, progress))
+        afterwards = measure(policy.actor, only_actor, plan.batch, policy.comm)
+
+        def metrics() -> dict[str, float]:
+            found, kl = fitted(), afterwards()["kl"]
+            if kl > 2 * target:
+                self._weight.set(weight * _PENALTY_FACTOR)
+            elif kl < target / 2:
+                self._weight.set(weight / _PENALTY_FACTOR)
+            return found | {"kl": kl, "kl_penalty": weight}
+
+        return metrics
 
     def carried(self) -> dict[str, Tensor]:
         return self._weight.carried()
@@ -129,41 +122,49 @@ class MovingProximalPolicy(Clipping):
         super().__init__(policy, settings)
         self.anchor = Anchor(policy.distribution, policy.device, is_proximal=True)
         self._average = MovingAverage(policy.actor)
-        self._total: Number | None = None
+        self._total: float | None = None
         """That denominator, once the average has begun."""
 
-    def begin(
-        self, objective: PpoObjective, rollout: Rollout, descent: Descent, progress: float
-    ) -> Wrapper:
-        network = self._average.network
+    def fit(
+        self,
+        actor: Learner,
+        minibatches: Minibatches,
+        plan: UpdatePlan,
+        rule: StepRule,
+        progress: float,
+    ) -> PendingMetrics:
+        average, decay = self._average, self._settings.ewma_decay
         if self._total is None:
-            self._average.restart()
+            average.restart()
         else:
-            self._average.copy_untrained()
-        self._total = descent.number(1.0 if self._total is None else self._total)
+            average.copy_untrained()
+        totals = [1.0 if self._total is None else self._total]
 
         def with_anchor(accumulate: Accumulate, order: Tensor) -> Accumulate:
-            forward = network.bind_forward_on(*anchor_tables(self.anchor, rollout), order)
+            forward = average.network.bind_forward_on(
+                *anchor_tables(self.anchor, plan.batch), order
+            )
 
-            def anchored(start: int, stop: int) -> Any:
+            def anchored(start: int, stop: int) -> Stats:
                 if start < stop:
                     forward(start, stop)
                 return accumulate(start, stop)
 
             return anchored
 
-        return with_anchor
+        def move_average() -> None:
+            totals.append(decay * totals[-1] + 1)
+            average.move(1 / totals[-1], unless=actor.optimizer.stopped)
 
-    def after_step(self, descent: Descent) -> None:
-        assert self._total is not None
-        total, was_taken = self._settings.ewma_decay * self._total + 1, descent.is_running
-        self._average.move(where(was_taken, 1 / total, 0.0))
-        self._total = where(was_taken, total, self._total)
+        fitted = actor.fit(minibatches, plan, rule, with_anchor, move_average)
 
-    def finish(
-        self, objective: PpoObjective, rollout: Rollout, metrics: dict[str, Number], progress: float
-    ) -> None:
-        metrics["proximal_kl"] = metrics.pop("kl")
+        def metrics() -> dict[str, float]:
+            found = fitted()
+            self._total = totals[int(found["gradient_steps"])]
+            found["proximal_kl"] = found.pop("kl")
+            return found
+
+        return metrics
 
     def _weights(self) -> dict[str, Tensor]:
         network = self._average.network
@@ -172,7 +173,7 @@ class MovingProximalPolicy(Clipping):
     def carried(self) -> dict[str, Tensor]:
         if self._total is None:
             return {}
-        total = torch.tensor(float(self._total), dtype=torch.float64, device="cpu")
+        total = torch.tensor(self._total, dtype=torch.float64, device="cpu")
         return {"proximal_total": total, **self._weights()}
 
     def resume(self, carried: Mapping[str, Tensor]) -> None:

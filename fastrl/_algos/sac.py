@@ -7,56 +7,52 @@ import math
 
 from torch import Tensor
 
-from fastrl._algos.common.descent import Number
 from fastrl._algos.common.off_policy import QLearning
 from fastrl._algos.common.q_updates import Actor, Critics
 from fastrl._config.off_policy import SACSettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.td import ACTOR_STATS
-from fastrl._models.optim import Adam
+from fastrl._models.losses.td import bind_temperature_gradient
+from fastrl._models.optim import Adam, StepRule
 from fastrl._models.policy import QPolicy
 
-_ENTROPY = ACTOR_STATS.index("entropy")
 # A temperature of 0 has no logarithm, and this one's exponential is 0 in float32.
 _LOG_OF_ZERO = -200.0
 
 
 class SACAlgorithm(QLearning):
-    def __init__(self, policy: QPolicy, settings: SACSettings, threads: int) -> None:
+    def __init__(self, policy: QPolicy, settings: SACSettings) -> None:
         super().__init__(policy, settings)
         self._settings = s = settings
         self._log_alpha, gradient = self._batch.table(1), self._batch.table(1)
         self._temperature = Adam(self._log_alpha, gradient, 1, epsilon=s.adam_epsilon)
-        # An array takes a number several times faster.
-        self._gradient = gradient if self._temperature.gpu else gradient.numpy()
         if isinstance(s.ent_coef, str):
             self._log_alpha.fill_(math.log(float(s.ent_coef.partition("_")[2] or 1)))
         is_given = not isinstance(s.target_entropy, str)
-        self._target_entropy = float(s.target_entropy if is_given else -policy.actions.size)
-        self._critics = Critics(policy, s, threads, self._batch, policy.actor, self._log_alpha)
-        self._actor = Actor(policy, s, threads, self._batch, policy.critics, self._log_alpha)
+        target_entropy = float(s.target_entropy if is_given else -policy.actions.size)
+        self._set_temperature_gradient = bind_temperature_gradient(gradient, target_entropy)
+        self._critics = Critics(policy, s, self._batch, policy.actor, self._log_alpha)
+        self._actor = Actor(policy, s, self._batch, policy.critics, self._log_alpha)
         self._targets = self._critics.targets
 
     def _learn(self, step: int) -> None:
         self._critics.fit(step)
         stats = self._actor.improve(step)
         if isinstance(self._settings.ent_coef, str):
-            self._gradient[0] = stats[_ENTROPY] - self._target_entropy
-            self._temperature.step()
+            self._set_temperature_gradient(stats)
+            self._temperature.step(stats)
         if step % self._settings.target_update_interval == 0:
             self._move_targets()
 
     def schedule(self, progress: float) -> None:
         super().schedule(progress)
         s = self._settings
-        self._temperature.learning_rate = value_at(s.learning_rate, progress)
-        self._temperature.halted.zero_()
+        self._temperature.begin(StepRule(value_at(s.learning_rate, progress)))
         if not isinstance(s.ent_coef, str):
             alpha = value_at(s.ent_coef, progress)
             self._log_alpha.fill_(math.log(alpha) if alpha else _LOG_OF_ZERO)
 
-    def _metrics(self) -> dict[str, Number]:
-        return self._actor.metrics() | {"ent_coef": self._log_alpha[0].exp()}
+    def _metrics(self) -> dict[str, float]:
+        return self._actor.metrics() | {"ent_coef": float(self._log_alpha[0].exp())}
 
     def tensors(self) -> dict[str, Tensor]:
         adam = self._temperature

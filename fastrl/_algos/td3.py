@@ -4,7 +4,6 @@ et al. 2015).
 
 from torch import Tensor
 
-from fastrl._algos.common.descent import Number
 from fastrl._algos.common.off_policy import QLearning
 from fastrl._algos.common.q_updates import Actor, Critics
 from fastrl._config.off_policy import TD3Settings
@@ -14,13 +13,11 @@ from fastrl._models.policy import QPolicy
 
 
 class TD3Algorithm(QLearning):
-    def __init__(self, policy: QPolicy, settings: TD3Settings, threads: int) -> None:
+    def __init__(self, policy: QPolicy, settings: TD3Settings) -> None:
         super().__init__(policy, settings)
         self._settings, self._target_actor = settings, MovingAverage(policy.actor)
-        self._critics = Critics(
-            policy, settings, threads, self._batch, self._target_actor.network, None
-        )
-        self._actor = Actor(policy, settings, threads, self._batch, policy.critics[:1], None)
+        self._critics = Critics(policy, settings, self._batch, self._target_actor.network, None)
+        self._actor = Actor(policy, settings, self._batch, policy.critics[:1], None)
         self._targets = [self._target_actor, *self._critics.targets]
 
     def _learn(self, step: int) -> None:
@@ -33,7 +30,7 @@ class TD3Algorithm(QLearning):
         super().schedule(progress)
         self._smoothing = value_at(self._settings.target_policy_noise, progress)
 
-    def _metrics(self) -> dict[str, Number]:
+    def _metrics(self) -> dict[str, float]:
         return {name: value for name, value in self._actor.metrics().items() if name != "entropy"}
 
     def tensors(self) -> dict[str, Tensor]:

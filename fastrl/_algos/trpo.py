@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.descent import Number, settled
-from fastrl._algos.common.on_policy import Baseline, anchor_at_present, penalized_bounds, spread
+from fastrl._algos.common.on_policy import Baseline, anchor_at_present, penalized_bounds, std_metric
 from fastrl._algos.common.sgd import Minibatches, measure
 from fastrl._buffers.rollout import Rollout
 from fastrl._config.schedules import value_at
@@ -24,7 +23,6 @@ from fastrl._models.normalizers import MinibatchStandardizer
 from fastrl._models.optim import diverged, over_ranks
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import log
-from fastrl.ops._device import read
 
 # Of the residual's norm to the target's. The products are float32, so less would be noise.
 _TOLERANCE = 1e-5
@@ -38,7 +36,7 @@ class Solution(NamedTuple):
 
 
 def dot(first: Tensor, second: Tensor) -> float:
-    return float(read(first @ second))
+    return float(first @ second)
 
 
 def conjugate_gradient(
@@ -66,10 +64,10 @@ def conjugate_gradient(
 
 
 class TRPOAlgorithm:
-    def __init__(self, policy: Policy, settings: TRPOSettings, threads: int) -> None:
+    def __init__(self, policy: Policy, settings: TRPOSettings) -> None:
         self._policy, self._settings = policy, settings
         self._minibatches = Minibatches(settings.seed, policy.comm)
-        self._baseline = Baseline(policy, settings, self._minibatches, threads)
+        self._baseline = Baseline(policy, settings, self._minibatches)
         self._anchor = Anchor(policy.distribution, policy.device)
         self._bounds = penalized_bounds(policy, settings)
         self.fields = {**self._baseline.fields, **self._anchor.fields}
@@ -81,7 +79,7 @@ class TRPOAlgorithm:
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, policy = self._settings, self._policy
         rate = value_at(s.learning_rate, progress)
-        critic = self._baseline.before_actor(rollout, rate, progress)
+        critic_before = self._baseline.before_actor(rollout, rate, progress)
         if s.normalize_advantage:
             advantages, rows = rollout.buffer["advantages"].view(-1), rollout.rows
             MinibatchStandardizer(advantages, rows, [0, len(rows)], policy.comm).apply()
@@ -95,12 +93,14 @@ class TRPOAlgorithm:
             bounds_coef=value_at(s.bounds_loss_coef, progress),
         )
         metrics = self._step(objective, rollout, value_at(s.target_kl, progress))
-        critic |= self._baseline.after_actor(rollout, rate, progress)
-        return settled({**metrics, **critic, **spread(policy, metrics["entropy"])})
+        critic_after, std = self._baseline.after_actor(rollout, rate, progress), std_metric(policy)
+        return {**metrics, **critic_before(), **critic_after(), **std(metrics["entropy"])}
 
-    def _step(self, objective: PpoObjective, rollout: Rollout, target_kl: float) -> Metrics:
+    def _step(
+        self, objective: PpoObjective, rollout: Rollout, target_kl: float
+    ) -> dict[str, float]:
         actor, comm = self._policy.actor, self._policy.comm
-        before = _floats(measure(actor, objective, rollout, comm, differentiate=True))
+        before = measure(actor, objective, rollout, comm, differentiate=True)()
         gradient = -actor.gradients.double()
         if not math.isfinite(norm := math.sqrt(dot(gradient, gradient))):
             raise diverged(norm)
@@ -173,7 +173,7 @@ class TRPOAlgorithm:
                 parameters.copy_(
                     torch.add(start, step, alpha=s.line_search_shrinking_factor**refused)
                 )
-                found = _floats(measure(policy.actor, objective, rollout, policy.comm))
+                found = measure(policy.actor, objective, rollout, policy.comm)()
                 kept = math.isfinite(found["loss"]) and math.isfinite(found["kl"])
                 if s.line_search_max_iter:
                     kept = kept and found["kl"] <= target_kl and found["loss"] < loss
@@ -195,7 +195,3 @@ class TRPOAlgorithm:
 
     def forget_weights(self) -> None:
         pass
-
-
-def _floats(stats: Mapping[str, Number]) -> dict[str, float]:
-    return {name: float(value or 0) for name, value in settled(stats).items()}

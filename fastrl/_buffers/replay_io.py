@@ -102,5 +102,4 @@ def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
             (*ring.state, *ring.tables.values()), (*host.state, *host.tables.values()), strict=True
         ):
             target.copy_(source)
-        finals, free_places, free_count = (tensor.to(ring.device) for tensor in host.pool)
-        ring.pool = (finals, free_places, free_count)
+        ring.replace_pool(*(tensor.to(ring.device) for tensor in host.pool))

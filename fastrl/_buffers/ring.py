@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Fields, allocate, row_bytes
 from fastrl._utils.extension import core
-from fastrl.ops._device import gpu_of, read, require_memory_on
-from fastrl.ops._replay import DRAW, Copies, add_step
+from fastrl.ops._device import Gpu, gpu_of, read, require_memory_on
+from fastrl.ops._replay import Copies, bind_add_on, bind_draw
 
 # A slot's code and its reward.
 _BYTES_PER_SLOT = 8
 _POOL_GROWTH = 1.25
+# A GPU's pool keeps room for this many steps to end every episode, so that few steps must look.
+_MOST_STEPS_OF_HEADROOM = 256
 
 
 class Steps(NamedTuple):
@@ -94,9 +96,8 @@ class Ring:
         self.state = (self.counts, self.starts, self.codes, self.rewards)
         free_places = allocate((0,), torch.int32, device)
         free_count = allocate((), torch.int64, device)
-        self.pool = (self.tables["observations"][:0], free_places, free_count)
-        """The final observations, a stack of their free places, and its height."""
-        self._grow_pool()
+        self.replace_pool(self.tables["observations"][:0], free_places, free_count)
+        self._grow_pool(envs)
 
     def __len__(self) -> int:
         return int(read(self.starts[-1]))
@@ -112,11 +113,16 @@ class Ring:
         torch.arange(len(free_places), out=free_places)
         free_count.fill_(len(free_places))
 
-    def _grow_pool(self) -> None:
+    def replace_pool(self, finals: Tensor, free_places: Tensor, free_count: Tensor) -> None:
+        self.pool = (finals, free_places, free_count)
+        """The final observations, a stack of their free places, and its height."""
+        self._surely_free = 0
+
+    def _grow_pool(self, least: int) -> None:
         """How many episodes end is not known beforehand, so this part is not preallocated."""
         finals, free_places, free_count = self.pool
         old, free = len(finals), int(read(free_count))
-        size = int(old * _POOL_GROWTH) + self.envs
+        size = int(old * _POOL_GROWTH) + least
         require_memory_on(
             self.device,
             size * finals.shape[1] * finals.dtype.itemsize,
@@ -126,15 +132,26 @@ class Ring:
         places = allocate((size,), torch.int32, self.device)
         larger[:old], places[:free] = finals, free_places[:free]
         places[free : free + size - old] = torch.arange(old, size, device=self.device)
-        self.pool = (larger, places, free_count.clone().add_(size - old))
+        self.replace_pool(larger, places, free_count.clone().add_(size - old))
+
+    def _reserve_places(self) -> None:
+        """Makes sure that the next step finds a free place for each environment, seldom waiting."""
+        if self._surely_free < self.envs:
+            wanted = self.envs * min(_MOST_STEPS_OF_HEADROOM, self.capacity // 8 + 1)
+            if (free := int(read(self.pool[2]))) < wanted:
+                self._grow_pool(wanted - free)
+            self._surely_free = max(free, wanted)
+        self._surely_free -= self.envs
 
     def bind_add(self, steps: Steps) -> Callable[[], None]:
-        """A function that adds what `steps` then hold."""
+        """A function that adds what `steps` then hold. They may be on the host or on the device."""
+        if self._gpu is not None:
+            return self._bind_add_on(self._gpu, steps)
         fields = [(table, steps.fields[name]) for name, table in self.tables.items()]
         count, outcome = len(steps.rewards), steps[1:]
         pool, adder = None, None
 
-        def add_on_the_host() -> None:
+        def add() -> None:
             nonlocal pool, adder
             done = 0
             while True:
@@ -143,47 +160,45 @@ class Ring:
                     adder = core.ReplayAdder(self.state, self.capacity, self.pool, fields, outcome)
                 if (done := adder.run(done)) == count:
                     return
-                self._grow_pool()
+                self._grow_pool(self.envs)
 
-        def add_on_a_device() -> None:
-            for step in range(count):
-                if read(self.pool[2]) < self.envs:
-                    self._grow_pool()
-                own = [(table, values[step].to(self.device)) for table, values in fields]
-                add_step(
-                    self.state,
-                    self.capacity,
-                    self.pool,
-                    own,
-                    [x[step].to(self.device) for x in outcome],
-                )
+        return add
 
-        return add_on_the_host if self._gpu is None else add_on_a_device
+    def _bind_add_on(self, gpu: Gpu, steps: Steps) -> Callable[[], None]:
+        given = [*(steps.fields[name] for name in self.tables), *steps[1:]]
+        here = [tensor.to(self.device).contiguous() for tensor in given]
+        uploads = [pair for pair in zip(here, given, strict=True) if pair[0] is not pair[1]]
+        fields = list(zip(self.tables.values(), here, strict=False))
+        outcome = here[len(fields) :]
+        pool, add_step = None, None
+
+        def add() -> None:
+            nonlocal pool, add_step
+            for target, source in uploads:
+                target.copy_(source)
+            for step in range(len(steps.rewards)):
+                self._reserve_places()
+                if add_step is None or pool is not self.pool:
+                    pool = self.pool
+                    add_step = bind_add_on(gpu, self.state, self.capacity, pool, fields, outcome)
+                add_step(step)
+
+        return add
 
     def bind_draw(self, drawn: Drawn, copies: Sequence[Copy], n_steps: int, key: int) -> Draw:
         """The ring must not be empty when it runs."""
-        gpu, pool, bound = self._gpu, None, None
-
-        def arguments() -> tuple[Any, ...]:
-            tables = self.tables | {"next_observations": self.tables["observations"]}
-            wanted: Copies = [
-                (
-                    tables[name],
-                    self.pool[0] if name == "next_observations" else None,
-                    target,
-                    column,
-                )
-                for name, target, column in copies
-            ]
-            return self.state, self.capacity, n_steps, key, drawn, wanted
+        tables = self.tables | {"next_observations": self.tables["observations"]}
+        pool, bound = None, None
 
         def draw(step: int, coefficients: Sequence[float]) -> None:
             nonlocal pool, bound
-            if gpu is not None:
-                DRAW(gpu, *arguments(), step, coefficients)
-                return
             if bound is None or pool is not self.pool:
-                pool, bound = self.pool, core.ReplayDraw(*arguments())
-            bound.run(step, coefficients)
+                pool = self.pool
+                wanted: Copies = [
+                    (tables[name], pool[0] if name == "next_observations" else None, target, column)
+                    for name, target, column in copies
+                ]
+                bound = bind_draw(self.state, self.capacity, n_steps, key, drawn, wanted)
+            bound(step, coefficients)
 
         return draw

@@ -6,7 +6,7 @@ import torch
 
 from fastrl._cli.mpi_launch import find_launcher
 from fastrl._envs.native.registry import KINDS, TWINS
-from fastrl._models.backend import default_threads, why_no_gpu
+from fastrl._models.device_choice import default_threads, why_no_gpu
 from fastrl._training.runs.summary import versions
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core

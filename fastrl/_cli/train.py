@@ -7,12 +7,13 @@ from typing import Any
 from fastrl._cli.load_agent import allow_local_modules, recorded_env
 from fastrl._cli.train_flags import Request, split_settings
 from fastrl._config.base import MACHINE_SETTINGS
-from fastrl._config.presets import NO_PRESET, find_preset
+from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for, shared_by
 from fastrl._config.run import TaskSettings
 from fastrl._distributed.base import Communicator
+from fastrl._distributed.world import world
 from fastrl._envs.registry import resolve
-from fastrl._models.backend import why_no_gpu
+from fastrl._models.device_choice import asks_for_usable_gpu
 from fastrl._models.modules.actor_critic import Parts
 from fastrl._training.agent import Agent
 from fastrl._training.agents import AGENTS
@@ -23,6 +24,7 @@ from fastrl._training.checkpoint.load import (
     reading,
     recorded_settings,
 )
+from fastrl._training.preset_choice import choose_preset
 from fastrl._training.runs.run_dir import checkpoint_path, find_checkpoint, read_run_config
 from fastrl._training.runs.train import run_settings, run_training
 from fastrl._utils.errors import FastRLError, log
@@ -50,11 +52,13 @@ def train(request: Request, comm: Communicator) -> None:
 def _new(task: dict[str, Any], settings: dict[str, Any]) -> tuple[Agent, str]:
     algo = task.get("algo", TaskSettings.algo)
     env_id = resolve(allow_local_modules(task["env"]), settings)
-    preset = find_preset(algo, env_id, settings)
+    preset, is_for_gpu = choose_preset(algo, env_id, parse_for(algo, settings), world().size)
     if not any(settings.get(name) for name in _BUDGET):
         settings = {**settings, "total_timesteps": preset.timesteps}
     agent = AGENTS[algo](env_id, **settings)
-    return agent, "starting from " + ("default settings" if preset is NO_PRESET else "its preset")
+    if preset is NO_PRESET:
+        return agent, "starting from default settings"
+    return agent, f"starting from its {'GPU preset' if is_for_gpu else 'preset'}"
 
 
 def _like(source: Path, request: Request, comm: Communicator) -> Agent:
@@ -95,8 +99,10 @@ def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, st
     carried = {n: stored.agent[n] for n in _FREE_ON_RESUME if n in stored.agent and n != "threads"}
     if "device" in request.agent or "env_workers" in request.agent:
         carried = {n: v for n, v in carried.items() if not n.endswith("_backend")}
-    if carried.get("device", "").startswith("cuda") and why_no_gpu() is not None:
-        carried.pop("net_backend", None)  # The GPU chose it.
+    if carried.get("device", "").startswith("cuda"):
+        # That GPU may have chosen the network. Torch's layers still run on any other GPU.
+        if carried.get("net_backend") == "native" or not asks_for_usable_gpu(carried):
+            carried.pop("net_backend", None)
     changes = carried | {n: v for n, v in request.agent.items() if n in _FREE_ON_RESUME}
     last = checkpoint_path(run, "last")
     if (

@@ -32,13 +32,12 @@ class HostCollector(Collector):
         buffer: RolloutBuffer,
         experience: Experience,
         seed: int,
-        threads: int,
     ) -> None:
         super().__init__(policy, envs, buffer, experience, seed)
         self._envs, self._decode = CheckedEnvs(envs), policy.actions.decode
         distribution = policy.distribution
         outputs = {h: allocate((envs.count, n)) for h, n in distribution.head_sizes.items()}
-        self._sampler = self._make_sampler(distribution, outputs, threads)
+        self._sampler = self._make_sampler(distribution, outputs, policy.backend.threads)
         actor, observations = policy.actor, self._envs.observations
         self._actions = list(buffer["actions"].numpy())
         self._valid = buffer["valid"].numpy().reshape(-1)

@@ -1,66 +1,45 @@
-"""Collecting on a device. Steps only enqueue work; what the host must know, it reads at the end."""
+"""Collecting on a GPU. Steps only enqueue work, and the host reads one summary at the end."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer
+from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
 from fastrl._collect.base import RECENT_EPISODES, Collector, Endings, Experience
-from fastrl._collect.device_envs import NativeOnGpu, StagedEnvs, TensorEnvs, runs_on
-from fastrl._envs.gym.vector import AdaptedEnvs
-from fastrl._envs.native.vec_env import NativeEnvs
-from fastrl._envs.spaces import Array
-from fastrl._envs.vec_env import VecEnv
-from fastrl._models.distributions import POLICY_NOT_FINITE, Tensors
-from fastrl._models.networks.torch_network import TorchNetwork
+from fastrl._collect.device_envs import StagedEnvs
+from fastrl._collect.native_on_gpu import NativeOnGpu
+from fastrl._models.distributions import POLICY_NOT_FINITE
+from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
-from fastrl.ops._device import Gpu
-from fastrl.ops._registry import ON_POLICY_KERNELS
-from fastrl.ops._rollout import RECORD
-from fastrl.ops._sample import SAMPLE
-
-# In the recording kernel's order.
-_RECORDED = (
-    *("final_observations", "rewards", "terminated", "truncated", "valid"),
-    *("episode_returns", "episode_lengths", "faults"),
+from fastrl.ops._rollout import (
+    ENTRIES_PER_EPISODE,
+    RECORD,
+    RECORDED,
+    SUMMARIZE,
+    SUMMARIZED,
+    SUMMARY_COUNTS,
 )
+from fastrl.ops._sample import SAMPLE, Noise
 
 
-def device_fields(policy: Policy) -> Fields:
-    """The host keeps lists of these, whose lengths a device could not know without waiting."""
-    return {
-        "final_observations": ((policy.input_size,), torch.float32),
-        "episode_returns": ((), torch.float64),
-        "episode_lengths": ((), torch.int64),
-        "faults": ((2,), torch.float32),
-    }
-
-
-def envs_for(gpu: Gpu, envs: VecEnv, policy: Policy, *, strict: bool) -> StagedEnvs:
-    """Checks every kernel first, so that `strict` refuses a stand-in before training starts."""
-    for kernel in ON_POLICY_KERNELS:
-        kernel.serves(gpu, strict=strict)
-    if isinstance(envs, NativeEnvs) and runs_on(gpu, envs.task, strict=strict):
-        return NativeOnGpu(envs, policy.actions, gpu)
-    if isinstance(envs, AdaptedEnvs) and envs.is_plain:
-        return TensorEnvs(envs, policy.actions, gpu)
-    return StagedEnvs(envs, policy.actions, gpu)
-
-
-def _first_rows(flags: Tensor, count: int) -> Tensor:
-    """`nonzero` would wait for the device, to learn the count."""
-    if count in (0, len(flags)):
-        return torch.arange(count, device=flags.device)
-    return (~flags).byte().argsort(stable=True)[:count]
+class Summary(NamedTuple):
+    valid_rows: Tensor
+    truncated_rows: Tensor
+    endings: Endings
 
 
 class DeviceCollector(Collector):
+    """Python drives the steps. A fused network takes one launch for each, and any other a graph."""
+
     _source: StagedEnvs
 
     def __init__(
         self,
-        gpu: Gpu,
         policy: Policy,
         envs: StagedEnvs,
         buffer: RolloutBuffer,
@@ -68,23 +47,17 @@ class DeviceCollector(Collector):
         seed: int,
     ) -> None:
         super().__init__(policy, envs, buffer, experience, seed)
-        assert isinstance(policy.actor, TorchNetwork)
-        self._gpu, self._actor, self._distribution = gpu, policy.actor, policy.distribution
+        self._gpu, self._actor, self._distribution = envs.gpu, policy.actor, policy.distribution
         self._last_observations = torch.zeros_like(envs.latest.observations)
+        self._episode_totals = (self._running["returns"], self._running["lengths"])
         self._steps_since_reset = 0
-        observations = [*buffer["observations"], self._last_observations]
-        self._steps = [
-            (
-                observations[step],
-                (buffer["actions"][step], buffer["log_probs"][step]),
-                (
-                    observations[step + 1],
-                    *(buffer[n][step] for n in _RECORDED),
-                    *self._running.values(),
-                ),
-            )
-            for step in range(buffer.n_steps)
-        ]
+        # A CUDA graph reads and writes fixed tensors.
+        self._inputs = torch.zeros_like(self._last_observations)
+        self._outputs = {
+            head: allocate((envs.count, size), device=self._gpu.device)
+            for head, size in self._distribution.head_sizes.items()
+        }
+        self._forward = self._actor.bind_forward(self._inputs, self._outputs)
 
     def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
         self._steps_since_reset = self.experience.vector_steps if seed is None else 0
@@ -97,71 +70,123 @@ class DeviceCollector(Collector):
     def _fill(
         self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
     ) -> tuple[Rollout, Endings]:
-        gpu, buffer = self._gpu, self._buffer
-        buffer["observations"][0].copy_(self._last_observations)
-        buffer["faults"].zero_()
-        for step, (observations, sampled, fields) in enumerate(self._steps, first_step):
-            self._sample(
-                self._actor.evaluate(observations, self._distribution.heads), step, *sampled
-            )
-            RECORD(gpu, self._source.step(sampled[0]), fields, self._source.packed)
-
-        valid, ended = buffer["valid"].view(-1), buffer["episode_lengths"].view(-1) > 0
-        cut = (buffer["truncated"] & ~buffer["terminated"]).view(-1)
-        is_sound = buffer["faults"].isfinite().all() & buffer["log_probs"].isfinite().all()
-        counts = torch.stack([flags.sum() for flags in (is_sound, valid, cut, ended)])
-        numbers = gpu.read(torch.cat([counts.double(), self._latest(ended, RECENT_EPISODES)]))
-        sound, rows, cuts, episodes = numbers[:4].astype(np.int64).tolist()
-        if not sound:
-            raise self._first_fault()
-        self._steps_since_reset += buffer.n_steps
-        latest = numbers[4:]
-        if every_ending and episodes > RECENT_EPISODES:
-            latest = gpu.read(self._latest(ended, episodes))
-        truncated_rows = _first_rows(cut, cuts)
+        buffer = self._buffer
+        self._drive(first_step)
+        fields = {name: buffer[name] for name in SUMMARIZED}
+        rows, truncated_rows, endings = self._summarize(fields, every_ending=every_ending)
         finals = buffer["final_observations"].flatten(0, 1)[truncated_rows]
         last = self._last_observations
-        rollout = Rollout(
-            buffer, _first_rows(valid, rows), last, truncated_rows, finals, earlier_lengths
-        )
-        return rollout, _endings(episodes, latest)
+        return Rollout(buffer, rows, last, truncated_rows, finals, earlier_lengths), endings
 
-    def _sample(self, outputs: Tensors, step: int, actions: Tensor, log_probs: Tensor) -> None:
-        """The kernel takes one part of an action at a time, each with the CPU's noise for it."""
+    @cached_property
+    def _steps(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor, list[Tensor]]]:
+        """Each step's part of the buffer. Indexing it anew would take longer than the launches."""
+        buffer = self._buffer
+        observations = [*buffer["observations"], self._last_observations]
+        return [
+            (
+                observations[step],
+                buffer["actions"][step],
+                buffer["log_probs"][step],
+                observations[step + 1],
+                [*(buffer[name][step] for name in RECORDED), *self._episode_totals],
+            )
+            for step in range(buffer.n_steps)
+        ]
 
-        def draw(index: int, part: Tensors, *out: Tensor) -> None:
-            noise = ((self._noise_key + index) % 2**64, self._first_env, step)
-            SAMPLE(self._gpu, part["policy"].contiguous(), part.get("log_std"), noise, *out)
+    def _drive(self, first_step: int) -> None:
+        envs = self._source
+        self._buffer["observations"][0].copy_(self._last_observations)
+        self._buffer["faults"].zero_()
+        for step, views in enumerate(self._steps, first_step):
+            observations, actions, log_probs, next_observations, fields = views
+            self._act(observations, (self._noise_key, self._first_env, step), actions, log_probs)
+            RECORD(self._gpu, envs.step(actions), next_observations, fields, envs.packed, False)
 
-        if not self._distribution.segments:
-            draw(0, outputs, actions, log_probs)
+    def _act(self, observations: Tensor, noise: Noise, actions: Tensor, log_probs: Tensor) -> None:
+        if isinstance(self._actor, FusedNetwork):
+            self._actor.act(observations, noise, actions, log_probs)
             return
-        classes, own = torch.empty_like(log_probs, dtype=torch.int64), torch.empty_like(log_probs)
+        outputs = self._evaluate(observations)
+        if self._distribution.segments:
+            self._sample_parts(outputs, noise, actions, log_probs)
+        else:
+            SAMPLE(self._gpu, outputs["policy"], outputs.get("log_std"), noise, actions, log_probs)
+
+    def _evaluate(self, observations: Tensor) -> dict[str, Tensor]:
+        self._inputs.copy_(observations)
+        self._forward()
+        return self._outputs
+
+    def _sample_parts(
+        self, outputs: dict[str, Tensor], noise: Noise, actions: Tensor, log_probs: Tensor
+    ) -> None:
+        """The kernel takes one part of an action at a time, each with the CPU's noise for it."""
+        key, first_env, step = noise
+        part_log_probs = torch.empty_like(log_probs)
         log_probs.zero_()
         for index, part in enumerate(self._distribution.parts(outputs)):
-            drawn = own.new_empty(part["policy"].shape) if "log_std" in part else classes[:, None]
-            draw(index, part, drawn if "log_std" in part else classes, own)
-            actions[:, index : index + drawn.shape[1]] = drawn
-            log_probs += own
+            policy, log_std = part["policy"].contiguous(), part.get("log_std")
+            if log_std is None:
+                drawn = torch.empty_like(log_probs, dtype=torch.int64)
+            else:
+                drawn = torch.empty_like(policy)
+            part_noise = ((key + index) % 2**64, first_env, step)
+            SAMPLE(self._gpu, policy, log_std, part_noise, drawn, part_log_probs)
+            columns = drawn.view(len(drawn), -1)
+            actions[:, index : index + columns.shape[1]] = columns
+            log_probs += part_log_probs
 
-    def _latest(self, ended: Tensor, count: int) -> Tensor:
-        """The rows of the last episodes to end, or -1, and then their fields."""
-        rows = torch.arange(len(ended), device=ended.device).where(ended, -1)
-        rows = rows.topk(min(count, len(rows))).values
-        names = ("episode_returns", "episode_lengths", "terminated")
-        return torch.cat([rows.double(), *(self._buffer[n].view(-1)[rows].double() for n in names)])
+    def _summarize(self, fields: Mapping[str, Tensor], *, every_ending: bool) -> Summary:
+        """Waits for the steps in `fields`, and raises if any of them was not finite."""
+        log_probs = fields["log_probs"]
+        size = log_probs.numel()
+        most_episodes = size if every_ending else min(size, RECENT_EPISODES)
+        length = SUMMARY_COUNTS + ENTRIES_PER_EPISODE * most_episodes
+        summary = log_probs.new_empty((1, length), dtype=torch.float64)
+        valid_rows, truncated_rows = log_probs.new_empty((2, 1, size), dtype=torch.int64)
+        flat = [fields[name].flatten(0, 1)[None] for name in SUMMARIZED]
+        SUMMARIZE(self._gpu, flat, valid_rows, truncated_rows, summary)
 
-    def _first_fault(self) -> Exception:
-        faults, log_probs = (self._gpu.read(self._buffer[n]) for n in ("faults", "log_probs"))
-        of_envs, of_policy = (np.argwhere(~np.isfinite(x)) for x in (faults, log_probs))
+        numbers = self._gpu.read(summary)[0]
+        faulty, valid, truncated, ended = numbers[:SUMMARY_COUNTS].astype(np.int64).tolist()
+        if faulty:
+            raise self._first_fault(fields["faults"], log_probs)
+        self._steps_since_reset += len(log_probs)
+        episodes = numbers[SUMMARY_COUNTS:].reshape(-1, ENTRIES_PER_EPISODE)[:ended]
+        rows, returns, lengths, terminated = episodes.T
+        totals = list(zip(returns.tolist(), lengths.astype(np.int64).tolist(), strict=True))
+        endings = Endings(ended, totals, lambda: (rows.astype(np.int64), terminated))
+        return Summary(valid_rows[0, :valid], truncated_rows[0, :truncated], endings)
+
+    def _first_fault(self, faults: Tensor, log_probs: Tensor) -> Exception:
+        values = self._gpu.read(faults)
+        of_envs = np.argwhere(~np.isfinite(values))
+        of_policy = np.argwhere(~np.isfinite(self._gpu.read(log_probs)))
         if not len(of_envs) or (len(of_policy) and of_policy[0, 0] <= of_envs[0, 0]):
             return RunError(POLICY_NOT_FINITE)
         step, env, field = of_envs[0].tolist()
-        found = (env, ("reward", "observation")[field], float(faults[step, env, field]))
+        found = (env, ("reward", "observation")[field], float(values[step, env, field]))
         return self._source.explain(self._steps_since_reset + step + 1, found)
 
 
-def _endings(episodes: int, latest: Array) -> Endings:
-    rows, returns, lengths, terminated = latest.reshape(4, -1)[:, :episodes][:, ::-1]
-    totals = list(zip(returns.tolist(), lengths.astype(np.int64).tolist(), strict=True))
-    return Endings(episodes, totals, lambda: (rows.astype(np.int64), terminated))
+class FusedCollector(DeviceCollector):
+    """A fused network on a native environment: the whole rollout is one launch."""
+
+    _source: NativeOnGpu
+    _actor: FusedNetwork
+
+    def __init__(
+        self,
+        policy: Policy,
+        envs: NativeOnGpu,
+        buffer: RolloutBuffer,
+        experience: Experience,
+        seed: int,
+    ) -> None:
+        super().__init__(policy, envs, buffer, experience, seed)
+        self._last_observations = envs.latest.observations
+
+    def _drive(self, first_step: int) -> None:
+        noise = (self._noise_key, self._first_env, first_step)
+        self._source.collect(self._actor, noise, self._buffer, self._episode_totals)

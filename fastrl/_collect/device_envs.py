@@ -1,8 +1,6 @@
-"""Environments as the CUDA collector steps them: on the host, in CUDA kernels, or in tensors."""
+"""Environments as a GPU's collector steps them: on the host, or in the user's own tensors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +11,10 @@ from torch import Tensor
 
 from fastrl._envs.finite_check import CheckedEnvs
 from fastrl._envs.gym.vector import AdaptedEnvs
-from fastrl._envs.native.registry import NativeTask
-from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec, Array, Space
 from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
-from fastrl._utils.errors import FastRLError, RunError, log
-from fastrl.ops._device import Gpu, require_close
+from fastrl._utils.errors import FastRLError, RunError
+from fastrl.ops._device import Gpu
 from fastrl.ops._library import dense
 
 
@@ -74,7 +70,7 @@ class StagedEnvs:
     """A step is one copy in each direction. Subclasses step on the device, but reset as here."""
 
     def __init__(self, envs: VecEnv, actions: ActionCodec, gpu: Gpu) -> None:
-        self._host, self._codec, self._gpu = envs, actions, gpu
+        self._host, self._codec, self.gpu = envs, actions, gpu
         self.checked, self.count, self.packed = CheckedEnvs(envs), envs.count, envs.packed
         shape = envs.buffers.observations.shape
         self._pinned = gpu.host_memory(StepBuffers.nbytes(*shape))
@@ -91,10 +87,10 @@ class StagedEnvs:
         """`actions` are a policy's samples. The step's tensors last until the next one."""
         if self._actions is None:
             self._actions = (
-                self._gpu.host_memory(actions.nbytes).view(actions.dtype).view_as(actions)
+                self.gpu.host_memory(actions.nbytes).view(actions.dtype).view_as(actions)
             )
         # This waits for the stream, and so for the last upload, whose memory is then free.
-        self._gpu.download(actions, self._actions)
+        self.gpu.download(actions, self._actions)
         self.checked.step(self._codec.decode(self._actions.numpy()))
         self._upload(wait=False)
         return self.latest
@@ -120,60 +116,6 @@ class StagedEnvs:
         self._block.copy_(self._pinned, non_blocking=not wait)
 
 
-_CHECKED_COPIES, _CHECKED_STEPS = 5, 110  # Long enough for a lander to reach the ground.
-
-
-class NativeOnGpu(StagedEnvs):
-    _host: NativeEnvs
-
-    def __init__(self, envs: NativeEnvs, actions: ActionCodec, gpu: Gpu) -> None:
-        super().__init__(envs, actions, gpu)
-        task = envs.task
-        self._records = torch.zeros(envs.records.shape, dtype=torch.int64, device=gpu.device)
-        parameters = torch.tensor(
-            list(task.values.values()), dtype=torch.float64, device=gpu.device
-        )
-        self._leading = (task.kind.id, parameters, task.max_episode_steps or 0, self._records)
-        self._bounds = action_bounds(actions, gpu.device) if actions.continuous else None
-
-    def step(self, actions: Tensor) -> Step:
-        gpu = self._gpu
-        gpu.module.step_envs(*self._leading, actions, self._bounds, self.latest, gpu.stream())
-        return self.latest
-
-    def state(self) -> dict[str, Array] | None:
-        self._host.records[:] = self._gpu.read(self._records)
-        self._host.buffers.observations[:] = self._gpu.read(self.latest.observations)
-        return super().state()
-
-    def _upload(self, *, wait: bool) -> None:
-        super()._upload(wait=wait)
-        self._records.copy_(torch.from_numpy(self._host.records))
-
-
-def _check(task: NativeTask, gpu: Gpu) -> None:
-    """Each step from the host's state, since a last bit of difference would grow."""
-    host = NativeEnvs(replace(task, max_episode_steps=_CHECKED_STEPS - 5), _CHECKED_COPIES, 1)
-    codec, rng = ActionCodec(task.spaces()[1]), np.random.default_rng(0)
-    envs = NativeOnGpu(host, codec, gpu)
-    host.reset(0)
-    for _ in range(_CHECKED_STEPS):
-        actions: Array = rng.integers(codec.size, size=host.count)
-        if codec.continuous:
-            actions = rng.standard_normal((host.count, codec.size), np.float32)
-        envs._upload(wait=True)
-        step = envs.step(torch.from_numpy(actions).to(gpu.device))
-        host.step(codec.decode(actions))
-        require_close(step, [torch.from_numpy(array) for array in host.buffers])
-
-
-def runs_on(gpu: Gpu, task: NativeTask, *, strict: bool) -> bool:
-    if gpu.module is not None and task.kind.id not in gpu.module.ENV_IDS:
-        log.warning("%s runs on the CPU, since its header does not set kRunsOnGpu", task.name)
-        return False
-    return gpu.passes(task.kind.id, partial(_check, task), "the CPU's", strict=strict)
-
-
 class TensorEnvs(StagedEnvs):
     """Its reset shows where its tensors are. If that is not here, it is staged as any other."""
 
@@ -191,7 +133,7 @@ class TensorEnvs(StagedEnvs):
         super().reset(seed, one_episode=one_episode)
         # Without autoreset, the host must see each step's flags.
         resets_itself = self._host.mode is not AutoresetMode.DISABLED
-        self._is_here = resets_itself and self._host.tensor_device == self._gpu.device
+        self._is_here = resets_itself and self._host.tensor_device == self.gpu.device
         self._running, self._lacked_finals = self._all, False
 
     def step(self, actions: Tensor) -> Step:
@@ -207,7 +149,7 @@ class TensorEnvs(StagedEnvs):
         else:
             finals = self._finals(info.get("final_obs"))
         if host.keeps_infos:
-            host.note_final_infos(self._gpu.read((terminated | truncated) & valid), info)
+            host.note_final_infos(self.gpu.read((terminated | truncated) & valid), info)
         rewards = self._column("rewards", rewards, torch.float64)
         return Step(rows, finals, rewards, terminated, truncated, valid)
 
@@ -231,8 +173,8 @@ class TensorEnvs(StagedEnvs):
 
     def _tensor(self, values: Any) -> Tensor:
         if isinstance(values, Tensor):
-            return values.detach().to(self._gpu.device)
-        return torch.tensor(np.asarray(values), device=self._gpu.device)
+            return values.detach().to(self.gpu.device)
+        return torch.tensor(np.asarray(values), device=self.gpu.device)
 
     def _rows(self, field: str, values: Any, count: int | None = None) -> Tensor:
         try:

@@ -1,54 +1,116 @@
-"""The one place that chooses the device, the kind of network, the threads and the ranks."""
+"""The backend: the device, the kind of network, the threads and the ranks, all chosen once.
 
-import os
-from collections.abc import Iterator
+Algorithms get their networks, optimisers and results through it, and so are the same code on the
+CPU and on a GPU.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fastrl._buffers.rollout import CPU
 from fastrl._config.base import AgentSettings
-from fastrl._distributed.base import ALONE, Communicator
-from fastrl._distributed.launch import find_launch
+from fastrl._distributed.base import Communicator
 from fastrl._distributed.world import world
-from fastrl._utils.errors import FastRLError, log, substitute
+from fastrl._models.device_choice import choose_device, default_threads
+from fastrl._models.fast_paths import (
+    Obstacle,
+    Workload,
+    autograd_obstacle,
+    gpu_network_obstacle,
+    update_obstacle,
+)
+from fastrl._models.inputs import View
+from fastrl._models.modules.actor_critic import ActorCritic
+from fastrl._models.networks.base import Network
+from fastrl._models.networks.fused import FusedNetwork
+from fastrl._models.networks.graphed import GraphedNetwork
+from fastrl._models.networks.native import NativeNetwork
+from fastrl._models.networks.torch_network import TorchNetwork
+from fastrl._models.optim import Adam
+from fastrl._utils.errors import FastRLError, RunError
 from fastrl._utils.extension import core
-from fastrl._utils.resources import usable_cpus
-from fastrl.ops._device import Gpu, gpu_of
-
-# For `auto`. The CPU's rate is near what a thread of the native network reaches. The GPU's times
-# are a guess at what Python takes to launch torch's layers, which bounds small networks there.
-_CPU_FLOPS, _ROWS_PER_THREAD = 50e9, 128
-_GPU_SECONDS_PER_MINIBATCH, _GPU_SECONDS_PER_STEP = 1e-3, 3e-4
+from fastrl.ops._device import Gpu, Kernel, bind_upload, gpu_of, read_later
+from fastrl.ops._graph import GraphRecorder
 
 
-class Needs(NamedTuple):
-    """What the choice depends on, beyond the settings."""
-
-    inputs: int = 1
-    autograd: str | None = None
-    """What needs it."""
-    envs_gpu: str | None = None
+class GpuOutOfMemory(RunError, torch.OutOfMemoryError):
+    """A program that catches torch's own error catches this one too."""
 
 
 @dataclass(frozen=True)
-class Backends:
+class Backend:
     device: torch.device
     device_reason: str | None
     """Where `auto` had a GPU to choose."""
     threads: int
-    net: str
-    net_reason: str
     comm: Communicator
+    network_obstacle: Obstacle | None
+    """What keeps the networks on torch's layers. It rules out both fused paths."""
+    update_obstacle: Obstacle | None
 
     @cached_property
     def gpu(self) -> Gpu | None:
         """Its device has an index, which `device` may leave to torch's current one."""
         return gpu_of(self.device)
+
+    @cached_property
+    def graphs(self) -> GraphRecorder:
+        gpu = self.gpu
+        return GraphRecorder(None, CPU) if gpu is None else GraphRecorder(gpu.graph_api, gpu.device)
+
+    @property
+    def net(self) -> str:
+        return "torch" if self.network_obstacle else "native"
+
+    @property
+    def net_reason(self) -> str:
+        if self.network_obstacle:
+            return self.network_obstacle.reason
+        if self.gpu is None:
+            return f"an MLP on the CPU, with {core.isa()} kernels"
+        return "an MLP in the GPU's shared memory, with fused kernels"
+
+    @property
+    def update(self) -> str:
+        return "python" if self.network_obstacle or self.update_obstacle else "fused"
+
+    def network(self, module: ActorCritic, head_sizes: Mapping[str, int], view: View) -> Network:
+        if self.gpu is None and self.net == "native":
+            return NativeNetwork(module, head_sizes, view, self.threads)
+        if self.gpu is None:
+            return TorchNetwork(module, head_sizes, view, self.device)
+        if self.net == "native":
+            return FusedNetwork(module, head_sizes, view, self.graphs, self.gpu)
+        return GraphedNetwork(module, head_sizes, view, self.graphs)
+
+    def optimizer(self, parameters: Tensor, gradients: Tensor, settings: AgentSettings) -> Adam:
+        rms_prop_epsilon, epsilon = settings.rms_prop_epsilon, settings.adam_epsilon
+        return Adam(parameters, gradients, self.threads, self.comm, rms_prop_epsilon, epsilon)
+
+    def bind_kernel(self, kernel: Kernel) -> Callable[..., Any] | None:
+        """None unless this is a GPU on which that CUDA kernel works."""
+        gpu = self.gpu
+        if gpu is None or not kernel.serves(gpu):
+            return None
+        return lambda *arguments: kernel.launch(gpu.module, gpu.stream(), *arguments)
+
+    def read_later(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        return read_later(tensor)
+
+    def bind_upload(self, target: Tensor) -> Callable[[Sequence[float]], None]:
+        return bind_upload(target)
+
+    def finds_not_finite(self, table: Tensor) -> bool:
+        """A GPU does not look, since that would wait. Its optimiser meets the result instead."""
+        return self.gpu is None and not np.isfinite(table.numpy()).all()
 
     @contextmanager
     def for_torch(self) -> Iterator[None]:
@@ -59,95 +121,35 @@ class Backends:
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads if self.net == "torch" else 1)
         try:
-            with nullcontext() if self.gpu is None else self.gpu.as_current():
+            with self.on_device():
                 yield
         finally:
             torch.set_num_threads(before)
 
-
-def default_threads(comm: Communicator = ALONE) -> int:
-    # torch's count reflects OMP_NUM_THREADS and torch.set_num_threads, but no container quota.
-    of_torch = torch.get_num_threads()
-    if find_launch() is None:
-        return min(usable_cpus(), of_torch)
-    # A rank may be bound to processors that it shares, so those of its launcher are divided.
-    limits = [usable_cpus(), usable_cpus(os.getppid()) // comm.local_size]
-    limits += [of_torch] * (of_torch > 1)  # MKL makes it 1 when it sees a launcher.
-    asked = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"))
-    return max(1, min(limits + [int(value) for value in asked if value.isdecimal()]))
-
-
-def why_no_gpu(index: int = 0) -> str | None:
-    """None if that GPU can be used."""
-    if not torch.backends.cuda.is_built():
-        return f"torch {torch.__version__} is built without CUDA"
-    if not torch.cuda.is_available():
-        return "torch finds no CUDA device or driver"
-    if index >= (count := torch.cuda.device_count()):
-        return f"torch finds only {count} CUDA device{'s' * (count != 1)}"
-    return None
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Makes the agent's GPU the current one, and says what to do if its memory runs out."""
+        try:
+            with nullcontext() if self.gpu is None else self.gpu.as_current():
+                yield
+        except RuntimeError as error:
+            is_reported = self.gpu is None or isinstance(error, FastRLError)
+            if is_reported or "out of memory" not in str(error):
+                raise
+            raise GpuOutOfMemory(
+                f"{self.device} has run out of memory. Lower n_envs, n_steps, batch_size, net_arch"
+                f" or buffer_size, or use device=cpu. torch says: {str(error).splitlines()[0]}"
+            ) from error
 
 
-def _own_gpu(comm: Communicator) -> torch.device:
-    if comm.size == 1:
-        return torch.device("cuda")
-    return torch.device("cuda", comm.local_rank % torch.cuda.device_count())
-
-
-def _is_faster_on_a_gpu(settings: AgentSettings, inputs: int, threads: int) -> bool:
-    """By an estimate of the seconds for each row of a rollout."""
-    critic = () if settings.shared_trunk else settings.critic_net_arch or settings.net_arch
-    weights = sum(
-        a * b for arch in (settings.net_arch, critic) for a, b in pairwise((inputs, *arch))
-    )
-    passes, rows = settings.passes, settings.minibatch_rows
-    flops = weights * (6 * passes + 2)
-    on_cpu = flops / (_CPU_FLOPS * max(1, min(threads, rows // _ROWS_PER_THREAD)))
-    on_gpu = passes * _GPU_SECONDS_PER_MINIBATCH / rows + _GPU_SECONDS_PER_STEP / settings.n_envs
-    return on_gpu < on_cpu
-
-
-def _automatic_device(
-    settings: AgentSettings, comm: Communicator, threads: int, needs: Needs
-) -> tuple[torch.device, str | None]:
-    if settings.net_backend == "native" or why_no_gpu() is not None:
-        return CPU, None
-    if needs.envs_gpu is not None:
-        return torch.device(needs.envs_gpu), "the environments are there"
-    if needs.autograd or settings.net_backend == "torch":
-        return _own_gpu(comm), "the networks run on torch"
-    if _is_faster_on_a_gpu(settings, needs.inputs, threads):
-        return _own_gpu(comm), "likely faster than the CPU for this network and batch"
-    return CPU, "likely faster than the GPU for a small network on few environments"
-
-
-def _asked_device(settings: AgentSettings, comm: Communicator) -> torch.device:
-    if settings.device == "cpu":
-        return CPU
-    index = settings.device.partition(":")[2]
-    if (reason := why_no_gpu(int(index or 0))) is None:
-        return torch.device("cuda", int(index)) if index else _own_gpu(comm)
-    problem = f"device {settings.device} has no usable GPU ({reason})"
-    substitute(problem, "the CPU", strict=settings.strict)
-    return CPU
-
-
-def choose_backends(settings: AgentSettings, needs: Needs) -> Backends:
+def choose_backend(settings: AgentSettings, workload: Workload) -> Backend:
     comm = world()
     threads = settings.threads or default_threads(comm)
-    if settings.device == "auto":
-        device, device_reason = _automatic_device(settings, comm, threads, needs)
-    else:
-        device, device_reason = _asked_device(settings, comm), None
-    if device_reason is not None:
-        log.info("device auto takes %s: %s", device, device_reason)
-    needs_torch = needs.autograd and f"{needs.autograd} need autograd"
-    if not needs_torch and (device != CPU or gpu_of(device) is not None):
-        needs_torch = "the native network runs on the CPU only"
-    if settings.net_backend == "native" and needs_torch:
-        raise FastRLError(f"net_backend native cannot be used: {needs_torch}")
-    if settings.net_backend == "torch" or needs_torch:
-        net, reason = "torch", needs_torch or "as asked"
-    else:
-        net, reason = "native", f"an MLP on the CPU, with {core.isa()} kernels"
-    return Backends(device, device_reason, threads, net, reason, comm)
+    device, reason = choose_device(settings, comm, threads, workload)
+    gpu, of_network = gpu_of(device), autograd_obstacle(settings, workload)
+    if gpu is not None and of_network is None:
+        of_network = gpu_network_obstacle(gpu, settings, workload)
+    if settings.net_backend == "native" and of_network:
+        raise FastRLError(f"net_backend native cannot be used: {of_network.reason}")
+    of_update = update_obstacle(settings, on_gpu=gpu is not None)
+    return Backend(device, reason, threads, comm, of_network, of_update)

@@ -13,10 +13,9 @@ from fastrl._distributed.base import ALONE, Communicator
 from fastrl._envs.spaces import Array
 from fastrl._utils.extension import core
 from fastrl.ops._device import gpu_of
-from fastrl.ops._moments import UPDATE_MOMENTS
+from fastrl.ops._moments import VARIANCE_EPSILON, refresh_scaling, update_moments
 from fastrl.ops._scan import forward_cumsum
 
-_VARIANCE_EPSILON = 1e-8
 OBSERVATION_CLIP = 10.0
 _NO_LIMIT = 3.4e38
 
@@ -68,10 +67,7 @@ class RunningMoments:
 
     def update(self, table: Tensor, rows: Tensor | None = None) -> None:
         moments = self._moments if self._merge is None else self._merge.cleared()
-        if self._gpu is None:
-            core.update_moments(moments[0], moments[1], moments[2], table, rows)
-        else:
-            UPDATE_MOMENTS(self._gpu, moments, table, rows)
+        update_moments(moments, table, rows)
         if self._merge is not None:
             self._merge.run()
         self.refresh()
@@ -122,8 +118,7 @@ class ObservationScaler(RunningMoments):
         self.scaling.limit.masked_fill_(self._chosen, OBSERVATION_CLIP)
 
     def refresh(self) -> None:
-        self.scaling.shift.copy_(self.mean.where(self._chosen, 0))
-        self.scaling.scale.copy_((self.variance + _VARIANCE_EPSILON).rsqrt().where(self._chosen, 1))
+        refresh_scaling(self.mean, self.variance, self._chosen, *self.scaling[:2])
 
 
 class _OfReturns(RunningMoments):
@@ -135,10 +130,10 @@ class _OfReturns(RunningMoments):
     def _mean_and_std(self, like: Tensor) -> tuple[Any, Any]:
         device = like.device
         if len(self.mean) > 1:
-            return self.mean.to(like), (self.variance + _VARIANCE_EPSILON).sqrt().to(like)
+            return self.mean.to(like), (self.variance + VARIANCE_EPSILON).sqrt().to(like)
         if self._gpu is None:
-            return self.mean.item(), math.sqrt(self.variance.item() + _VARIANCE_EPSILON)
-        return self.mean[0].to(device), (self.variance[0] + _VARIANCE_EPSILON).sqrt().to(device)
+            return self.mean.item(), math.sqrt(self.variance.item() + VARIANCE_EPSILON)
+        return self.mean[0].to(device), (self.variance[0] + VARIANCE_EPSILON).sqrt().to(device)
 
 
 class ValueScaler(_OfReturns):

@@ -1,8 +1,8 @@
 """Averages a gradient over the ranks, clips it and takes Adam's step."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +10,28 @@ from torch import Tensor
 from fastrl._distributed.base import ALONE, Communicator
 from fastrl._utils.errors import RunError
 from fastrl._utils.extension import core
-from fastrl.ops._adam import ADAM
-from fastrl.ops._device import gpu_of
+from fastrl.ops._adam import FIRST_STAT, MOST_STATS, AdamTensors, Control, Stats, bind_adam
+from fastrl.ops._device import bind_upload, gpu_holding, gpu_of, read, read_later
 
-Accumulate = Callable[[int, int], Any]
-"""From a range of rows to their statistics: floats on the host, and a tensor on a device."""
+Accumulate = Callable[[int, int], Stats]
+"""Sets the gradient for a range of rows, and returns their statistics."""
+PendingMetrics = Callable[[], dict[str, float]]
+"""Metrics that a GPU may still be computing. Calling it waits for them.
+
+An update collects all of these before it calls any, and so waits only once.
+"""
+
+
+def as_stats(values: Tensor) -> Stats:
+    """In the form that the optimiser of their device takes."""
+    return values.tolist() if gpu_holding(values) is None else values.float()
+
+
+def pending_stats(names: Sequence[str], stats: Stats) -> PendingMetrics:
+    if not isinstance(stats, Tensor):
+        return lambda: dict(zip(names, stats, strict=True))
+    values = read_later(stats)
+    return lambda: dict(zip(names, values().tolist(), strict=True))
 
 
 class _GradientMean:
@@ -24,7 +41,7 @@ class _GradientMean:
         self._gradients, size = gradients, len(gradients)
         self._weighted, self._stats, self._rows = message[:size], message[size:-1], message[-1]
 
-    def pack(self, rows: int, stats: Any, /) -> None:
+    def pack(self, rows: int, stats: Tensor, /) -> None:
         torch.mul(self._gradients, rows, out=self._weighted)
         if len(stats):
             torch.mul(stats, rows, out=self._stats)
@@ -32,7 +49,7 @@ class _GradientMean:
 
     def unpack(self) -> Tensor:
         torch.div(self._weighted, self._rows, out=self._gradients)
-        return (self._stats / self._rows).double()
+        return self._stats / self._rows
 
 
 def over_ranks(
@@ -49,13 +66,14 @@ def over_ranks(
     mean: Any = (core.GradientMean if on_host else _GradientMean)(gradients, message)
     sent = message.numpy() if on_host else message
 
-    def accumulate_over_ranks(start: int, stop: int) -> Any:
+    def accumulate_over_ranks(start: int, stop: int) -> Stats:
         if start < stop:
             mean.pack(stop - start, accumulate(start, stop))
         else:
             message.zero_()
         comm.sum_gradient(sent)
-        return mean.unpack()
+        stats: Stats = mean.unpack()
+        return stats
 
     return accumulate_over_ranks
 
@@ -72,8 +90,21 @@ def diverged(norm: float) -> RunError:
     )
 
 
+class StepRule(NamedTuple):
+    """How an optimiser steps during one update."""
+
+    learning_rate: float
+    max_grad_norm: float = math.inf
+    weight_decay: float = 0.0
+    kl_limit: float = math.inf
+    """A minibatch with a larger `approx_kl` takes no step, and ends the update."""
+    desired_kl: float | None = None
+    """The learning rate adapts to keep `approx_kl` near this."""
+    adapts_per_epoch: bool = False
+
+
 class Adam:
-    """Adam with decoupled weight decay. The caller fills `gradients`, and may set the rates.
+    """Adam with decoupled weight decay, on the CPU or on a GPU. The caller fills `gradients`.
 
     With `rms_prop_epsilon` it is RMSprop: Adam without momentum or bias correction.
     """
@@ -87,32 +118,83 @@ class Adam:
         rms_prop_epsilon: float | None = None,
         epsilon: float = _EPSILON,
     ) -> None:
-        self.learning_rate: Any = 0.0
-        self.max_grad_norm = math.inf
-        self.weight_decay = 0.0
-        self.means = torch.zeros_like(parameters)
-        self.squares = torch.zeros_like(parameters)
+        self.comm = comm
+        self.means, self.squares = torch.zeros_like(parameters), torch.zeros_like(parameters)
         self.steps = parameters.new_zeros((), dtype=torch.int64)
-        self.gpu = gpu_of(parameters.device)
-        self.halted = parameters.new_zeros((), dtype=torch.bool)
-        """While it is set, a device skips the steps. A gradient that is not finite sets it."""
-        self.comm, self._corrects_bias = comm, rms_prop_epsilon is None
-        self._constants = (
-            (*_BETAS, epsilon) if rms_prop_epsilon is None else (*_RMS_PROP_BETAS, rms_prop_epsilon)
-        )
-        self._state = (parameters, gradients, self.means, self.squares, self.steps)
-        if self.gpu is None:
-            self._compiled = core.Adam(*self._state, *self._constants, self._corrects_bias, threads)
+        self._control = parameters.new_zeros(FIRST_STAT + MOST_STATS, dtype=torch.float64)
+        self._entries = Control(*self._control[:FIRST_STAT])
+        self._write_control = bind_upload(self._control)
+        self._write_rates = bind_upload(self._control[:3])
+        own = (parameters, self.means, self.squares, self.steps, self._control)
+        self.tensors = AdamTensors(*(tensor[None] for tensor in own))
+        self.numbers = (*_BETAS, epsilon, True)
+        if rms_prop_epsilon is not None:
+            self.numbers = (*_RMS_PROP_BETAS, rms_prop_epsilon, False)
+        self._step = bind_adam(self.tensors, self.numbers, gradients, threads)
+        self.begin(StepRule(0.0))
 
-    def step(self) -> Any:
-        """Returns the gradient's norm before clipping. On a device that is a tensor."""
-        rates = (self.learning_rate, self.max_grad_norm, self.weight_decay)
-        if self.gpu is not None:
-            return ADAM(
-                self.gpu,
-                (*self._state, self.halted),
-                (*self._constants, *rates, self._corrects_bias),
-            )
-        if not math.isfinite(norm := self._compiled.step(*rates)):
-            raise diverged(norm)
-        return norm
+    def begin(self, rule: StepRule) -> None:
+        """Starts an update: the statistics are cleared, and any stop is lifted."""
+        self._rule = rule
+        desired_kl = -1 if rule.desired_kl is None else rule.desired_kl
+        control = Control(*rule._replace(desired_kl=desired_kl))
+        self._write_control([*control, *[0.0] * MOST_STATS])
+
+    def set_rates(self, rule: StepRule) -> None:
+        """Takes the learning rate, the largest norm and the weight decay, within an update."""
+        if rule != self._rule:
+            self._rule = rule
+            self._write_rates(rule[:3])
+
+    def step(self, stats: Stats, ends_epoch: bool = False) -> bool:
+        """Records a minibatch's statistics, and steps. Returns whether the update goes on.
+
+        After a stop, a GPU skips the steps by itself, so its caller may go on without waiting.
+        """
+        took_step = self._step(stats, ends_epoch)
+        if took_step is None:
+            return not self.must_leave()
+        if not took_step:
+            _require_finite(float(self._entries.norm_sum))
+        return took_step
+
+    def must_leave(self) -> bool:
+        """Whether a GPU has stopped, and has to leave the loop with the other ranks.
+
+        Ranks wait for each other at every step anyway, and one on a CPU leaves at once.
+        """
+        may_stop_together = self.comm.size > 1 and self._rule.kl_limit < math.inf
+        return may_stop_together and bool(read(self._entries.stopped))
+
+    @property
+    def stopped(self) -> Tensor:
+        """1 if the update has stopped, and otherwise 0."""
+        return self._entries.stopped  # type: ignore[no-any-return]
+
+    def metrics(self, stat_names: Sequence[str]) -> PendingMetrics:
+        """The means since `begin`, with the minibatch that stopped the update, and the last rate.
+
+        Without any minibatch, there are no means. It raises if a gradient was not finite.
+        """
+        entries = read_later(self._control)
+
+        def metrics() -> dict[str, float]:
+            values = entries().tolist()
+            control, sums = Control(*values[:FIRST_STAT]), values[FIRST_STAT:]
+            _require_finite(control.norm_sum)
+            means = {}
+            if control.minibatches:
+                means = {n: s / control.minibatches for n, s in zip(stat_names, sums, strict=False)}
+                means["grad_norm"] = control.norm_sum / max(control.steps, 1)
+            counters = {
+                "gradient_steps": int(control.steps),
+                "learning_rate": control.learning_rate,
+            }
+            return means | counters
+
+        return metrics
+
+
+def _require_finite(norm: float) -> None:
+    if not math.isfinite(norm):
+        raise diverged(norm)

@@ -17,7 +17,7 @@ from fastrl._envs.spaces import ActionCodec, Array, ScaledActionCodec, Space
 from fastrl._envs.spaces.input_layout import History, RowLayout
 from fastrl._envs.spaces.step_codec import SignalCodec, width
 from fastrl._envs.spaces.task_spec import Traits
-from fastrl._models.backend import Backends
+from fastrl._models.backend import Backend
 from fastrl._models.distributions import Distribution, Tensors, masked
 from fastrl._models.inputs import Inputs, Sight
 from fastrl._models.losses.td import Squashed
@@ -35,6 +35,22 @@ Evaluate = Callable[[Network, Tensor, Collection[str]], Tensors]
 """A network's forward pass, or that of a copy that is being exported."""
 
 
+def input_layout(
+    spaces: tuple[Space, Space], traits: Traits | None, settings: AgentSettings
+) -> RowLayout:
+    signals, needs = SignalCodec(spaces, traits), settings.layout
+    shape = signals.observations.input_shape
+    history = History(settings.frame_stack, settings.obs_differences, shape)
+    recurrent = {ACTOR_MEMORY: needs.recurrent_actor, CRITIC_MEMORY: needs.recurrent_critic}
+    memories = {
+        n: memory_size(needs.rnn or "", needs.rnn_size) for n, on in recurrent.items() if on
+    }
+    other_actions = (
+        signals.traits.agents * ActionCodec(spaces[1]).size if needs.other_actions else 0
+    )
+    return RowLayout(signals, history, other_actions, memories)
+
+
 class Policy:
     """An actor with a critic of states."""
 
@@ -45,28 +61,21 @@ class Policy:
         spaces: tuple[Space, Space],
         own: Parts,
         settings: AgentSettings,
-        backends: Backends,
+        backend: Backend,
         traits: Traits | None = None,
     ) -> None:
-        self.signals, needs = SignalCodec(spaces, traits), settings.layout
+        self.layout, needs = input_layout(spaces, traits, settings), settings.layout
+        self.signals, self.history = self.layout.codec, self.layout.history
         self.observations, self.traits = self.signals.observations, self.signals.traits
         self.actions, self.distribution = self._actions_for(spaces[1], settings)
-        self.history = History(
-            settings.frame_stack, settings.obs_differences, self.observations.input_shape
-        )
-        recurrent = {ACTOR_MEMORY: needs.recurrent_actor, CRITIC_MEMORY: needs.recurrent_critic}
-        memories = {
-            n: memory_size(needs.rnn or "", needs.rnn_size) for n, on in recurrent.items() if on
-        }
-        others = self.traits.agents * self.actions.size * needs.other_actions
-        self.layout = RowLayout(self.signals, self.history, others, memories)
+        self.backend = backend
         self.input_size = self.layout.size
         self.value_shape = (self.traits.rewards,) * (self.traits.rewards > 1)
         self.reward_shaping = RewardShaping(
             settings.reward_shift / self.traits.rewards, settings.reward_scale, settings.reward_clip
         )
-        comm = self.comm = backends.comm
-        device = self.device = backends.device if backends.gpu is None else backends.gpu.device
+        comm = self.comm = backend.comm
+        device = self.device = backend.device if backend.gpu is None else backend.gpu.device
         actions = self.actions.size * self._critic_reads_actions
         self.sight = sight = Sight(self.layout, settings, comm, device, actions)
         self.reward_scaler = RewardScaler(comm, device) if settings.normalize_reward else None
@@ -79,7 +88,7 @@ class Policy:
         self._value_heads = ("policy", "value") if needs.action_values else ("value",)
         inputs = Inputs(self.observations, self.history)
         shop = Workshop(
-            inputs, self.distribution, self.traits, sight.actor, sight.critic, settings, backends
+            inputs, self.distribution, self.traits, sight.actor, sight.critic, settings, backend
         )
         self.actor, self.critic = self._build(shop, own)
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Generator, Mapping
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
@@ -19,23 +20,25 @@ from fastrl._config.fields import (
     plain_settings,
     require_functions,
 )
-from fastrl._config.presets import find_preset
+from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 from fastrl._config.schedules import Budget
 from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvSource
 from fastrl._envs.make import choose_source
 from fastrl._envs.registry import require_registered, resolve
-from fastrl._envs.spaces import ObservationCodec, Space
+from fastrl._envs.spaces import ActionCodec, Space
 from fastrl._envs.spaces.serialization import space_to_json
 from fastrl._envs.spaces.task_spec import Traits
-from fastrl._models.backend import Needs, choose_backends, why_no_gpu
+from fastrl._models.backend import choose_backend
+from fastrl._models.fast_paths import Workload
 from fastrl._models.modules.actor_critic import Parts
-from fastrl._models.policy import Policy
+from fastrl._models.policy import Policy, input_layout
 from fastrl._models.predict import Predictor
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies, restore
 from fastrl._training.infer_task import choose_traits
+from fastrl._training.preset_choice import PresetChoice, choose_preset
 from fastrl._training.trainer import Trainer
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.files import write_atomically
@@ -55,6 +58,8 @@ class Agent:
     _algorithm_type: ClassVar[Callable[..., Algorithm]]
     _trainer_type: ClassVar[Callable[..., Trainer]]
     _policy_type: ClassVar[type[Policy]] = Policy
+    _preset = PresetChoice(NO_PRESET, is_for_gpu=False)
+    """A loaded agent has none."""
 
     def __init__(
         self,
@@ -70,10 +75,8 @@ class Agent:
         given = parse_for(self._name, settings)
         own = Parts(encoder, actor, critic)
         env = resolve(env, given)
-        env_id = env if isinstance(env, str) else None
-        on_gpu = given.get("device", "").startswith("cuda") and why_no_gpu() is None
-        preset = find_preset(self._name, env_id, given, comm.size, on_gpu=on_gpu)
-        values = {**parse_for(self._name, preset.settings), **given}
+        self._preset = choose_preset(self._name, env, given, comm.size)
+        values = {**parse_for(self._name, self._preset.preset.settings), **given}
         source = choose_source(env, values)
         values |= source.count_setting(given.get("n_envs"))
         traits = choose_traits(source, ALGORITHM_SETTINGS[self._name](**values), own, comm.rank)
@@ -81,7 +84,8 @@ class Agent:
         self._warn_of_unused(given, own)
         self._source: EnvSource | None = source
         self._env_id = source.id
-        self._trainer.open(source)
+        with self._backend.on_device():
+            self._trainer.open(source)
 
     def _assemble(
         self,
@@ -92,21 +96,15 @@ class Agent:
         envs_gpu: str | None,
     ) -> None:
         self._settings = ALGORITHM_SETTINGS[self._name](**values)
-        inputs = ObservationCodec(spaces[0]).size * self._settings.frame_stack
-        of_torch = {
-            "your own modules": own.present(),
-            "recurrent layers": self._settings.layout.rnn,
-            "convolutions": traits.cnn,
-        }
-        needs = Needs(
-            inputs, next((name for name, used in of_torch.items() if used), None), envs_gpu
-        )
-        self._backends = choose_backends(self._settings, needs)
         self._own_modules = list(own.present())
-        self._policy = self._policy_type(spaces, own, self._settings, self._backends, traits)
-        kind, policy = type(self), self._policy
-        algorithm = kind._algorithm_type(policy, self._settings, self._backends.threads)
-        self._trainer = kind._trainer_type(policy, algorithm, self._settings, self._backends)
+        layout = input_layout(spaces, traits, self._settings)
+        workload = Workload(layout, ActionCodec(spaces[1]), tuple(self._own_modules), envs_gpu)
+        self._backend = choose_backend(self._settings, workload)
+        kind, settings, backend = type(self), self._settings, self._backend
+        with backend.on_device():
+            self._policy = kind._policy_type(spaces, own, settings, backend, traits)
+            algorithm = kind._algorithm_type(self._policy, settings)
+            self._trainer = kind._trainer_type(self._policy, algorithm, settings, backend)
         self._predictor = Predictor(self._policy, self._settings.seed)
 
     def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
@@ -133,6 +131,17 @@ class Agent:
     @property
     def action_space(self) -> Space:
         return self._policy.actions.space
+
+    @property
+    def backend(self) -> Mapping[str, Any]:
+        """Where and how the agent trains, as in a run's `summary.json`.
+
+        The keys are `device`, `env_backend`, `net_backend`, `collector`, `update` and `fallbacks`.
+        `collector` and `update` are each "fused" (compiled from end to end) or "python", and
+        `fallbacks` has a sentence for each setting that rules out a faster path. A loaded agent has
+        None for `env_backend` and `collector` until it has an environment.
+        """
+        return MappingProxyType(self._trainer.describe_backend(self._source))
 
     @property
     def num_timesteps(self) -> int:
@@ -168,6 +177,8 @@ class Agent:
         self, budget: Budget, callback: Any, *, iterated: bool = False
     ) -> Generator[Report, None, None]:
         require_functions(self._settings)
+        if not self.num_timesteps and not self._settings.budget.is_set:
+            self._preset.warn_if_too_short(budget.timesteps)
         source, hooks = self._env_source(), Hooks(self, callback)
         return self._trainer.run(source, budget, hooks, iterated=iterated)
 

@@ -145,7 +145,7 @@ def evaluate_on(
         )
         with (
             closing(source.open(min(n_envs, stop - start), request)) as opened,
-            agent._backends.for_torch(),
+            agent._backend.for_torch(),
         ):
             envs = with_layout(opened, policy.layout, policy.bind_memory)
             for first in range(start, stop, width := envs.count // envs.agents):

@@ -4,23 +4,21 @@ import math
 import time
 
 import numpy as np
-import torch
 
 from fastrl._algos.base import Metrics, OffPolicyAlgorithm
 from fastrl._algos.common.replay_sampler import ReplayMemory
 from fastrl._buffers.rollout import RolloutBuffer
 from fastrl._collect.base import Episode, collected_fields
-from fastrl._collect.off_policy import SteppingCollector
+from fastrl._collect.off_policy import ReplayCollector
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._config.schedules import value_at
 from fastrl._envs.factory import EnvSource
-from fastrl._models.backend import Backends
+from fastrl._models.backend import Backend
 from fastrl._models.policy import Policy
 from fastrl._training.ranks import Team
 from fastrl._training.trainer import Pace, Trainer
 from fastrl._utils.resources import require_memory
 from fastrl.ops._device import read
-from fastrl.ops._registry import OFF_POLICY_KERNELS
 
 
 class OffPolicyTrainer(Trainer):
@@ -32,36 +30,32 @@ class OffPolicyTrainer(Trainer):
         policy: Policy,
         algorithm: OffPolicyAlgorithm,
         settings: OffPolicySettings,
-        backends: Backends,
+        backend: Backend,
     ) -> None:
-        super().__init__(policy, algorithm, settings, backends)
+        super().__init__(policy, algorithm, settings, backend)
         self.state.replay.is_used, self.state.replay.is_saved = True, settings.save_replay
 
-    def open(self, source: EnvSource) -> SteppingCollector:
-        if isinstance(collector := self.state.collector, SteppingCollector):
+    def open(self, source: EnvSource) -> ReplayCollector:
+        if isinstance(collector := self.state.collector, ReplayCollector):
             return collector
         s, ranks = self._settings, self._comm.local_size
         require_memory(
             ranks * source.bytes_needed(s.n_envs, s.env_workers),
             f"{s.n_envs:,} environments (n_envs)",
         )
-        latest, threads = self._memory().latest, self._backends.threads
-        envs = self._open_envs(source)
-        collector = SteppingCollector(self._policy, envs, latest, self.experience, s, threads)
+        latest, collectors = self._memory(source).latest, self.collectors(source)
+        collector = collectors.for_replay(self._open_envs(source), latest, self.experience)
         self.state.attach(collector)
         return collector
 
-    def _memory(self) -> ReplayMemory:
+    def _memory(self, source: EnvSource) -> ReplayMemory:
         """Not made before training needs it, so that a loaded agent acts on any machine."""
         replay, s, policy = self.state.replay, self._settings, self._policy
         if replay.memory is None:
-            if (gpu := self._backends.gpu) is not None:
-                for kernel in OFF_POLICY_KERNELS:
-                    kernel.serves(gpu, strict=s.strict)
+            device = self.collectors(source).replay_steps_device
             fields = {**collected_fields(policy), **self.algorithm.fields}
-            latest = RolloutBuffer(
-                s.rollout_steps, self._width, fields | {"next_observations": fields["observations"]}
-            )
+            fields["next_observations"] = fields["observations"]
+            latest = RolloutBuffer(s.rollout_steps, self._width, fields, device=device)
             kept = {"actions": fields["actions"], **self.algorithm.fields}
             memory = ReplayMemory(policy, s, latest, kept)
             self.algorithm.attach(memory)
@@ -72,7 +66,7 @@ class OffPolicyTrainer(Trainer):
         self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
     ) -> tuple[Metrics, float]:
         s, comm, algorithm = self._settings, self._comm, self.algorithm
-        collector, memory, left = self.open(source), self._memory(), pace.left
+        collector, memory, left = self.open(source), self._memory(source), pace.left
         rows = s.rollout_steps * team.envs
         per_report = math.ceil(s.report_steps / rows)
         # Reports fall on the same steps however training is cut up.
@@ -103,17 +97,18 @@ class OffPolicyTrainer(Trainer):
                 self._observe(collector, memory)
             if left.episodes and self._episodes_in_report(collector) >= left.episodes:
                 break
+        endings = collector.take_endings()
         metrics = algorithm.end_report()
-        collector.end_report(int(read(memory.ring.counts.sum())) - stored, ended)
+        collector.end_report(int(read(memory.ring.counts.sum())) - stored, endings, ended)
         return metrics, collecting
 
-    def _episodes_in_report(self, collector: SteppingCollector) -> int:
-        self._comm.sum(count := np.array([collector.episodes_in_report]))
+    def _episodes_in_report(self, collector: ReplayCollector) -> int:
+        self._comm.sum(count := np.array([collector.count_endings()]))
         return int(count[0])
 
-    def _observe(self, collector: SteppingCollector, memory: ReplayMemory) -> None:
+    def _observe(self, collector: ReplayCollector, memory: ReplayMemory) -> None:
         policy, latest, device = self._policy, memory.latest, self._policy.device
-        rows = torch.from_numpy(np.flatnonzero(latest["valid"].numpy())).to(device)
+        rows = collector.valid_rows().to(device)
         policy.sight.observe(latest["observations"].flatten(0, 1).to(device), rows)
         if policy.reward_scaler is not None:
             rewards = policy.reward_shaping.before_normalizing(latest["rewards"]).to(device)

@@ -5,19 +5,18 @@ import time
 from fastrl._algos.base import Metrics, OnPolicyAlgorithm
 from fastrl._buffers.rollout import Rollout, RolloutBuffer, row_bytes
 from fastrl._collect.base import Collector, Episode, collected_fields
-from fastrl._collect.cpu import HostCollector
-from fastrl._collect.cuda import DeviceCollector, device_fields, envs_for
 from fastrl._collect.postprocess import fill_other_actions, in_sequences
 from fastrl._collect.whole_episodes import whole_episodes
 from fastrl._config.on_policy import OnPolicySettings
 from fastrl._envs.factory import EnvSource
-from fastrl._models.backend import Backends
+from fastrl._models.backend import Backend
 from fastrl._models.policy import Policy
 from fastrl._training.ranks import Team
 from fastrl._training.trainer import Pace, Trainer
 from fastrl._utils.errors import log
 from fastrl._utils.resources import require_memory
 from fastrl._utils.seeding import Purpose, stream_key
+from fastrl.ops._rollout import recording_fields
 
 # Row orders and the temporaries of computing targets.
 _WORKING_BYTES_PER_ROW = 64
@@ -32,10 +31,10 @@ class OnPolicyTrainer(Trainer):
         policy: Policy,
         algorithm: OnPolicyAlgorithm,
         settings: OnPolicySettings,
-        backends: Backends,
+        backend: Backend,
     ) -> None:
         super().__init__(
-            policy, algorithm, settings, backends, continues=not settings.batch_episodes
+            policy, algorithm, settings, backend, continues=not settings.batch_episodes
         )
         self._fields = {**collected_fields(policy), **algorithm.fields}
         size, rows = settings.batch_size or 0, settings.rollout_steps * self._width
@@ -53,19 +52,12 @@ class OnPolicyTrainer(Trainer):
     def open(self, source: EnvSource) -> Collector:
         if self.state.collector is not None:
             return self.state.collector
-        s, policy, gpu = self._settings, self._policy, self._backends.gpu
-        fields = {**self._fields, **(device_fields(policy) if gpu else {})}
+        s, policy, gpu = self._settings, self._policy, self._backend.gpu
+        fields = {**self._fields, **(recording_fields(policy.input_size) if gpu else {})}
         self._require_memory(source, row_bytes(fields))
         buffer = RolloutBuffer(s.rollout_steps, self._width, fields, device=policy.device)
-        envs = self._open_envs(source)
-        collector: Collector
-        if gpu is None:
-            threads = self._backends.threads
-            collector = HostCollector(policy, envs, buffer, self.experience, s.seed, threads)
-        else:
-            with self._backends.for_torch():
-                on_device = envs_for(gpu, envs, policy, strict=s.strict)
-            collector = DeviceCollector(gpu, policy, on_device, buffer, self.experience, s.seed)
+        collectors = self.collectors(source)
+        collector = collectors.for_rollouts(self._open_envs(source), buffer, self.experience)
         self.state.attach(collector)
         return collector
 
@@ -75,7 +67,7 @@ class OnPolicyTrainer(Trainer):
         rollout = steps * self._width * bytes_per_row
         what = f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
         what += ", with what the algorithm keeps of it," * (self.algorithm.kept_bytes_per_row > 0)
-        if (gpu := self._backends.gpu) is not None:
+        if (gpu := self._backend.gpu) is not None:
             gpu.require_memory(rollout, what)
         on_host = source.bytes_needed(s.n_envs, s.env_workers) + (0 if gpu else rollout)
         require_memory(ranks * on_host, what + f" on each of {ranks} ranks" * (ranks > 1))

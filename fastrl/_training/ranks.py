@@ -10,7 +10,7 @@ from torch import Tensor
 from fastrl._distributed.base import Communicator
 from fastrl._distributed.launch import SWITCH
 from fastrl._envs.spaces import Array
-from fastrl._models.backend import Backends
+from fastrl._models.backend import Backend
 from fastrl._utils.errors import log
 from fastrl._utils.extension import core
 
@@ -28,8 +28,8 @@ class Team(NamedTuple):
     """Whether a caller's code runs between updates on any rank."""
 
 
-def meet(backends: Backends, envs: int, seed: int, *, callbacks: bool, iterated: bool) -> Team:
-    comm, machine = backends.comm, (backends.gpu is None, core.isa())
+def meet(backend: Backend, envs: int, seed: int, *, callbacks: bool, iterated: bool) -> Team:
+    comm, machine = backend.comm, (backend.gpu is None, core.isa(), backend.update)
     counts, seeds, machines, has_callbacks, is_iterated = zip(
         *comm.gather((envs, seed, machine, callbacks, iterated)), strict=True
     )
@@ -39,7 +39,7 @@ def meet(backends: Backends, envs: int, seed: int, *, callbacks: bool, iterated:
             " gives each rank its own episodes; to train an agent each, set %s=0",
             SWITCH,
         )
-    comm.all_on_gpus = not any(on_cpu for on_cpu, _ in machines)
+    comm.all_on_gpus = not any(on_cpu for on_cpu, *_ in machines)
     watched = any(has_callbacks + is_iterated)
     return Team(
         sum(counts[: comm.rank]), sum(counts), len(set(machines)) == 1, any(has_callbacks), watched

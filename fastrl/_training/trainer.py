@@ -3,12 +3,14 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm, Metrics
 from fastrl._collect.base import Collector, Episode, Experience
+from fastrl._collect.factory import CollectorFactory
 from fastrl._config.base import SETTINGS_OF_A_RANK, AgentSettings
 from fastrl._config.fields import plain_settings
 from fastrl._config.schedules import Budget, Schedule
@@ -16,7 +18,8 @@ from fastrl._distributed.base import ALONE, require_agreement
 from fastrl._envs.factory import EnvSource, Request
 from fastrl._envs.frame_stack import with_layout
 from fastrl._envs.vec_env import VecEnv
-from fastrl._models.backend import Backends
+from fastrl._models.backend import Backend
+from fastrl._models.fast_paths import Obstacle
 from fastrl._models.policy import Policy
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.state import ALGORITHM_PREFIX, TrainingState, prefixed
@@ -56,18 +59,19 @@ class Trainer(ABC):
         policy: Policy,
         algorithm: Algorithm,
         settings: AgentSettings,
-        backends: Backends,
+        backend: Backend,
         *,
         continues: bool = True,
     ) -> None:
         self._policy, self.algorithm = policy, algorithm
-        self._settings, self._backends, self._comm = settings, backends, backends.comm
+        self._settings, self._backend, self._comm = settings, backend, backend.comm
         self._width = settings.n_envs * policy.traits.agents
         """The rows of one step."""
         self._pool = OpponentPool(policy, settings) if policy.traits.self_play else None
         self.state = TrainingState(algorithm, self._comm, self._pool, continues=continues)
         self.experience = self.state.experience
         self._envs: VecEnv | None = None
+        self._collectors: CollectorFactory | None = None
 
     @abstractmethod
     def open(self, source: EnvSource) -> Collector:
@@ -84,12 +88,47 @@ class Trainer(ABC):
         """Whether the timesteps from one check of the budget to the next are known."""
         return True
 
+    def collectors(self, source: EnvSource) -> CollectorFactory:
+        """An agent has one source of environments for its whole life."""
+        if self._collectors is None:
+            self._collectors = CollectorFactory(self._policy, self._settings, source)
+        return self._collectors
+
+    def describe_backend(self, source: EnvSource | None) -> dict[str, Any]:
+        """Which paths run, and which settings rule out faster ones."""
+        backend, collector, sentences = self._backend, None, []
+        if backend.network_obstacle:
+            sentences.append(backend.network_obstacle.sentence("the fused collector and update"))
+        if source is not None:
+            collectors = self.collectors(source)
+            collector = "fused" if collectors.is_fused else "python"
+            for obstacle in collectors.obstacles:
+                if obstacle != backend.network_obstacle:
+                    sentences.append(obstacle.sentence("the fused collector"))
+        if backend.update_obstacle:
+            sentences.append(backend.update_obstacle.sentence("the fused update"))
+        if backend.update != "fused" and backend.graphs.fallback:
+            sentences.append(backend.graphs.fallback)
+        if backend.gpu is not None and (rnn := self._settings.layout.rnn):
+            obstacle = Obstacle(f"rnn={rnn}", "its sequences change in length")
+            sentences.append(obstacle.sentence("CUDA graphs in the update"))
+        return {
+            "device": str(backend.device),
+            "env_backend": None if source is None else source.backend,
+            "net_backend": backend.net,
+            "collector": collector,
+            "update": backend.update,
+            "fallbacks": sentences,
+        }
+
     def _open_envs(self, source: EnvSource) -> VecEnv:
         s, policy = self._settings, self._policy
         require_trainable(policy.traits, source)
-        request = Request(policy.signals, s.env_workers, self._backends.threads, self._pool)
+        request = Request(policy.signals, s.env_workers, self._backend.threads, self._pool)
         self._envs = with_layout(source.open(s.n_envs, request), policy.layout, policy.bind_memory)
         log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
+        for sentence in self.describe_backend(source)["fallbacks"]:
+            log.info("%s", sentence)
         return self._envs
 
     def restart_episodes(self) -> None:
@@ -131,7 +170,7 @@ class Trainer(ABC):
                 self.follow_root()
                 s = self._settings
                 team = meet(
-                    self._backends, self._width, s.seed, callbacks=bool(hooks), iterated=iterated
+                    self._backend, self._width, s.seed, callbacks=bool(hooks), iterated=iterated
                 )
                 for report in self._updates(source, budget, hooks, team):
                     try:
@@ -149,7 +188,8 @@ class Trainer(ABC):
     ) -> Generator[Report, None, None]:
         comm, pace = self._comm, Pace(budget, self._settings.budget, self.experience)
         self._announce_budget(budget, team.envs)
-        self.open(source)
+        with self._backend.on_device():
+            self.open(source)
         comm.pass_on_warnings()
         go_on = True
         while go_on:
@@ -189,10 +229,11 @@ class Trainer(ABC):
         collector.follow(team.envs_before)
         for network in self._policy.networks:
             network.require_connected()
+        self._backend.graphs.discard_stale_graphs()
         state.move_on()
         communicated, started = comm.seconds, time.perf_counter()
         try:
-            with self._backends.for_torch():
+            with self._backend.for_torch():
                 metrics, collecting = self._advance(source, team, pace, ended)
         except BaseException:
             if self._settings.env_workers and not collector.has_episodes:
@@ -210,7 +251,7 @@ class Trainer(ABC):
         """What one gradient for all does not keep equal, such as batch normalisation's means."""
         if not team.rounds_alike:
             return self._policy.tensors()
-        return {} if self._backends.net == "native" else self._policy.module_buffers()
+        return {} if self._backend.net == "native" else self._policy.module_buffers()
 
     def _report(self, times: list[float]) -> Report:
         """The times become means over the ranks, so that all have the same report."""

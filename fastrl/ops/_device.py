@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fastrl._utils.errors import FastRLError, substitute
 from fastrl._utils.resources import format_bytes, require_memory
+from fastrl.ops._graph import CudaGraphs, GraphApi
 
 NOT_BUILT = "this fastrl was built without CUDA kernels (they need nvcc 12 or later)"
 # What torch's own compiler calls. It spares making a Stream, which takes as long as a launch.
@@ -30,12 +31,13 @@ def cuda_module() -> Any:
 
 
 class Gpu:
-    """`module` has the kernels. Without one, their twins run."""
+    """`module` has the kernels. Without one, their reference implementations run."""
 
     def __init__(self, device: torch.device, module: Any) -> None:
         self.device, self.module = device, module
         self._is_cuda = device.type == "cuda"
         self._problems: dict[str, str | None] = {}
+        self.graph_api: GraphApi | None = CudaGraphs(device) if self._is_cuda else None
 
     def stream(self) -> int:
         if not self._is_cuda:
@@ -48,8 +50,29 @@ class Gpu:
         return torch.cuda.device(self.device) if self._is_cuda else contextlib.nullcontext()
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
-        """Waits for the device. Training does so only here and in `download`."""
-        return tensor.cpu().numpy()
+        return self.read_later(tensor)()
+
+    def read_later(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Starts a copy to the host. The function returned waits for it, and gives the values.
+
+        Several copies that start before the first is asked for cost a single wait. Training waits
+        for the device only here and in `download`.
+        """
+        copy = tensor.detach().to("cpu", non_blocking=self._is_cuda, copy=True)
+        stream = torch.cuda.current_stream(self.device) if self._is_cuda else None
+
+        def values() -> NDArray[Any]:
+            if stream is not None:
+                stream.synchronize()
+            return copy.numpy()
+
+        return values
+
+    def upload(self, target: Tensor, values: Sequence[float]) -> None:
+        """Writes `values` to a vector on the device, without waiting for it."""
+        # torch keeps pinned memory from reuse until the copy from it has finished.
+        staged = torch.tensor(values, dtype=target.dtype, device="cpu", pin_memory=self._is_cuda)
+        target.copy_(staged, non_blocking=True)
 
     def download(self, tensor: Tensor, pinned: Tensor) -> None:
         """Waits for the device too. Only environments on the host need it at every step."""
@@ -101,7 +124,21 @@ class Gpu:
         if error is None:
             return None
         cause = " ".join(str(error).split())
-        return f"WARNING: the CUDA kernel for {name} FAILED its check on {self.device} ({cause})"
+        return (
+            f"WARNING: the CUDA kernel for {name} FAILED its check on {self.device} ({cause})."
+            f" {self._how_to_rebuild()}"
+        )
+
+    def _how_to_rebuild(self) -> str:
+        """The usual causes are a GPU that the build has no code for, and a driver that is too old."""
+        architecture = "native"
+        if self._is_cuda:
+            architecture = "{}{}".format(*torch.cuda.get_device_capability(self.device))
+        return (
+            f"It was built with {self.module.build}. To rebuild it for this GPU, with an nvcc no"
+            " newer than the driver, run `pip install --force-reinstall --no-deps"
+            f" -C cmake.define.CMAKE_CUDA_ARCHITECTURES={architecture} .` in the checkout"
+        )
 
 
 _GPUS: dict[torch.device, Gpu] = {}
@@ -130,6 +167,20 @@ def gpu_holding(tensor: Tensor) -> Gpu | None:
 def read(tensor: Tensor) -> NDArray[Any]:
     gpu = gpu_holding(tensor)
     return tensor.numpy() if gpu is None else gpu.read(tensor)
+
+
+def read_later(tensor: Tensor) -> Callable[[], NDArray[Any]]:
+    """A function that gives the values that `tensor` holds now. Only that function waits."""
+    if (gpu := gpu_holding(tensor)) is not None:
+        return gpu.read_later(tensor)
+    return tensor.detach().numpy().copy().view
+
+
+def bind_upload(target: Tensor) -> Callable[[Sequence[float]], None]:
+    """A function that writes numbers to the vector `target`, and never waits for a device."""
+    if (gpu := gpu_holding(target)) is not None:
+        return partial(gpu.upload, target)
+    return partial(target.numpy().__setitem__, slice(None))
 
 
 def _copied(value: Any, device: torch.device) -> Any:

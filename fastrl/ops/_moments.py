@@ -1,4 +1,4 @@
-"""Adding rows to running means and variances."""
+"""Adding rows to running means and variances, and deriving a normaliser's scaling from them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl.ops._device import Kernel
+from fastrl._utils.extension import core
+from fastrl.ops._device import Kernel, gpu_holding
 
+VARIANCE_EPSILON = 1e-8
 # Bounds the twin's float64 copy of a table.
 _ELEMENTS_PER_PIECE = 1 << 24
 
@@ -17,7 +19,8 @@ def _launch(
     module: Any, stream: int, moments: Sequence[Tensor], table: Tensor, rows: Tensor | None
 ) -> None:
     size = module.moments_scratch_size(len(table if rows is None else rows), table.shape[1])
-    module.update_moments(*moments, table, rows, moments[0].new_empty(size), stream)
+    of_one_member = (tensor[None] for tensor in (*moments, table))
+    module.update_moments(*of_one_member, rows, moments[0].new_empty((1, size)), stream)
 
 
 def _twin(moments: Sequence[Tensor], table: Tensor, rows: Tensor | None) -> None:
@@ -40,3 +43,39 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 UPDATE_MOMENTS = Kernel("running moments", _launch, _twin, _examples)
 """((count, mean, variance), table, rows). A column that is not finite stays as it was."""
+
+
+def update_moments(moments: Sequence[Tensor], table: Tensor, rows: Tensor | None) -> None:
+    if (gpu := gpu_holding(table)) is None:
+        core.update_moments(moments[0], moments[1], moments[2], table, rows)
+    else:
+        UPDATE_MOMENTS(gpu, moments, table, rows)
+
+
+def _refresh_reference(
+    mean: Tensor, variance: Tensor, chosen: Tensor, shift: Tensor, scale: Tensor
+) -> None:
+    shift.copy_(mean.where(chosen, 0))
+    scale.copy_((variance + VARIANCE_EPSILON).rsqrt().where(chosen, 1))
+
+
+def _refresh_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+    yield *rng.random((2, 300)), rng.random(300) < 0.7, *np.zeros((2, 300), np.float32)
+
+
+REFRESH_SCALING = Kernel(
+    "a normaliser's scaling",
+    lambda module, stream, *arguments: module.refresh_scaling(*arguments, stream),
+    _refresh_reference,
+    _refresh_examples,
+)
+
+
+def refresh_scaling(
+    mean: Tensor, variance: Tensor, chosen: Tensor, shift: Tensor, scale: Tensor
+) -> None:
+    """Sets `shift` and `scale` to standardise the `chosen` columns, and to pass the others."""
+    if (gpu := gpu_holding(mean)) is None:
+        _refresh_reference(mean, variance, chosen, shift, scale)
+    else:
+        REFRESH_SCALING(gpu, mean, variance, chosen, shift, scale)

@@ -1,27 +1,31 @@
 """Replay memory on a device. csrc/replay has the layout, and the same for the CPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl.ops._device import Kernel
+from fastrl._utils.extension import core
+from fastrl.ops._device import Gpu, Kernel, gpu_holding
 from fastrl.ops._sample import random_words
 
 TERMINATED, TRUNCATED, FLAG_BITS = 1, 2, 2
 Copies = Sequence[tuple[Tensor, Tensor | None, Tensor, int]]
 
 
-def add_step(
+def _add_reference(
     ring: Sequence[Tensor],
     capacity: int,
     pool: Sequence[Tensor],
     fields: Sequence[tuple[Tensor, Tensor]],
     outcome: Sequence[Tensor],
+    step: int,
 ) -> None:
-    """One step of the core's ReplayAdder. It waits for the device, to learn which rows end."""
+    """Unlike the kernel, it waits for the device, to learn which rows end."""
+    fields = [(table, values[step]) for table, values in fields]
+    outcome = [values[step] for values in outcome]
     (counts, starts, codes, rewards), (finals, free_places, free_count) = ring, pool
     next_observations, new_rewards, terminated, truncated, valid = outcome
     (observations, new_observations), slots = fields[0], len(codes) // len(counts)
@@ -45,6 +49,41 @@ def add_step(
     observations[next_rows] = next_observations[envs]
     counts += valid
     torch.cumsum(counts.clamp(max=capacity), 0, out=starts[1:])
+
+
+def _add_launch(module: Any, stream: int, *arguments: Any) -> None:
+    counts = arguments[0][0]
+    scratch = torch.empty_like(counts, dtype=torch.int32)
+    module.ReplayAdder(*arguments[:-1]).run(arguments[-1], scratch, stream)
+
+
+def _add_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+    envs, slots = 3, 8
+    codes = np.zeros(envs * slots, np.int32)
+    codes[[3, 5]] = TERMINATED, 1 << FLAG_BITS  # The first environment has an episode to drop.
+    counts, starts = np.array([20, 0, 3]), np.array([0, 7, 7, 10])
+    ring = (counts, starts, codes, rng.random(envs * slots, np.float32))
+    pool = (rng.random((5, 2), np.float32), np.array([1, 2, 3, 4, 0], np.int32), np.array(4))
+    fields = [
+        (rng.random((envs * slots, 2), np.float32), rng.random((2, envs, 2), np.float32)),
+        tuple(rng.integers(9, size=s, dtype=np.uint8) for s in ((envs * slots, 3), (2, envs, 3))),
+    ]
+    flags = rng.random((3, 2, envs)) < [[[0.5]], [[0.5]], [[1]]]
+    outcome = (rng.random((2, envs, 2), np.float32), rng.random((2, envs), np.float32), *flags)
+    yield ring, 7, pool, fields, outcome, 1
+
+
+ADD = Kernel("adding to replay", _add_launch, _add_reference, _add_examples)
+"""The arguments of the core's ReplayAdder, and then the step to add."""
+
+
+def bind_add_on(gpu: Gpu, ring: Sequence[Tensor], *arguments: Any) -> Callable[[int], None]:
+    """A function that adds one step. The pool must have a free place for each environment."""
+    if not ADD.serves(gpu):
+        return lambda step: ADD.twin(ring, *arguments, step)
+    adder = gpu.module.ReplayAdder(ring, *arguments)
+    scratch = torch.empty_like(ring[0], dtype=torch.int32)
+    return lambda step: adder.run(step, scratch, gpu.stream())
 
 
 def _launch(module: Any, stream: int, *arguments: Any) -> None:
@@ -117,5 +156,16 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     yield ring, 7, 3, 2**63 + 5, [np.zeros((2, 150), t) for t in dtypes], copies, 9, (0.9, 1, 2, 3)
 
 
-DRAW = Kernel("replay", _launch, _twin, _examples)
+DRAW = Kernel("drawing from replay", _launch, _twin, _examples)
 """The arguments of the core's ReplayDraw, and then those of its run."""
+
+
+def bind_draw(ring: Sequence[Tensor], *arguments: Any) -> Callable[[int, Sequence[float]], None]:
+    """From the arguments of the core's ReplayDraw to its `run`, on any device."""
+    gpu = gpu_holding(ring[0])
+    if gpu is None:
+        return core.ReplayDraw(ring, *arguments).run
+    if not DRAW.serves(gpu):
+        return lambda step, coefficients: DRAW.twin(ring, *arguments, step, coefficients)
+    draw = gpu.module.ReplayDraw(ring, *arguments)
+    return lambda step, coefficients: draw.run(step, coefficients, gpu.stream())

@@ -1,4 +1,4 @@
-"""Records environment steps into a rollout on a GPU, and shuffles and gathers its samples."""
+"""Records environment steps into a rollout on a GPU, summarises it, and gathers its samples."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,29 +9,64 @@ from torch import Tensor
 
 from fastrl.ops._device import Kernel
 
+RECORDED = (
+    *("final_observations", "rewards", "terminated", "truncated", "valid"),
+    *("episode_returns", "episode_lengths", "faults"),
+)
+"""The fields that `RECORD` writes, in its order. The running returns and lengths follow them."""
+SUMMARIZED = (
+    *("log_probs", "faults", "terminated", "truncated", "valid"),
+    *("episode_returns", "episode_lengths"),
+)
+"""The fields that `SUMMARIZE` reads, in its order."""
 
-def _record_launch(
-    module: Any, stream: int, step: Sequence[Tensor], fields: Sequence[Tensor], packed: int = 0
+
+def recording_fields(observation_size: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each of `RECORDED`.
+
+    The CPU keeps lists of final observations and episodes. A GPU cannot, since the host would have
+    to wait for their lengths.
+    """
+    return {
+        "final_observations": ((observation_size,), torch.float32),
+        "rewards": ((), torch.float32),
+        **dict.fromkeys(("terminated", "truncated", "valid"), ((), torch.bool)),
+        "episode_returns": ((), torch.float64),
+        "episode_lengths": ((), torch.int64),
+        "faults": ((2,), torch.float32),
+    }
+
+
+def _record_launch(module: Any, stream: int, *arguments: Any) -> None:
+    module.record(*arguments, stream)
+
+
+def _record_reference(
+    step: Sequence[Tensor],
+    next_observations: Tensor,
+    fields: Sequence[Tensor],
+    packed: int,
+    keeps_every_successor: bool,
 ) -> None:
-    module.record(step, fields, packed, stream)
-
-
-def _record_twin(step: Sequence[Tensor], fields: Sequence[Tensor], packed: int = 0) -> None:
     observations, finals, rewards, terminated, truncated, valid = step
-    kept_finals, (faults, returns, lengths) = fields[1], fields[-3:]
+    kept_finals, (faults, returns, lengths) = fields[0], fields[-3:]
     terminated, truncated, rewards = terminated & valid, truncated & valid, rewards.where(valid, 0)
-    ended, cut = terminated | truncated, (truncated & ~terminated)[:, None]
+    ended = terminated | truncated
+    is_kept = (truncated & ~terminated)[:, None] | keeps_every_successor
+    produced = finals.where(ended[:, None], observations)
     total, length = returns + rewards, lengths + valid
-    seen = finals.where(cut & ~finals.isfinite(), observations)
+    seen = produced.where(is_kept & ~produced.isfinite(), observations)
     seen[:, :packed] = 0
     worst = seen.gather(1, (~seen.isfinite()).byte().argmax(1, keepdim=True))[:, 0]
     suspects = torch.stack([rewards.float(), worst], 1)
-    tables = (observations, finals.where(cut, kept_finals))
-    outcome = (rewards, terminated | ~valid, truncated, valid)
-    episodes = (total.where(ended, 0), length * ended)
-    running = (total.where(~ended, 0), length * ~ended)
-    values = (*tables, *outcome, *episodes, faults.where(suspects.isfinite(), suspects), *running)
-    for field, value in zip(fields, values, strict=True):
+    values = (
+        produced.where(is_kept, kept_finals),
+        *(rewards, terminated | ~valid, truncated, valid),
+        *(total.where(ended, 0), length * ended),
+        faults.where(suspects.isfinite(), suspects),
+        *(total.where(~ended, 0), length * ~ended),
+    )
+    for field, value in zip((next_observations, *fields), (observations, *values), strict=True):
         field.copy_(value)
 
 
@@ -42,13 +77,74 @@ def _record_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     flags, lengths = rng.random((3, envs)) < [[0.3], [0.3], [0.8]], rng.integers(9, size=envs)
     observations[3, 1], rewards[5], flags[2, 5] = np.nan, np.inf, True
     observations[7, 0] = np.nan  # Its first word is bytes.
-    fields = (*tables, returns.astype(np.float32), *flags, returns, lengths)
-    faults = np.zeros((envs, 2), np.float32)
-    yield (observations, finals, rewards, *flags), (*fields, faults, returns, lengths), 1
+    outcome = (returns.astype(np.float32), *flags, returns, lengths)
+    fields = (tables[1], *outcome, np.zeros((envs, 2), np.float32), returns, lengths)
+    for keeps_every_successor in (False, True):
+        yield (observations, finals, rewards, *flags), tables[0], fields, 1, keeps_every_successor
 
 
-RECORD = Kernel("recording", _record_launch, _record_twin, _record_examples)
-"""(step, fields, packed), as EnvBuffers and Recording in csrc/core/cuda.h have them."""
+RECORD = Kernel("recording", _record_launch, _record_reference, _record_examples)
+"""(step, next_observations, fields, packed, keeps_every_successor)
+
+`step` has the tensors of `EnvBuffers`, and `fields` those of `Recording` in csrc/rollout.
+"""
+
+SUMMARY_COUNTS, ENTRIES_PER_EPISODE = 4, 4
+
+
+def _summarize_launch(
+    module: Any,
+    stream: int,
+    fields: Sequence[Tensor],
+    valid_rows: Tensor,
+    truncated_rows: Tensor,
+    summary: Tensor,
+) -> None:
+    most_episodes = (summary.shape[-1] - SUMMARY_COUNTS) // ENTRIES_PER_EPISODE
+    scratch = summary.new_empty((len(summary), module.SUMMARY_SCRATCH_SIZE), dtype=torch.int64)
+    module.summarize(fields, valid_rows, truncated_rows, most_episodes, summary, scratch, stream)
+
+
+def _list_rows(flags: Tensor, rows: Tensor) -> None:
+    """Overwrites the start of `rows`. `nonzero` would wait for the device, to learn the count."""
+    in_front = (~flags).byte().argsort(stable=True)
+    rows.copy_(in_front.where(flags[in_front], rows))
+
+
+def _summarize_reference(
+    fields: Sequence[Tensor], valid_rows: Tensor, truncated_rows: Tensor, summary: Tensor
+) -> None:
+    log_probs, faults, terminated, truncated, valid, returns, lengths = (x[0] for x in fields)
+    is_faulty = ~(log_probs.isfinite() & faults.isfinite().all(1))
+    truncated, ended = truncated & ~terminated, lengths > 0
+    _list_rows(valid, valid_rows[0])
+    _list_rows(truncated, truncated_rows[0])
+    counts = torch.stack([flags.sum() for flags in (is_faulty, valid, truncated, ended)])
+    summary[0, :SUMMARY_COUNTS] = counts
+
+    episodes = summary[0, SUMMARY_COUNTS:].view(-1, ENTRIES_PER_EPISODE)
+    is_latest = ended & (ended.cumsum(0) > counts[-1] - len(episodes))
+    rows = (~is_latest).byte().argsort(stable=True)[: len(episodes)]
+    columns = (rows, returns[rows], lengths[rows], terminated[rows])
+    found = torch.stack([column.double() for column in columns], 1)
+    episodes.copy_(found.where(is_latest[rows, None], episodes))
+
+
+def _summarize_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+    shape = (1, 2500)
+    log_probs, faults = np.zeros(shape, np.float32), np.zeros((*shape, 2), np.float32)
+    log_probs[0, 5], faults[0, 2000, 1] = np.nan, np.inf
+    lengths = rng.integers(9, size=shape) * (rng.random(shape) < 0.1)
+    fields = (log_probs, faults, *(rng.random((3, *shape)) < 0.5), rng.random(shape), lengths)
+    for most_episodes in (100, 900):
+        summary = np.zeros((1, SUMMARY_COUNTS + ENTRIES_PER_EPISODE * most_episodes))
+        yield fields, *np.zeros((2, *shape), np.int64), summary
+
+
+SUMMARIZE = Kernel(
+    "a rollout's summary", _summarize_launch, _summarize_reference, _summarize_examples
+)
+"""(fields, valid_rows, truncated_rows, summary), as `RolloutSummary` in csrc/rollout has them."""
 
 
 def shuffle_on_device(rows: Tensor, key: int, step: int) -> None:

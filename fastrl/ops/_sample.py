@@ -1,7 +1,7 @@
 """Drawing one step's actions, from the noise that the CPU would use."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,3 +75,60 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 SAMPLE = Kernel("sampling", _launch, _twin, _examples)
 """(policy, log_std, noise, actions, log_probs). It writes the last two."""
+
+LOWEST_LOG_STD, HIGHEST_LOG_STD = -20.0, 2.0
+
+
+def _explore_launch(
+    module: Any,
+    stream: int,
+    policy: Tensor,
+    log_std: Tensor | None,
+    noise: Noise,
+    rule: tuple[int, float, float],
+    *tensors: Any,
+) -> None:
+    module.explore(policy, log_std, *noise, *rule, *tensors, stream)
+
+
+def _explore_reference(
+    policy: Tensor,
+    log_std: Tensor | None,
+    noise: Noise,
+    rule: tuple[int, float, float],
+    state: Sequence[Tensor],
+    actions: Tensor,
+    log_probs: Tensor,
+) -> None:
+    action_noise, terminated, truncated, centre, half_range, scaled = state
+    (random_steps, decay, spread), step = rule, noise[2]
+    uniforms = _uniforms(noise, len(policy), policy.shape[1], policy.device)
+    log_probs.zero_()
+    if step < random_steps:
+        actions.copy_(2 * uniforms[..., 2] - 1)
+    else:
+        radius, angle = (-2 * uniforms[..., 0].log()).sqrt(), 2 * math.pi * uniforms[..., 1]
+        if log_std is not None:
+            std = log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD).exp()
+            policy = policy + std * radius * angle.cos()
+        kept = (decay * action_noise).masked_fill((terminated | truncated)[:, None], 0)
+        action_noise.copy_(kept + spread * radius * angle.sin())
+        actions.copy_((policy.tanh() + action_noise).clamp(-1, 1))
+        log_probs.masked_fill_(~policy.isfinite().all(1), math.nan)
+    scaled.copy_((actions * half_range + centre).masked_fill(log_probs.isnan()[:, None], 0))
+
+
+def _explore_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+    policy, log_std, action_noise, scaled, actions = rng.standard_normal((5, 300, 3), np.float32)
+    state = (action_noise / 4, *(rng.random((2, 300)) < 0.2), *rng.random((2, 3)), scaled)
+    for own_log_std, random_steps in ((None, 0), (log_std / 4, 0), (None, 99)):
+        rule, log_probs = (random_steps, 0.9, 0.1), np.ones(300, np.float32)
+        yield policy, own_log_std, (2**63 + 12345, 7, 3), rule, state, actions, log_probs
+
+
+EXPLORE = Kernel("exploration", _explore_launch, _explore_reference, _explore_examples)
+"""(policy, log_std, noise, (random_steps, decay, spread), state, actions, log_probs)
+
+It draws an off-policy algorithm's actions. `state` has the tensors of `Exploration` in
+csrc/ops/distributions/exploration_math.h. A log-probability is 0, or NaN to mark a fault.
+"""

@@ -125,8 +125,8 @@ def test_all_settings_survive_a_config_file(tmp_path):
 
 def test_a_missing_gpu_is_announced_or_refused(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    backends = PPO(Counter, device="cuda")._backends
-    assert (backends.device.type, backends.net) == ("cpu", "native")
+    backend = PPO(Counter, device="cuda")._backend
+    assert (backend.device.type, backend.net) == ("cpu", "native")
     (line,) = caplog.messages
     assert "no usable GPU (torch" in line and "using the CPU" in line
     with pytest.raises(FastRLError, match="no usable GPU"):

@@ -6,6 +6,7 @@
 
 #define __global__
 #define __device__
+#define __host__
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -18,10 +19,27 @@ struct Coordinate {
   unsigned x;
 };
 void wait_at(const char* file, int line);
+
+// It has exactly the size that the launch asked for, and each block finds it full of NaN.
+extern float* dynamic_shared_memory;
+// A T4's, until a test changes it.
+extern int shared_memory_limit;
 }  // namespace emulator
+
+// Keeps contexts as CUDA 12 does: selecting a device creates one there, and a thread without a
+// context reports device 0.
+namespace fastrl::cuda {
+struct Driver {
+  static void* context();
+  static void set_context(void* context);
+  static int device();
+  static void set_device(int device);
+};
+}  // namespace fastrl::cuda
 
 extern emulator::Coordinate threadIdx, blockIdx, blockDim, gridDim;
 
 // Runs the threads of each block in turn, each as far as its next barrier. Throws for a launch that
 // CUDA would refuse, and for a barrier that not all threads of a block reach.
-void emulate(std::int64_t blocks, int threads, const std::function<void()>& kernel);
+void emulate(const char* name, std::int64_t blocks, int threads, int shared_bytes,
+             const std::function<void()>& kernel);

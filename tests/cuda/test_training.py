@@ -133,7 +133,7 @@ def test_checkpoints_resume_exactly_and_move_between_devices(trainer_gpu, tmp_pa
     observations = np.ones((2, 3))
     with on_the_host():
         moved = fastrl.load(file, device="cpu")
-        assert moved._backends.net == "native"
+        assert moved._backend.net == "native"
         answers = moved.predict(observations)[0], moved.value(observations)
         moved.learn(128).save(file)
     np.testing.assert_allclose(answers[0], whole.predict(observations)[0], atol=1e-5)

@@ -15,7 +15,7 @@ from fastrl._buffers.rollout import CPU
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
 from fastrl._envs.spaces.task_spec import Traits
-from fastrl._models.backend import Needs, choose_backends
+from fastrl._models.backend import Needs, choose_backend
 from fastrl._models.distributions import Distribution
 from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
 from fastrl._models.modules.actor_critic import Parts
@@ -38,8 +38,8 @@ class Case:
             threads=2,
         )
         traits = Traits(masks=bool(rng.integers(3)), rewards=int(rng.choice([1, 2, 5])))
-        spaces, backends = (Box(-9, 9, (self.inputs,)), actions), choose_backends(settings, Needs())
-        policy = self.policy = Policy(spaces, Parts(), settings, backends, traits)
+        spaces, backend = (Box(-9, 9, (self.inputs,)), actions), choose_backend(settings, Needs())
+        policy = self.policy = Policy(spaces, Parts(), settings, backend, traits)
         policy.actor.parameters += 0.1 * torch.randn_like(policy.actor.parameters)
         self.anchor = Anchor(policy.distribution, CPU, is_proximal=bool(rng.integers(2)))
         targets = Targets(policy, reward_to_go=False).fields

@@ -344,7 +344,7 @@ def env_workers():
 
 
 def threads():
-    return fastrl.PPO(Counter())._backends.threads, len(os.sched_getaffinity(0))
+    return fastrl.PPO(Counter())._backend.threads, len(os.sched_getaffinity(0))
 
 
 def staging():

@@ -59,7 +59,7 @@ def test_threads_are_divided(variables, monkeypatch, own, launchers, more, threa
     variables(f"{HYDRA} {more}")
     torch.set_num_threads(1)
     monkeypatch.setattr(backend, "usable_cpus", lambda process=0: launchers if process else own)
-    assert backend.choose_backends(PPOSettings(), backend.Needs()).threads == threads
+    assert backend.choose_backend(PPOSettings(), backend.Needs()).threads == threads
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,8 @@ def test_a_rank_takes_a_gpu_by_its_local_rank(variables, monkeypatch, gpus, devi
     variables(HYDRA)
     monkeypatch.setattr(backend, "why_no_gpu", lambda index=0: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    backends = backend.choose_backends(PPOSettings(device=device), backend.Needs())
-    assert backends.device == torch.device("cuda", chosen)
+    backend = backend.choose_backend(PPOSettings(device=device), backend.Needs())
+    assert backend.device == torch.device("cuda", chosen)
 
 
 @pytest.mark.parametrize(("ranks", "envs", "batch"), [(1, 32, 256), (3, 11, 88), (64, 1, 8)])

@@ -26,7 +26,7 @@ def central(way="key", seen=VECTOR, **settings):
 def test_the_state_is_the_same_by_key_info_or_method_and_a_cut_episode_bootstraps_from_its_last():
     agents = [central(way) for way in ("key", "info", "method")]
     rollout = collect(agents[0])
-    assert agents[0]._backends.net == "native" and len(rollout.truncated_rows)
+    assert agents[0]._backend.net == "native" and len(rollout.truncated_rows)
     assert rollout.final_observations[:, 3:].unique(dim=0).tolist() == [[5, 50]]
     for agent in agents[1:]:
         assert collect(agent).buffer["observations"].equal(rollout.buffer["observations"])

@@ -32,7 +32,7 @@ def test_no_action_is_illegal_in_training_or_evaluation(way, mode):
     make = partial(Rich, actions=MIXED, masks=way)
     env = make if mode is None else SyncVectorEnv([make] * 2, autoreset_mode=mode)
     agent = PPO(env, learning_rate=0.05, **SMALL).learn(48)
-    assert agent._backends.net == "native"
+    assert agent._backend.net == "native"
     for deterministic in (True, False):
         result = fastrl.evaluate(agent, episodes=6, deterministic=deterministic)
         assert set(result.lengths) == {3, 5}

@@ -161,7 +161,7 @@ FASTRL_LOCAL void solve(Craft* const* crafts, int count) {
 
 // Steps up to `Most` landers, whose velocities already hold this step's thrust and wind.
 template <int Bytes, int Most>
-FASTRL_LOCAL void step_crafts(Craft* const* crafts, int count, float gravity) {
+FASTRL_LARGE void step_crafts(Craft* const* crafts, int count, float gravity) {
   using V = math::Lanes<float, Bytes>;
   constexpr Shape hull = hull_shape(), leg = leg_shape();
   // Those in flight come first and together, so that their vectors can skip the contacts.

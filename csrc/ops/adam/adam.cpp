@@ -9,27 +9,30 @@
 
 namespace fastrl {
 
-double Adam::step(double learning_rate, double max_norm, double weight_decay, int threads) const {
+bool adam_step(const AdamState& adam, const float* gradients, MinibatchResult minibatch,
+               int threads) {
   constexpr Index kBlock = 1 << 14;
   const Kernels& simd = kernels();
-  const Index blocks = ceil_div(size, kBlock);
-  const auto block_size = [&](Index block) { return least(kBlock, size - block * kBlock); };
+  const Index blocks = ceil_div(adam.size, kBlock);
+  const auto block_size = [&](Index block) { return least(kBlock, adam.size - block * kBlock); };
 
   std::vector<double> block_squares(blocks);
   parallel_for(blocks, threads, [&](Index block) {
     block_squares[block] = simd.sum_squares(gradients + block * kBlock, block_size(block));
   });
-  const double norm = std::sqrt(std::accumulate(block_squares.begin(), block_squares.end(), 0.0));
-  if (!std::isfinite(norm)) return norm;
+  minibatch.gradient_norm =
+      std::sqrt(std::accumulate(block_squares.begin(), block_squares.end(), 0.0));
 
-  const math::AdamStep step =
-      math::adam_step({beta1, beta2, epsilon, learning_rate, max_norm, weight_decay, corrects_bias},
-                      norm, double(++*steps));
+  math::AdamStep step;
+  if (!math::decide_step(*adam.controls, adam.constants, minibatch, *adam.step_counts, step)) {
+    return false;
+  }
   parallel_for(blocks, threads, [&](Index block) {
     const Index at = block * kBlock;
-    simd.adam(step, gradients + at, parameters + at, means + at, squares + at, block_size(block));
+    simd.adam(step, gradients + at, adam.parameters + at, adam.means + at, adam.squares + at,
+              block_size(block));
   });
-  return norm;
+  return true;
 }
 
 }  // namespace fastrl

@@ -1,20 +1,13 @@
+// Gradient clipping and Adam on the CPU.
 #pragma once
 
-#include "core/common.h"
+#include "ops/adam/step_control.h"
 
 namespace fastrl {
 
-struct Adam {
-  Index size;
-  float *parameters, *means, *squares;
-  const float* gradients;
-  Index* steps;
-  double beta1, beta2, epsilon;
-  bool corrects_bias;
-
-  // Clips the gradient to `max_norm`, takes a step and returns the norm before clipping. If that
-  // is not finite, nothing changes.
-  double step(double learning_rate, double max_norm, double weight_decay, int threads) const;
-};
+// Steps the first member, unless its control decides against that. Returns whether it did. The
+// gradient's norm is measured here, so the one in `minibatch` is ignored.
+bool adam_step(const AdamState& adam, const float* gradients, MinibatchResult minibatch,
+               int threads);
 
 }  // namespace fastrl

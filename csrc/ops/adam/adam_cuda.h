@@ -2,22 +2,18 @@
 #pragma once
 
 #include "core/cuda.h"
-#include "ops/adam/adam_math.h"
+#include "ops/adam/step_control.h"
 
 namespace fastrl::cuda {
 
-// While `halted` is set, a step changes nothing and gives a norm of -1. A norm that is not finite
-// sets it.
-struct Adam {
-  Index size;
-  float *parameters, *means, *squares;
-  const float* gradients;
-  Index* steps;
-  math::AdamSettings settings;
-  const double* learning_rate;  // If not null, it replaces that of the settings.
-  Flag* halted;
-  double *norm, *scratch;
-};
-void adam(const Adam& adam, Stream stream);
+// Steps the first member in three launches, which use the whole GPU on a large network.
+void adam_step(const AdamState& adam, const float* gradients, const float* stats, int stat_count,
+               bool ends_epoch, double* scratch, Stream stream);
+
+// Steps every member of a population of small networks in one launch. `sums` is
+// [members, size + stat_count + 1]: the gradient and the statistics summed over a minibatch's
+// samples, and then the number of samples.
+void adam_step_from_sums(const AdamState& adam, const float* sums, int stat_count, bool ends_epoch,
+                         Stream stream);
 
 }  // namespace fastrl::cuda

@@ -3,6 +3,13 @@
 
 #include "math/elementary.h"
 
+namespace fastrl {
+
+// SAC holds its log-std within these bounds.
+constexpr float kLowestLogStd = -20, kHighestLogStd = 2;
+
+}  // namespace fastrl
+
 namespace fastrl::math {
 
 // The entries of a row, `stride` apart.

@@ -3,6 +3,7 @@
 
 #include "core/cuda.h"
 #include "core/rng.h"
+#include "ops/distributions/exploration_math.h"
 
 namespace fastrl::cuda {
 
@@ -18,5 +19,9 @@ struct Sampling {
   float* scratch;  // [rows, 2 * size]
 };
 void sample(const Sampling& sampling, Stream stream);
+
+// The actions of DDPG, TD3 and SAC. They need no scratch. Their log-probabilities only carry a
+// fault: they are NaN where the outputs are not finite, and otherwise 0.
+void explore(const Exploration& exploration, const Sampling& sampling, Stream stream);
 
 }  // namespace fastrl::cuda

@@ -26,13 +26,31 @@ struct Pool {
   }
 };
 
+// One member's share of the scratch.
+struct Scratch {
+  double* seen;  // A copy of the count, which pool_columns reads while it writes the original.
+  math::Spread* parts;
+
+  static __host__ __device__ Index size(Index parts, Index width) {
+    return 1 + parts * width * Index(sizeof(math::Spread) / sizeof(double));
+  }
+  __device__ Scratch(double* memory, Index member, Index part_count, Index width)
+      : seen(memory + member * size(part_count, width)),
+        parts(reinterpret_cast<math::Spread*>(seen + 1)) {}
+};
+
 template <class T>
-FASTRL_KERNEL(kBlock) measure_columns(const Moments moments, const T* const table, const Index table_rows,
-                     const Rows rows, const Cut cut, double* const seen,
-                     math::Spread* const parts) {
+FASTRL_KERNEL(kBlock)
+measure_columns(const Moments moments, const T* const tables, const Index table_rows,
+                const Rows rows, const Cut cut, double* const memory) {
+  const Index blocks_per_member = cut.parts * cut.column_blocks, width = moments.width;
+  const Index member = blockIdx.x / blocks_per_member, block = blockIdx.x % blocks_per_member;
+  const T* table = tables + member * table_rows * width;
+  const Scratch scratch(memory, member, cut.parts, width);
+
   const int thread = threadIdx.x, height = kBlock / cut.lanes;
-  const Index part = blockIdx.x / cut.column_blocks, width = moments.width;
-  const Index column = blockIdx.x % cut.column_blocks * cut.lanes + thread % cut.lanes;
+  const Index part = block / cut.column_blocks;
+  const Index column = block % cut.column_blocks * cut.lanes + thread % cut.lanes;
   math::Spread own{};
   for (Index r = part * height + thread / cut.lanes; column < width && r < rows.count;
        r += cut.parts * height) {
@@ -41,44 +59,59 @@ FASTRL_KERNEL(kBlock) measure_columns(const Moments moments, const T* const tabl
     own = math::pooled(own, {1, value, 0});
   }
   own = merged_over_block(own, Pool{}, cut.lanes);
-  if (thread < cut.lanes && column < width) parts[part * width + column] = own;
-  // The next kernel reads this copy while it writes the count.
-  if (first_index() == 0) *seen = *moments.count;
+  if (thread < cut.lanes && column < width) scratch.parts[part * width + column] = own;
+  if (block == 0 && thread == 0) *scratch.seen = moments.count[member];
 }
 
-FASTRL_KERNEL(kBlock) pool_columns(const Moments moments, const Index part_count, const double* const seen,
-                  const math::Spread* const parts) {
-  for (Index column = first_index(); column < moments.width; column += grid_size()) {
+FASTRL_KERNEL(kBlock)
+pool_columns(const Index members, const Moments moments, const Index part_count,
+             double* const memory) {
+  const Index width = moments.width;
+  for (Index at = first_index(); at < members * width; at += grid_size()) {
+    const Index member = at / width, column = at % width;
+    const Scratch scratch(memory, member, part_count, width);
     math::Spread added{};
     for (Index part = 0; part < part_count; ++part) {
-      added = math::pooled(added, parts[part * moments.width + column]);
+      added = math::pooled(added, scratch.parts[part * width + column]);
     }
     if (is_finite(added.mean) && is_finite(added.squares)) {
-      math::add_to_column(moments, column, *seen, added);
+      math::add_to_column(moments, at, *scratch.seen, added);
     }
-    if (column == 0) *moments.count = *seen + added.weight;
+    if (column == 0) moments.count[member] = *scratch.seen + added.weight;
+  }
+}
+
+FASTRL_KERNEL(kBlock)
+derive_scaling(const InputStandardization inputs) {
+  for (Index i = first_index(); i < inputs.size; i += grid_size()) {
+    const double std = std::sqrt(inputs.variance[i] + math::kVarianceEpsilon);
+    inputs.shift[i] = inputs.chosen[i] ? float(inputs.mean[i]) : 0.0f;
+    inputs.scale[i] = inputs.chosen[i] ? float(1 / std) : 1.0f;
   }
 }
 
 }  // namespace
 
 Index moments_scratch_size(Index rows, Index width) {
-  return 1 + Cut(rows, width).parts * width * Index(sizeof(math::Spread) / sizeof(double));
+  return Scratch::size(Cut(rows, width).parts, width);
 }
 
 template <class T>
-void update_moments(const Moments& moments, const T* table, Index table_rows, Rows rows,
-                    double* scratch, Stream stream) {
+void update_moments(Index members, const Moments& moments, const T* tables, Index table_rows,
+                    Rows rows, double* scratch, Stream stream) {
   if (rows.count == 0) return;
   const Cut cut(rows.count, moments.width);
-  math::Spread* parts = reinterpret_cast<math::Spread*>(scratch + 1);
-  launch("measure_columns", measure_columns<T>, cut.parts * cut.column_blocks, kBlock, stream,
-         moments, table, table_rows, rows, cut, scratch, parts);
-  launch("pool_columns", pool_columns, blocks_for(moments.width), kBlock, stream, moments,
-         cut.parts, scratch, parts);
+  launch("measure_columns", measure_columns<T>, members * cut.parts * cut.column_blocks, kBlock,
+         stream, moments, tables, table_rows, rows, cut, scratch);
+  launch("pool_columns", pool_columns, blocks_for(members * moments.width), kBlock, stream, members,
+         moments, cut.parts, scratch);
 }
 
-template void update_moments(const Moments&, const float*, Index, Rows, double*, Stream);
-template void update_moments(const Moments&, const double*, Index, Rows, double*, Stream);
+template void update_moments(Index, const Moments&, const float*, Index, Rows, double*, Stream);
+template void update_moments(Index, const Moments&, const double*, Index, Rows, double*, Stream);
+
+void refresh_scaling(const InputStandardization& inputs, Stream stream) {
+  launch("derive_scaling", derive_scaling, blocks_for(inputs.size), kBlock, stream, inputs);
+}
 
 }  // namespace fastrl::cuda

@@ -6,10 +6,23 @@
 
 namespace fastrl::cuda {
 
-// A column with a value that is not finite, or from a row outside the table, stays as it was.
+// The doubles of scratch for each member.
 Index moments_scratch_size(Index rows, Index width);
+
+// Adds the same `rows` of each member's table. A column with a value that is not finite, or from a
+// row outside the table, stays as it was.
 template <class T>
-void update_moments(const Moments& moments, const T* table, Index table_rows, Rows rows,
-                    double* scratch, Stream stream);
+void update_moments(Index members, const Moments& moments, const T* tables, Index table_rows,
+                    Rows rows, double* scratch, Stream stream);
+
+// Derives the shift and the scale that standardise a network's inputs. The tensors are flat, so
+// they may hold any number of members. Inputs that are not `chosen` pass unchanged.
+struct InputStandardization {
+  Index size;
+  const double *mean, *variance;
+  const Flag* chosen;
+  float *shift, *scale;
+};
+void refresh_scaling(const InputStandardization& inputs, Stream stream);
 
 }  // namespace fastrl::cuda

@@ -16,6 +16,9 @@ struct Moments {
 
 namespace fastrl::math {
 
+// It is added to a running variance before that divides anything.
+constexpr double kVarianceEpsilon = 1e-8;
+
 // Of some weighted values. `squares` is the weighted sum of their squared distances from the mean.
 struct Spread {
   double weight, mean, squares;

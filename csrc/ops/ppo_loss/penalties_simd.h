@@ -74,7 +74,6 @@ inline double divergence_penalty(const ActionParts parts, const Penalties& penal
 // The sum over dimensions of max(|mean| - 1.1, 0)^2, in units that put the bounds at -1 and 1.
 inline double bounds_penalty(const ActionParts parts, const Penalties& penalties, Index count,
                              const PpoTiles<float>& tiles, const Column<float>& weights) {
-  constexpr float kSoftBound = 1.1f;
   WeightedTotal<float> total;
   for (Index row = 0; row < count; row += kLanes) {
     const Floats pull = weights[row] * float(2 * penalties.bounds_coef);
@@ -83,7 +82,7 @@ inline double bounds_penalty(const ActionParts parts, const Penalties& penalties
     Floats squares{};
     for (Index i = 0; i < parts.dims; ++i) {
       const Floats scaled = (mean[i] - penalties.bounds_centre[i]) * penalties.bounds_scale[i];
-      const Floats excess = scaled - math::clamp(scaled, -kSoftBound, kSoftBound);
+      const Floats excess = math::excess_over_bounds(scaled);
       squares += excess * excess;
       d_mean[i] += pull * excess * penalties.bounds_scale[i];
     }

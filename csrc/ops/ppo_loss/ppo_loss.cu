@@ -41,7 +41,8 @@ FASTRL_INLINE bool is_measured(const PpoBatch<T>& batch) {
 }
 
 template <class T>
-FASTRL_KERNEL(kBlock) measure_advantages(const PpoBatch<T> batch, const Index rows, Scratch* const scratch) {
+FASTRL_KERNEL(kBlock)
+measure_advantages(const PpoBatch<T> batch, const Index rows, Scratch* const scratch) {
   const MergeAdvantages merge;
   Advantages own{};
   for (Index row = first_index(); row < rows; row += grid_size()) {
@@ -130,8 +131,9 @@ __device__ void clear_row(T* table, Index row, Index size) {
 }
 
 template <class T>
-FASTRL_KERNEL(kBlock) ppo_rows(const PpoBatch<T> batch, const __grid_constant__ Segments segments,
-              const PpoOutputs<T> out, const Index rows, Scratch* const scratch) {
+FASTRL_KERNEL(kBlock)
+ppo_rows(const PpoBatch<T> batch, const __grid_constant__ Segments segments,
+         const PpoOutputs<T> out, const Index rows, Scratch* const scratch) {
   const PpoScale scale = scale_of(batch, rows, scratch);
   const math::Standardizer<T> standardized(scale.advantages);
   Stats sums{};
@@ -172,8 +174,9 @@ FASTRL_KERNEL(kBlock) ppo_rows(const PpoBatch<T> batch, const __grid_constant__ 
 }
 
 template <class T>
-FASTRL_KERNEL(kBlock) add_stats(const Scratch* const scratch, const Index parts, const double vf_coef,
-               const double ent_coef, T* const loss, T* const stats) {
+FASTRL_KERNEL(kBlock)
+add_stats(const Scratch* const scratch, const Index parts, const double vf_coef,
+          const double ent_coef, T* const loss, T* const stats) {
   const Stats own = threadIdx.x < parts ? scratch->stats[threadIdx.x] : Stats{};
   const Stats all = merged_over_block(own, AddStats{});
   if (threadIdx.x != 0) return;

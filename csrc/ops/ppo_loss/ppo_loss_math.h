@@ -83,6 +83,14 @@ FASTRL_INLINE Surrogate<V> decoupled_surrogate(V log_ratio, V proximal_log_ratio
   return term;
 }
 
+// How far a mean lies beyond 1.1, in units that put the actions' bounds at -1 and 1. The bounds
+// penalty is its square.
+template <class V>
+FASTRL_INLINE V excess_over_bounds(V mean) {
+  constexpr float kSoftBound = 1.1f;
+  return mean - clamp(mean, -kSoftBound, kSoftBound);
+}
+
 template <class V>
 struct ValueError {
   V loss, d_value;

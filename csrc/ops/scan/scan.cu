@@ -57,7 +57,8 @@ __device__ __forceinline__ void write_sums(const Scan<T>& s, Index column, Index
 
 // A thread for each column, so that a warp's loads are contiguous.
 template <bool IsGae, class T>
-FASTRL_KERNEL(kWideBlock) scan_wide(const Scan<T> s) {
+FASTRL_KERNEL(kWideBlock)
+scan_wide(const Scan<T> s) {
   for (Index column = first_index(); column < s.width; column += grid_size()) {
     write_sums<IsGae>(s, column, 0, s.steps, T(0));
   }
@@ -77,7 +78,8 @@ struct Stretch {
 // A block for `lanes` columns, and a thread for a stretch of one. Each sums its own, a scan over
 // the block (Hillis and Steele 1986) tells it what follows, and it then writes its steps.
 template <bool IsGae, class T>
-FASTRL_KERNEL(kBlock) scan_long(const Scan<T> s, const int lanes) {
+FASTRL_KERNEL(kBlock)
+scan_long(const Scan<T> s, const int lanes) {
   __shared__ Stretch<T> stretches[kBlock];
   const int thread = threadIdx.x;
   const Index column = Index(blockIdx.x) * lanes + thread % lanes;

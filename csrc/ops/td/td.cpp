@@ -5,6 +5,7 @@
 
 #include "core/kernels.h"
 #include "core/rng.h"
+#include "ops/distributions/distributions_math.h"
 
 namespace fastrl {
 namespace {

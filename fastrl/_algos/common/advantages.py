@@ -3,16 +3,14 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl._algos.common.descent import Number, where
 from fastrl._buffers.rollout import Fields, Rollout, allocate
 from fastrl._models.normalizers import RewardScaler, RunningMoments
+from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
-from fastrl.ops._device import gpu_of
 from fastrl.ops._scan import forward_cumsum, unchecked_gae
 
 _A_NUMBER = ((), torch.float32)
@@ -46,7 +44,7 @@ class _Tables:
             self.passes = [critic.bind_forward(x, {"value": y.view(len(x), -1)}) for x, y in ends]
 
 
-class Targets:
+class AdvantageEstimator:
     """Fills `fields`. `values` and `returns` are in the units that the critic outputs.
 
     Each component of a vector reward has its own, and the advantage is the sum of theirs.
@@ -62,11 +60,10 @@ class Targets:
         self.running_returns: Tensor | None = None
         """The discounted sum of each environment's episode so far, for normalising rewards."""
         self._spreads = RunningMoments(2, policy.comm, policy.device)
-        self._on_host = gpu_of(policy.device) is None
         self._tables: _Tables | None = None
 
-    def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> Number:
-        """Returns the share of the targets' variance that the critic explains, or NaN of none."""
+    def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> PendingMetrics:
+        """Fills `fields`. Its metric is the share of the targets' variance that the critic explains."""
         policy, buffer = self._policy, rollout.buffer
         if self._tables is None or self._tables.buffer is not buffer:
             self._tables = _Tables(policy, rollout)
@@ -92,14 +89,21 @@ class Targets:
 
         tables.returns.copy_(_summed(returns))
         torch.sub(tables.returns, _summed(steps[1]), out=tables.errors)
-        self._spreads.clear()
-        self._spreads.update(tables.pairs, rollout.rows)
-        variances = self._spreads.variance
-        total, unexplained = variances.tolist() if self._on_host else variances
         if policy.value_scaler is not None:
             policy.value_scaler.update(returns.view(len(tables.pairs), -1), rollout.rows)
             returns.copy_(policy.value_scaler.standardize(returns))
-        return 1 - unexplained / where(total > 0, total, math.nan)
+        return self._explained_variance(tables.pairs, rollout)
+
+    def _explained_variance(self, returns_and_errors: Tensor, rollout: Rollout) -> PendingMetrics:
+        self._spreads.clear()
+        self._spreads.update(returns_and_errors, rollout.rows)
+        variances = self._policy.backend.read_later(self._spreads.variance)
+
+        def metrics() -> dict[str, float]:
+            total, unexplained = variances().tolist()
+            return {"explained_variance": 1 - unexplained / total if total > 0 else math.nan}
+
+        return metrics
 
     def revise_advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
         """For the rollout last computed, by a critic that has been fitted since."""
@@ -132,20 +136,24 @@ class Targets:
         return self._rewards, values, next_values, buffer["terminated"], buffer["truncated"]
 
     def _require_finite(self, table: Tensor) -> None:
-        # On a device, the optimiser finds that out without a wait of its own.
-        if self._on_host and not np.isfinite(table.numpy()).all():
+        if self._policy.backend.finds_not_finite(table):
             raise RunError(
                 "training diverged: the returns overflow float32 or the critic's outputs are NaN."
                 " Lower learning_rate, or scale large rewards with normalize_reward"
             )
 
+    def _earlier_returns(self, rollout: Rollout) -> Tensor | None:
+        """`running_returns`, if the rollout's episodes carry on from them."""
+        earlier = self.running_returns
+        if rollout.earlier_lengths is None or earlier is None:
+            return None
+        return earlier if earlier.shape == (rollout.buffer.n_envs,) else None
+
     def _scale_rewards(
         self, scaler: RewardScaler, rewards: Tensor, rollout: Rollout, gamma: float
     ) -> Tensor:
         ended = rollout.buffer["terminated"] | rollout.buffer["truncated"]
-        earlier = None if rollout.earlier_lengths is None else self.running_returns
-        if earlier is not None and earlier.shape != ended[0].shape:
-            earlier = None
+        earlier = self._earlier_returns(rollout)
         self.running_returns = scaler.observe(_summed(rewards), ended, rollout.rows, gamma, earlier)
         return torch.div(rewards, scaler.divisor_for(rewards))
 

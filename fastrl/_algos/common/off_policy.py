@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.descent import Number, settled
 from fastrl._algos.common.q_updates import Actor, Critics, Minibatch
 from fastrl._algos.common.replay_sampler import ReplayMemory
 from fastrl._buffers.rollout import Fields
@@ -89,7 +88,7 @@ class QLearning(Replaying, ABC):
         """From the minibatch. Steps count from 1."""
 
     @abstractmethod
-    def _metrics(self) -> dict[str, Number]: ...
+    def _metrics(self) -> dict[str, float]: ...
 
     def attach(self, memory: ReplayMemory) -> None:
         self._memory = memory
@@ -121,7 +120,7 @@ class QLearning(Replaying, ABC):
             target.move(self._tau)
 
     def end_report(self) -> Metrics:
-        metrics = settled(self._critics.metrics() | self._metrics())
+        metrics: Metrics = {**self._critics.metrics(), **self._metrics()}
         bonus = (metrics.get("ent_coef") or 0) * (1 + abs(metrics.get("entropy") or 0))
         self._limit.check(metrics, self._memory, self._gamma, bonus)
         return metrics

@@ -1,18 +1,20 @@
 """What the on-policy algorithms share: the value function's update, and helpers for the actor."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from fastrl._algos.common.advantages import Targets, critic_fields
-from fastrl._algos.common.descent import Number
+from fastrl._algos.common.advantages import critic_fields
+from fastrl._algos.common.fused_advantages import advantage_estimator
 from fastrl._algos.common.sgd import Learner, Minibatches
 from fastrl._buffers.rollout import Batch, Fields, Rollout, RolloutBuffer, row_bytes
 from fastrl._config.on_policy import OnPolicySettings
 from fastrl._config.schedules import value_at
 from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
+from fastrl._models.networks.base import UpdatePlan
+from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError
 
@@ -35,14 +37,22 @@ def anchor_at_present(policy: Policy, anchor: Anchor, batch: Batch) -> None:
         policy.actor.bind_forward_on(*anchor_tables(anchor, batch), batch.rows)(0, count)
 
 
-def spread(policy: Policy, entropy: Number) -> dict[str, Number]:
-    """The metric std. Where that depends on the state, it is the geometric mean."""
-    if (log_std := policy.actor.module.log_std) is not None:
-        return {"std": log_std.detach().exp().mean()}
-    if policy.actions.segments:  # The entropy is not the Gaussian's alone.
-        return {}
-    mean = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
-    return {"std": mean.exp() if isinstance(mean, Tensor) else math.exp(min(mean, 700))}
+def std_metric(policy: Policy) -> Callable[[float], dict[str, float]]:
+    """From the mean entropy to the metric std. Where that depends on the state, it is the
+    geometric mean. Like `PendingMetrics`, the function may wait.
+    """
+    log_std = policy.actor.module.log_std
+    values = None if log_std is None else policy.backend.read_later(log_std)
+
+    def metric(entropy: float) -> dict[str, float]:
+        if values is not None:
+            return {"std": torch.from_numpy(values()).exp().mean().item()}
+        if policy.actions.segments:  # The entropy is not the Gaussian's alone.
+            return {}
+        mean = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
+        return {"std": math.exp(min(mean, 700))}
+
+    return metric
 
 
 class Archive:
@@ -97,15 +107,16 @@ class Baseline:
     """`rate` is the actor's, which a critic takes unless it has its own."""
 
     def __init__(
-        self, policy: Policy, settings: OnPolicySettings, minibatches: Minibatches, threads: int
+        self, policy: Policy, settings: OnPolicySettings, minibatches: Minibatches
     ) -> None:
         self._policy, self._settings, self._minibatches = policy, settings, minibatches
-        self._targets = Targets(policy, reward_to_go=settings.value_target == "reward_to_go")
+        reward_to_go = settings.value_target == "reward_to_go"
+        self._targets = advantage_estimator(policy, reward_to_go=reward_to_go)
         self.fields = self._targets.fields
         self._learner = None
         if policy.critic is not None and settings.separate_critic:
             self._learner = Learner(
-                policy.critic, settings, threads, policy.comm, settings.critic_max_grad_norm
+                policy.critic, settings, policy.backend, settings.critic_max_grad_norm
             )
         self._previous = (
             Archive(policy, "previous_rollout") if settings.baseline_fit == "both" else None
@@ -113,27 +124,27 @@ class Baseline:
         # Two rollouts, and their joined copy.
         self.kept_bytes_per_row = 4 * self._previous.row_bytes if self._previous else 0
 
-    def before_actor(self, rollout: Rollout, rate: Number, progress: float) -> dict[str, Number]:
+    def before_actor(self, rollout: Rollout, rate: float, progress: float) -> PendingMetrics:
         """Fills `fields`."""
         s = self._settings
         discounts = value_at(s.gamma, progress), value_at(s.gae_lambda, progress)
-        metrics = {"explained_variance": self._targets.compute(rollout, *discounts)}
+        explained_variance = self._targets.compute(rollout, *discounts)
         if s.baseline_fit == "previous":
-            return metrics
+            return explained_variance
         batch: Batch = rollout
         if self._previous:
             self._previous.add(rollout)
             batch = self._previous.joined({})
             del self._previous.rollouts[:-1]
-        metrics |= self._fit_rollout(batch, rate, progress)
+        fitted = self._fit_rollout(batch, rate, progress)
         self._targets.revise_advantages(rollout, *discounts)
-        return metrics
+        return lambda: explained_variance() | fitted()
 
-    def after_actor(self, rollout: Rollout, rate: Number, progress: float) -> dict[str, Number]:
+    def after_actor(self, rollout: Rollout, rate: float, progress: float) -> PendingMetrics:
         is_due = self._settings.separate_critic and self._settings.baseline_fit == "previous"
-        return self._fit_rollout(rollout, rate, progress) if is_due else {}
+        return self._fit_rollout(rollout, rate, progress) if is_due else dict
 
-    def _fit_rollout(self, batch: Batch, rate: Number, progress: float) -> dict[str, Number]:
+    def _fit_rollout(self, batch: Batch, rate: float, progress: float) -> PendingMetrics:
         s = self._settings
         epochs, clip_range = s.n_critic_updates or s.passes, value_at(s.clip_range_vf, progress)
         return self.fit(
@@ -145,20 +156,18 @@ class Baseline:
         batch: Batch,
         size: int | None,
         epochs: int,
-        rate: Number,
+        rate: float,
         progress: float,
         clip_range: float | None = None,
-    ) -> dict[str, Number]:
+    ) -> PendingMetrics:
         policy, s = self._policy, self._settings
         if self._learner is None:
             assert policy.linear_baseline is not None
             names = ("observations", "episode_steps", "returns")
             rows, steps, returns = batch.buffer.gather(batch.rows, names).values()
-            return {
-                "value_loss": policy.linear_baseline.fit(
-                    policy.sight.critic.inputs(rows), steps, returns, policy.comm
-                )
-            }
+            inputs = policy.sight.critic.inputs(rows)
+            loss = policy.linear_baseline.fit(inputs, steps, returns, policy.comm)
+            return lambda: {"value_loss": loss}
         if s.critic_learning_rate is not None:
             rate = value_at(s.critic_learning_rate, progress)
         objective = PpoObjective(
@@ -168,9 +177,17 @@ class Baseline:
             clip_range_vf=clip_range,
             vf_coef=value_at(s.vf_coef, progress),
         )
-        found = self._learner.fit(self._minibatches, objective, batch, size, epochs, rate, progress)
-        own = {f"critic_{name}": found[name] for name in ("grad_norm", "gradient_steps")}
-        return {"value_loss": found["value_loss"], "critic_learning_rate": rate, **own}
+        plan, rule = UpdatePlan(objective, batch, size, epochs), self._learner.rule(rate, progress)
+        fitted = self._learner.fit(self._minibatches, plan, rule)
+
+        def metrics() -> dict[str, float]:
+            found = fitted()
+            own = {
+                f"critic_{n}": found[n] for n in ("learning_rate", "grad_norm", "gradient_steps")
+            }
+            return {"value_loss": found["value_loss"], **own}
+
+        return metrics
 
     def tensors(self) -> dict[str, Tensor]:
         own = self._learner.tensors("critic_optimizer") if self._learner else {}

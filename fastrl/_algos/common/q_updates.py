@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastrl._algos.common.descent import Number
 from fastrl._algos.common.replay_sampler import ReplayMemory
 from fastrl._algos.common.sgd import Learner
 from fastrl._buffers.ring import Copy, Drawn
@@ -16,9 +15,10 @@ from fastrl._models.losses.ppo import PpoObjective
 from fastrl._models.losses.td import ACTOR_STATS, bind_squash, bind_td_targets
 from fastrl._models.networks.base import Network
 from fastrl._models.networks.target import MovingAverage
-from fastrl._models.optim import over_ranks
+from fastrl._models.optim import StepRule, over_ranks
 from fastrl._models.policy import QPolicy
 from fastrl._utils.seeding import Purpose, stream_key
+from fastrl.ops._adam import Stats
 
 
 class Minibatch:
@@ -67,15 +67,13 @@ class Critics:
         self,
         policy: QPolicy,
         settings: QLearningSettings,
-        threads: int,
         batch: Minibatch,
         next_actor: Network,
         log_alpha: Tensor | None,
     ) -> None:
         self._policy, self._settings, self._batch = policy, settings, batch
-        self._learners = [
-            Learner(critic, settings, threads, policy.comm) for critic in policy.critics
-        ]
+        self._learners = [Learner(critic, settings, policy.backend) for critic in policy.critics]
+        graphs = policy.backend.graphs
         self.targets = [MovingAverage(critic) for critic in policy.critics]
         rows, key = batch.size, stream_key(settings.seed, Purpose.TARGET_ACTIONS, policy.comm.rank)
         outputs = {
@@ -83,25 +81,24 @@ class Critics:
         }
         log_probs, next_values = batch.table(rows), batch.table(len(self.targets), rows)
         self._next_outputs = next_actor.bind_forward(batch.next_observations, outputs)
-        self._next_actions = bind_squash(outputs, batch.next_inputs, log_probs, key)
+        self._next_actions = bind_squash(outputs, batch.next_inputs, log_probs, key, graphs)
         self._next_values = [
             target.network.bind_forward(batch.next_inputs, {"value": values[:, None]})
             for target, values in zip(self.targets, next_values, strict=True)
         ]
         steps = batch.drawn.rewards[0], batch.drawn.discounts[0]
         self._returns = bind_td_targets(
-            *steps, next_values, log_probs, log_alpha, batch.buffer["returns"][0]
+            *steps, next_values, log_probs, log_alpha, batch.buffer["returns"][0], graphs
         )
         self._objective = PpoObjective(
             distribution=policy.distribution, trains_actor=False, vf_coef=0.5
         )
         self._order = torch.arange(rows, device=policy.device)
 
-    def _rate(self, progress: float) -> float:
+    def _rule(self, progress: float) -> StepRule:
         s = self._settings
-        return value_at(
-            s.learning_rate if s.critic_learning_rate is None else s.critic_learning_rate, progress
-        )
+        rate = s.learning_rate if s.critic_learning_rate is None else s.critic_learning_rate
+        return self._learners[0].rule(value_at(rate, progress), progress)
 
     def begin_report(self, progress: float) -> None:
         self._fits, stats = [], len(self._objective.stat_names)
@@ -109,11 +106,13 @@ class Critics:
             network = learner.network
             accumulate = network.bind_objective(self._objective, self._batch.buffer, self._order)
             accumulate = over_ranks(accumulate, network.gradients, stats, self._policy.comm)
-            self._fits.append((accumulate, learner.begin(self._rate(progress), progress)))
+            learner.optimizer.begin(self._rule(progress))
+            self._fits.append((accumulate, learner.optimizer))
 
     def schedule(self, progress: float) -> None:
+        rule = self._rule(progress)
         for learner in self._learners:
-            learner.set_rates(self._rate(progress), progress)
+            learner.optimizer.set_rates(rule)
 
     def fit(self, step: int, noise_std: float = 0, noise_clip: float = 0) -> None:
         """One step on the minibatch. The noise is for an actor that has none of its own."""
@@ -122,21 +121,20 @@ class Critics:
         for forward in self._next_values:
             forward()
         self._returns()
-        for accumulate, descent in self._fits:
-            descent.note(accumulate(0, self._batch.size))
-            descent.step()
+        for accumulate, optimizer in self._fits:
+            optimizer.step(accumulate(0, self._batch.size))
 
-    def metrics(self) -> dict[str, Number]:
-        if not self._fits[0][1].has_notes:
+    def metrics(self) -> dict[str, float]:
+        found = [optimizer.metrics(self._objective.stat_names)() for _, optimizer in self._fits]
+        if not found[0]["gradient_steps"]:
             return {"gradient_steps": 0}
-        found = [descent.metrics(self._objective.stat_names) for _, descent in self._fits]
         loss, norm = (
             sum(one[name] for one in found) / len(found) for name in ("value_loss", "grad_norm")
         )
         return {
             "value_loss": loss,
             "critic_grad_norm": norm,
-            "critic_learning_rate": self._learners[0].optimizer.learning_rate,
+            "critic_learning_rate": found[0]["learning_rate"],
             "gradient_steps": found[0]["gradient_steps"],
         }
 
@@ -158,13 +156,12 @@ class Actor:
         self,
         policy: QPolicy,
         settings: QLearningSettings,
-        threads: int,
         batch: Minibatch,
         judges: Sequence[Network],
         log_alpha: Tensor | None,
     ) -> None:
         self._settings, self._rows = settings, batch.size
-        self._learner = Learner(policy.actor, settings, threads, policy.comm)
+        self._learner = Learner(policy.actor, settings, policy.backend)
         shape = (batch.size, policy.actions.size)
         key = stream_key(settings.seed, Purpose.ACTOR_ACTIONS, policy.comm.rank)
         outputs, gradients = (
@@ -178,7 +175,8 @@ class Actor:
             for judge, value, slope in zip(judges, values, slopes, strict=True)
         ]
         # Its actions replace the stored ones, which the critics are done with.
-        self._actions = bind_squash(outputs, batch.inputs, batch.table(batch.size), key)
+        log_probs, graphs = batch.table(batch.size), policy.backend.graphs
+        self._actions = bind_squash(outputs, batch.inputs, log_probs, key, graphs)
         self._actions.bind_loss(
             values, slopes, log_alpha, gradients["policy"], gradients.get("log_std")
         )
@@ -186,35 +184,33 @@ class Actor:
             self._differentiate, policy.actor.gradients, len(ACTOR_STATS), policy.comm
         )
 
+    def _rule(self, progress: float) -> StepRule:
+        return self._learner.rule(value_at(self._settings.learning_rate, progress), progress)
+
     def begin_report(self, progress: float) -> None:
-        self._descent = self._learner.begin(
-            value_at(self._settings.learning_rate, progress), progress
-        )
+        self._learner.optimizer.begin(self._rule(progress))
 
     def schedule(self, progress: float) -> None:
-        self._learner.set_rates(value_at(self._settings.learning_rate, progress), progress)
+        self._learner.optimizer.set_rates(self._rule(progress))
 
-    def improve(self, step: int) -> Sequence[Number]:
+    def improve(self, step: int) -> Stats:
         """One step on the minibatch. Returns ACTOR_STATS."""
         self._tape.forward()
         self._actions.draw(step, 0, 0)
-        self._descent.note(stats := self._accumulate(0, self._rows))
-        self._descent.step()
-        return stats  # type: ignore[no-any-return]
+        self._learner.optimizer.step(stats := self._accumulate(0, self._rows))
+        return stats
 
-    def _differentiate(self, start: int, stop: int) -> Number:
+    def _differentiate(self, start: int, stop: int) -> Stats:
         for judge in self._judges:
             judge()
         stats = self._actions.differentiate()
         self._tape.backward()
         return stats
 
-    def metrics(self) -> dict[str, Number]:
-        if not self._descent.has_notes:
-            return {}
-        found = self._descent.metrics(ACTOR_STATS)
+    def metrics(self) -> dict[str, float]:
+        found = self._learner.optimizer.metrics(ACTOR_STATS)()
         found["actor_gradient_steps"] = found.pop("gradient_steps")
-        return found | {"learning_rate": self._learner.optimizer.learning_rate}
+        return found if found["actor_gradient_steps"] else {}
 
     def tensors(self) -> dict[str, Tensor]:
         return self._learner.tensors("optimizer")

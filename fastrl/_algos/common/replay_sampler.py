@@ -16,7 +16,6 @@ from fastrl._config.off_policy import OffPolicySettings
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
 from fastrl._utils.seeding import Purpose, stream_key
-from fastrl.ops._device import read
 
 _OBSERVATIONS = ("observations", "next_observations")
 
@@ -61,7 +60,7 @@ class _Packing:
 
 
 class ReplayMemory:
-    """`latest` is the collector's buffer, on the host. `kept` are those of its fields that are
+    """`latest` is the collector's buffer. `kept` are those of its fields that are
     stored, besides the observations and the outcome.
     """
 
@@ -105,7 +104,7 @@ class ReplayMemory:
         return ((rewards + shift) * scale).clamp(-clip, clip)
 
     def largest_reward(self) -> float:
-        return float(read(self.shaped(torch.stack(self.ring.rewards.aminmax())).abs().max()))
+        return float(self.shaped(torch.stack(self.ring.rewards.aminmax())).abs().max())
 
     def store(self) -> None:
         for name, packed in self._packed.items():

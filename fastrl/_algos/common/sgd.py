@@ -1,23 +1,24 @@
 """The minibatch loop that trains a network on a rollout."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrl._algos.common.descent import Descent, Number, begin_descent
 from fastrl._buffers.rollout import Batch, shuffle
 from fastrl._config.base import AgentSettings
 from fastrl._config.schedules import Coefficient, value_at
 from fastrl._distributed.base import Communicator
+from fastrl._models.backend import Backend
 from fastrl._models.losses.ppo import Objective
-from fastrl._models.networks.base import Network
+from fastrl._models.networks.base import Network, UpdatePlan
 from fastrl._models.normalizers import MinibatchStandardizer
-from fastrl._models.optim import Accumulate, Adam, over_ranks
+from fastrl._models.optim import Accumulate, PendingMetrics, StepRule, over_ranks, pending_stats
 from fastrl._utils.seeding import Purpose, stream_key
+from fastrl.ops._adam import Stats
 
 Wrapper = Callable[[Accumulate, Tensor], Accumulate]
 """Adds work to each minibatch. It is given the order that the ranges refer to."""
@@ -30,17 +31,17 @@ def measure(
     comm: Communicator,
     *,
     differentiate: bool = False,
-) -> dict[str, Any]:
+) -> PendingMetrics:
     """The objective's statistics over the whole batch. If asked, it sets the gradient too."""
     names, gradients = objective.stat_names, network.gradients[: None if differentiate else 0]
     own = network.bind_objective(objective, batch.buffer, batch.rows, differentiate=differentiate)
     stats = over_ranks(own, gradients, len(names), comm)(0, len(batch.rows))
-    return dict(zip(names, stats, strict=True))
+    return pending_stats(names, stats)
 
 
 class Minibatches:
     def __init__(self, seed: int, comm: Communicator) -> None:
-        self._key, self._comm = stream_key(seed, Purpose.SHUFFLING, comm.rank), comm
+        self.key, self._comm = stream_key(seed, Purpose.SHUFFLING, comm.rank), comm
         self.shuffles = torch.zeros((), dtype=torch.int64, device="cpu")
         self._order: Tensor | None = None
 
@@ -48,24 +49,19 @@ class Minibatches:
         """For a recurrent network, whole sequences move."""
         step = int(self.shuffles.add_(1))
         if (links := network.links(batch.buffer["observations"].flatten(0, 1))) is None:
-            shuffle(rows, self._key, step)
+            shuffle(rows, self.key, step)
             return
-        shuffle(places := torch.arange(len(rows) + 1, device=rows.device), self._key, step)
+        shuffle(places := torch.arange(len(rows) + 1, device=rows.device), self.key, step)
         rows.copy_(rows[places[(~links[rows]).cumsum(0)].argsort(stable=True)])
 
     def gradients(
-        self,
-        network: Network,
-        objective: Objective,
-        batch: Batch,
-        size: int | None,
-        epochs: int,
-        wrapper: Wrapper | None = None,
-    ) -> Iterator[tuple[Any, bool]]:
+        self, network: Network, plan: UpdatePlan, wrapper: Wrapper | None = None
+    ) -> Generator[tuple[Stats, bool], None, None]:
         """Sets the network's gradient for each minibatch in turn. The caller takes the step.
 
         Yields the statistics, and whether the minibatch ends an epoch.
         """
+        objective, batch, size, epochs = plan
         comm, order = self._comm, self._copy_of(batch.rows)
         standardized: tuple[str, ...] = ()
         if comm.size > 1:
@@ -102,53 +98,54 @@ class Minibatches:
 
 
 class Learner:
+    """A network with its optimiser."""
+
     def __init__(
         self,
         network: Network,
         settings: AgentSettings,
-        threads: int,
-        comm: Communicator,
+        backend: Backend,
         max_grad_norm: Coefficient | None = None,
     ) -> None:
         """A `max_grad_norm` replaces that of the settings."""
         self._max_grad_norm = settings.max_grad_norm if max_grad_norm is None else max_grad_norm
         self.network, self._settings = network, settings
-        self.optimizer = Adam(
-            network.parameters,
-            network.gradients,
-            threads,
-            comm,
-            settings.rms_prop_epsilon,
-            settings.adam_epsilon,
-        )
+        self.optimizer = backend.optimizer(network.parameters, network.gradients, settings)
 
-    def begin(self, learning_rate: Number, progress: float) -> Descent:
-        self.set_rates(learning_rate, progress)
-        return begin_descent(self.optimizer)
-
-    def set_rates(self, learning_rate: Number, progress: float) -> None:
-        optimizer = self.optimizer
+    def rule(self, learning_rate: float, progress: float) -> StepRule:
+        """That learning rate, with the settings' clipping and weight decay at `progress`."""
         max_grad_norm = value_at(self._max_grad_norm, progress)
-        optimizer.learning_rate = learning_rate
-        optimizer.max_grad_norm = math.inf if max_grad_norm is None else max_grad_norm
-        optimizer.weight_decay = value_at(self._settings.weight_decay, progress)
+        weight_decay = value_at(self._settings.weight_decay, progress)
+        return StepRule(
+            learning_rate, math.inf if max_grad_norm is None else max_grad_norm, weight_decay
+        )
 
     def fit(
         self,
         minibatches: Minibatches,
-        objective: Objective,
-        batch: Batch,
-        size: int | None,
-        epochs: int,
-        learning_rate: Number,
-        progress: float,
-    ) -> dict[str, Number]:
-        """A step on each minibatch."""
-        descent = self.begin(learning_rate, progress)
-        for stats, _ in minibatches.gradients(self.network, objective, batch, size, epochs):
-            descent.note(stats)
-            descent.step()
-        return descent.metrics(objective.stat_names)
+        plan: UpdatePlan,
+        rule: StepRule,
+        wrapper: Wrapper | None = None,
+        after_step: Callable[[], None] | None = None,
+    ) -> PendingMetrics:
+        """Takes a step on each minibatch, until the epochs are done or the rule stops it."""
+        self.optimizer.begin(rule)
+        if wrapper or after_step or not self._fit_fused(minibatches, plan):
+            with closing(minibatches.gradients(self.network, plan, wrapper)) as gradients:
+                for stats, ends_epoch in gradients:
+                    if not self.optimizer.step(stats, ends_epoch):
+                        break
+                    if after_step:
+                        after_step()
+        return self.optimizer.metrics(plan.objective.stat_names)
+
+    def _fit_fused(self, minibatches: Minibatches, plan: UpdatePlan) -> bool:
+        """Returns whether the network could run the loop above by itself."""
+        first = int(minibatches.shuffles) + 1
+        shuffles = self.network.run_fused_update(plan, self.optimizer, minibatches.key, first)
+        if shuffles:
+            minibatches.shuffles += shuffles
+        return shuffles is not None
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         optimizer = self.optimizer

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Fields, allocate
+from fastrl._distributed.base import Communicator
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.distributions import Distribution, Tensors
+from fastrl._models.optim import Accumulate, as_stats
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core
+from fastrl.ops._adam import Stats
 from fastrl.ops._checks import STAT_NAMES, PpoArguments
-from fastrl.ops._device import gpu_holding
+from fastrl.ops._device import gpu_holding, read
 from fastrl.ops._ppo_loss import PPO_LOSS, bind_batch, dense_arguments, ppo_loss, run_kernel
 from fastrl.ops._ppo_reference import standardized, torch_ppo_loss
 
@@ -45,12 +48,36 @@ class Anchor:
     def outputs(self, tables: Tensors) -> dict[str, Tensor]:
         return {head: tables[name] for head, name in self.field_names.items()}
 
-    def set_coefficient(self, value: float | Tensor) -> None:
+    def set_coefficient(self, value: float) -> None:
         """It reaches objectives that are already bound."""
-        if isinstance(value, Tensor):
-            self.kl_coef.copy_(value)
-        else:
-            self.kl_coef.fill_(value)
+        self.kl_coef.fill_(value)
+
+    def with_hinge(
+        self, accumulate: Accumulate, kl_index: int, hinge: float, knee: float, comm: Communicator
+    ) -> Accumulate:
+        """Adds hinge * max(KL - knee, 0)^2 to the loss, where KL is the mean over all ranks.
+
+        That term's slope adds to the coefficient, so the gradient takes a second pass.
+        """
+        coefficient = self.kl_coef.clone()
+
+        def hinged(start: int, stop: int) -> Stats:
+            stats: Any = accumulate(start, stop)
+            excess = stats[kl_index] - knee
+            if isinstance(excess, Tensor):
+                # A single GPU takes the second pass rather than wait to learn whether it is needed.
+                excess = excess.relu()
+                is_needed = comm.size == 1 or bool(read(excess > 0))
+            else:
+                is_needed = excess > 0
+            if is_needed:
+                self.kl_coef += 2 * hinge * excess
+                accumulate(start, stop)
+                self.kl_coef.copy_(coefficient)
+                stats[0] += hinge * excess * excess
+            return stats  # type: ignore[no-any-return]
+
+        return hinged
 
 
 def decoupled(log_probs: Tensor, proximal: Tensor, behaviour: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,22 +143,22 @@ class Objective(ABC):
         """Itself, for a caller who standardises each minibatch of the fields that it names."""
         return self, ()
 
-    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
-        """The loss's gradient for each output, and the values of `stat_names` for `Accumulate`."""
-        leaves = {head: output.detach().requires_grad_() for head, output in outputs.items()}
+    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Stats]:
+        """The loss's gradient for each output, and the values of `stat_names`."""
+        # Copies, since a user's loss may keep them, and a CUDA graph overwrites its outputs.
+        leaves = {head: out.detach().clone().requires_grad_() for head, out in outputs.items()}
         with torch.enable_grad():
             loss, stats = self.loss(leaves, batch)
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         return dict(zip(leaves, gradients, strict=True)), _as_stats(loss.detach(), stats)
 
-    def measure(self, outputs: Tensors, batch: Tensors) -> Any:
+    def measure(self, outputs: Tensors, batch: Tensors) -> Stats:
         """Those values alone."""
         return _as_stats(*self.loss(outputs, batch))
 
 
-def _as_stats(loss: Tensor, stats: Tensor) -> Any:
-    values = torch.cat([loss[None], stats])
-    return values.tolist() if gpu_holding(values) is None else values
+def _as_stats(loss: Tensor, stats: Tensor) -> Stats:
+    return as_stats(torch.cat([loss[None], stats]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,7 +260,7 @@ class PpoObjective(Objective):
         stats[_APPROX_KL] = ((now - behaviour).expm1() - (now - behaviour)).mean()
         return loss, stats
 
-    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Any]:
+    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Stats]:
         """The kernels give them with the loss, so autograd need not be asked."""
         gpu, segments = gpu_holding(next(iter(outputs.values()))), self.distribution.segments
         has_kernel = gpu is None or (

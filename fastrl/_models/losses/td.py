@@ -1,12 +1,13 @@
 """Actions that tanh holds within -1 and 1, and the steps of Q-learning that involve them.
 
-On the CPU these are compiled, in csrc/ops/td/td.h. Here are their twins for a device.
+On the CPU these are compiled, in csrc/ops/td/td.h. On a GPU they are torch ops, replayed as
+CUDA graphs.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,10 +16,12 @@ from fastrl._buffers.rollout import allocate
 from fastrl._models.distributions import POLICY_NOT_FINITE, Distribution, Tensors
 from fastrl._utils.errors import RunError
 from fastrl._utils.extension import core
+from fastrl.ops._adam import Stats
 from fastrl.ops._device import gpu_holding
+from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._ppo_reference import HALF_LOG_TWO_PI
+from fastrl.ops._sample import HIGHEST_LOG_STD, LOWEST_LOG_STD
 
-_LOWEST_LOG_STD, _HIGHEST_LOG_STD = -20.0, 2.0
 ACTOR_STATS = ("actor_loss", "q_mean", "entropy")
 
 
@@ -60,36 +63,46 @@ class Squash(Protocol):
     ) -> None:
         """The loss is the mean of alpha * log_prob - the least of the critics' `values`."""
 
-    def differentiate(self) -> Any:
+    def differentiate(self) -> Stats:
         """Sets that loss's gradients for the latest draw, and returns ACTOR_STATS."""
 
 
 class _DeviceSquash:
+    """Every intermediate result has a tensor of its own, which the graphs read and write."""
+
     def __init__(
-        self, mean: Tensor, log_std: Tensor | None, table: Tensor, log_probs: Tensor, key: int
+        self, outputs: Tensors, table: Tensor, log_probs: Tensor, key: int, graphs: GraphRecorder
     ) -> None:
-        self._mean, self._log_std, self._log_probs, self._key = mean, log_std, log_probs, key
+        mean = self._mean = outputs["policy"]
+        self._log_std, self._log_probs, self._key = outputs.get("log_std"), log_probs, key
         self._actions = table[:, -mean.shape[1] :]
+        self._noise, self._deviation, self._log_slope = mean.new_zeros((3, *mean.shape))
+        self._stats = mean.new_zeros(len(ACTOR_STATS))
+        (self._squash,) = graphs.graphed(self._run_squash)
+        (self._differentiate,) = graphs.graphed(self._run_differentiate)
 
     def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
         # New memory each time: the upload may still be reading the last.
         noise = torch.empty_like(self._mean, device="cpu", pin_memory=self._mean.is_cuda)
         core.draw_normals(noise, self._key, step)
-        noise, x = noise.to(self._mean.device, non_blocking=True), self._mean
         if self._log_std is None:
-            self._actions.copy_(
-                (x.tanh() + (noise_std * noise).clamp(-noise_clip, noise_clip)).clamp(-1, 1)
-            )
+            noise.mul_(noise_std).clamp_(-noise_clip, noise_clip)
+        self._noise.copy_(noise, non_blocking=True)
+        self._squash()
+        return True
+
+    def _run_squash(self) -> None:
+        x, noise = self._mean, self._noise
+        if self._log_std is None:
+            self._actions.copy_((x.tanh() + noise).clamp(-1, 1))
         else:
-            log_std = self._log_std.clamp(_LOWEST_LOG_STD, _HIGHEST_LOG_STD)
-            self._spread, self._is_free = log_std.exp() * noise, log_std == self._log_std
-            x = x + self._spread
+            log_std = self._log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD)
+            x = x + torch.mul(log_std.exp(), noise, out=self._deviation)
             self._actions.copy_(x.tanh())
-        self._log_slope = 2 * (math.log(2) - x.abs() - (-2 * x.abs()).exp().log1p())
+        torch.mul(math.log(2) - x.abs() - (-2 * x.abs()).exp().log1p(), 2, out=self._log_slope)
         if self._log_std is not None:
             densities = -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI - self._log_slope
             torch.sum(densities, 1, out=self._log_probs)
-        return True
 
     def bind_loss(
         self,
@@ -103,21 +116,29 @@ class _DeviceSquash:
         self._loss = (values, d_actions, log_alpha, d_mean, d_log_std)
 
     def differentiate(self) -> Tensor:
+        self._differentiate()
+        return self._stats
+
+    def _run_differentiate(self) -> None:
         values, d_actions, log_alpha, d_mean, d_log_std = self._loss
         least, critic = values.min(0)
         slopes = d_actions.gather(0, critic[None, :, None].expand_as(d_actions[:1]))[0]
         alpha = values.new_zeros(()) if log_alpha is None else log_alpha[0].exp()
         d_x = 2 * alpha * self._actions - slopes * self._log_slope.exp()
-        d_mean.copy_(d_x / len(d_x))
-        if d_log_std is not None:
-            d_log_std.copy_((d_x * self._spread - alpha) * self._is_free / len(d_x))
+        torch.div(d_x, len(d_x), out=d_mean)
+        if d_log_std is not None and self._log_std is not None:
+            is_free = self._log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD) == self._log_std
+            torch.div((d_x * self._deviation - alpha) * is_free, len(d_x), out=d_log_std)
         value, entropy = least.mean(), -self._log_probs.mean()
-        return torch.stack([-(alpha * entropy + value), value, entropy])
+        torch.stack([-(alpha * entropy + value), value, entropy], out=self._stats)
 
 
-def bind_squash(outputs: Tensors, table: Tensor, log_probs: Tensor, key: int) -> Squash:
-    kind = core.Squash if gpu_holding(table) is None else _DeviceSquash
-    return kind(outputs["policy"], outputs.get("log_std"), table, log_probs, key)
+def bind_squash(
+    outputs: Tensors, table: Tensor, log_probs: Tensor, key: int, graphs: GraphRecorder
+) -> Squash:
+    if gpu_holding(table) is None:
+        return core.Squash(outputs["policy"], outputs.get("log_std"), table, log_probs, key)
+    return _DeviceSquash(outputs, table, log_probs, key, graphs)
 
 
 def bind_td_targets(
@@ -127,6 +148,7 @@ def bind_td_targets(
     log_probs: Tensor,
     log_alpha: Tensor | None,
     returns: Tensor,
+    graphs: GraphRecorder,
 ) -> Callable[[], None]:
     """returns = rewards + discounts * (the least of next_values - alpha * log_probs)"""
     if gpu_holding(returns) is None:
@@ -137,4 +159,16 @@ def bind_td_targets(
         bonus = 0 if log_alpha is None else -log_alpha.exp() * log_probs
         torch.addcmul(rewards, discounts, next_values.amin(0) + bonus, out=returns)
 
-    return run
+    return graphs.graphed(run)[0]
+
+
+def bind_temperature_gradient(gradient: Tensor, target_entropy: float) -> Callable[[Stats], None]:
+    """A function of ACTOR_STATS. It sets the gradient of log(alpha) * (entropy - target_entropy)."""
+    # On the CPU, an array takes a number several times faster than a tensor does.
+    entry = gradient if gpu_holding(gradient) else gradient.numpy()
+    entropy = ACTOR_STATS.index("entropy")
+
+    def set_gradient(stats: Stats) -> None:
+        entry[0] = stats[entropy] - target_entropy
+
+    return set_gradient

@@ -3,18 +3,19 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fastrl._buffers.rollout import RolloutBuffer
+from fastrl._buffers.rollout import Batch, RolloutBuffer
 from fastrl._models.distributions import Distribution, Tensors
 from fastrl._models.inputs import View
 from fastrl._models.losses.ppo import Objective
 from fastrl._models.modules.actor_critic import ActorCritic
-from fastrl._models.optim import Accumulate
+from fastrl._models.optim import Accumulate, Adam
 from fastrl._utils.errors import FastRLError
+from fastrl.ops._adam import Stats
 
 Pullback = Callable[[Tensors], Tensor | None]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -23,9 +24,21 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 class Tape(Protocol):
     """A forward pass that is kept for the backward pass."""
 
-    def forward(self) -> None: ...
+    @property
+    def forward(self) -> Callable[[], None]: ...
 
-    def backward(self) -> None: ...
+    @property
+    def backward(self) -> Callable[[], None]: ...
+
+
+class UpdatePlan(NamedTuple):
+    """Epochs of minibatch steps on an objective. The optimiser has the stop rule and the rates."""
+
+    objective: Objective
+    batch: Batch
+    batch_size: int | None
+    """None takes the whole batch."""
+    epochs: int
 
 
 def copied(module: ModuleT, name: str) -> ModuleT:
@@ -148,7 +161,7 @@ class Network(ABC):
         It returns the values of the objective's `stat_names`. Without `differentiate`, that is all.
         """
 
-        def accumulate(start: int, stop: int) -> Any:
+        def accumulate(start: int, stop: int) -> Stats:
             batch = rollout.gather(order[start:stop], ("observations", *objective.fields))
             inputs = batch.pop("observations")
             if not differentiate:
@@ -159,3 +172,12 @@ class Network(ABC):
             return stats
 
         return accumulate
+
+    def run_fused_update(
+        self, plan: UpdatePlan, optimizer: Adam, shuffle_key: int, first_shuffle: int
+    ) -> int | None:
+        """Runs the whole update in compiled code, and returns how many shuffles that took.
+
+        It returns None if it cannot. The caller then loops over the minibatches itself.
+        """
+        return None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastrl._config.base import AgentSettings
 from fastrl._envs.spaces.step_codec import width
 from fastrl._envs.spaces.task_spec import Traits
-from fastrl._models.backend import Backends
+from fastrl._models.backend import Backend
 from fastrl._models.distributions import Distribution
 from fastrl._models.inputs import Inputs, View
 from fastrl._models.modules.actor_critic import (
@@ -26,8 +26,6 @@ from fastrl._models.modules.actor_critic import (
 from fastrl._models.modules.cnn import Cnn
 from fastrl._models.modules.recurrent import Recurrent
 from fastrl._models.networks.base import Network, copied
-from fastrl._models.networks.native import NativeNetwork
-from fastrl._models.networks.torch_network import TorchNetwork
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
 from fastrl._utils.seeding import Purpose, stream_key
@@ -56,7 +54,7 @@ class Workshop:
     actor_view: View
     critic_view: View
     settings: AgentSettings
-    backends: Backends
+    backend: Backend
 
     @property
     def is_central(self) -> bool:
@@ -67,17 +65,12 @@ class Workshop:
         s = self.settings
         return s.net_arch if s.critic_net_arch is None else s.critic_net_arch
 
-    def network(self, module: ActorCritic, head_sizes: dict[str, int], view: View) -> Network:
-        if self.backends.net == "native":
-            return NativeNetwork(module, head_sizes, view, self.backends.threads)
-        return TorchNetwork(module, head_sizes, view, self.backends.device)
-
     def _rng(self, stream: int) -> np.random.Generator:
         return np.random.default_rng(stream_key(self.settings.seed, Purpose.WEIGHTS, stream))
 
     def mlp(self, stream: int, sizes: Sequence[int], head_gain: float | None) -> Mlp:
         s, parameters = self.settings, sum((n + 1) * m for n, m in pairwise(sizes))
-        tiles = _TILE_BYTES_PER_UNIT * self.backends.threads * sum(sizes)
+        tiles = _TILE_BYTES_PER_UNIT * self.backend.threads * sum(sizes)
         require_memory(
             _BYTES_PER_PARAMETER * parameters + tiles,
             f"a network of {parameters:,} parameters (net_arch)",
@@ -112,7 +105,7 @@ class Workshop:
         return {"log_std_head": head}
 
     def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(_PROBE_ROWS, *shape, dtype=torch.float32, device=self.backends.device)
+        return torch.zeros(_PROBE_ROWS, *shape, dtype=torch.float32, device=self.backend.device)
 
     def probe(
         self, name: str, module: nn.Module, example: Tensor, *row_shapes: tuple[int, ...], raw: bool
@@ -175,17 +168,17 @@ def build_networks(
         module = ActorCritic(
             shop.inputs, Parts(encoder, actor, critic), **extras, critic_rnn=rnn, value_size=values
         )
-        both = shop.network(module, heads | critic_heads, shop.actor_view)
+        both = shop.backend.network(module, heads | critic_heads, shop.actor_view)
         return both, both
     heads |= {"value": values} if layout.auxiliary_head else {}
     apart = None
     if not layout.linear_baseline:
         apart = _critic_apart(shop, own, Parts(encoder, actor), features, values, other_actions)
     return (
-        shop.network(
+        shop.backend.network(
             ActorCritic(shop.inputs, Parts(encoder, actor), **extras), heads, shop.actor_view
         ),
-        None if apart is None else shop.network(apart, critic_heads, shop.critic_view),
+        None if apart is None else shop.backend.network(apart, critic_heads, shop.critic_view),
     )
 
 
@@ -375,7 +368,7 @@ def build_q_networks(shop: Workshop, own: Parts, count: int) -> tuple[Network, l
             name = "critic, called with observations and actions,"
             shop.probe(name, critic, shop.zeros(view.size), (1,), (), raw=False)
         module = ActorCritic(view.size, Parts(critic=critic))
-        critics.append(shop.network(module, {"value": 1}, view))
+        critics.append(shop.backend.network(module, {"value": 1}, view))
     spread = shop.spread_arguments(actor.sizes[-2] if isinstance(actor, Mlp) else width)
     module = ActorCritic(shop.inputs, Parts(encoder, actor), **spread)
-    return shop.network(module, shop.distribution.head_sizes, shop.actor_view), critics
+    return shop.backend.network(module, shop.distribution.head_sizes, shop.actor_view), critics

@@ -18,7 +18,7 @@ from fastrl._utils.resources import require_memory
 from fastrl.ops._library import dense
 
 
-def _layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[str, int]]:
+def layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[str, int]]:
     """The (source, size, activation) of each layer, in parameter order, and each head's layer."""
     layers: list[tuple[int, int, str]] = []
 
@@ -43,6 +43,11 @@ def _layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[s
     return layers, heads
 
 
+def row_layout(view: View, heads: Collection[str]) -> tuple[int, int, int]:
+    """The size of an input row, and the start and the size of its action mask."""
+    return view.row_size, view.mask.start, width(view.mask) if "policy" in heads else 0
+
+
 class NativeNetwork(Network):
     def __init__(
         self,
@@ -59,14 +64,14 @@ class NativeNetwork(Network):
         log_std, (shift, scale, limit) = module.log_std, view.scaler or (None, None, None)
         self._mlp = core.Mlp(
             view.size,
-            *_layer_tree(module),
+            *layer_tree(module),
             self.parameters,
             self.gradients,
             None if log_std is None or log_std.requires_grad else log_std.detach(),
             shift,
             scale,
             limit,
-            (view.row_size, view.mask.start, width(view.mask) * ("policy" in head_sizes)),
+            row_layout(view, head_sizes),
             threads,
         )
 

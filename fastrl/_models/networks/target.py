@@ -1,7 +1,6 @@
 """A copy of a network whose weights trail the original's."""
 
 from itertools import chain
-from typing import Any
 
 from torch import Tensor
 
@@ -23,13 +22,17 @@ class MovingAverage:
         if gpu_holding(source.parameters) is None:
             self._compiled = core.Lerp(self.network.parameters, source.parameters)
 
-    def move(self, share: Any) -> None:
-        """That share of the way to the original. On a device it may be a tensor."""
-        if self._compiled is None:
-            weight = share.float() if isinstance(share, Tensor) else share
-            self.network.parameters.lerp_(self._source.parameters, weight)
-        else:
+    def move(self, share: float, unless: Tensor | None = None) -> None:
+        """Moves that share of the way to the original.
+
+        `unless` is an optimiser's `stopped`, which on a GPU the caller cannot have looked at.
+        """
+        if self._compiled is not None:
             self._compiled.run(share)
+        elif unless is None:
+            self.network.parameters.lerp_(self._source.parameters, share)
+        else:
+            self.network.parameters.lerp_(self._source.parameters, (share * (1 - unless)).float())
         if self._has_untrained:
             self.copy_untrained()
 

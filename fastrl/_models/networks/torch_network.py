@@ -39,6 +39,8 @@ class _TorchTape:
 
     def backward(self) -> None:
         self._backward(self._gradients)
+        # A graph of autograd's that is still alive would tie the next pass to this one's stream.
+        del self._backward
 
 
 class TorchNetwork(Network):
@@ -92,6 +94,11 @@ class TorchNetwork(Network):
     def linearize(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
     ) -> tuple[Tensors, Pullback]:
+        return self._linearize_eagerly(inputs, heads, to_inputs=to_inputs)
+
+    def _linearize_eagerly(
+        self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
+    ) -> tuple[Tensors, Pullback]:
         if self.module.training != self.has_training_mode:
             self.module.train(self.has_training_mode)
         rows = inputs.to(self.parameters.device)
@@ -117,7 +124,9 @@ class TorchNetwork(Network):
         return outputs, backward
 
     def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
-        return _TorchTape(partial(self.linearize, inputs, outputs), outputs, output_gradients)
+        return _TorchTape(
+            partial(self._linearize_eagerly, inputs, outputs), outputs, output_gradients
+        )
 
     def bind_slopes(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
@@ -145,7 +154,7 @@ class TorchNetwork(Network):
         self, distribution: Distribution, inputs: Tensor, rows: Tensor
     ) -> Callable[[Tensor], None]:
         """J^T u is linear in u, so its own backward pass gives J v."""
-        outputs, _ = self.linearize(inputs[rows], distribution.heads)
+        outputs, _ = self._linearize_eagerly(inputs[rows], distribution.heads)
         point = {head: output.detach() for head, output in outputs.items()}
         zeros = {head: torch.zeros_like(output) for head, output in point.items()}
         live = [head for head, output in outputs.items() if output.requires_grad]

@@ -54,14 +54,17 @@ def _traits_in_words(traits: Traits) -> Iterator[str]:
 
 
 def opening_lines(agent: Agent) -> Iterator[str]:
-    backends, envs = agent._backends, agent._env_source()
-    if backends.comm.size > 1:
+    backend, envs = agent._backend, agent._env_source()
+    if backend.comm.size > 1:
         s = agent._settings
-        yield f"{backends.comm.describe()}; each has {s.n_envs:,} environment{'s' * (s.n_envs > 1)}"
-    why = f": {backends.device_reason}" if backends.device_reason else ""
-    yield f"device {backends.device}, threads {backends.threads}{why}"
+        yield f"{backend.comm.describe()}; each has {s.n_envs:,} environment{'s' * (s.n_envs > 1)}"
+    why = f": {backend.device_reason}" if backend.device_reason else ""
+    yield f"device {backend.device}, threads {backend.threads}{why}"
     yield f"env_backend {envs.backend}: {envs.reason}"
-    yield f"net_backend {backends.net}: {backends.net_reason}"
+    yield f"net_backend {backend.net}: {backend.net_reason}"
+    paths = agent.backend
+    yield f"collector {paths['collector']}, update {paths['update']}"
+    yield from paths["fallbacks"]
     if found := list(_traits_in_words(agent._policy.traits)):
         yield f"task: {'; '.join(found)}"
     networks = agent._policy.networks
@@ -72,7 +75,7 @@ def opening_lines(agent: Agent) -> Iterator[str]:
 
 
 def resolved_config(agent: Agent, run: RunSettings, workers: int | None) -> dict[str, Any]:
-    backends, s = agent._backends, agent._settings
+    backend, s = agent._backend, agent._settings
     return {
         "algo": agent._name,
         **({} if agent._env_id is None else {"env": agent._env_id}),
@@ -81,10 +84,10 @@ def resolved_config(agent: Agent, run: RunSettings, workers: int | None) -> dict
         **plain_settings(s),
         **s.resolved(),
         # Not the GPU that this rank took, which every rank would then be given.
-        "device": str(backends.device) if ":" in agent._settings.device else backends.device.type,
-        "threads": backends.threads,
+        "device": str(backend.device) if ":" in agent._settings.device else backend.device.type,
+        "threads": backend.threads,
         "env_backend": agent._env_source().backend,
-        "net_backend": backends.net,
+        "net_backend": backend.net,
     }
 
 
@@ -96,15 +99,13 @@ def make_summary(
     evaluation: Evaluation | None,
 ) -> dict[str, Any]:
     """`counters` are those of the last checkpoint."""
-    backends, envs, seconds = agent._backends, agent._env_source(), counters["seconds"]
+    backend, envs, seconds = agent._backend, agent._env_source(), counters["seconds"]
     return {
         "algo": agent._name,
         "env": envs.id or envs.name,
-        "env_backend": envs.backend,
-        "net_backend": backends.net,
-        "device": str(backends.device),
-        "threads": backends.threads,
-        "workers": backends.comm.size,
+        **agent.backend,
+        "threads": backend.threads,
+        "workers": backend.comm.size,
         "seed": agent._settings.seed,
         "ended_by": ending,
         "timesteps": counters["timesteps"],

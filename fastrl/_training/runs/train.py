@@ -35,7 +35,7 @@ class PeriodicEvaluation(Callback):
             return
         agent, source = run.agent, run.agent._env_source()
         side_by_side = self._episodes if source.backend == "native" else SIDE_BY_SIDE
-        comm, seed = agent._backends.comm, agent._settings.seed
+        comm, seed = agent._backend.comm, agent._settings.seed
         result = evaluate_on(comm, agent, source, self._episodes, side_by_side, seed)
         run.record("eval_return_mean", result.mean)
         run.record("eval_return_std", result.std)
@@ -75,7 +75,7 @@ def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]
         raise FastRLError(f"{misplaced[0]} is a setting of the agent: pass it where that is made")
     if "workers" in settings:
         raise FastRLError("workers is for the command line: start a script with mpirun -n")
-    comm = agent._backends.comm
+    comm = agent._backend.comm
     with comm.together():
         return run_training(agent, run_settings(settings, comm), as_callbacks(callback))
 
@@ -107,7 +107,7 @@ def run_training(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Every rank calls it, and gets the summary. `workers` is for the run's config."""
-    comm, total = agent._backends.comm, agent._settings.budget
+    comm, total = agent._backend.comm, agent._settings.budget
     if not total.is_set:
         raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
     display = Display(comm, quiet=run.quiet)
@@ -139,7 +139,7 @@ def run_training(
 
 def _prepare(agent: Agent, run: RunSettings) -> EnvSource | None:
     """Whatever is missing must show before anything is written. Returns what evaluates."""
-    comm = agent._backends.comm
+    comm = agent._backend.comm
     require_functions(agent._settings)
     envs = agent._env_source()
     judge = envs.original if run.eval_episodes else None
@@ -162,7 +162,7 @@ def _learn(
     display: Display,
 ) -> str:
     """Returns what ended the training."""
-    comm, state = agent._backends.comm, agent._trainer.state
+    comm, state = agent._backend.comm, agent._trainer.state
     total, experience = agent._settings.budget, state.experience
     done = experience.counts
     latest = read_metrics(records.path)[-1:] if records else []

@@ -1,0 +1,114 @@
+"""Chooses the collector for a backend and an environment, and says what rules out a faster one."""
+
+from functools import partial
+
+import torch
+
+from fastrl._buffers.rollout import CPU, RolloutBuffer
+from fastrl._collect.base import Collector, Experience
+from fastrl._collect.cpu import HostCollector
+from fastrl._collect.cuda import DeviceCollector, FusedCollector
+from fastrl._collect.device_envs import StagedEnvs, TensorEnvs
+from fastrl._collect.native_on_gpu import NativeOnGpu, check_rollout, check_steps
+from fastrl._collect.off_policy import DeviceReplayCollector, HostReplayCollector, ReplayCollector
+from fastrl._config.base import AgentSettings
+from fastrl._config.off_policy import OffPolicySettings
+from fastrl._envs.factory import EnvSource
+from fastrl._envs.gym.vector import AdaptedEnvs
+from fastrl._envs.native.factory import NativeSource
+from fastrl._envs.native.vec_env import NativeEnvs
+from fastrl._envs.vec_env import VecEnv
+from fastrl._models.fast_paths import Obstacle
+from fastrl._models.policy import Policy
+from fastrl._utils.errors import log
+from fastrl.ops._device import NOT_BUILT, Gpu
+from fastrl.ops._registry import OFF_POLICY_KERNELS, ON_POLICY_KERNELS
+
+
+class CollectorFactory:
+    """It checks a GPU's kernels when it is made, so that `strict` refuses before training starts."""
+
+    def __init__(self, policy: Policy, settings: AgentSettings, source: EnvSource) -> None:
+        self._policy, self._settings, self._gpu = policy, settings, policy.backend.gpu
+        self.obstacles = _settings_obstacles(settings, source)
+        """What keeps the environments out of a compiled loop, whatever the network."""
+        self._steps_on_gpu = False
+        if self._gpu is not None:
+            with policy.backend.for_torch():
+                self._check_kernels(self._gpu, source)
+
+    def _check_kernels(self, gpu: Gpu, source: EnvSource) -> None:
+        strict, is_off_policy = self._settings.strict, isinstance(self._settings, OffPolicySettings)
+        for kernel in OFF_POLICY_KERNELS if is_off_policy else ON_POLICY_KERNELS:
+            kernel.serves(gpu, strict=strict)
+        if not (isinstance(source, NativeSource) and self._policy.layout.is_raw):
+            return
+        task, device = source.task, f"device={gpu.device}"
+        if gpu.module is None:
+            self.obstacles.append(Obstacle(device, NOT_BUILT))
+        elif task.kind.id not in gpu.module.ENV_IDS:
+            log.warning("%s runs on the CPU, since its header does not set kRunsOnGpu", task.name)
+            self.obstacles.append(Obstacle(f"env={task.name}", "its header lacks kRunsOnGpu"))
+        elif not gpu.passes(task.kind.id, partial(check_steps, task), "the CPU's", strict=strict):
+            self.obstacles.append(Obstacle(device, "the environment's kernel failed its check"))
+        else:
+            self._steps_on_gpu = True
+            name, check = f"a rollout of {task.kind.id}", partial(check_rollout, task)
+            if self.is_fused and not gpu.passes(name, check, "a launch a step", strict=strict):
+                self.obstacles.append(Obstacle(device, "the rollout's kernel failed its check"))
+
+    @property
+    def is_fused(self) -> bool:
+        return self._policy.backend.net == "native" and not self.obstacles
+
+    @property
+    def replay_steps_device(self) -> torch.device:
+        """Where the buffer of `for_replay` must be."""
+        return self._policy.device if self._steps_on_gpu else CPU
+
+    def for_rollouts(
+        self, envs: VecEnv, buffer: RolloutBuffer, experience: Experience
+    ) -> Collector:
+        policy, gpu, seed = self._policy, self._gpu, self._settings.seed
+        if gpu is None:
+            return HostCollector(policy, envs, buffer, experience, seed)
+        if self.is_fused:
+            return FusedCollector(policy, self._native_on_gpu(envs), buffer, experience, seed)
+        on_device: StagedEnvs
+        if self._steps_on_gpu:
+            on_device = self._native_on_gpu(envs)
+        elif isinstance(envs, AdaptedEnvs) and envs.is_plain:
+            on_device = TensorEnvs(envs, policy.actions, gpu)
+        else:
+            on_device = StagedEnvs(envs, policy.actions, gpu)
+        return DeviceCollector(policy, on_device, buffer, experience, seed)
+
+    def for_replay(
+        self, envs: VecEnv, buffer: RolloutBuffer, experience: Experience
+    ) -> ReplayCollector:
+        policy, settings = self._policy, self._settings
+        assert isinstance(settings, OffPolicySettings)
+        if self._steps_on_gpu:
+            on_gpu = self._native_on_gpu(envs)
+            return DeviceReplayCollector(policy, on_gpu, buffer, experience, settings)
+        return HostReplayCollector(policy, envs, buffer, experience, settings)
+
+    def _native_on_gpu(self, envs: VecEnv) -> NativeOnGpu:
+        assert isinstance(envs, NativeEnvs) and self._gpu is not None
+        return NativeOnGpu(envs, self._policy.actions, self._gpu)
+
+
+def _settings_obstacles(settings: AgentSettings, source: EnvSource) -> list[Obstacle]:
+    obstacles = []
+    if settings.env_workers:
+        reason = "the environments run in other processes"
+        obstacles.append(Obstacle(f"env_workers={settings.env_workers}", reason))
+    elif source.backend != "native":
+        reason = "only a native environment runs inside the compiled loop"
+        obstacles.append(Obstacle(f"env_backend={source.backend}", reason))
+    in_python = "Python keeps the past observations"
+    if settings.frame_stack > 1:
+        obstacles.append(Obstacle(f"frame_stack={settings.frame_stack}", in_python))
+    if settings.obs_differences:
+        obstacles.append(Obstacle("obs_differences=True", in_python))
+    return obstacles
