@@ -17,11 +17,11 @@ from fastrl import RolloutBuffer
 from fastrl._algos.common.advantages import TARGET_FIELDS
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
-from fastrl._models.backend import Needs, choose_backend
+from fastrl._models.backend import choose_backend
 from fastrl._models.losses.ppo import PpoObjective
 from fastrl._models.modules.actor_critic import Parts
 from fastrl._models.optim import Adam
-from fastrl._models.policy import Policy
+from fastrl._models.policy import Policy, workload_of
 
 OBSERVATIONS, ACTIONS, ROLLOUT_ROWS = 8, 4, 16384
 LEARNING_RATE, MAX_GRAD_NORM = 3e-4, 0.5
@@ -39,7 +39,9 @@ class NativeStep:
         settings = PPOSettings(net_arch=(width, width), threads=threads)
         box = gymnasium.spaces.Box(-np.inf, np.inf, (OBSERVATIONS,))
         spaces = box, gymnasium.spaces.Discrete(ACTIONS)
-        policy = Policy(spaces, Parts(), settings, choose_backend(settings, Needs()))
+        policy = Policy(
+            spaces, Parts(), settings, choose_backend(settings, workload_of(spaces, settings))
+        )
         self.network, self.rows = policy.actor, rows
         self.rollout = RolloutBuffer(ROLLOUT_ROWS, 1, {**collected_fields(policy), **TARGET_FIELDS})
         for name in ("observations", "advantages", "returns"):

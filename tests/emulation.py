@@ -58,12 +58,15 @@ def _compile(flags, folder):
     (folder / "gpu_tasks.h").write_text("\n".join(lines) + "\n")
 
     def compiled(source):
-        is_kernel, target = source.suffix == ".cu", folder / f"{source.stem}.o"
-        as_cuda = ["-O1", "-include", EMULATOR / "emulator.h", "-x", "c++"] * is_kernel
-        _run(*flags, f"-I{folder}", *as_cuda, "-c", source, "-o", target)
+        target, own_flags = folder / f"{source.parent.name}_{source.name}.o", []
+        if "bindings" not in source.relative_to(ROOT).parts:  # pybind11 is slow to optimise.
+            own_flags += ["-O1"]
+        if source.suffix == ".cu":
+            own_flags += ["-include", EMULATOR / "emulator.h", "-x", "c++"]
+        _run(*flags, f"-I{folder}", *own_flags, "-c", source, "-o", target)
         return target
 
-    sources = [CSRC / "bindings/cuda/module.cpp", *CSRC.rglob("*.cu")]
+    sources = [*CSRC.glob("bindings/cuda/*.cpp"), *CSRC.rglob("*.cu"), *CSRC.glob("*/*_cuda.cpp")]
     sources += [CSRC / "bindings/tensor.cpp", EMULATOR / "emulator.cpp"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         _run(*flags, "-shared", *pool.map(compiled, sources), "-o", folder / "partial.so")
@@ -76,7 +79,13 @@ def load(path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module.controls = ctypes.CDLL(str(path))
+    module.controls.take_launch_log.restype = ctypes.c_char_p
     return module
+
+
+def take_launches(module):
+    """The names of the kernels that were launched since the last call."""
+    return module.controls.take_launch_log().decode().splitlines()
 
 
 @contextmanager

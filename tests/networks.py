@@ -10,16 +10,17 @@ from fastrl import RolloutBuffer
 from fastrl._algos.common.advantages import TARGET_FIELDS
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
-from fastrl._models.backend import Needs, choose_backend
+from fastrl._models.backend import choose_backend
 from fastrl._models.modules.actor_critic import Parts
-from fastrl._models.policy import Policy
+from fastrl._models.policy import Policy, workload_of
 
 
 def make_policy(inputs=5, actions=3, gaussian=False, **settings):
     settings = PPOSettings(**{"threads": 2, **settings})
     action_space = spaces.Box(-1, 1, (actions,)) if gaussian else spaces.Discrete(actions)
-    backend = choose_backend(settings, Needs())
-    policy = Policy((spaces.Box(-9, 9, (inputs,)), action_space), Parts(), settings, backend)
+    both_spaces = (spaces.Box(-9, 9, (inputs,)), action_space)
+    backend = choose_backend(settings, workload_of(both_spaces, settings))
+    policy = Policy(both_spaces, Parts(), settings, backend)
     noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
     policy.actor.parameters += 0.1 * noise
     if policy.actor.module.log_std_head is not None:  # Or ratios would overflow.
@@ -65,3 +66,9 @@ def random_rollout(policy, rows, more_fields=()):
     log_ratios = torch.tensor([-0.5, -0.1, 0.1, 0.5])[torch.randint(4, (rows,))]
     rollout["log_probs"][:, 0] = distribution.log_prob(actions) - log_ratios
     return rollout
+
+
+def backend_for(settings, **workload):
+    """The backend for a task of the lander's size."""
+    both_spaces = (spaces.Box(-9, 9, (8,)), spaces.Discrete(4))
+    return choose_backend(settings, workload_of(both_spaces, settings)._replace(**workload))

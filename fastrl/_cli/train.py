@@ -99,10 +99,10 @@ def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, st
     carried = {n: stored.agent[n] for n in _FREE_ON_RESUME if n in stored.agent and n != "threads"}
     if "device" in request.agent or "env_workers" in request.agent:
         carried = {n: v for n, v in carried.items() if not n.endswith("_backend")}
-    if carried.get("device", "").startswith("cuda"):
-        # That GPU may have chosen the network. Torch's layers still run on any other GPU.
-        if carried.get("net_backend") == "native" or not asks_for_usable_gpu(carried):
-            carried.pop("net_backend", None)
+    # The run's GPU may have decided the network. Only torch's layers are sure to run on any other.
+    stays_on_torch = carried.get("net_backend") == "torch" and asks_for_usable_gpu(carried)
+    if carried.get("device", "").startswith("cuda") and not stays_on_torch:
+        carried.pop("net_backend", None)
     changes = carried | {n: v for n, v in request.agent.items() if n in _FREE_ON_RESUME}
     last = checkpoint_path(run, "last")
     if (

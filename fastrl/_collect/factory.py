@@ -26,7 +26,7 @@ from fastrl.ops._registry import OFF_POLICY_KERNELS, ON_POLICY_KERNELS
 
 
 class CollectorFactory:
-    """It checks a GPU's kernels when it is made, so that `strict` refuses before training starts."""
+    """It checks a GPU's kernels when it is made, so that `strict` refuses before training."""
 
     def __init__(self, policy: Policy, settings: AgentSettings, source: EnvSource) -> None:
         self._policy, self._settings, self._gpu = policy, settings, policy.backend.gpu

@@ -73,8 +73,8 @@ def gpu_network_obstacle(gpu: Gpu, settings: AgentSettings, workload: Workload) 
     if workload.layout.codec.traits.rewards > 1:
         return Obstacle("The vector reward", "a GPU's fused kernels have a single value output")
     for setting, widths in _towers(settings, workload):
-        if reason := _why_too_large(gpu, widths):
-            return Obstacle(setting, reason)
+        if excess := _why_too_large(gpu, widths):
+            return Obstacle(setting, excess)
     stand_in = "torch's layers"
     if not gpu.passes("the fused network", check_fused_network, stand_in, strict=settings.strict):
         return Obstacle(device, "the fused kernels failed their check there")

@@ -19,6 +19,7 @@ from fastrl._envs.spaces.step_codec import SignalCodec, width
 from fastrl._envs.spaces.task_spec import Traits
 from fastrl._models.backend import Backend
 from fastrl._models.distributions import Distribution, Tensors, masked
+from fastrl._models.fast_paths import Workload
 from fastrl._models.inputs import Inputs, Sight
 from fastrl._models.losses.td import Squashed
 from fastrl._models.modules.actor_critic import ACTOR_MEMORY, CRITIC_MEMORY, Parts
@@ -49,6 +50,13 @@ def input_layout(
         signals.traits.agents * ActionCodec(spaces[1]).size if needs.other_actions else 0
     )
     return RowLayout(signals, history, other_actions, memories)
+
+
+def workload_of(
+    spaces: tuple[Space, Space], settings: AgentSettings, traits: Traits | None = None
+) -> Workload:
+    """That of the built-in networks, with environments that are not on a GPU."""
+    return Workload(input_layout(spaces, traits, settings), ActionCodec(spaces[1]))
 
 
 class Policy:

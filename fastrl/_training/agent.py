@@ -27,13 +27,12 @@ from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvSource
 from fastrl._envs.make import choose_source
 from fastrl._envs.registry import require_registered, resolve
-from fastrl._envs.spaces import ActionCodec, Space
+from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.serialization import space_to_json
 from fastrl._envs.spaces.task_spec import Traits
 from fastrl._models.backend import choose_backend
-from fastrl._models.fast_paths import Workload
 from fastrl._models.modules.actor_critic import Parts
-from fastrl._models.policy import Policy, input_layout
+from fastrl._models.policy import Policy, workload_of
 from fastrl._models.predict import Predictor
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies, restore
@@ -97,8 +96,9 @@ class Agent:
     ) -> None:
         self._settings = ALGORITHM_SETTINGS[self._name](**values)
         self._own_modules = list(own.present())
-        layout = input_layout(spaces, traits, self._settings)
-        workload = Workload(layout, ActionCodec(spaces[1]), tuple(self._own_modules), envs_gpu)
+        workload = workload_of(spaces, self._settings, traits)._replace(
+            own_modules=tuple(self._own_modules), envs_gpu=envs_gpu
+        )
         self._backend = choose_backend(self._settings, workload)
         kind, settings, backend = type(self), self._settings, self._backend
         with backend.on_device():

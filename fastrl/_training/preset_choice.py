@@ -18,9 +18,9 @@ class PresetChoice(NamedTuple):
         """For a budget that comes too late to decide the choice, as that of `learn` does."""
         if self.is_for_gpu and timesteps and timesteps < LEAST_SHARE * self.preset.timesteps:
             log.warning(
-                f"the GPU preset is tuned for {self.preset.timesteps:,} timesteps, and {timesteps:,}"
-                " may be too few to learn. To take the CPU's preset, which needs fewer, pass"
-                " total_timesteps= when making the agent"
+                f"the GPU preset is tuned for {self.preset.timesteps:,} timesteps, and"
+                f" {timesteps:,} may be too few to learn. To take the CPU's preset, which needs"
+                " fewer, pass total_timesteps= when making the agent"
             )
 
 

@@ -130,7 +130,7 @@ class Gpu:
         )
 
     def _how_to_rebuild(self) -> str:
-        """The usual causes are a GPU that the build has no code for, and a driver that is too old."""
+        """A check usually fails because the build has no code for the GPU, or the driver is old."""
         architecture = "native"
         if self._is_cuda:
             architecture = "{}{}".format(*torch.cuda.get_device_capability(self.device))

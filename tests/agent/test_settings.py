@@ -10,7 +10,7 @@ from fastrl._config.fields import parse_settings, plain_settings
 from fastrl._config.files import format_config, read_config
 from fastrl._config.ppo import PPOSettings
 from fastrl._config.schedules import Linear
-from fastrl._models import backend
+from fastrl._models.device_choice import default_threads
 from fastrl._utils import resources
 
 
@@ -156,9 +156,9 @@ def test_container_limits_are_respected(tmp_path, monkeypatch, groups, files):
         (tmp_path / name).write_text(content + "\n")
     monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "groups")
-    assert (backend.default_threads(), resources.usable_memory()) == (1, 4096)
+    assert (default_threads(), resources.usable_memory()) == (1, 4096)
 
 
 def test_affinity_is_respected(monkeypatch):
     monkeypatch.setattr(resources.os, "sched_getaffinity", lambda pid: {3}, raising=False)
-    assert backend.default_threads() == 1
+    assert default_threads() == 1

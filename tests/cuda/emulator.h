@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>  // It uses __noinline__ in a sense of its own, so it must come first.
 
 #define __global__
 #define __device__
 #define __host__
 #define __forceinline__ inline
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 // One block runs at a time, so one copy serves.

@@ -15,11 +15,11 @@ from fastrl._buffers.rollout import CPU
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
 from fastrl._envs.spaces.task_spec import Traits
-from fastrl._models.backend import Needs, choose_backend
+from fastrl._models.backend import choose_backend
 from fastrl._models.distributions import Distribution
 from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
 from fastrl._models.modules.actor_critic import Parts
-from fastrl._models.policy import Policy
+from fastrl._models.policy import Policy, workload_of
 from fastrl._utils.extension import core
 
 ROWS = 200
@@ -38,7 +38,8 @@ class Case:
             threads=2,
         )
         traits = Traits(masks=bool(rng.integers(3)), rewards=int(rng.choice([1, 2, 5])))
-        spaces, backend = (Box(-9, 9, (self.inputs,)), actions), choose_backend(settings, Needs())
+        spaces = (Box(-9, 9, (self.inputs,)), actions)
+        backend = choose_backend(settings, workload_of(spaces, settings))
         policy = self.policy = Policy(spaces, Parts(), settings, backend, traits)
         policy.actor.parameters += 0.1 * torch.randn_like(policy.actor.parameters)
         self.anchor = Anchor(policy.distribution, CPU, is_proximal=bool(rng.integers(2)))

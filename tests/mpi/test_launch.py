@@ -5,13 +5,14 @@ import os
 import pytest
 import torch
 from commands import refusal
+from networks import backend_for
 
 import fastrl
 from fastrl._config.ppo import PPOSettings
 from fastrl._config.presets import find_preset
 from fastrl._distributed import world
 from fastrl._distributed.launch import Launch, find_launch
-from fastrl._models import backend
+from fastrl._models import device_choice
 
 HYDRA = "PMI_SIZE=8 PMI_RANK=7 MPI_LOCALNRANKS=4 MPI_LOCALRANKID=3"
 SLURM = "SLURM_STEP_NUM_TASKS=11 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=4(x2),3"
@@ -58,8 +59,10 @@ def test_launchers_are_recognised(variables, text, launch):
 def test_threads_are_divided(variables, monkeypatch, own, launchers, more, threads):
     variables(f"{HYDRA} {more}")
     torch.set_num_threads(1)
-    monkeypatch.setattr(backend, "usable_cpus", lambda process=0: launchers if process else own)
-    assert backend.choose_backend(PPOSettings(), backend.Needs()).threads == threads
+    monkeypatch.setattr(
+        device_choice, "usable_cpus", lambda process=0: launchers if process else own
+    )
+    assert backend_for(PPOSettings()).threads == threads
 
 
 @pytest.mark.parametrize(
@@ -67,9 +70,9 @@ def test_threads_are_divided(variables, monkeypatch, own, launchers, more, threa
 )
 def test_a_rank_takes_a_gpu_by_its_local_rank(variables, monkeypatch, gpus, device, chosen):
     variables(HYDRA)
-    monkeypatch.setattr(backend, "why_no_gpu", lambda index=0: None)
+    monkeypatch.setattr(device_choice, "why_no_gpu", lambda index=0: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    backend = backend.choose_backend(PPOSettings(device=device), backend.Needs())
+    backend = backend_for(PPOSettings(device=device, net_backend="torch"))
     assert backend.device == torch.device("cuda", chosen)
 
 

@@ -63,7 +63,7 @@ class AdvantageEstimator:
         self._tables: _Tables | None = None
 
     def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> PendingMetrics:
-        """Fills `fields`. Its metric is the share of the targets' variance that the critic explains."""
+        """Fills `fields`. Its metric is the share of the targets' variance that is explained."""
         policy, buffer = self._policy, rollout.buffer
         if self._tables is None or self._tables.buffer is not buffer:
             self._tables = _Tables(policy, rollout)

@@ -163,7 +163,7 @@ def bind_td_targets(
 
 
 def bind_temperature_gradient(gradient: Tensor, target_entropy: float) -> Callable[[Stats], None]:
-    """A function of ACTOR_STATS. It sets the gradient of log(alpha) * (entropy - target_entropy)."""
+    """A function of ACTOR_STATS that sets the gradient of log(alpha) * (entropy - target)."""
     # On the CPU, an array takes a number several times faster than a tensor does.
     entry = gradient if gpu_holding(gradient) else gradient.numpy()
     entropy = ACTOR_STATS.index("entropy")

@@ -59,7 +59,7 @@ class FusedNetwork(GraphedNetwork):
         """No caller has the module, so nobody can have moved it."""
 
     def keys(self, key: int) -> Tensor:
-        """A generator's key as the kernels take it: an int64 with the same bits, for each member."""
+        """A generator's key as the kernels take it: for each member, an int64 of the same bits."""
         if key not in self._keys:
             self._keys[key] = self.parameters.new_empty(1, dtype=torch.int64)
             self._keys[key].fill_(key - 2**64 if key >= 2**63 else key)
@@ -89,7 +89,7 @@ class FusedNetwork(GraphedNetwork):
     def act(
         self, observations: Tensor, noise: tuple[int, int, int], actions: Tensor, log_probs: Tensor
     ) -> None:
-        """Samples in one launch. `noise` is the key, the first environment's number and the step."""
+        """Samples in one launch. `noise` has the key, the first environment and the step."""
         key, first_env, step = noise
         drawn = (actions[None], log_probs[None])
         stream = self._gpu.stream()

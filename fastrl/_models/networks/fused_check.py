@@ -2,10 +2,12 @@
 
 import copy
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastrl._buffers.rollout import CPU, Batch, RolloutBuffer
 from fastrl._models.distributions import Distribution
@@ -23,6 +25,12 @@ from fastrl.ops._sample import SAMPLE
 # The hidden layer is wide enough for the kernels' register tiles, and the rows take three tiles.
 _HIDDEN, _ROWS = 28, 150
 _NOISE = (2**63 + 5, 3, 7)
+_COEFFICIENTS: dict[str, Any] = {
+    "clip_range": 0.2,
+    "vf_coef": 0.5,
+    "ent_coef": 0.1,
+    "normalize_advantage": True,
+}
 
 
 def example_network(gpu: Gpu, inputs: int, distribution: Distribution) -> FusedNetwork:
@@ -64,16 +72,15 @@ def _check(gpu: Gpu, distribution: Distribution) -> None:
 
     # After one step from rest, Adam's first moment is a tenth of the gradient.
     optimizer = Adam(network.parameters, network.gradients, 1)
-    coefficients = {"clip_range": 0.2, "vf_coef": 0.5, "ent_coef": 0.1, "normalize_advantage": True}
-    objective = PpoObjective(distribution=distribution, **coefficients)  # type: ignore[arg-type]
+    objective = PpoObjective(distribution=distribution, **_COEFFICIENTS)
     plan = UpdatePlan(objective, Batch(buffer, torch.arange(_ROWS, device=gpu.device)), None, 1)
     optimizer.begin(StepRule(0.0, math.inf))
     network.run_fused_update(plan, optimizer, 0, 0)
-    loss_of = (
-        reference.ppo_loss_gaussian if distribution.gaussian else reference.ppo_loss_categorical
-    )
+    loss_of: Callable[..., Any] = reference.ppo_loss_categorical
+    if distribution.gaussian:
+        loss_of = reference.ppo_loss_gaussian
     heads = [outputs[head] for head in distribution.heads]
     recorded = (actions, log_probs, advantages, returns)
-    loss: Tensor = loss_of(*heads, outputs["value"][:, 0], *recorded, **coefficients)[0]
+    loss = loss_of(*heads, outputs["value"][:, 0], *recorded, **_COEFFICIENTS)[0]
     gradients = torch.autograd.grad(loss, list(module.parameters()))
     require_close(10 * optimizer.means, torch.cat([gradient.flatten() for gradient in gradients]))
