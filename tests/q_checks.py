@@ -6,6 +6,7 @@ from oracles import assert_close, squashed
 
 from fastrl._models.losses.td import bind_squash, bind_td_targets
 from fastrl._utils.extension import core
+from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._scan import weighted_cumsum
 
 
@@ -35,8 +36,11 @@ def check_squashing(rng, device="cpu"):
         torch.zeros(rows, device=device),
     )
     gradients = {head: torch.zeros(rows, size, device=device) for head in outputs}
+    no_graphs = GraphRecorder(None, torch.device(device))
     alpha = log_alpha.to(device) if stochastic else None
-    squash = bind_squash({head: x.to(device) for head, x in outputs.items()}, table, log_probs, 5)
+    squash = bind_squash(
+        {head: x.to(device) for head, x in outputs.items()}, table, log_probs, 5, no_graphs
+    )
     squash.bind_loss(
         values.to(device), slopes.to(device), alpha, gradients["policy"], gradients.get("log_std")
     )
@@ -61,7 +65,7 @@ def check_squashing(rng, device="cpu"):
         assert_close(gradients[head].cpu(), wanted, 3e-5, 0.1 / rows)
 
     rewards, discounts, returns = torch.randn(3, rows, device=device)
-    bind_td_targets(rewards, discounts, values.to(device), log_probs, alpha, returns)()
+    bind_td_targets(rewards, discounts, values.to(device), log_probs, alpha, returns, no_graphs)()
     assert_close(returns.cpu(), rewards.cpu() + discounts.cpu() * (least + bonus), 1e-5)
 
 

@@ -147,7 +147,7 @@ struct EnvGroup {
 // member's table, of which the pass has selected the group's rows. Thread i writes the action of
 // the group's environment i, to row first_row + i. It is not inlined, since every environment's
 // rollout kernel calls it.
-static __device__ __noinline__ void sample_policy(const FusedMlp& mlp, const PolicySamples& samples,
+inline __device__ __noinline__ void sample_policy(const FusedMlp& mlp, const PolicySamples& samples,
                                                   EnvGroup group, const float* observations,
                                                   Index step, Index first_row) {
   const TowerPass pass(mlp, mlp.tower_of(kPolicyHead), group.member);

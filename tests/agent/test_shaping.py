@@ -12,7 +12,6 @@ from toys import Counter, Spaces, Squares, collect
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._algos.common.adaptive_kl import AdaptiveRate
 
 
 def test_a_function_gets_the_progress_that_remains():
@@ -24,27 +23,6 @@ def test_a_function_gets_the_progress_that_remains():
 def test_what_a_function_returns_is_checked(result):
     with pytest.raises(FastRLError, match="what the function for gamma returns must be"):
         PPO(Counter, n_steps=8, gamma=lambda left: result).learn(64)
-
-
-@pytest.mark.parametrize(
-    ("start", "divergence", "expected"),
-    [
-        (3e-4, 0.021, 2e-4),
-        (3e-4, 0.02, 3e-4),
-        (3e-4, 0.005, 3e-4),
-        (3e-4, 0.004, 4.5e-4),
-        (1.2e-6, 1, 1e-6),
-        (9e-3, 0, 1e-2),
-    ],
-)
-def test_the_adaptive_rule(start, divergence, expected):
-    at_once, later = AdaptiveRate(start, per_epoch=False), AdaptiveRate(start, per_epoch=True)
-    at_once.before_step(divergence, 0.01)
-    for part in (0, 2 * divergence):
-        later.before_step(part, 0.01)
-    assert later.value == start
-    later.after_epoch(0.01)
-    assert at_once.value == later.value == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("every", "changes"), [("minibatch", 6), ("epoch", 3)])

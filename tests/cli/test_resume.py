@@ -72,10 +72,10 @@ def test_ctrl_c_in_the_middle_of_an_update_keeps_the_state_before_it(monkeypatch
     assert train(f"{flags} --run-dir whole") == 0
     step, calls = fastrl._models.optim.Adam.step, iter(range(10**6))
 
-    def interrupted(self):
+    def interrupted(*arguments):
         if next(calls) == 22:
             signal.raise_signal(signal.SIGINT)
-        return step(self)
+        return step(*arguments)
 
     monkeypatch.setattr(fastrl._models.optim.Adam, "step", interrupted)
     assert train(f"{flags} --run-dir run") == 130

@@ -57,6 +57,11 @@ def trainer_gpu(request):
     yield from _gpu(request)
 
 
+@pytest.fixture(params=["emulated", REAL])
+def compiled_gpu(request):
+    yield from _gpu(request)
+
+
 @pytest.fixture(params=[REAL])
 def real_gpu(request):
     yield from _gpu(request)

@@ -1,27 +1,43 @@
-"""What `auto` takes beside a GPU, and what a preset becomes on one."""
+"""What `auto` takes beside a GPU, and which preset a GPU gets."""
+
+import json
+from pathlib import Path
 
 import pytest
+from commands import fastrl_command
+from emulation import CPU, standing_in
+from networks import backend_for
+from toys import same_tensors
 
-from fastrl import FastRLError
+import fastrl
 from fastrl._config.ppo import PPOSettings
+from fastrl._config.preset_tables import GPU_PRESETS, PRESETS
 from fastrl._config.presets import find_preset
-from fastrl._models import backend
+from fastrl._models import device_choice
+from fastrl._training.preset_choice import choose_preset
+
+LANDER = "LunarLander-v3"
+
+
+@pytest.fixture
+def a_gpu_is_there(monkeypatch):
+    monkeypatch.setattr(device_choice, "why_no_gpu", lambda index=0: None)
+    monkeypatch.setattr("fastrl._models.backend.gpu_of", lambda device: None)
 
 
 @pytest.mark.parametrize(
-    ("settings", "needs", "device", "reason"),
+    ("settings", "workload", "device", "reason"),
     [
         ({}, {}, "cpu", "small network on few environments"),
         ({"n_envs": 16384, "batch_size": 64}, {}, "cpu", "small network"),
         ({"n_envs": 16384, "batch_size": 65536}, {}, "cuda", "faster than the CPU"),
         ({"net_arch": (1024, 1024), "batch_size": 512}, {}, "cuda", "faster than the CPU"),
-        ({}, {"autograd": "your own modules"}, "cuda", "torch"),
+        ({}, {"own_modules": ("actor",)}, "cuda", "torch"),
         ({}, {"envs_gpu": "cuda:1"}, "cuda:1", "environments are there"),
     ],
 )
-def test_auto_beside_a_gpu(monkeypatch, settings, needs, device, reason):
-    monkeypatch.setattr(backend, "why_no_gpu", lambda index=0: None)
-    chosen = backend.choose_backends(PPOSettings(threads=8, **settings), backend.Needs(8, **needs))
+def test_auto_beside_a_gpu(a_gpu_is_there, settings, workload, device, reason):
+    chosen = backend_for(PPOSettings(threads=8, **settings), **workload)
     assert str(chosen.device) == device and reason in chosen.device_reason
 
 
@@ -32,16 +48,62 @@ def test_a_presets_minibatch_grows_with_the_environments_on_a_gpu(given, batch):
     assert find_preset("ppo", "CartPole-v1", given, on_gpu=True).settings["batch_size"] == batch
 
 
-def test_the_choices_beside_a_gpu(monkeypatch):
-    def choose(own_modules=False, **settings):
-        backends = backend.choose_backends(
-            PPOSettings(**settings), backend.Needs(8, "your own modules" if own_modules else None)
-        )
-        return str(backends.device), backends.net
+@pytest.mark.parametrize(
+    ("algo", "given", "is_for_gpu"),
+    [
+        ("ppo", {}, True),
+        ("a2c", {"device": "cuda:1"}, True),
+        ("ppo", {"net_arch": (256, 256), "total_timesteps": 10**8}, True),
+        ("ppo", {"device": "auto"}, False),
+        ("ppo", {"n_envs": 16}, False),
+        ("ppo", {"total_timesteps": 500_000}, False),
+        ("ppo", {"env_backend": "gymnasium"}, False),
+        ("ppo", {"frame_stack": 2}, False),
+        ("ppo", {"variant": "ewma"}, False),
+        ("trpo", {}, False),
+    ],
+)
+def test_the_gpu_preset_is_taken_where_it_pays_and_can_learn(
+    a_gpu_is_there, algo, given, is_for_gpu
+):
+    choice = choose_preset(algo, LANDER, {"device": "cuda"} | given, 1)
+    wanted = GPU_PRESETS[algo] if is_for_gpu else PRESETS[given.get("variant", algo)]
+    assert choice.is_for_gpu == is_for_gpu
+    assert choice.preset.settings["n_envs"] == wanted[LANDER].settings["n_envs"]
 
-    monkeypatch.setattr(backend, "why_no_gpu", lambda index=0: None)
-    assert choose() == ("cpu", "native")
-    assert choose(own_modules=True) == ("cuda", "torch")
-    assert choose(device="cuda:1") == ("cuda:1", "torch")
-    with pytest.raises(FastRLError, match="CPU only"):
-        choose(device="cuda", net_backend="native")
+
+def test_without_a_gpu_the_command_takes_the_cpus_preset():
+    assert choose_preset("ppo", LANDER, {"device": "cuda"}, 1).preset == PRESETS["ppo"][LANDER]
+
+
+@pytest.fixture
+def emulated_as_cuda(emulated_gpu, monkeypatch):
+    monkeypatch.setattr(device_choice, "why_no_gpu", lambda index=0: None)
+    monkeypatch.setattr(device_choice, "_asked_device", lambda *_: CPU)
+    with standing_in(emulated_gpu):
+        yield
+
+
+def test_a_budget_too_short_for_the_gpu_preset_gets_a_warning(emulated_as_cuda, caplog):
+    agent = fastrl.A2C("CartPole-v1", device="cuda", net_arch=[4])
+    agent.learn(agent._settings.n_envs * agent._settings.n_steps)
+    assert agent._settings.n_envs == GPU_PRESETS["a2c"]["CartPole-v1"].settings["n_envs"]
+    (warning,) = caplog.messages
+    assert "GPU preset is tuned for" in warning and "total_timesteps=" in warning
+
+
+def test_the_command_runs_fused_says_so_and_resumes(emulated_as_cuda, scratch_folder, capsys):
+    flags = "--env LunarLander-v2 --device cuda --n-envs 4 --n-steps 8 --batch-size 16 --eval-episodes 1"
+    for run, steps in (("whole", 96), ("parts", 64)):
+        assert (
+            fastrl_command(
+                f"train {flags} --learning-rate 0.01 --total-timesteps {steps} --run-dir {run}"
+            )
+            == 0
+        )
+    assert "collector fused, update fused" in "".join(capsys.readouterr())
+    assert fastrl_command("train --resume parts --total-timesteps 96") == 0
+    summary = json.loads(Path("parts/summary.json").read_text())
+    paths = [summary[key] for key in ("net_backend", "collector", "update", "fallbacks")]
+    assert paths == ["native", "fused", "fused", []]
+    assert same_tensors(*(fastrl.load(run).state_dict() for run in ("whole", "parts")))

@@ -1,5 +1,6 @@
 """What happens where a kernel is missing, wrong or cannot be launched, and to wrong arguments."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -9,11 +10,11 @@ import oracles
 import pytest
 import torch
 from commands import fastrl_command
-from emulation import CPU, standing_in
+from emulation import CPU, standing_in, take_launches
 
 import fastrl
 from fastrl import ops
-from fastrl._collect.device_envs import NativeOnGpu
+from fastrl._collect.native_on_gpu import NativeOnGpu
 from fastrl.ops import _device
 from fastrl.ops._device import Gpu, cuda_module
 from fastrl.ops._moments import UPDATE_MOMENTS
@@ -49,6 +50,7 @@ def test_a_wrong_kernel_gets_one_loud_warning_and_the_reference(emulated, caplog
     oracles.assert_close(results[1], oracles.gae(*rollout, 0.99, 0.95)[0], 1e-5)
     (line,) = caplog.messages
     assert "kernel for gae FAILED" in line and "differ" in line and "reference" in line
+    assert "pip install" in line and "CMAKE_CUDA_ARCHITECTURES" in line
 
 
 def test_kernels_that_cannot_be_launched_leave_training_to_the_references(emulated, caplog):
@@ -57,19 +59,52 @@ def test_kernels_that_cannot_be_launched_leave_training_to_the_references(emulat
         with standing_in(Gpu(CPU, emulated)):
             assert fastrl.PPO("CartPole-v1", **SMALL).learn(16).num_timesteps == 16
             failures = sum("cannot launch" in line for line in caplog.messages)
-            assert failures == len(ON_POLICY_KERNELS) + 1
+            assert failures == len(ON_POLICY_KERNELS) + 2  # The network and the environment.
             with pytest.raises(fastrl.FastRLError, match=r"FAILED.*strict"):
                 fastrl.PPO("CartPole-v1", **SMALL, strict=True)
     finally:
         emulated.controls.set_launches_fail(False)
 
 
+def with_spoiled_envs(module, name, spoil):
+    """The module, but `spoil` gets the step buffers and the arguments after each call of a method."""
+
+    def make_envs(*arguments):
+        envs = module.Envs(*arguments)
+        methods = SimpleNamespace(step=envs.step, collect=envs.collect)
+        return spoiled(methods, name, lambda *given: spoil(arguments[-1], given))
+
+    return SimpleNamespace(**{**vars(module), "Envs": make_envs})
+
+
 def test_a_wrong_environment_runs_on_the_cpu(emulated, caplog):
-    with standing_in(Gpu(CPU, spoiled(emulated, "step_envs", lambda *a: a[6].rewards.add_(1)))):
+    module = with_spoiled_envs(emulated, "step", lambda step, _: step.rewards.add_(1))
+    with standing_in(Gpu(CPU, module)):
         agent = fastrl.PPO("CartPole-v1", **SMALL).learn(16)
     assert not isinstance(agent._trainer.state.collector._source, NativeOnGpu)
     (line,) = caplog.messages
     assert "CartPole-v1 FAILED" in line and "the CPU's" in line
+    assert (agent.backend["collector"], agent.backend["update"]) == ("python", "fused")
+
+
+def test_a_wrong_rollout_takes_a_launch_a_step(emulated, caplog):
+    module = with_spoiled_envs(emulated, "collect", lambda _, given: given[6].add_(0.1))
+    with standing_in(Gpu(CPU, module)):
+        agent = fastrl.PPO("CartPole-v1", **SMALL)
+        take_launches(emulated)
+        agent.learn(16)
+    (line,) = caplog.messages
+    assert "rollout of CartPole-v1 FAILED" in line and agent.backend["collector"] == "python"
+    assert take_launches(emulated).count("step_envs") == SMALL["n_steps"]
+
+
+def test_a_wrong_update_leaves_the_network_to_torch(emulated, caplog):
+    module = spoiled(emulated, "run_update", lambda *given: given[6].means.mul_(1.1))
+    with standing_in(Gpu(CPU, module)):
+        backend = fastrl.PPO("CartPole-v1", **SMALL).learn(16).backend
+    (line,) = caplog.messages
+    assert "the fused network FAILED" in line and "torch's layers" in line
+    assert backend["net_backend"] == "torch" and "failed their check" in backend["fallbacks"][0]
 
 
 def test_a_build_without_kernels_says_so_once(caplog, monkeypatch, capsys):
@@ -86,6 +121,7 @@ def test_a_build_without_kernels_says_so_once(caplog, monkeypatch, capsys):
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="nvcc is not installed")
 def test_the_real_module_is_built_and_takes_no_cpu_tensor(capsys):
     assert fastrl_command("info") == 0 and "kernels built with nvcc" in capsys.readouterr().out
+    assert "75" in cuda_module().build.partition("architectures")[2] or "CUDAARCHS" in os.environ
     with pytest.raises(fastrl.FastRLError, match="x must be on a CUDA device"):
         cuda_module().discount_cumsum(torch.ones(3), 0.9, None, torch.ones(3), 0)
 
@@ -101,7 +137,7 @@ def _leaves(arguments):
 @pytest.mark.parametrize("kernel", ON_POLICY_KERNELS, ids=lambda kernel: kernel.name)
 def test_a_tensor_that_does_not_fit_is_refused_before_any_launch(emulated, kernel):
     arguments = _device._copied(next(iter(kernel.examples(np.random.default_rng(0)))), CPU)
-    launches = emulated.controls.count_launches()
+    take_launches(emulated)
     for holder, index in _leaves(arguments):
         right = holder[index]
         wrongs = [right[1:] if right.ndim else right[None], right.to(torch.int16)]
@@ -114,6 +150,6 @@ def test_a_tensor_that_does_not_fit_is_refused_before_any_launch(emulated, kerne
             with pytest.raises(fastrl.FastRLError):
                 kernel.launch(emulated, 0, *arguments)
         holder[index] = right
-    assert emulated.controls.count_launches() == launches
+    assert not take_launches(emulated)
     kernel.launch(emulated, 0, *arguments)
-    assert emulated.controls.count_launches() > launches
+    assert take_launches(emulated)

@@ -18,7 +18,7 @@ from toys import Counter, same_tensors
 
 import fastrl
 from fastrl._collect.cuda import DeviceCollector
-from fastrl._collect.device_envs import NativeOnGpu
+from fastrl._collect.native_on_gpu import NativeOnGpu
 
 
 def uneven(mode):
@@ -108,9 +108,10 @@ def test_so_do_the_off_policy_ones(trainer_gpu, member, tmp_path):
 
 
 def test_minibatches_and_a_stop_within_an_epoch(emulated_gpu):
+    """torch's layers on the CPU's tensors get the CPU's shuffle, which the fused update does not."""
     settings = {"batch_size": 24, "target_kl": 2e-3, "n_epochs": 9, "desired_kl": 1e-3}
     with standing_in(emulated_gpu):
-        found = outcome(make(emulated_gpu, "CartPole-v1", **settings), updates=1)
+        found = outcome(make(emulated_gpu, "CartPole-v1", net_backend="torch", **settings), 1)
     wanted = outcome(fastrl.PPO("CartPole-v1", **SMALL | settings, device="cpu"), updates=1)
     assert_same_outcome(found, wanted)
     assert 0 < found[0][0]["gradient_steps"] < 54

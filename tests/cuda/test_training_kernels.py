@@ -6,16 +6,17 @@ import numpy as np
 import oracles
 import pytest
 import torch
+from adam_checks import DECISIONS, check_against_float64
 from oracles import assert_close
 
 import fastrl
-from fastrl._collect.device_envs import NativeOnGpu
+from fastrl._collect.native_on_gpu import NativeOnGpu
 from fastrl._distributed.base import ALONE
 from fastrl._envs.native.registry import KINDS, TWINS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.normalizers import RunningMoments
-from fastrl._models.optim import Adam
+from fastrl._models.optim import StepRule
 from fastrl.ops._rollout import RECORD, shuffle_on_device
 from fastrl.ops._sample import SAMPLE
 
@@ -53,7 +54,8 @@ def test_outputs_that_are_not_finite_give_a_usable_action_and_a_fault(gpu, gauss
 
 
 @pytest.mark.parametrize(("envs", "size"), [(1, 1), (33, 1), (70, 9), (2, 300)])
-def test_recording(gpu, envs, size):
+@pytest.mark.parametrize("keeps_every_successor", [False, True])
+def test_recording(gpu, envs, size, keeps_every_successor):
     tables, (rewards, returns) = (
         torch.randn(2, envs, size),
         torch.randn(2, envs, dtype=torch.float64),
@@ -64,18 +66,18 @@ def test_recording(gpu, envs, size):
     likes = (*tables, rewards.float(), *flags, returns, lengths, torch.zeros(envs, 2))
     fields = [*map(torch.zeros_like, likes), returns.clone(), lengths.clone()]
     fields = [x.to(gpu.device) for x in fields]
-    RECORD(gpu, step, fields)
+    RECORD(gpu, step, fields[0], fields[1:], 0, keeps_every_successor)
     for env, found in enumerate(zip(*(field.tolist() for field in fields), strict=True)):
         valid = bool(flags[2, env])
         terminated, truncated = (valid and bool(flag) for flag in flags[:2, env])
         reward, cut = rewards[env] if valid else torch.tensor(0.0), truncated and not terminated
         episode, none = [float(returns[env] + reward), env + valid], [0, 0]
         ended, running = (episode, none) if terminated or truncated else (none, episode)
-        faults = [
-            math.inf if valid and env == 0 else 0,
-            -math.inf if cut and env == envs - 1 else 0,
-        ]
-        observations = [tables[0, env].tolist(), tables[1, env].tolist() if cut else [0] * size]
+        successor = [0] * size
+        if cut or keeps_every_successor:
+            successor = tables[int(terminated or truncated), env].tolist()
+        faults = [math.inf if valid and env == 0 else 0, -math.inf if -math.inf in successor else 0]
+        observations = [tables[0, env].tolist(), successor]
         outcome = [reward.float().item(), terminated or not valid, truncated, valid]
         assert list(found) == [*observations, *outcome, *ended, faults, *running]
 
@@ -143,28 +145,13 @@ def test_moments(gpu, width, dtype, offset):
 
 @pytest.mark.parametrize("size", [1, 33, 257, 256 * 256 + 9])
 def test_adam(gpu, size):
-    start = torch.randn(size)
-    parameters, expected = start.to(gpu.device, copy=True), start.double().requires_grad_()
-    gradients, oracle = (
-        torch.zeros_like(parameters),
-        torch.optim.AdamW([expected], 0.01, eps=1e-5, weight_decay=0.1),
-    )
-    adam = Adam(parameters, gradients, 1)
-    adam.weight_decay = 0.1
-    for step, max_norm in enumerate((math.inf, 0.5, 0.5)):
-        adam.learning_rate = parameters.new_tensor(0.01, dtype=torch.float64) if step else 0.01
-        adam.max_grad_norm, expected.grad = max_norm, torch.randn(size).mul(10.0**-step).double()
-        gradients.copy_(expected.grad)
-        norm = torch.nn.utils.clip_grad_norm_(expected, max_norm)
-        oracle.step()
-        assert adam.step().item() == pytest.approx(norm.item(), rel=1e-9)
-    assert_close(parameters.cpu() - start, expected - start, 1e-4)
+    check_against_float64(gpu.device, size, 3, StepRule(0.01, 0.5, 0.1))
+    check_against_float64(gpu.device, size, 2, StepRule(0.01), rms_prop_epsilon=1e-3)
 
-    before = parameters.clone()
-    gradients[-1] = math.nan
-    assert adam.step().isnan() and adam.halted
-    gradients[-1] = 0
-    assert adam.step() == -1 and adam.steps == 3 and parameters.equal(before)
+
+@pytest.mark.parametrize("check", DECISIONS)
+def test_the_decisions_around_adams_step(gpu, check):
+    check(gpu.device)
 
 
 @pytest.mark.parametrize("env_id", [env_id for env_id in KINDS if env_id in TWINS])

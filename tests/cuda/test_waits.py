@@ -4,14 +4,17 @@ from collections import Counter as Tally
 
 import family
 import numpy as np
+import off_policy
 import pytest
 import torch
-from emulation import standing_in
+from emulation import standing_in, take_launches
 from family import NORMALIZED
+from graphs import would_wait
 from on_device import SMALL, make
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrl
-from fastrl._models import backend
+from fastrl._models import device_choice
 from fastrl.ops._device import Gpu
 
 
@@ -20,18 +23,38 @@ class Waits(Gpu):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.waits = Tally()
+        self.waits, self._is_copying = Tally(), False
 
-    def read(self, tensor):
-        self.waits["read"] += 1
-        if not tensor.is_meta:
-            return super().read(tensor)
-        return np.concatenate([[1, 30, 2, 1], np.ones(len(tensor) - 4)])
+    def read_later(self, tensor):
+        if tensor.is_meta:
+            made_up = np.ones(tensor.shape)
+            if tensor.ndim == 2:  # A rollout's summary: its faulty, valid and truncated rows.
+                made_up[0, :3] = 0, 30, 2
+        copied = made_up.copy if tensor.is_meta else super().read_later(tensor)
+        self._is_copying = True
+
+        def values():
+            self.waits["read"] += self._is_copying
+            self._is_copying = False
+            return copied()
+
+        return values
 
     def download(self, tensor, pinned):
         self.waits["download"] += 1
         if not tensor.is_meta:
             super().download(tensor, pinned)
+
+
+class NoHiddenReads(TorchDispatchMode):
+    """Refuses what would make the host wait for a GPU. Only the counter of shuffles is on the host."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_counter = (
+            op is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.int64
+        )
+        assert is_counter or not would_wait(op), op
+        return op(*args, **kwargs or {})
 
 
 EVERYTHING = {
@@ -44,17 +67,35 @@ EVERYTHING = {
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
-def test_an_update_waits_twice_however_long_it_is(emulated, env):
+@pytest.mark.parametrize("net_backend", ["native", "torch"])
+def test_an_update_waits_twice_however_long_it_is(emulated, env, net_backend):
     with standing_in(Waits(torch.device("cpu"), emulated)) as gpu:
-        make(gpu, env, n_envs=2, **EVERYTHING).learn(3 * 32)
+        agent = make(gpu, env, n_envs=2, net_backend=net_backend, **EVERYTHING).learn(32)
+        gpu.waits.clear()
+        with NoHiddenReads():
+            agent.learn(3 * 32)
     assert gpu.waits == {"read": 2 * 3}
+
+
+@pytest.mark.parametrize("member", off_policy.MEMBERS)
+def test_off_policy_steps_stay_on_the_device_and_wait_for_each_report_alone(emulated, member):
+    waits = []
+    for steps in (20, 60):
+        with standing_in(Waits(torch.device("cpu"), emulated)) as gpu:
+            agent = off_policy.make(member, report_steps=steps, normalize_obs=True).learn(steps)
+            gpu.waits.clear()
+            take_launches(emulated)
+            agent.learn(steps)
+        assert take_launches(emulated).count("step_envs") == steps // 2
+        waits.append(gpu.waits)
+    assert waits[0] == waits[1] and waits[0].keys() == {"read"}
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_every_tensor_is_on_the_device_and_nothing_else_reads_one(env, monkeypatch):
     """On the meta device, reading a value or mixing in a CPU tensor is an error."""
     meta = torch.device("meta")
-    monkeypatch.setattr(backend, "_asked_device", lambda *_: meta)
+    monkeypatch.setattr(device_choice, "_asked_device", lambda *_: meta)
     with standing_in(Waits(meta, None)) as gpu:
         agent = fastrl.PPO(
             env, **SMALL, **EVERYTHING, n_envs=2, device="cuda", reward_clip=1
@@ -70,13 +111,18 @@ def test_every_tensor_is_on_the_device_and_nothing_else_reads_one(env, monkeypat
 def test_torch_sees_no_other_wait(real_gpu, monkeypatch):
     agent = make(real_gpu, "CartPole-v1", n_envs=2, max_episode_steps=5, **EVERYTHING).learn(32)
 
-    def read(tensor):
-        torch.cuda.set_sync_debug_mode("default")
-        values = tensor.cpu().numpy()
-        torch.cuda.set_sync_debug_mode("error")
+    def read_later(tensor):
+        copied = Gpu.read_later(real_gpu, tensor)
+
+        def values():
+            torch.cuda.set_sync_debug_mode("default")
+            found = copied()
+            torch.cuda.set_sync_debug_mode("error")
+            return found
+
         return values
 
-    monkeypatch.setattr(real_gpu, "read", read)
+    monkeypatch.setattr(real_gpu, "read_later", read_later)
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert agent.learn(64).num_timesteps == 96
@@ -87,7 +133,7 @@ def test_torch_sees_no_other_wait(real_gpu, monkeypatch):
 @pytest.mark.parametrize("member", ["a2c", "kl_penalty", "ewma"])
 def test_ppos_relatives_wait_no_more_than_it_does(member, monkeypatch):
     meta = torch.device("meta")
-    monkeypatch.setattr(backend, "_asked_device", lambda *_: meta)
+    monkeypatch.setattr(device_choice, "_asked_device", lambda *_: meta)
     with standing_in(Waits(meta, None)) as gpu:
         family.make(member, "Pendulum-v1", n_envs=2, n_steps=16, device="cuda").learn(60)
     assert gpu.waits["read"] == 2 * 2

@@ -167,7 +167,10 @@ def valid_calls():
                 floats(6, 4),
             ],
         ),
-        "adam": (core.Adam, [*floats(4, 7), longs(), 0.9, 0.999, 1e-5, True, 1]),
+        "adam": (
+            lambda *t: core.Adam(t[:5], (0.9, 0.999, 1e-5, True), t[5], 1),
+            [*floats(3, 1, 7), longs(1), doubles(1, 20), floats(7)],
+        ),
         "moments": (core.update_moments, [doubles(), doubles(3), doubles(3), floats(5, 3), None]),
         "moments of ranks": (
             lambda *t: core.MomentsMerge(t[:3], t[3:6], t[6]),

@@ -1,5 +1,7 @@
 // Running moments, in double precision: blocks measure parts of the rows, which are then pooled in
 // order.
+#include <cmath>
+
 #include "core/launch.cuh"
 #include "ops/moments/moments_cuda.h"
 

@@ -209,8 +209,11 @@ class Actor:
 
     def metrics(self) -> dict[str, float]:
         found = self._learner.optimizer.metrics(ACTOR_STATS)()
-        found["actor_gradient_steps"] = found.pop("gradient_steps")
-        return found if found["actor_gradient_steps"] else {}
+        if not found["gradient_steps"]:
+            return {}
+        return {
+            ("actor_gradient_steps" if n == "gradient_steps" else n): v for n, v in found.items()
+        }
 
     def tensors(self) -> dict[str, Tensor]:
         return self._learner.tensors("optimizer")
