@@ -15,6 +15,7 @@ if path := os.environ.get("FASTRL_TEST_CORE"):
     fastrl._core = sys.modules["fastrl._core"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(fastrl._core)
 
+import emulation
 import torch
 
 from fastrl._utils.extension import core
@@ -27,6 +28,14 @@ def isa(request):
     core.select_isa(request.param)
     yield request.param
     core.select_isa(before)
+
+
+@pytest.fixture(scope="session")
+def emulated():
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs Linux's ucontext")
+    pytest.importorskip("pybind11")
+    return emulation.load(emulation.build())
 
 
 @pytest.fixture(autouse=True)

@@ -50,7 +50,9 @@ class _Capture(TorchDispatchMode):
         ):
             return op(*args, **kwargs)
         written = [*map(_alias, _written(op, args, kwargs))]
-        self._overwritten += [(tensor, tensor.clone()) for tensor in written]
+        # This op's schema does not say that it updates the running statistics.
+        statistics = _tensors(args[3:5]) if op is torch.ops.aten.native_batch_norm.default else []
+        self._overwritten += [(tensor, tensor.clone()) for tensor in (*written, *statistics)]
         arguments = tree_map_only(torch.Tensor, _alias, (args, kwargs))
         result = op(*args, **kwargs)
         made = [] if written else [*map(_alias, _tensors(result))]

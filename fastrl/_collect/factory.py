@@ -110,5 +110,5 @@ def _settings_obstacles(settings: AgentSettings, source: EnvSource) -> list[Obst
     if settings.frame_stack > 1:
         obstacles.append(Obstacle(f"frame_stack={settings.frame_stack}", in_python))
     if settings.obs_differences:
-        obstacles.append(Obstacle("obs_differences=True", in_python))
+        obstacles.append(Obstacle(f"obs_differences={settings.obs_differences}", in_python))
     return obstacles

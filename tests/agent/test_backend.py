@@ -23,10 +23,10 @@ import fastrl
         (fastrl.A2C, {"net_backend": "torch"}, "python", "python", ["net_backend=torch"]),
         (
             fastrl.PPO,
-            {"env_backend": "gymnasium", "obs_differences": True},
+            {"env_backend": "gymnasium", "obs_differences": 1},
             "python",
             "fused",
-            ["env_backend=gymnasium", "obs_differences=True"],
+            ["env_backend=gymnasium", "obs_differences=1"],
         ),
     ],
 )
@@ -44,7 +44,7 @@ def test_the_mapping_is_read_only_and_a_loaded_agent_has_one(tmp_path):
         agent.backend["device"] = "cuda"
     agent.save(tmp_path / "agent")
     loaded = fastrl.load(tmp_path / "agent")
-    assert loaded.backend == agent.backend
+    assert loaded.backend == agent.backend | {"env_backend": None, "collector": None}
     assert loaded.learn(1).backend == agent.backend
 
 

@@ -1,6 +1,3 @@
-import sys
-
-import emulation
 import pytest
 import torch
 from emulation import CPU, standing_in
@@ -9,14 +6,6 @@ from fastrl._models.device_choice import why_no_gpu
 from fastrl.ops._device import NOT_BUILT, Gpu, cuda_module, gpu_of
 
 REAL = pytest.param("cuda", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(scope="session")
-def emulated():
-    if sys.platform != "linux":
-        pytest.skip("the emulator needs Linux's ucontext")
-    pytest.importorskip("pybind11")
-    return emulation.load(emulation.build())
 
 
 @pytest.fixture(scope="session")

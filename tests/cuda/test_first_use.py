@@ -16,6 +16,7 @@ import fastrl
 from fastrl import ops
 from fastrl._collect.native_on_gpu import NativeOnGpu
 from fastrl.ops import _device
+from fastrl.ops._adam import ADAM
 from fastrl.ops._device import Gpu, cuda_module
 from fastrl.ops._moments import UPDATE_MOMENTS
 from fastrl.ops._registry import KERNELS, ON_POLICY_KERNELS
@@ -145,6 +146,8 @@ def test_a_tensor_that_does_not_fit_is_refused_before_any_launch(emulated, kerne
             del wrongs[0 if holder is arguments else 1]
         if kernel is UPDATE_MOMENTS and right.ndim == 2:
             wrongs[0] = right[:, 1:].contiguous()
+        if kernel is ADAM and right is arguments[3]:  # Fewer statistics are right too.
+            wrongs[0] = right.repeat(2)
         for wrong in wrongs:
             holder[index] = wrong
             with pytest.raises(fastrl.FastRLError):

@@ -20,7 +20,7 @@ from fastrl.ops._device import Gpu
 
 T4_SHARED_MEMORY = 64 << 10
 MINIBATCH = ["differentiate_tiles", "add_partial_gradients", "step_members"]
-OTHER_LAUNCHES = 0
+MOMENTS = ["measure_columns", "pool_columns"]
 ROLLOUT = ("observations", "actions", "log_probs", "rewards", "terminated", "truncated")
 
 
@@ -117,9 +117,15 @@ def test_a_rollout_is_one_launch_and_a_minibatch_three(
     settings = {"n_steps": steps, "n_epochs": epochs, "batch_size": 16, "target_kl": 9}
     launches = launches_of_an_iteration(emulated_gpu, fastrl.PPO, env, **settings, **NORMALIZED)
     update = epochs * ["begin_epoch", *minibatches * MINIBATCH]
-    first = launches.index("begin_epoch")
-    assert launches[0] == "collect_rollout" and launches[first:][: len(update)] == update
-    assert len(launches) - len(update) == OTHER_LAUNCHES
+    assert launches == [
+        *("collect_rollout", "count_rows", "list_rows"),
+        *("sum_rewards", *MOMENTS),
+        *("forward_tiles", "forward_tiles", "trace_advantages"),
+        *(*MOMENTS, "standardize"),
+        *MOMENTS,  # For the explained variance.
+        *update,
+        *(*MOMENTS, "derive_scaling"),
+    ]
 
 
 def test_a2c_takes_the_same_kernels(emulated_gpu):
@@ -147,7 +153,7 @@ def own_loss(outputs, batch, loss):
 @pytest.mark.parametrize(
     ("kind", "settings", "collector", "update", "cause"),
     [
-        (fastrl.PPO, {"separate_critic": True, "clip_range_vf": 0.2}, "fused", "fused", None),
+        (fastrl.PPO, {"n_critic_updates": 2, "clip_range_vf": 0.2}, "fused", "fused", None),
         (fastrl.PPO, {"shared_trunk": True, "bounds_loss_coef": 1}, "fused", "fused", None),
         (fastrl.PPO, {"frame_stack": 2}, "python", "fused", "frame_stack=2"),
         (fastrl.PPO, {"env_backend": "gymnasium"}, "python", "fused", "env_backend=gymnasium"),

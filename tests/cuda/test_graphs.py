@@ -33,7 +33,7 @@ def graphs(compiled_gpu, monkeypatch):
     return api
 
 
-def graphed_and_eager(monkeypatch, make_agent, train=lambda agent: agent.learn(200)):
+def graphed_and_eager(monkeypatch, make_agent, train=lambda agent: agent.learn(256)):
     """Trains an agent with graphs and one without, and requires the same result of both."""
     torch.manual_seed(0)
     graphed = train(make_agent())
@@ -53,7 +53,7 @@ def normalizing_encoder():
 
 
 ON_POLICY = {
-    "a wide network": lambda: ("CartPole-v1", {"net_arch": [200, 100], "target_kl": 0.01}),
+    "a wide network": lambda: ("CartPole-v1", {"net_arch": [130, 100], "target_kl": 0.01}),
     "schedules": lambda: (
         "Pendulum-v1",
         {
@@ -84,7 +84,7 @@ def test_graphs_change_no_result_of_ppo(compiled_gpu, graphs, monkeypatch, caplo
 def test_nor_of_the_other_algorithms(compiled_gpu, graphs, monkeypatch, caplog, member):
     maker = off_policy.make if member in off_policy.MEMBERS else family.make
     settings = {"device": str(compiled_gpu.device), "net_backend": "torch", "normalize_obs": True}
-    steps = 60 if member in off_policy.MEMBERS else 300
+    steps = 60 if member in off_policy.MEMBERS else 384
     graphed_and_eager(monkeypatch, partial(maker, member, **settings), lambda a: a.learn(steps))
     assert graphs.captures > 0 and not any("graph" in line for line in caplog.messages)
 
@@ -147,10 +147,13 @@ def test_a_module_that_a_callback_changes_is_captured_again(compiled_gpu, graphs
     assert not any("graph" in sentence for sentence in agent.backend["fallbacks"])
 
 
-def test_tf32_follows_torchs_flag(compiled_gpu, graphs, monkeypatch):
+def test_tf32_follows_torchs_flag(compiled_gpu, graphs):
     agent = make(compiled_gpu, "CartPole-v1", n_envs=4, net_backend="torch").learn(64)
     captures, matmul = graphs.captures, torch.backends.cuda.matmul
     assert matmul.fp32_precision != "tf32"
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
-    agent.learn(64)
-    assert graphs.captures > captures and matmul.fp32_precision == "tf32"
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        agent.learn(64)
+        assert graphs.captures > captures and matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before

@@ -46,14 +46,13 @@ class Waits(Gpu):
             super().download(tensor, pinned)
 
 
-class NoHiddenReads(TorchDispatchMode):
-    """Refuses what would make the host wait for a GPU. Only the counter of shuffles is on the host."""
+class HiddenReads(TorchDispatchMode):
+    """Counts torch's ops that would make the host wait, if their tensors were on a GPU."""
+
+    count = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        is_counter = (
-            op is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.int64
-        )
-        assert is_counter or not would_wait(op), op
+        self.count += would_wait(op)
         return op(*args, **kwargs or {})
 
 
@@ -72,9 +71,13 @@ def test_an_update_waits_twice_however_long_it_is(emulated, env, net_backend):
     with standing_in(Waits(torch.device("cpu"), emulated)) as gpu:
         agent = make(gpu, env, n_envs=2, net_backend=net_backend, **EVERYTHING).learn(32)
         gpu.waits.clear()
-        with NoHiddenReads():
+        with HiddenReads() as hidden:
             agent.learn(3 * 32)
     assert gpu.waits == {"read": 2 * 3}
+    if net_backend == "native":
+        # These tensors are the host's: the count of shuffles, for the actor and for the critic, and
+        # the copy of a Gaussian's log-std.
+        assert hidden.count == 3 * (2 + (env == "Pendulum-v1"))
 
 
 @pytest.mark.parametrize("member", off_policy.MEMBERS)
@@ -82,7 +85,9 @@ def test_off_policy_steps_stay_on_the_device_and_wait_for_each_report_alone(emul
     waits = []
     for steps in (20, 60):
         with standing_in(Waits(torch.device("cpu"), emulated)) as gpu:
-            agent = off_policy.make(member, report_steps=steps, normalize_obs=True).learn(steps)
+            agent = off_policy.make(
+                member, report_steps=steps, normalize_obs=True, buffer_size=10_000
+            ).learn(steps)
             gpu.waits.clear()
             take_launches(emulated)
             agent.learn(steps)

@@ -10,7 +10,7 @@ from networks import assert_gradients, float64_weights
 from oracles import assert_close
 
 from fastrl import FastRLError, RolloutBuffer
-from fastrl._algos.common.advantages import Targets
+from fastrl._algos.common.advantages import AdvantageEstimator
 from fastrl._buffers.rollout import CPU
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
@@ -43,7 +43,7 @@ class Case:
         policy = self.policy = Policy(spaces, Parts(), settings, backend, traits)
         policy.actor.parameters += 0.1 * torch.randn_like(policy.actor.parameters)
         self.anchor = Anchor(policy.distribution, CPU, is_proximal=bool(rng.integers(2)))
-        targets = Targets(policy, reward_to_go=False).fields
+        targets = AdvantageEstimator(policy, reward_to_go=False).fields
         self.rollout = RolloutBuffer(
             ROWS, 1, {**collected_fields(policy), **targets, **self.anchor.fields}
         )

@@ -191,7 +191,9 @@ def spoilt(tensor):
     yield from (tensor.to(torch.int16), tensor.to(torch.complex64), tensor[None, None])
     if tensor.ndim:
         yield tensor[..., :-1].contiguous()
+    if tensor.ndim and len(tensor) > 1:
         yield tensor[:1].expand(tensor.shape)
+    if tensor.numel() > 1:
         yield torch.stack([tensor, tensor], -1)[..., 0]
     if tensor.is_floating_point():
         yield tensor._neg_view()

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import emulation
 import family
 import numpy as np
 import off_policy
@@ -241,17 +242,31 @@ def self_play():
     return reports, *(a._trainer._pool.carried() for a in (agent, fastrl.load(path)))
 
 
-def unlike_devices():
-    """The last rank takes the way of a GPU, on CPU tensors, and MPI claims to read them."""
-    gpus = {CPU: Gpu(CPU, None)} if world().rank == world().size - 1 else {}
+def on_devices(gpu=None, **given):
+    """With a `gpu`, this rank takes its way on CPU tensors, and MPI claims to read them."""
     settings = SMALL | NORMALIZED | AS_ONE["kl_stop"][1] | {"desired_kl": 1e-3, "batch_size": None}
     with (
-        mock.patch.dict("fastrl.ops._device._GPUS", gpus if world().size > 1 else {}),
+        mock.patch.dict("fastrl.ops._device._GPUS", {CPU: gpu} if gpu else {}),
         mock.patch.object(world(), "_cuda_aware", True, create=True),
+        mock.patch("torch.cuda.current_stream"),
     ):
-        agent = fastrl.PPO("CartPole-v1", n_envs=ALL_ENVS // world().size, **settings)
+        agent = fastrl.PPO("CartPole-v1", **settings | {"n_envs": ALL_ENVS // world().size} | given)
         reports = list(agent.iterate(3 * 16 * ALL_ENVS))
+    assert agent.backend["update"] == ("python" if gpu and not gpu.module else "fused")
     return [report["gradient_steps"] for report in reports], agent.state_dict()
+
+
+def unlike_devices():
+    """Each case has the gradient steps and the weights."""
+    fused, is_last = Gpu(CPU, emulation.load(emulation.build())), world().rank == world().size - 1
+    return {
+        "torch beside a CPU": on_devices(Gpu(CPU, None) if is_last else None),
+        "fused beside a CPU": on_devices(fused if is_last else None),
+        "both fused": on_devices(fused),
+        "uneven minibatches": on_devices(
+            fused if is_last else None, n_envs=8 if is_last else 4, batch_size=50, n_epochs=3
+        ),
+    }
 
 
 def callbacks():

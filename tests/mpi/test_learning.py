@@ -29,7 +29,6 @@ OF_TWO = (
         "a_rank_without_rows",
         "moments",
         "unlike_starts",
-        "unlike_devices",
         "caught_failures",
     ),
     *(
@@ -181,9 +180,22 @@ def test_ranks_start_from_one_network_and_their_own_seeds(pair):
     assert len({*seeds, *other_seeds}) == len({*map(tuple, actions + other_actions)}) == 6
 
 
-def test_a_rank_on_a_gpu_keeps_step_with_one_on_a_cpu(pair):
-    (steps, weights), (other_steps, other_weights) = pair["unlike_devices"]
-    expected_steps, expected = scenarios.unlike_devices()
+@pytest.fixture(scope="module")
+def on_devices(emulated, tmp_path_factory):
+    """A job of its own, since only it needs the emulator."""
+    folder = tmp_path_factory.mktemp("job")
+    return run_scenarios(mpich(), 2, folder, "unlike_devices")["unlike_devices"]
+
+
+def test_ranks_with_unlike_numbers_of_rows_keep_step_on_the_fused_kernels(on_devices):
+    first, second = (rank["uneven minibatches"] for rank in on_devices)
+    assert first[0] == second[0] and min(first[0]) > 0 and same_tensors(first[1], second[1])
+
+
+@pytest.mark.parametrize("case", ["torch beside a CPU", "fused beside a CPU", "both fused"])
+def test_ranks_on_gpus_learn_what_one_process_on_a_cpu_does(on_devices, case):
+    (steps, weights), (other_steps, other_weights) = (rank[case] for rank in on_devices)
+    expected_steps, expected = scenarios.on_devices()
     assert steps == other_steps == expected_steps and 0 < min(steps) < 30
     assert same_tensors(weights, other_weights)
     torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-4)
