@@ -1,60 +1,16 @@
-"""How often the host waits for the device."""
-
-from collections import Counter as Tally
+"""Every tensor is where it should be, and the host seldom waits for the device."""
 
 import family
-import numpy as np
 import off_policy
 import pytest
 import torch
-from emulation import standing_in, take_launches
+from distant_memory import distant_gpu
+from emulation import take_launches
 from family import NORMALIZED
-from graphs import would_wait
 from on_device import SMALL, make
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrl
-from fastrl._models import device_choice
 from fastrl.ops._device import Gpu
-
-
-class Waits(Gpu):
-    """Counts them. The meta device has no values, so there it makes some up."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.waits, self._is_copying = Tally(), False
-
-    def read_later(self, tensor):
-        if tensor.is_meta:
-            made_up = np.ones(tensor.shape)
-            if tensor.ndim == 2:  # A rollout's summary: its faulty, valid and truncated rows.
-                made_up[0, :3] = 0, 30, 2
-        copied = made_up.copy if tensor.is_meta else super().read_later(tensor)
-        self._is_copying = True
-
-        def values():
-            self.waits["read"] += self._is_copying
-            self._is_copying = False
-            return copied()
-
-        return values
-
-    def download(self, tensor, pinned):
-        self.waits["download"] += 1
-        if not tensor.is_meta:
-            super().download(tensor, pinned)
-
-
-class HiddenReads(TorchDispatchMode):
-    """Counts torch's ops that would make the host wait, if their tensors were on a GPU."""
-
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += would_wait(op)
-        return op(*args, **kwargs or {})
-
 
 EVERYTHING = {
     **NORMALIZED,
@@ -62,55 +18,82 @@ EVERYTHING = {
     "target_kl": 0.1,
     "desired_kl": 0.01,
     "n_critic_updates": 2,
+    "reward_clip": 1,
 }
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+@pytest.fixture
+def distant(emulated):
+    with distant_gpu(emulated) as gpu:
+        yield gpu
+
+
+def waits_of_a_report(gpu, agent):
+    """The first report also resets the environments."""
+    reports = agent.iterate(1e9)
+    next(reports)
+    gpu.take_waits()
+    next(reports)
+    return gpu.take_waits()
+
+
+def test_the_imitated_device_finds_misplaced_tensors_and_waits(distant):
+    there = torch.tensor([1.0, 2.0], device=distant.device)
+    with pytest.raises(RuntimeError, match="same device"):
+        there + torch.ones(2)
+    assert (2 * there).sum().item() == 6 and there.cpu().tolist() == [1, 2]
+    assert distant.take_waits() == {"blocking copy": 2, "aten._local_scalar_dense.default": 1}
+
+
+@pytest.mark.parametrize("env", family.ENVS)
+def test_a_fused_update_waits_twice_however_long_it_is(distant, env):
+    agent = fastrl.PPO(env, **SMALL, **EVERYTHING, n_envs=2, max_episode_steps=9, device="cuda")
+    assert waits_of_a_report(distant, agent) == {"read": 2}
+    trainer = agent._trainer
+    tensors = trainer.tensors() | trainer.state.collector._buffer._fields
+    assert {name for name, tensor in tensors.items() if tensor.is_cpu} == {"algorithm.shuffles"}
+
+
+@pytest.mark.parametrize("member", ["a2c", "ppo", "kl_penalty", "ewma"])
 @pytest.mark.parametrize("net_backend", ["native", "torch"])
-def test_an_update_waits_twice_however_long_it_is(emulated, env, net_backend):
-    with standing_in(Waits(torch.device("cpu"), emulated)) as gpu:
-        agent = make(gpu, env, n_envs=2, net_backend=net_backend, **EVERYTHING).learn(32)
-        gpu.waits.clear()
-        with HiddenReads() as hidden:
-            agent.learn(3 * 32)
-    assert gpu.waits == {"read": 2 * 3}
-    if net_backend == "native":
-        # These tensors are the host's: the count of shuffles, for the actor and for the critic, and
-        # the copy of a Gaussian's log-std.
-        assert hidden.count == 3 * (2 + (env == "Pendulum-v1"))
+def test_ppos_relatives_and_torchs_layers_wait_no_more(distant, member, net_backend):
+    # Any device but a real GPU gets its shuffles from the host, so these take none.
+    settings = {} if member == "a2c" else {"batch_size": None}
+    agent = family.make(
+        member, "Pendulum-v1", n_steps=8, net_backend=net_backend, device="cuda", **settings
+    )
+    assert waits_of_a_report(distant, agent) == {"read": 2}
+
+
+def test_without_kernels_it_waits_for_each_steps_actions_too():
+    with distant_gpu(None) as gpu:
+        agent = fastrl.PPO(
+            "Pendulum-v1", **SMALL, **EVERYTHING | {"batch_size": None}, n_envs=2, device="cuda"
+        )
+        assert waits_of_a_report(gpu, agent) == {"read": 2, "blocking copy": SMALL["n_steps"]}
 
 
 @pytest.mark.parametrize("member", off_policy.MEMBERS)
-def test_off_policy_steps_stay_on_the_device_and_wait_for_each_report_alone(emulated, member):
+def test_off_policy_steps_stay_on_the_device_and_wait_only_for_a_report(distant, emulated, member):
     waits = []
-    for steps in (20, 60):
-        with standing_in(Waits(torch.device("cpu"), emulated)) as gpu:
-            agent = off_policy.make(
-                member, report_steps=steps, normalize_obs=True, buffer_size=10_000
-            ).learn(steps)
-            gpu.waits.clear()
-            take_launches(emulated)
-            agent.learn(steps)
-        assert take_launches(emulated).count("step_envs") == steps // 2
-        waits.append(gpu.waits)
-    assert waits[0] == waits[1] and waits[0].keys() == {"read"}
+    for steps in (10, 20):
+        settings = {"report_steps": steps, "learning_starts": 4, "buffer_size": 10_000}
+        agent = off_policy.make(member, normalize_obs=True, device="cuda", **settings)
+        take_launches(emulated)
+        waits.append(waits_of_a_report(distant, agent))
+        assert take_launches(emulated).count("step_envs") == agent.num_timesteps // 2
+    assert waits[0] == waits[1] and waits[0].total() <= 7
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
-def test_every_tensor_is_on_the_device_and_nothing_else_reads_one(env, monkeypatch):
-    """On the meta device, reading a value or mixing in a CPU tensor is an error."""
-    meta = torch.device("meta")
-    monkeypatch.setattr(device_choice, "_asked_device", lambda *_: meta)
-    with standing_in(Waits(meta, None)) as gpu:
-        agent = fastrl.PPO(
-            env, **SMALL, **EVERYTHING, n_envs=2, device="cuda", reward_clip=1
-        ).learn(60)
-    assert gpu.waits == {"read": 2 * 2, "download": 2 * 16}
-    trainer = agent._trainer
-    tensors = trainer.tensors() | trainer.state.collector._buffer._fields
-    assert {name for name, tensor in tensors.items() if not tensor.is_meta} == {
-        "algorithm.shuffles"
-    }
+def test_a_checkpoint_moves_to_the_device_and_back(distant, tmp_path):
+    settings = {**NORMALIZED, "batch_size": None, "n_envs": 2}
+    fastrl.PPO("Pendulum-v1", **SMALL, **settings, device="cpu").learn(32).save(tmp_path / "first")
+    there = fastrl.load(tmp_path / "first", device="cuda").learn(32)
+    assert there.backend["update"] == "fused" and there._policy.actor.parameters.is_meta
+    there.save(tmp_path / "second")
+    back = fastrl.load(tmp_path / "second", device="cpu").learn(32)
+    stayed = fastrl.load(tmp_path / "first", device="cpu").learn(64)
+    torch.testing.assert_close(back.state_dict(), stayed.state_dict(), rtol=1e-3, atol=1e-5)
 
 
 def test_torch_sees_no_other_wait(real_gpu, monkeypatch):
@@ -133,12 +116,3 @@ def test_torch_sees_no_other_wait(real_gpu, monkeypatch):
         assert agent.learn(64).num_timesteps == 96
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("member", ["a2c", "kl_penalty", "ewma"])
-def test_ppos_relatives_wait_no_more_than_it_does(member, monkeypatch):
-    meta = torch.device("meta")
-    monkeypatch.setattr(device_choice, "_asked_device", lambda *_: meta)
-    with standing_in(Waits(meta, None)) as gpu:
-        family.make(member, "Pendulum-v1", n_envs=2, n_steps=16, device="cuda").learn(60)
-    assert gpu.waits["read"] == 2 * 2
