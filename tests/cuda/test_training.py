@@ -11,6 +11,7 @@ import torch
 import worlds
 from emulation import on_the_host, standing_in
 from family import NORMALIZED
+from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from on_device import SMALL, assert_same_outcome, make, on_host, outcome
 from torch import nn
@@ -42,6 +43,10 @@ CASES = {
         lambda: partial(worlds.everything, worlds.VECTOR),
         {"central_critic": True, **NORMALIZED},
     ),
+    "masks on the fused kernels": (
+        lambda: partial(worlds.Rich, worlds.VECTOR, Discrete(5), masks="info", state="info"),
+        {"central_critic": True},
+    ),
     "images and memory": (
         lambda: partial(worlds.Rich, worlds.IMAGE),
         {"rnn": "gru", "rnn_size": 4, "n_envs": 2},
@@ -64,6 +69,8 @@ def test_it_learns_what_the_native_path_does(trainer_gpu, case):
     is_native = isinstance(env(), str) and case != "host environments"
     assert isinstance(collector._source, NativeOnGpu) == (is_native and bool(trainer_gpu.module))
     assert_same_outcome(found, on_host(env(), **settings))
+    if "fused" in case and trainer_gpu.module:
+        assert agent.backend["update"] == "fused"
     assert case != "kl stop" or 0 < found[0][0]["gradient_steps"] < 12
 
 
