@@ -45,7 +45,7 @@ CASES = {
     ),
     "masks on the fused kernels": (
         lambda: partial(worlds.Rich, worlds.VECTOR, Discrete(5), masks="info", state="info"),
-        {"central_critic": True},
+        {"central_critic": True, **NORMALIZED},
     ),
     "images and memory": (
         lambda: partial(worlds.Rich, worlds.IMAGE),
