@@ -92,16 +92,15 @@ _PPO_ON_GPU: Table = {
     "log_std_init":      (None,    0.5,     None,    None,      0.5,     None,      0.0),
 }
 _A2C_ON_GPU: Table = {
-    "timesteps":           (819_200, 4_915_200, 491_520, 3_276_800, 1_638_400, 9_175_040, 13_107_200),
-    "n_envs":              (512,     512,       512,     512,       512,       512,       512),
-    "n_steps":             (8,       16,        8,       8,         32,        32,        32),
-    "lin_learning_rate":   (2e-3,    5e-3,      5e-3,    2e-3,      0.5e-3,    3e-3,      3e-3),
-    "gamma":               (0.99,    0.95,      0.99,    0.998,     0.9995,    0.997,     0.99),
-    "gae_lambda":          (0.95,    0.8,       0.95,    0.86,      0.99,      0.96,      0.97),
-    "ent_coef":            (0.003,   0.003,     0.003,   0.005,     0.003,     0.015,     0.005),
-    "vf_coef":             (1.0,     1.0,       1.0,     1.1,       0.5,       2.0,       2.0),
-    "log_std_init":        (None,    0.5,       None,    None,      0.4,       None,      0.0),
-    "normalize_advantage": (True,    True,      True,    True,      True,      True,      True),
+    "timesteps":         (819_200, 4_915_200, 491_520, 3_276_800, 1_638_400, 9_175_040, 13_107_200),
+    "n_envs":            (512,     512,       512,     512,       512,       512,       512),
+    "n_steps":           (8,       16,        8,       8,         32,        32,        32),
+    "lin_learning_rate": (2e-3,    5e-3,      5e-3,    2e-3,      5e-4,      3e-3,      3e-3),
+    "gamma":             (0.99,    0.95,      0.99,    0.998,     0.9995,    0.997,     0.99),
+    "gae_lambda":        (0.95,    0.8,       0.95,    0.86,      0.99,      0.96,      0.97),
+    "ent_coef":          (0.003,   0.003,     0.003,   0.005,     0.003,     0.015,     0.005),
+    "vf_coef":           (1.0,     1.0,       1.0,     1.1,       0.5,       2.0,       2.0),
+    "log_std_init":      (None,    0.5,       None,    None,      0.4,       None,      0.0),
 }
 # fmt: on
 _NORMALIZED = {"normalize_obs": True, "normalize_value": True}
@@ -222,5 +221,5 @@ PRESETS = {
 # On a GPU a rollout's time follows n_steps and hardly n_envs, and each minibatch has a fixed cost.
 GPU_PRESETS = {
     "ppo": _presets(_PPO_ON_GPU, **_NORMALIZED),
-    "a2c": _presets(_A2C_ON_GPU, **_NORMALIZED),
+    "a2c": _presets(_A2C_ON_GPU, **_NORMALIZED, normalize_advantage=True),
 }
