@@ -44,7 +44,7 @@ CASES = {
         {"central_critic": True, **NORMALIZED},
     ),
     "masks on the fused kernels": (
-        lambda: partial(worlds.Rich, worlds.VECTOR, Discrete(5), masks="info", state="info"),
+        lambda: partial(worlds.Rich, worlds.VECTOR, Discrete(5), masks="key", state="key"),
         {"central_critic": True, **NORMALIZED},
     ),
     "images and memory": (
