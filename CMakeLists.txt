@@ -33,10 +33,23 @@ if(FASTRL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# Writes one source that includes the others. Most of the time that a binding takes to compile goes
+# into pybind11, and so it is spent once. The bindings' private names must differ for this.
+function(join_sources name)
+  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE includes)
+  string(CONCAT content ${includes})
+  file(CONFIGURE OUTPUT ${name} CONTENT "${content}" @ONLY)
+endfunction()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+set(core_bindings ${CMAKE_CURRENT_BINARY_DIR}/generated/core_bindings.cpp)
+join_sources(${core_bindings} ${binding_sources})
+
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/ops/*/*.cpp)
+list(REMOVE_ITEM portable_sources ${binding_sources})
 # add_isa compiles the tables, and cmake/cuda.cmake the host code of the CUDA kernels.
 list(FILTER portable_sources EXCLUDE REGEX "_(table|cuda)\\.cpp$")
-pybind11_add_module(_core ${portable_sources})
+pybind11_add_module(_core ${core_bindings} ${portable_sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
 
 # Writes a header that lists environments: NAME.h defines fastrl::envs::NAME::Env.
@@ -95,8 +108,7 @@ if(FASTRL_SANITIZE)
   # AVX-512's vector width and tiling in portable instructions, so that any machine can check them.
   add_isa(portable512 64)
   # Optimising pybind11's templates would take longer than the tests do.
-  file(GLOB binding_sources csrc/bindings/*.cpp)
-  set_source_files_properties(${binding_sources} PROPERTIES COMPILE_OPTIONS -O0)
+  set_source_files_properties(${core_bindings} PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 if(targets_x86_64)
   add_isa(avx2 32 -mavx2 -mfma)

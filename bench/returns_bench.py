@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl._cli.main import main as fastrl
-from fastrl._config.preset_tables import PRESETS
+from fastrl._config.preset_tables import GPU_PRESETS, PRESETS
 from fastrl._training.evaluation import margin_of_error
 from fastrl._training.runs.run_dir import read_metrics
 from fastrl._utils.resources import usable_cpus
@@ -51,6 +51,17 @@ def flags_of(preset: str) -> str:
     return f"--variant {preset}" if preset in ("kl_penalty", "ewma") else f"--algo {preset}"
 
 
+def gpu_preset_row(algo: str, env: str) -> Row:
+    """It trains on the CPU like the others, so the preset is given as flags."""
+    preset = GPU_PRESETS[algo][env]
+    flags = [f"--algo {algo} --no-preset --total-timesteps {preset.timesteps}"]
+    for name, value in preset.settings.items():
+        flag = f"--{name.replace('_', '-')}"
+        flags.append(flag if value is True else f"{flag} {value}")
+    seeds = 10 if (algo, env) == ("ppo", "LunarLander-v3") else 5
+    return Row(f"{algo} for a GPU", env, GOALS[env], " ".join(flags), seeds)
+
+
 # Gymnasium's thresholds. It has none for the pendulum.
 GOALS = {
     "CartPole-v1": 475,
@@ -80,6 +91,7 @@ ROWS = [
         for name, presets in PRESETS.items()
         if env in presets
     ),
+    *(gpu_preset_row(algo, env) for env in GOALS for algo in GPU_PRESETS),
     Row("sac without a preset", "MountainCarContinuous-v0", 90, f"--algo sac {_UNTUNED}"),
 ]
 

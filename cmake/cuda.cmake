@@ -48,8 +48,11 @@ if(FASTRL_WERROR)
   target_compile_options(cuda_kernels PRIVATE -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
 endif()
 
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/bindings/cuda/*.cpp csrc/*/*_cuda.cpp)
-pybind11_add_module(_cuda ${host_sources} csrc/bindings/tensor.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/cuda/*.cpp csrc/bindings/tensor.cpp)
+set(cuda_bindings ${CMAKE_CURRENT_BINARY_DIR}/generated/cuda_bindings.cpp)
+join_sources(${cuda_bindings} ${binding_sources})
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/*/*_cuda.cpp)
+pybind11_add_module(_cuda ${cuda_bindings} ${host_sources})
 set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 target_link_libraries(_cuda PRIVATE cuda_kernels ${CMAKE_DL_LIBS})
 target_compile_definitions(_cuda PRIVATE FASTRL_CUDA_TENSORS

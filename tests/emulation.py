@@ -57,17 +57,19 @@ def _compile(flags, folder):
     lines.append("#define FASTRL_EACH_TASK(visit) " + " ".join(f"visit({t})" for t in tasks))
     (folder / "gpu_tasks.h").write_text("\n".join(lines) + "\n")
 
+    bindings = folder / "bindings.cpp"  # As one file, as CMake compiles them.
+    parts = [*CSRC.glob("bindings/cuda/*.cpp"), CSRC / "bindings/tensor.cpp"]
+    bindings.write_text("".join(f'#include "{part}"\n' for part in parts))
+
     def compiled(source):
-        target, own_flags = folder / f"{source.parent.name}_{source.name}.o", []
-        if "bindings" not in source.relative_to(ROOT).parts:  # pybind11 is slow to optimise.
-            own_flags += ["-O1"]
+        target = folder / f"{source.name}.o"
+        own_flags = ["-O0" if source == bindings else "-O1"]
         if source.suffix == ".cu":
             own_flags += ["-include", EMULATOR / "emulator.h", "-x", "c++"]
         _run(*flags, f"-I{folder}", *own_flags, "-c", source, "-o", target)
         return target
 
-    sources = [*CSRC.glob("bindings/cuda/*.cpp"), *CSRC.rglob("*.cu"), *CSRC.glob("*/*_cuda.cpp")]
-    sources += [CSRC / "bindings/tensor.cpp", EMULATOR / "emulator.cpp"]
+    sources = [bindings, *CSRC.rglob("*.cu"), *CSRC.glob("*/*_cuda.cpp"), EMULATOR / "emulator.cpp"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         _run(*flags, "-shared", *pool.map(compiled, sources), "-o", folder / "partial.so")
     return folder / "partial.so"
