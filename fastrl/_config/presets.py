@@ -9,7 +9,7 @@ from fastrl._config.preset_tables import GPU_PRESETS, PRESETS, Preset
 Tables = Mapping[str, Mapping[str, Preset]]
 
 NO_PRESET = Preset(1_000_000, {})
-LEAST_SHARE = 0.5
+LEAST_SHARE = 0.75
 """Of a GPU preset's environments and timesteps. With less, the CPU's preset learns better."""
 _BATCH_SIZES = ("batch_size", "aux_batch_size")
 _NOT_FOR_A_GPU_PRESET = ("obs_differences", "rnn", "batch_episodes", "total_episodes")

@@ -136,8 +136,10 @@ class Adam:
     def begin(self, rule: StepRule) -> None:
         """Starts an update: the statistics are cleared, and any stop is lifted."""
         self._rule = rule
-        desired_kl = -1 if rule.desired_kl is None else rule.desired_kl
-        control = Control(*rule._replace(desired_kl=desired_kl))
+        rate, max_norm, weight_decay, kl_limit, desired_kl, per_epoch = rule
+        if desired_kl is None:
+            desired_kl = -1
+        control = Control(rate, max_norm, weight_decay, kl_limit, desired_kl, per_epoch)
         self._write_control([*control, *[0.0] * MOST_STATS])
 
     def set_rates(self, rule: StepRule) -> None:
