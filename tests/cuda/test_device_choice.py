@@ -93,14 +93,10 @@ def test_a_budget_too_short_for_the_gpu_preset_gets_a_warning(emulated_as_cuda, 
 
 
 def test_the_command_runs_fused_says_so_and_resumes(emulated_as_cuda, scratch_folder, capsys):
-    flags = "--env LunarLander-v2 --device cuda --n-envs 4 --n-steps 8 --batch-size 16 --eval-episodes 1"
+    command = "train --env LunarLander-v2 --device cuda --n-envs 4 --n-steps 8 --batch-size 16"
+    command += " --learning-rate 0.01 --eval-episodes 1"
     for run, steps in (("whole", 96), ("parts", 64)):
-        assert (
-            fastrl_command(
-                f"train {flags} --learning-rate 0.01 --total-timesteps {steps} --run-dir {run}"
-            )
-            == 0
-        )
+        assert fastrl_command(f"{command} --total-timesteps {steps} --run-dir {run}") == 0
     assert "collector fused, update fused" in "".join(capsys.readouterr())
     assert fastrl_command("train --resume parts --total-timesteps 96") == 0
     summary = json.loads(Path("parts/summary.json").read_text())

@@ -68,7 +68,7 @@ def test_kernels_that_cannot_be_launched_leave_training_to_the_references(emulat
 
 
 def with_spoiled_envs(module, name, spoil):
-    """The module, but `spoil` gets the step buffers and the arguments after each call of a method."""
+    """The module, but `spoil` gets the step buffers and the arguments after a method's call."""
 
     def make_envs(*arguments):
         envs = module.Envs(*arguments)

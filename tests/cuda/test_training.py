@@ -115,7 +115,7 @@ def test_so_do_the_off_policy_ones(trainer_gpu, member, tmp_path):
 
 
 def test_minibatches_and_a_stop_within_an_epoch(emulated_gpu):
-    """torch's layers on the CPU's tensors get the CPU's shuffle, which the fused update does not."""
+    """On CPU tensors, torch's layers get the CPU's shuffle. The fused update has its own."""
     settings = {"batch_size": 24, "target_kl": 2e-3, "n_epochs": 9, "desired_kl": 1e-3}
     with standing_in(emulated_gpu):
         found = outcome(make(emulated_gpu, "CartPole-v1", net_backend="torch", **settings), 1)
