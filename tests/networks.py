@@ -22,7 +22,7 @@ def make_policy(inputs=5, actions=3, gaussian=False, **settings):
     backend = choose_backend(settings, workload_of(both_spaces, settings))
     policy = Policy(both_spaces, Parts(), settings, backend)
     noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
-    policy.actor.parameters += 0.1 * noise
+    policy.actor.parameters += 0.1 * noise.to(policy.device)
     if policy.actor.module.log_std_head is not None:  # Or ratios would overflow.
         policy.actor.module.log_std_head.layers[0].weight.data *= 0.1
     return policy
