@@ -9,6 +9,7 @@ from fastrl._envs.native.registry import KINDS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.distributions import Distribution
+from fastrl._models.networks.fused import WORKSPACE_DTYPES
 from fastrl._models.networks.fused_check import example_network
 from fastrl._models.networks.native import layer_tree
 from fastrl.ops._adam import MOST_STATS, AdamTensors, Control
@@ -16,7 +17,6 @@ from fastrl.ops._advantages import ReturnCoefficients
 from fastrl.ops._rollout import RECORDED, recording_fields
 
 STAT_COUNT = 6
-WORKSPACE_DTYPES = (torch.int64, torch.float64, torch.float32, torch.float32, torch.float32)
 
 
 class Population:

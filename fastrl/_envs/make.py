@@ -97,7 +97,7 @@ def make(
             id and every keyword argument, and otherwise gymnasium.
         autoreset_mode: Gymnasium's NextStep, SameStep or Disabled. EnvPool has only the first.
         max_episode_steps: replaces the id's own limit.
-        threads: that step the native and envpool backend.
+        threads: that step the native and envpool backends.
         kwargs: the environment's own.
     """
     backend = ENV_BACKEND.parse("backend", backend)

@@ -26,7 +26,7 @@ from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._library import dense
 
 _TABLES = ("observations", "actions", "log_probs", "advantages", "returns", "values")
-_WORKSPACE_DTYPES = (torch.int64, torch.float64, torch.float32, torch.float32, torch.float32)
+WORKSPACE_DTYPES = (torch.int64, torch.float64, torch.float32, torch.float32, torch.float32)
 _COEFFICIENTS = 5
 
 
@@ -107,7 +107,7 @@ class FusedNetwork(GraphedNetwork):
         shapes = gpu.module.workspace_shapes(self.compiled, cut, len(objective.stat_names))
         workspace = [
             self.parameters.new_empty(shape, dtype=dtype)
-            for shape, dtype in zip(shapes, _WORKSPACE_DTYPES, strict=True)
+            for shape, dtype in zip(shapes, WORKSPACE_DTYPES, strict=True)
         ]
         exchanges: tuple[Any, ...] = (None, None, None)
         if comm.size > 1:
