@@ -15,10 +15,11 @@ if path := os.environ.get("FASTRL_TEST_CORE"):
     fastrl._core = sys.modules["fastrl._core"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(fastrl._core)
 
-import emulation
 import torch
 
 from fastrl._utils.extension import core
+
+from support import cuda_emulator
 
 
 @pytest.fixture(params=core.available_isas())
@@ -35,7 +36,7 @@ def emulated():
     if sys.platform != "linux":
         pytest.skip("the emulator needs Linux's ucontext")
     pytest.importorskip("pybind11")
-    return emulation.load(emulation.build())
+    return cuda_emulator.load(cuda_emulator.build())
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,12 @@ def _seeded_torch():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def one_thread(_seeded_torch):
+    """On small networks, torch's other threads would only spin."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-// Launching a kernel, and what kernels share. Without nvcc, tests/cuda/emulator.h supplies CUDA's
+// Launching a kernel, and what kernels share. Without nvcc, tests/support/emulator.h gives CUDA's
 // keywords and `emulate`, so that these sources run on a CPU.
 #pragma once
 

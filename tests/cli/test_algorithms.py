@@ -2,11 +2,20 @@ import shutil
 from pathlib import Path
 
 import pytest
-from commands import QUICK, assert_same_run, fastrl_command, read_json, read_rows, refusal, train
-from toys import same_tensors
 
 import fastrl
 from fastrl._training.runs.run_dir import read_run_config, snapshot_steps
+
+from support.commands import (
+    QUICK,
+    assert_same_run,
+    fastrl_command,
+    read_json,
+    read_rows,
+    refusal,
+    train,
+)
+from support.toy_envs import same_tensors
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = Path(__file__).parents[1] / "data"

@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import COMMAND, QUICK, read_json, train
-from toys import same_tensors
 
 import fastrl
 from fastrl._cli.main import main
 from fastrl._config.files import read_config
 from fastrl._utils.extension import core
+
+from support.commands import COMMAND, QUICK, read_json, train
+from support.toy_envs import same_tensors
 
 TESTS = Path(__file__).parents[1]
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -110,11 +111,11 @@ def test_a_run_is_never_overwritten(capsys):
 
 
 def test_failures_while_running(capsys):
-    assert train(f"--env toys:NotFinite-v0 {QUICK}") == 1
+    assert train(f"--env support.toy_envs:NotFinite-v0 {QUICK}") == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "environment 0, step 7: the reward holds NaN" in line
     with pytest.raises(ZeroDivisionError):
-        train(f"--env toys:Exploding-v0 {QUICK}")
+        train(f"--env support.toy_envs:Exploding-v0 {QUICK}")
 
 
 def test_info(capsys):

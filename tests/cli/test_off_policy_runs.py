@@ -3,11 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import assert_same_run, fastrl_command, read_json, read_rows, refusal, train
 from safetensors.torch import load_file
 
 import fastrl
 from fastrl._training.runs.run_dir import read_run_config
+
+from support.commands import assert_same_run, fastrl_command, read_json, read_rows, refusal, train
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 SMALL = "--no-preset --net-arch 8 --buffer-size 70 --report-steps 40 --learning-starts 20"

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import COMMAND, QUICK, fastrl_command, read_rows, refusal, train
 
 import fastrl
 from fastrl._cli.plot import curve, find_runs, group_runs
+
+from support.commands import COMMAND, QUICK, fastrl_command, read_rows, refusal, train
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 SMALL = "--n-envs 2 --n-steps 32 --batch-size 64 --total-timesteps 320 --eval-episodes 0 --quiet"
@@ -45,14 +46,14 @@ def test_eval_scores_any_checkpoint(run, capsys):
 
 
 def test_a_runs_config_may_import_its_module_and_a_checkpoint_may_not():
-    assert train(f"--env toys:Counter-v0 {SMALL} --run-dir run") == 0
+    assert train(f"--env support.toy_envs:Counter-v0 {SMALL} --run-dir run") == 0
     file = "run/checkpoints/last.safetensors"
     by_run, by_file = (
         subprocess.run([*COMMAND, "eval", source], capture_output=True, text=True)
         for source in ("run", file)
     )
     assert "mean return 3.0" in by_run.stdout
-    assert by_file.returncode == 2 and "pass --env toys:Counter-v0" in by_file.stderr
+    assert by_file.returncode == 2 and "pass --env support.toy_envs:Counter-v0" in by_file.stderr
 
 
 def test_play_writes_a_gif_with_every_frame_at_the_right_speed(run, capsys):

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from commands import COMMAND, assert_same_run, read_json, read_rows, refusal, train
 
 import fastrl
 from fastrl._config.files import format_config, read_config
+
+from support.commands import COMMAND, assert_same_run, read_json, read_rows, refusal, train
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = Path(__file__).parents[1] / "data"
@@ -102,7 +103,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_whole_rows(capsys):
 
 
 def test_elsewhere_it_says_that_episodes_restart(capsys):
-    assert train(f"--env toys:Counter-v0 {SMALL} --total-timesteps 128 --run-dir run") == 0
+    assert (
+        train(f"--env support.toy_envs:Counter-v0 {SMALL} --total-timesteps 128 --run-dir run") == 0
+    )
     assert train("--resume run --total-timesteps 256") == 0
     assert "episodes restart" in capsys.readouterr().err
     assert [row["timesteps"] for row in read_rows("run")] == [128, 256]

@@ -3,13 +3,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import read_json, read_rows, refusal, train
 from torch import nn
-from toys import Counter, same_tensors
 
 import fastrl
 from fastrl import PPO, FastRLError
 from fastrl._training.runs.run_dir import snapshot_steps
+
+from support.commands import read_json, read_rows, refusal, train
+from support.toy_envs import Counter, same_tensors
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 CARTPOLE = (
@@ -116,7 +117,9 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, capsys):
 
 
 def test_a_failure_saves_the_last_good_state():
-    flags = "--env toys:NotFinite-v0 --n-envs 2 --n-steps 2 --batch-size 4 --run-dir run"
+    flags = (
+        "--env support.toy_envs:NotFinite-v0 --n-envs 2 --n-steps 2 --batch-size 4 --run-dir run"
+    )
     assert train(f"{flags} --save-seconds 0") == 1
     assert steps_in("last") == 12 and read_json("run/summary.json")["ended_by"] == "error"
 

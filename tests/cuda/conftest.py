@@ -1,9 +1,10 @@
 import pytest
 import torch
-from emulation import CPU, standing_in
 
 from fastrl._models.device_choice import why_no_gpu
 from fastrl.ops._device import NOT_BUILT, Gpu, cuda_module, gpu_of
+
+from support.cuda_emulator import CPU, standing_in
 
 REAL = pytest.param("cuda", marks=pytest.mark.gpu)
 

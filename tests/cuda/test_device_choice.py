@@ -4,10 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from commands import fastrl_command
-from emulation import CPU, standing_in
-from networks import backend_for
-from toys import same_tensors
 
 import fastrl
 from fastrl._config.ppo import PPOSettings
@@ -15,6 +11,11 @@ from fastrl._config.preset_tables import GPU_PRESETS, PRESETS
 from fastrl._config.presets import find_preset
 from fastrl._models import device_choice
 from fastrl._training.preset_choice import choose_preset
+
+from support.commands import fastrl_command
+from support.cuda_emulator import CPU, standing_in
+from support.networks import backend_for
+from support.toy_envs import same_tensors
 
 LANDER = "LunarLander-v3"
 

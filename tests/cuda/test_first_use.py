@@ -4,13 +4,9 @@ import os
 import shutil
 from types import SimpleNamespace
 
-import cases
 import numpy as np
-import oracles
 import pytest
 import torch
-from commands import fastrl_command
-from emulation import CPU, standing_in, take_launches
 
 import fastrl
 from fastrl import ops
@@ -21,6 +17,10 @@ from fastrl.ops._device import Gpu, cuda_module
 from fastrl.ops._moments import UPDATE_MOMENTS
 from fastrl.ops._registry import KERNELS, ON_POLICY_KERNELS
 from fastrl.ops._rollout import GATHER
+
+from support import cases, references
+from support.commands import fastrl_command
+from support.cuda_emulator import CPU, standing_in, take_launches
 
 SMALL = {"n_envs": 2, "n_steps": 8, "batch_size": 16, "n_epochs": 1, "net_arch": [4]}
 
@@ -48,7 +48,7 @@ def test_a_wrong_kernel_gets_one_loud_warning_and_the_reference(emulated, caplog
         outputs, recorded = cases.minibatch(9, 3, gaussian=False)
         with torch.inference_mode():
             assert ops.ppo_loss_categorical(*outputs, *recorded)[0].isfinite()
-    oracles.assert_close(results[1], oracles.gae(*rollout, 0.99, 0.95)[0], 1e-5)
+    references.assert_close(results[1], references.gae(*rollout, 0.99, 0.95)[0], 1e-5)
     (line,) = caplog.messages
     assert "kernel for gae FAILED" in line and "differ" in line and "reference" in line
     assert "pip install" in line and "CMAKE_CUDA_ARCHITECTURES" in line

@@ -2,15 +2,9 @@
 
 import math
 
-import cases
 import numpy as np
-import oracles
 import pytest
 import torch
-from emulation import on_the_host
-from networks import float64_weights, make_policy, random_rollout
-from oracles import assert_close
-from populations import Population
 
 import fastrl
 from fastrl._buffers.rollout import Batch
@@ -24,6 +18,12 @@ from fastrl.ops._advantages import (
     STANDARDIZE_RETURNS,
     ReturnCoefficients,
 )
+
+from support import cases, references
+from support.cuda_emulator import on_the_host
+from support.networks import float64_weights, make_policy, random_rollout
+from support.populations import Population
+from support.references import assert_close
 
 KEY, FIRST, STEP = 0xF234_5678_9ABC_DEF0, 1000, 2**32 + 5
 OPTIONS = {"clip_range": 0.2, "vf_coef": 0.7, "ent_coef": 0.05}
@@ -60,7 +60,7 @@ class RandomNetwork:
         if self._scaler:
             mean, variance = self._scaler.mean.cpu(), self._scaler.variance.cpu()
             inputs = ((inputs - mean) / (variance + 1e-8).sqrt()).clip(-10, 10)
-        return oracles.mlp_outputs(self.weights, inputs, self._activation)
+        return references.mlp_outputs(self.weights, inputs, self._activation)
 
     def rollout(self, rows):
         """On the host, and on the network's device."""
@@ -88,11 +88,11 @@ def test_the_forward_pass_and_the_policys_samples(kernels):
         actions, log_probs = drawn.to(kernels.device), torch.zeros(rows, device=kernels.device)
         case.network.act(inputs.to(kernels.device), (KEY, FIRST, STEP), actions, log_probs)
         if log_std is None:
-            assert actions.tolist() == oracles.drawn_classes(policy, KEY, STEP, FIRST)
+            assert actions.tolist() == references.drawn_classes(policy, KEY, STEP, FIRST)
         else:
-            noise = oracles.drawn_normals(*policy.shape, KEY, STEP, FIRST)
+            noise = references.drawn_normals(*policy.shape, KEY, STEP, FIRST)
             assert_close(actions.cpu(), policy + noise * log_std.exp(), 2e-5, 0.1)
-        exact = oracles.distribution(policy, log_std).log_prob(cases.widened(actions.cpu()))
+        exact = references.distribution(policy, log_std).log_prob(cases.widened(actions.cpu()))
         assert_close(log_probs.cpu(), exact, 1e-4, 0.1)
 
 
@@ -125,8 +125,8 @@ def check_gradient(rng, gpu, case, rows):
         return cases.widened(rollout[name][chosen, 0])
 
     outputs = case.float64_outputs(field("observations"))
-    _, terms = oracles.ppo_loss(
-        oracles.distribution(outputs["policy"], outputs.get("log_std")),
+    _, terms = references.ppo_loss(
+        references.distribution(outputs["policy"], outputs.get("log_std")),
         outputs["value"][:, 0],
         *map(field, ("actions", "log_probs", "advantages", "returns")),
         old_values=field("values"),
@@ -142,7 +142,7 @@ def check_gradient(rng, gpu, case, rows):
     found = [metrics[name] for name in ("loss", *terms)]
     assert_close(found, torch.stack([loss, *terms.values()]), 3e-5)
     # After one step from rest, Adam's first moment is a tenth of the gradient.
-    gradient = oracles.flat_gradient(loss, case.weights)
+    gradient = references.flat_gradient(loss, case.weights)
     assert_close(10 * optimizer.means.cpu(), gradient, 3e-5, 0.1)
     assert metrics["grad_norm"] == pytest.approx(gradient.norm().item(), 1e-4, 1e-6)
 
@@ -192,8 +192,10 @@ def test_advantages(kernels, shape, normalizes):
     ESTIMATE_ADVANTAGES(kernels, given, *normalizers, critic_outputs, advantages, returns, errors)
     following = finals.where(truncated, torch.cat([values[1:], last[None]]))
     steps = ((shaped / reward_std).clip(-2, 2), values * std + mean, following * std + mean)
-    excess, targets = oracles.gae(*steps, terminated, truncated, 0.9, 0.5)
-    assert_close(advantages[0].cpu(), oracles.gae(*steps, terminated, truncated, 0.9, 0.8)[0], 1e-5)
+    excess, targets = references.gae(*steps, terminated, truncated, 0.9, 0.5)
+    assert_close(
+        advantages[0].cpu(), references.gae(*steps, terminated, truncated, 0.9, 0.8)[0], 1e-5
+    )
     assert_close(returns[0].cpu(), targets, 1e-5)
     assert_close(errors[0].cpu(), np.stack([targets, excess], -1), 1e-5)
     if normalizes:

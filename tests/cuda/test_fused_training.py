@@ -7,16 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from commands import untimed
-from emulation import CPU, on_the_host, standing_in, take_launches
-from family import NORMALIZED
-from on_device import make
-from toys import same_tensors
 
 import fastrl
 from fastrl._algos.common import sgd
 from fastrl._config.preset_tables import GPU_PRESETS, PRESETS
 from fastrl.ops._device import Gpu
+
+from support.commands import untimed
+from support.cuda_emulator import CPU, on_the_host, standing_in, take_launches
+from support.on_device import make
+from support.on_policy import NORMALIZED
+from support.toy_envs import same_tensors
 
 T4_SHARED_MEMORY = 64 << 10
 MINIBATCH = ["differentiate_tiles", "add_partial_gradients", "step_members"]

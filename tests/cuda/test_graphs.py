@@ -1,18 +1,17 @@
-"""torch's layers as CUDA graphs. Without a GPU, tests/graphs.py imitates those."""
+"""torch's layers as CUDA graphs. Without a GPU, support/cuda_graphs.py imitates those."""
 
 from functools import partial
 
-import family
-import off_policy
 import pytest
 import torch
-import worlds
-from graphs import ImitatedGraphs
-from on_device import make
 from torch import nn
-from toys import same_tensors
 
 from fastrl.ops._graph import SWITCH
+
+from support import off_policy, on_policy, rich_envs
+from support.cuda_graphs import ImitatedGraphs
+from support.on_device import make
+from support.toy_envs import same_tensors
 
 
 class Counted:
@@ -60,12 +59,12 @@ ON_POLICY = {
             "net_backend": "torch",
             "clip_range": "lin_0.1",
             "learning_rate": "lin_0.01",
-            **family.NORMALIZED,
+            **on_policy.NORMALIZED,
         },
     ),
     "own module": lambda: ("Pendulum-v1", {"encoder": normalizing_encoder()}),
     "own loss": lambda: ("CartPole-v1", {"loss": lambda outputs, batch, loss: 2 * loss}),
-    "images": lambda: (partial(worlds.Rich, worlds.IMAGE), {}),
+    "images": lambda: (partial(rich_envs.Rich, rich_envs.IMAGE), {}),
     "memory": lambda: ("CartPole-v1", {"rnn": "gru", "rnn_size": 4}),
 }
 
@@ -82,7 +81,7 @@ def test_graphs_change_no_result_of_ppo(compiled_gpu, graphs, monkeypatch, caplo
 
 @pytest.mark.parametrize("member", ["ewma", "ppg", "trpo", *off_policy.MEMBERS])
 def test_nor_of_the_other_algorithms(compiled_gpu, graphs, monkeypatch, caplog, member):
-    maker = off_policy.make if member in off_policy.MEMBERS else family.make
+    maker = off_policy.make if member in off_policy.MEMBERS else on_policy.make
     settings = {"device": str(compiled_gpu.device), "net_backend": "torch", "normalize_obs": True}
     steps = 60 if member in off_policy.MEMBERS else 384
     graphed_and_eager(monkeypatch, partial(maker, member, **settings), lambda a: a.learn(steps))

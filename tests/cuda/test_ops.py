@@ -2,16 +2,16 @@
 
 import math
 
-import cases
 import numpy as np
-import oracles
 import pytest
 import torch
-from cases import TOLERANCE, widened
-from oracles import assert_close
 
 from fastrl import FastRLError, ops
 from fastrl.ops._ppo_loss import PPO_LOSS
+
+from support import cases, references
+from support.cases import TOLERANCE, widened
+from support.references import assert_close
 
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE)
 # On both sides of where the scan over time takes over, and off every warp, block and unrolling.
@@ -29,12 +29,12 @@ def test_scans(kernels, shape, dtype):
     rollout = cases.rollout(shape, dtype, end_rate=0.01 if shape in LONG else 0.1)
     there = moved(kernels, *rollout)
     for found, wanted in zip(
-        ops.gae(*there, 0.999, 0.99), oracles.gae(*rollout, 0.999, 0.99), strict=True
+        ops.gae(*there, 0.999, 0.99), references.gae(*rollout, 0.999, 0.99), strict=True
     ):
         assert found.device == kernels.device
         assert_close(found.cpu(), wanted, TOLERANCE[dtype])
     for dones, ends in ((there[3], rollout[3]), (None, np.zeros(shape))):
-        wanted = oracles.discounted_sums(rollout[0], 0.99, ends)
+        wanted = references.discounted_sums(rollout[0], 0.99, ends)
         assert_close(ops.discount_cumsum(there[0], 0.99, dones).cpu(), wanted, TOLERANCE[dtype])
 
 
@@ -49,7 +49,7 @@ def test_nan_stays_on_its_side_of_an_episodes_end(kernels, steps):
 
 def test_scans_of_any_layout_into_out_and_backwards(kernels):
     rng, rollout = np.random.default_rng(0), cases.rollout((9, 5), torch.float64)
-    there, wanted = moved(kernels, *rollout), oracles.gae(*rollout, 0.99, 0.95)
+    there, wanted = moved(kernels, *rollout), references.gae(*rollout, 0.99, 0.95)
     for _ in range(8):
         out = [cases.disguised(torch.empty_like(there[0]), rng) for _ in range(2)]
         ops.gae(*(cases.disguised(x, rng) for x in there), out=out)
@@ -69,9 +69,9 @@ def losses(gpu, outputs, recorded, masks=None, **options):
     found = [x.cpu() for x in (loss, *stats.values(), *torch.autograd.grad(loss, leaves))]
 
     precise = [widened(x).requires_grad_() for x in outputs]
-    policy = oracles.distribution(precise[0], precise[1] if gaussian else None, masks)
+    policy = references.distribution(precise[0], precise[1] if gaussian else None, masks)
     options = {name: widened(value) for name, value in options.items()}
-    loss, stats = oracles.ppo_loss(policy, precise[-1], *map(widened, recorded), **options)
+    loss, stats = references.ppo_loss(policy, precise[-1], *map(widened, recorded), **options)
     return found, [loss, *stats.values(), *torch.autograd.grad(loss, precise)]
 
 
@@ -112,7 +112,7 @@ def test_the_parts_of_an_action_and_of_a_value_add_up(gpu, dims):
     rows, counts, wide = 70, [3, 1, 5], {"dtype": torch.float64}
     shapes = {"policy": 9 + dims, "log_std": dims, "values": 4}
     leaves = [torch.randn(rows, n, **wide).requires_grad_() if n else None for n in shapes.values()]
-    policy = oracles.Product(*leaves[:2], counts)
+    policy = references.Product(*leaves[:2], counts)
     actions, (noise, advantages), targets = (
         policy.sample(),
         torch.randn(2, rows, **wide),
@@ -120,7 +120,7 @@ def test_the_parts_of_an_action_and_of_a_value_add_up(gpu, dims):
     )
     recorded = (actions, policy.log_prob(actions).detach() + noise / 3, advantages, targets[0])
     options = {"ent_coef": 0.1, "old_values": targets[1], "clip_range_vf": 0.9}
-    loss, _ = oracles.ppo_loss(policy, leaves[2], *recorded, **options)
+    loss, _ = references.ppo_loss(policy, leaves[2], *recorded, **options)
 
     tensors = [
         None if x is None else x.detach().to(gpu.device) for x in (*leaves, *recorded, targets[1])

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from emulation import on_the_host
-from q_checks import check_squashing, check_weighted_cumsum
-from replaying import Journal, check_random_buffer
-from toys import same_tensors
+
+from support.cuda_emulator import on_the_host
+from support.replay_checks import Journal, check_random_buffer
+from support.td_checks import check_squashing, check_weighted_cumsum
+from support.toy_envs import same_tensors
 
 
 @pytest.mark.parametrize("check", [check_random_buffer, check_squashing, check_weighted_cumsum])

@@ -7,12 +7,13 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from family import NORMALIZED
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from on_device import assert_same_outcome, make, on_host, outcome
-from toys import Counter, Faulty, Telling, in_turn, replacing, same_tensors
 
 import fastrl
+
+from support.on_device import assert_same_outcome, make, on_host, outcome
+from support.on_policy import NORMALIZED
+from support.toy_envs import Counter, Faulty, Telling, in_turn, replacing, same_tensors
 
 
 class InTensors(VectorEnv):

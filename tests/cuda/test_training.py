@@ -3,23 +3,22 @@
 import math
 from functools import partial
 
-import family
 import numpy as np
-import off_policy
 import pytest
 import torch
-import worlds
-from emulation import on_the_host, standing_in
-from family import NORMALIZED
 from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from on_device import SMALL, assert_same_outcome, make, on_host, outcome
 from torch import nn
-from toys import Counter, same_tensors
 
 import fastrl
 from fastrl._collect.cuda import DeviceCollector
 from fastrl._collect.native_on_gpu import NativeOnGpu
+
+from support import off_policy, on_policy, rich_envs
+from support.cuda_emulator import on_the_host, standing_in
+from support.on_device import SMALL, assert_same_outcome, make, on_host, outcome
+from support.on_policy import NORMALIZED
+from support.toy_envs import Counter, same_tensors
 
 
 def uneven(mode):
@@ -40,18 +39,21 @@ CASES = {
     ),
     "rows that only reset": (partial(uneven, AutoresetMode.NEXT_STEP), NORMALIZED),
     "parts, masks and vector rewards": (
-        lambda: partial(worlds.everything, worlds.VECTOR),
+        lambda: partial(rich_envs.everything, rich_envs.VECTOR),
         {"central_critic": True, **NORMALIZED},
     ),
     "masks on the fused kernels": (
-        lambda: partial(worlds.Rich, worlds.VECTOR, Discrete(5), masks="key", state="key"),
+        lambda: partial(rich_envs.Rich, rich_envs.VECTOR, Discrete(5), masks="key", state="key"),
         {"central_critic": True, **NORMALIZED},
     ),
     "images and memory": (
-        lambda: partial(worlds.Rich, worlds.IMAGE),
+        lambda: partial(rich_envs.Rich, rich_envs.IMAGE),
         {"rnn": "gru", "rnn_size": 4, "n_envs": 2},
     ),
-    "several agents": (lambda: worlds.Race, {"central_critic": True, "critic_sees_actions": True}),
+    "several agents": (
+        lambda: rich_envs.Race,
+        {"central_critic": True, "critic_sees_actions": True},
+    ),
     "kl stop": (lambda: "CartPole-v1", {"target_kl": 1e-4, "desired_kl": 1e-3, "n_epochs": 12}),
     "own critic": (
         lambda: "CartPole-v1",
@@ -91,10 +93,10 @@ FAMILY_CASES = {
 def test_so_do_the_other_algorithms(trainer_gpu, member, tmp_path):
     env, settings = FAMILY_CASES[member]
     settings = settings | ({} if member == "a2c" else {"batch_size": None})
-    agent = family.make(member, env, device=str(trainer_gpu.device), **settings)
+    agent = on_policy.make(member, env, device=str(trainer_gpu.device), **settings)
     found = outcome(agent)
     with on_the_host():
-        assert_same_outcome(found, outcome(family.make(member, env, device="cpu", **settings)))
+        assert_same_outcome(found, outcome(on_policy.make(member, env, device="cpu", **settings)))
     agent.save(tmp_path / "agent")
     resumed = fastrl.load(tmp_path / "agent", device=str(trainer_gpu.device))
     torch.testing.assert_close(resumed.learn(1).state_dict(), agent.learn(1).state_dict())

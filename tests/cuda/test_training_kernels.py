@@ -3,11 +3,8 @@
 import math
 
 import numpy as np
-import oracles
 import pytest
 import torch
-from adam_checks import DECISIONS, check_against_float64
-from oracles import assert_close
 
 import fastrl
 from fastrl._collect.native_on_gpu import NativeOnGpu
@@ -19,6 +16,10 @@ from fastrl._models.normalizers import RunningMoments
 from fastrl._models.optim import StepRule
 from fastrl.ops._rollout import RECORD, shuffle_on_device
 from fastrl.ops._sample import SAMPLE
+
+from support import references
+from support.adam_checks import DECISIONS, check_against_float64
+from support.references import assert_close
 
 KEY, FIRST, STEP = 0xF234_5678_9ABC_DEF0, 1000, 2**32 + 5
 
@@ -35,13 +36,13 @@ def sample(gpu, policy, log_std=None):
 def test_sampling(gpu, rows, size):
     policy, log_std = 2 * torch.randn(rows, size), torch.randn(rows, size) / 2
     classes, log_probs = sample(gpu, policy)
-    assert classes.tolist() == oracles.drawn_classes(policy, KEY, STEP, FIRST)
-    assert_close(log_probs, oracles.distribution(policy.double()).log_prob(classes), 1e-5)
+    assert classes.tolist() == references.drawn_classes(policy, KEY, STEP, FIRST)
+    assert_close(log_probs, references.distribution(policy.double()).log_prob(classes), 1e-5)
 
     actions, log_probs = sample(gpu, policy, log_std)
-    noise = oracles.drawn_normals(rows, size, KEY, STEP, FIRST)
+    noise = references.drawn_normals(rows, size, KEY, STEP, FIRST)
     assert_close(actions, policy + noise * log_std.exp(), 1e-5)
-    exact = oracles.distribution(policy.double(), log_std.double())
+    exact = references.distribution(policy.double(), log_std.double())
     assert_close(log_probs, exact.log_prob(actions.double()), 1e-5)
 
 

@@ -1,16 +1,16 @@
 """Every tensor is where it should be, and the host seldom waits for the device."""
 
-import family
-import off_policy
 import pytest
 import torch
-from distant_memory import distant_gpu
-from emulation import take_launches
-from family import NORMALIZED
-from on_device import SMALL, make
 
 import fastrl
 from fastrl.ops._device import Gpu
+
+from support import off_policy, on_policy
+from support.cuda_emulator import take_launches
+from support.device_memory import distant_gpu
+from support.on_device import SMALL, make
+from support.on_policy import NORMALIZED
 
 EVERYTHING = {
     **NORMALIZED,
@@ -45,7 +45,7 @@ def test_the_imitated_device_finds_misplaced_tensors_and_waits(distant):
     assert distant.take_waits() == {"blocking copy": 2, "aten._local_scalar_dense.default": 1}
 
 
-@pytest.mark.parametrize("env", family.ENVS)
+@pytest.mark.parametrize("env", on_policy.ENVS)
 def test_a_fused_update_waits_twice_however_long_it_is(distant, env):
     agent = fastrl.PPO(env, **SMALL, **EVERYTHING, n_envs=2, max_episode_steps=9, device="cuda")
     assert waits_of_a_report(distant, agent) == {"read": 2}
@@ -59,7 +59,7 @@ def test_a_fused_update_waits_twice_however_long_it_is(distant, env):
 def test_ppos_relatives_and_torchs_layers_wait_no_more(distant, member, net_backend):
     # Any device but a real GPU gets its shuffles from the host, so these take none.
     settings = {} if member == "a2c" else {"batch_size": None}
-    agent = family.make(
+    agent = on_policy.make(
         member, "Pendulum-v1", n_steps=8, net_backend=net_backend, device="cuda", **settings
     )
     assert waits_of_a_report(distant, agent) == {"read": 2}

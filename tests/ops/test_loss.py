@@ -1,12 +1,12 @@
-import cases
 import numpy as np
-import oracles
 import pytest
 import torch
-from oracles import assert_close
 
 from fastrl import FastRLError, ops
 from fastrl.ops import reference
+
+from support import cases, references
+from support.references import assert_close
 
 both = pytest.mark.parametrize("impl", [ops, reference], ids=["kernel", "reference"])
 kinds = pytest.mark.parametrize("gaussian", [False, True], ids=["categorical", "gaussian"])
@@ -21,9 +21,9 @@ def run(impl, outputs, recorded, **options):
 
 def run_oracle(outputs, recorded, action_masks=None, **options):
     leaves = [cases.widened(output).requires_grad_() for output in outputs]
-    policy = oracles.distribution(*leaves[:-1], masks=action_masks)
+    policy = references.distribution(*leaves[:-1], masks=action_masks)
     options = {name: cases.widened(value) for name, value in options.items()}
-    loss, stats = oracles.ppo_loss(policy, leaves[-1], *map(cases.widened, recorded), **options)
+    loss, stats = references.ppo_loss(policy, leaves[-1], *map(cases.widened, recorded), **options)
     return loss, stats, torch.autograd.grad(loss, leaves)
 
 
@@ -138,7 +138,7 @@ def test_nan_in_any_input_reaches_the_loss_and_a_gradient(isa, gaussian):
 def test_an_unchanged_masked_policy_has_ratio_one(impl):
     masks = torch.tensor([[True, False, True]] * 10)
     outputs, recorded = cases.minibatch(10, 3, gaussian=False, masks=masks)
-    recorded[1] = oracles.distribution(outputs[0], masks=masks).log_prob(recorded[0])
+    recorded[1] = references.distribution(outputs[0], masks=masks).log_prob(recorded[0])
     _, stats, gradients = run(impl, outputs, recorded, action_masks=masks.float(), ent_coef=0.1)
     assert abs(stats["approx_kl"]) < 1e-12 and stats["clip_fraction"] == 0
     assert (gradients[0][:, 1] == 0).all()

@@ -1,12 +1,12 @@
-import cases
 import numpy as np
-import oracles
 import pytest
 import torch
-from oracles import assert_close
 
 from fastrl import FastRLError, ops
 from fastrl.ops import reference
+
+from support import cases, references
+from support.references import assert_close
 
 both = pytest.mark.parametrize("impl", [ops, reference], ids=["kernel", "reference"])
 
@@ -17,12 +17,12 @@ def check_against_oracle(impl, dtype, rng):
     gamma, gae_lambda = rng.choice([0.0, 0.5, 0.99, 1.0], 2).tolist()
     inputs = cases.rollout(shape, dtype, end_rate=rng.choice([0, 0.1, 0.9]))
     given = [cases.disguised(tensor, rng) for tensor in inputs]
-    expected = oracles.gae(*inputs, gamma, gae_lambda)
+    expected = references.gae(*inputs, gamma, gae_lambda)
     for actual, wanted in zip(impl.gae(*given, gamma, gae_lambda), expected, strict=True):
         assert actual.dtype == dtype
         assert_close(actual, wanted, cases.TOLERANCE[dtype])
     for dones, ends in ((given[3], inputs[3]), (None, np.zeros(shape))):
-        wanted = oracles.discounted_sums(inputs[0], gamma, ends)
+        wanted = references.discounted_sums(inputs[0], gamma, ends)
         assert_close(impl.discount_cumsum(given[0], gamma, dones), wanted, cases.TOLERANCE[dtype])
 
 
@@ -48,7 +48,7 @@ def test_large_shapes_are_right_and_the_same_on_any_thread_count(isa, shape):
         torch.set_num_threads(threads)
         results.append(ops.gae(*inputs)[0])
     assert all(torch.equal(results[0], other) for other in results)
-    assert_close(results[0], oracles.gae(*inputs, 0.99, 0.95)[0], 2e-5)
+    assert_close(results[0], references.gae(*inputs, 0.99, 0.95)[0], 2e-5)
 
 
 @both
@@ -88,7 +88,7 @@ def test_lambda_one_gives_the_discounted_return(impl):
 @pytest.mark.parametrize("flag_type", [torch.bool, torch.uint8, torch.int64, torch.float32])
 def test_flags_of_any_type_cover_all_reward_components(impl, flag_type):
     floats, flags = cases.rollout((6, 4, 4))[:3], cases.rollout((6, 4), end_rate=0.3)[3:]
-    wanted, _ = oracles.gae(*floats, *(f[..., None].expand(6, 4, 4) for f in flags), 0.99, 0.95)
+    wanted, _ = references.gae(*floats, *(f[..., None].expand(6, 4, 4) for f in flags), 0.99, 0.95)
     given = flags[0].to(flag_type), flags[1].to(flag_type)[..., None]
     assert_close(impl.gae(*floats, *given)[0], wanted, 1e-5)
 
@@ -107,7 +107,7 @@ def test_out_is_filled_whatever_its_layout(impl):
         out = tuple(cases.disguised(torch.zeros(7, 5), rng) for _ in range(2))
         results = impl.gae(*inputs, out=out)
         assert results[0] is out[0] and results[1] is out[1]
-        assert_close(torch.stack(out), np.stack(oracles.gae(*inputs, 0.99, 0.95)), 1e-5)
+        assert_close(torch.stack(out), np.stack(references.gae(*inputs, 0.99, 0.95)), 1e-5)
 
 
 def test_out_may_not_overlap_an_input():

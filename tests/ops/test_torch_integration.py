@@ -1,12 +1,13 @@
 """The ops as citizens of torch: opcheck, gradcheck, torch.compile and dispatch modes."""
 
-import cases
 import pytest
 import torch
-from oracles import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastrl import ops
+
+from support import cases
+from support.references import assert_close
 
 
 def arguments_for(name, dtype):

@@ -1,0 +1,35 @@
+import re
+from pathlib import Path
+
+import pytest
+import write_settings
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=page.name)
+    for page in PAGES
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_examples_run_without_a_warning(code, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in re.findall(r"\]\(([\w/.-]+)(#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]
+    for picture in re.findall(r'<img src="(.*?)"', page.read_text()):
+        assert (page.parent / picture).is_file()
+
+
+def test_the_page_of_settings_is_current():
+    assert write_settings.PAGE.read_text() == write_settings.page(), "run docs/write_settings.py"
