@@ -1,6 +1,9 @@
-"""An environment of your own: hold a room at 21 degrees with a heater, whatever the weather.
+"""Trains PPO on a custom environment, in which a heater must keep a room at 21 degrees.
 
-From this folder, the command line takes it too: fastrl train --env custom_env:Thermostat-v0
+The observation is the inside and the outside temperature, and the action is the heater's power.
+To train on this environment from the command line, run this in the examples folder:
+
+    fastrl train --env custom_env:Thermostat-v0
 """
 
 from typing import Any
@@ -30,7 +33,7 @@ gymnasium.register("Thermostat-v0", Thermostat, max_episode_steps=50)
 
 
 def train() -> fastrl.PPO:
-    # Without a preset, inputs and returns that are far from 1 need scaling.
+    # This environment has no preset. Its observations and returns are large, so normalise both.
     scaled = {"normalize_obs": True, "normalize_value": True}
     return fastrl.PPO("Thermostat-v0", gamma=0.8, learning_rate="lin_0.003", **scaled).learn(40_960)
 

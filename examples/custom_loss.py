@@ -1,4 +1,7 @@
-"""A loss of your own on the native network: PPO's, and a cost on pushing the cart to the left."""
+"""Trains CartPole with a custom loss: PPO's loss plus a penalty for pushing the cart to the left.
+
+Only the loss function goes through autograd. The network stays on the compiled backend.
+"""
 
 import gymnasium
 import numpy as np

@@ -1,8 +1,9 @@
-"""Tasks that each need one of PPO's features, and the settings that solve each.
+"""Example tasks that each need one advanced feature, with PPO settings that solve them.
 
     python examples/hard_tasks.py memory
 
-Importing this registers its environments, so from this folder the command line takes them too:
+Importing this module registers its environments. To train on them from the command line, run a
+command like this in the examples folder:
 
     fastrl train --env hard_tasks:BlindCartPole-v0 --rnn lstm
 """
@@ -20,14 +21,14 @@ Step = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 
 def blind_cartpole(**options: Any) -> gymnasium.Env:
-    """Only the cart's position and the pole's angle show, so the velocities take memory."""
+    """CartPole without the velocities, which a recurrent policy must infer from past steps."""
     env = gymnasium.make("CartPole-v1", **options).unwrapped
     space = Box(env.observation_space.low[::2], env.observation_space.high[::2])
     return gymnasium.wrappers.TransformObservation(env, lambda x: x[::2], space)
 
 
 class Quiz(gymnasium.Env):
-    """Ten questions, one a step. Subclasses ask them, and mark the answers."""
+    """An episode of ten questions, one at each step. Subclasses implement `ask` and `mark`."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -40,7 +41,7 @@ class Quiz(gymnasium.Env):
 
 
 class Bars(Quiz):
-    """Is the black or white bar, somewhere in a noisy image, level or upright?"""
+    """The agent must say whether a black or white bar in a noisy image is level or upright."""
 
     observation_space, action_space = Box(0, 255, (16, 16, 3), np.uint8), Discrete(2)
 
@@ -57,9 +58,11 @@ class Bars(Quiz):
 
 
 class Windfall(Quiz):
-    """Naming the cue earns 1, beside a windfall of up to 100 either way that only the state shows.
+    """Choosing the action that matches the cue earns 1, but a large random windfall hides that.
 
-    The last step takes the windfalls back, so that the return counts the right answers.
+    The windfalls so far add up to between -100 and 100. Only the privileged state shows the next
+    windfall, so only a central critic can predict it. The last step takes the windfalls back, so
+    the return is the number of right answers.
     """
 
     observation_space = Dict(cue=Discrete(4), state=Box(-1, 1, (1,)))
@@ -81,7 +84,7 @@ def windfall_unseen() -> gymnasium.Env:
 
 
 class Dials(Quiz):
-    """Set two switches and a dial as shown. Each of the three has a reward of its own."""
+    """The agent must set two switches and a dial as observed. Each has its own reward component."""
 
     observation_space = action_space = Dict(switches=MultiDiscrete([3, 4]), dial=Box(-1, 1, (1,)))
     reward_space = Box(-1, 1, (3,))
@@ -108,13 +111,13 @@ class Task(NamedTuple):
     env: str
     steps: int
     settings: dict[str, Any]
-    """With none, the environment has a preset."""
+    """PPO's settings. They override the environment's preset, if it has a preset."""
     without: dict[str, Any] | None
-    """The changes that take the feature away, where training can do without it."""
+    """The settings that turn the feature off, or `None` if there is no such comparison."""
 
 
 STEPS = {"n_envs": 32, "n_steps": 32, "batch_size": 256, "n_epochs": 4, "normalize_value": True}
-# An answer has no bearing on later questions.
+# An answer does not affect later questions, so the discount is 0.
 QUIZ = STEPS | {"gamma": 0, "learning_rate": "lin_0.003"}
 REMEMBERING = STEPS | {"rnn": "lstm", "sequence_length": 16, "net_arch": [64], "gamma": 0.98}
 REMEMBERING |= {"learning_rate": "lin_0.002", "ent_coef": 0.01, "normalize_obs": True}

@@ -1,4 +1,4 @@
-"""PPO as a PyTorch Lightning module, for Discrete or Box actions, on fastrl's ops.
+"""PPO as a PyTorch Lightning module, built on fastrl's ops. It takes Discrete or Box actions.
 
 pip install pytorch-lightning && python examples/lightning_ppo.py Pendulum-v1
 """
@@ -28,7 +28,7 @@ def mlp(inputs: int, outputs: int) -> nn.Module:
 
 
 class Rollouts(IterableDataset):
-    """An epoch is a fresh rollout, as minibatches."""
+    """A dataset that collects a new rollout in each Lightning epoch, and yields its minibatches."""
 
     def __init__(self, model: "PPO") -> None:
         self.model, self.envs = model, model.envs
@@ -50,7 +50,7 @@ class Rollouts(IterableDataset):
         policy = model.policy(self.observation)
         action = policy.sample()
         record(step, observation=self.observation, value=model.value(self.observation))
-        # After an episode's end, this step only resets its environment.
+        # The step after an episode ends only resets the environment, so mark it as not valid.
         record(step, action=action, log_prob=policy.log_prob(action), valid=~self.ended)
         taken = (
             action.numpy().clip(space.low, space.high) if model.is_continuous else action.numpy()
@@ -76,7 +76,7 @@ class Rollouts(IterableDataset):
 class PPO(lightning.LightningModule):
     def __init__(self, env_id: str) -> None:
         super().__init__()
-        self.automatic_optimization = False  # Lightning asks for that with two optimisers.
+        self.automatic_optimization = False  # Lightning requires this with two optimisers.
         self.envs, self.returns = fastrl.envs.make(env_id, ENVS), deque(maxlen=ENVS)
         (inputs,), space = self.envs.single_observation_space.shape, self.envs.single_action_space
         self.is_continuous = isinstance(space, Box)
@@ -114,7 +114,7 @@ class PPO(lightning.LightningModule):
 
 
 def train(env_id: str, rollouts: int = 60, **options: bool) -> float:
-    """Returns the mean return of the last episodes."""
+    """Trains PPO, and returns the mean return of the last training episodes."""
     torch.manual_seed(0)
     model, plain = PPO(env_id), {"logger": False, "enable_checkpointing": False}
     lightning.Trainer(max_epochs=rollouts, accelerator="cpu", **plain, **options).fit(model)

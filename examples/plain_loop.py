@@ -1,4 +1,4 @@
-"""PPO in a plain PyTorch loop, on fastrl's ops, rollout buffer and native environments."""
+"""PPO in a plain PyTorch loop, built on fastrl's ops, rollout buffer and native environments."""
 
 from collections import deque
 
@@ -25,7 +25,7 @@ def mlp(outputs: int) -> nn.Module:
 
 
 def train(rollouts: int = 60) -> float:
-    """Returns the mean return of the last episodes."""
+    """Trains PPO on CartPole, and returns the mean return of the last training episodes."""
     torch.manual_seed(0)
     envs, buffer = fastrl.envs.make("CartPole-v1", ENVS), fastrl.RolloutBuffer(STEPS, ENVS, FIELDS)
     actor, critic = mlp(2), mlp(1)
@@ -39,7 +39,7 @@ def train(rollouts: int = 60) -> float:
                 policy = Categorical(logits=actor(observation))
                 action = policy.sample()
                 buffer.record(step, observation=observation, value=critic(observation)[:, 0])
-                # After an episode's end, this step only resets its environment.
+                # The step after an episode ends only resets the environment, so it is not valid.
                 buffer.record(step, action=action, log_prob=policy.log_prob(action), valid=~ended)
                 seen, reward, terminated, truncated, _ = envs.step(action.numpy())
                 observation, ended = torch.from_numpy(seen), terminated | truncated
