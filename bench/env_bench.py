@@ -10,7 +10,7 @@ import landers
 import numpy as np
 
 import fastrl
-from fastrl._envs.native.registry import TWINS
+from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS
 
 COPIES, BAR = 256, 10
 # The warm-up spreads the copies over all stages of an episode.
@@ -75,7 +75,7 @@ def main() -> None:
     harness.start(f"Native environments: {COPIES} copies, one thread")
     warnings.filterwarnings("ignore", ".*(precision lowered|out of date)")
     envpool = harness.peer("envpool")
-    for env_id in TWINS:
+    for env_id in GYMNASIUM_EQUIVALENTS:
         check(env_id)
         policies = LANDER_POLICIES if "Lander" in env_id else {"random": sampling_policy}
         for label, policy in policies.items():

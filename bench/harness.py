@@ -47,7 +47,7 @@ def start(title: str, device: str = "cpu") -> None:
         raise SystemExit(f"there is no usable GPU: {reason}")
     try:
         for kernel in KERNELS:  # A reference op must not be timed in a kernel's name.
-            kernel.serves(gpu_of(torch.device(device)), strict=True)
+            kernel.is_available(gpu_of(torch.device(device)), strict=True)
     except FastRLError as error:
         raise SystemExit(str(error)) from None
     print(torch.cuda.get_device_name())

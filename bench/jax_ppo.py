@@ -30,7 +30,7 @@ class Networks(NamedTuple):
     critic: Layers
 
 
-class Learner(NamedTuple):
+class TrainState(NamedTuple):
     networks: Networks
     optimizer_state: optax.OptState
 
@@ -99,14 +99,14 @@ class Ppo:
             optax.clip_by_global_norm(s.max_grad_norm), optax.adam(s.learning_rate, eps=1e-5)
         )
 
-    def initial(self, key: Array) -> tuple[Learner, Carts]:
+    def initial(self, key: Array) -> tuple[TrainState, Carts]:
         s, keys = self.settings, random.split(key, 3)
         networks = Networks(
             initial_layers(keys[0], (4, *s.net_arch, 2), 0.01),
             initial_layers(keys[1], (4, *s.net_arch, 1), 1.0),
         )
         carts = Carts(initial_states(keys[2], s.n_envs), jnp.zeros(s.n_envs, jnp.int32))
-        return Learner(networks, self.optimizer.init(networks)), carts
+        return TrainState(networks, self.optimizer.init(networks)), carts
 
     def collect(self, networks: Networks, carts: Carts, key: Array) -> tuple[Carts, Rows, Array]:
         def step(carts: Carts, keys: Array) -> tuple[Carts, tuple[Array, ...]]:
@@ -146,18 +146,18 @@ class Ppo:
         entropy = -(jnp.exp(log_probs) * log_probs).sum(1).mean()
         return -surrogate + s.vf_coef * jnp.square(errors).mean() - s.ent_coef * entropy
 
-    def descend(self, learner: Learner, minibatch: Rows) -> tuple[Learner, None]:
+    def descend(self, learner: TrainState, minibatch: Rows) -> tuple[TrainState, None]:
         gradients = jax.grad(self.loss)(learner.networks, minibatch)
         changes, optimizer_state = self.optimizer.update(gradients, learner.optimizer_state)
-        return Learner(optax.apply_updates(learner.networks, changes), optimizer_state), None
+        return TrainState(optax.apply_updates(learner.networks, changes), optimizer_state), None
 
-    def epoch(self, rows: Rows, learner: Learner, key: Array) -> tuple[Learner, None]:
+    def epoch(self, rows: Rows, learner: TrainState, key: Array) -> tuple[TrainState, None]:
         order = random.permutation(key, len(rows.actions)).reshape(-1, self.settings.batch_size)
         return lax.scan(self.descend, learner, Rows(*(column[order] for column in rows)))
 
     def update(
-        self, state: tuple[Learner, Carts], key: Array
-    ) -> tuple[tuple[Learner, Carts], tuple[Array, Array]]:
+        self, state: tuple[TrainState, Carts], key: Array
+    ) -> tuple[tuple[TrainState, Carts], tuple[Array, Array]]:
         """Also returns the total length of the episodes that ended, and their number."""
         (learner, carts), keys = state, random.split(key, 1 + self.settings.n_epochs)
         carts, rows, lengths = self.collect(learner.networks, carts, keys[0])
@@ -178,8 +178,8 @@ def contender(settings: Mapping[str, Any], updates: int, device: str) -> Contend
     ppo = Ppo(settings)
 
     @jax.jit
-    def train(state: tuple[Learner, Carts], key: Array) -> tuple[Any, Array, Array, Array]:
-        def steps_taken(state: tuple[Learner, Carts]) -> Array:
+    def train(state: tuple[TrainState, Carts], key: Array) -> tuple[Any, Array, Array, Array]:
+        def steps_taken(state: tuple[TrainState, Carts]) -> Array:
             return optax.tree_utils.tree_get(state[0].optimizer_state, "count")
 
         keys = random.split(key, 1 + updates)

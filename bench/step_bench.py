@@ -18,8 +18,8 @@ from fastrl._algos.common.advantages import TARGET_FIELDS
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
 from fastrl._models.backend import choose_backend
-from fastrl._models.losses.ppo import PpoObjective
-from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.losses.ppo import PpoLoss
+from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.optim import Adam
 from fastrl._models.policy import Policy, workload_of
 
@@ -40,7 +40,10 @@ class NativeStep:
         box = gymnasium.spaces.Box(-np.inf, np.inf, (OBSERVATIONS,))
         spaces = box, gymnasium.spaces.Discrete(ACTIONS)
         policy = Policy(
-            spaces, Parts(), settings, choose_backend(settings, workload_of(spaces, settings))
+            spaces,
+            CustomModules(),
+            settings,
+            choose_backend(settings, workload_of(spaces, settings)),
         )
         self.network, self.rows = policy.actor, rows
         self.rollout = RolloutBuffer(ROLLOUT_ROWS, 1, {**collected_fields(policy), **TARGET_FIELDS})
@@ -49,7 +52,7 @@ class NativeStep:
         self.rollout["actions"].random_(ACTIONS)
         self.rollout["log_probs"].normal_(-np.log(ACTIONS), 0.1)
         self.order = torch.randperm(ROLLOUT_ROWS)
-        objective = PpoObjective(
+        objective = PpoLoss(
             distribution=policy.distribution,
             clip_range=torch_ppo.CLIP_RANGE,
             clip_range_vf=None,
@@ -57,7 +60,7 @@ class NativeStep:
             ent_coef=torch_ppo.ENT_COEF,
             normalize_advantage=True,
         )
-        self._accumulate = self.network.bind_objective(objective, self.rollout, self.order)
+        self._accumulate = self.network.bind_loss(objective, self.rollout, self.order)
         self._optimizer = Adam(self.network.parameters, self.network.gradients, threads)
         self._optimizer.learning_rate, self._optimizer.max_grad_norm = LEARNING_RATE, MAX_GRAD_NORM
         self._ranges = ranges(rows)

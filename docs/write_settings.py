@@ -29,7 +29,7 @@ def _table(title: str, fields: list[Any]) -> Iterator[str]:
     for field in fields:
         others = field.metadata.get("other_defaults", {}).items()
         default = "; ".join([_shown(field.default), *(f"{n}: {_shown(v)}" for n, v in others)])
-        takes = field.metadata["kind"].metavar.replace("|", r"\|")
+        takes = field.metadata["type"].metavar.replace("|", r"\|")
         yield f"| `{field.name}` | `{takes}` | {default} | {field.metadata['help']} |"
     yield ""
 

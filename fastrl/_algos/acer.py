@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.off_policy import Replaying
-from fastrl._algos.common.replay_sampler import ReplayMemory
-from fastrl._algos.common.sgd import Learner
+from fastrl._algos.common.off_policy import OffPolicyBase
+from fastrl._algos.common.replay_sampler import ReplaySampler
+from fastrl._algos.common.sgd import TrainState
 from fastrl._buffers.ring import Copy, Drawn
 from fastrl._buffers.rollout import Fields, RolloutBuffer
 from fastrl._config.off_policy import ACERSettings
 from fastrl._config.schedules import value_at
 from fastrl._models.distributions import Tensors
-from fastrl._models.networks.target import MovingAverage
-from fastrl._models.optim import StepRule, as_stats, over_ranks
+from fastrl._models.networks.target import TargetNetwork
+from fastrl._models.optim import StepRule, as_stats, mean_over_ranks
 from fastrl._models.policy import Policy
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 from fastrl.ops._adam import Stats
 from fastrl.ops._scan import weighted_cumsum
 
@@ -99,19 +99,19 @@ def _log_probs(logits: Tensor, shape: torch.Size) -> Tensor:
     return logits.detach().double().log_softmax(-1).clamp(min=_LEAST_LOG_PROB).view(*shape, -1)
 
 
-class ACERAlgorithm(Replaying):
+class ACERAlgorithm(OffPolicyBase):
     def __init__(self, policy: Policy, settings: ACERSettings) -> None:
         super().__init__(policy.comm)
         self._policy, self._settings = policy, settings
-        self._learner = Learner(policy.actor, settings, policy.backend)
-        self._average = MovingAverage(policy.actor)
+        self._learner = TrainState(policy.actor, settings, policy.backend)
+        self._average = TargetNetwork(policy.actor)
         self.fields: Fields = {"behaviour": ((policy.actions.size,), torch.float32)}
-        self._key = stream_key(settings.seed, Purpose.REPLAY_COUNTS)
-        self._accumulate = over_ranks(
+        self._key = stream_key(settings.seed, RngStream.REPLAY_COUNTS)
+        self._accumulate = mean_over_ranks(
             self._differentiate, policy.actor.gradients, len(_STATS), policy.comm
         )
 
-    def attach(self, memory: ReplayMemory) -> None:
+    def attach(self, memory: ReplaySampler) -> None:
         s, policy, latest = self._settings, self._policy, memory.latest
         self._memory, shape = memory, (s.n_steps, s.batch_size or s.n_envs)
         names = ("observations", "next_observations", "actions", "behaviour")
@@ -166,7 +166,7 @@ class ACERAlgorithm(Replaying):
         s, batch, network = self._settings, self._batch, self._policy.actor
         inputs, shape = batch["observations"].flatten(0, 1), batch["valid"].shape
         next_values = self._policy.critic_outputs(batch["next_observations"].flatten(0, 1))
-        outputs, backward = network.linearize(inputs, ("policy", "value"))
+        outputs, backward = network.vjp(inputs, ("policy", "value"))
         log_probs, behaviour = (
             _log_probs(x, shape) for x in (outputs["policy"], batch["behaviour"])
         )

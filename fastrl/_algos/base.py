@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fastrl._algos.common.replay_sampler import ReplayMemory
+from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._buffers.rollout import Fields, Rollout
 
 Metrics = dict[str, float | None]
@@ -41,7 +41,7 @@ class OnPolicyAlgorithm(Algorithm, Protocol):
 class OffPolicyAlgorithm(Algorithm, Protocol):
     """It learns in rounds, of which a report has many."""
 
-    def attach(self, memory: ReplayMemory) -> None: ...
+    def attach(self, memory: ReplaySampler) -> None: ...
 
     def begin_report(self, progress: float, rows: int) -> None:
         """`rows` is how many transitions a rank collects in a round, on average."""

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.on_policy import Archive, anchor_at_present
-from fastrl._algos.common.sgd import Learner
+from fastrl._algos.common.on_policy import RolloutHistory, record_reference
+from fastrl._algos.common.sgd import TrainState
 from fastrl._algos.ppo import PPOAlgorithm
 from fastrl._buffers.rollout import Rollout, row_bytes
 from fastrl._config.ppo import PPGSettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.ppo import Anchor, PpoObjective
+from fastrl._models.losses.ppo import PpoLoss, ReferencePolicy
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.policy import Policy
 
@@ -26,12 +26,12 @@ class PPGAlgorithm:
     def __init__(self, policy: Policy, settings: PPGSettings) -> None:
         self._policy, self._settings = policy, settings
         self._ppo = PPOAlgorithm(policy, settings)
-        self._archive = Archive(policy, "phase")
-        self._anchor = Anchor(policy.distribution, policy.device)
-        self._auxiliary = Learner(policy.actor, settings, policy.backend)
+        self._archive = RolloutHistory(policy, "phase")
+        self._reference = ReferencePolicy(policy.distribution, policy.device)
+        self._auxiliary = TrainState(policy.actor, settings, policy.backend)
         self.fields = self._ppo.fields
         # The archive, a checkpoint's copy of it, and the auxiliary phase's.
-        stored = 3 * self._archive.row_bytes + row_bytes(self._anchor.fields)
+        stored = 3 * self._archive.row_bytes + row_bytes(self._reference.fields)
         self.kept_bytes_per_row = self._ppo.kept_bytes_per_row + settings.n_policy_updates * stored
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
@@ -43,16 +43,16 @@ class PPGAlgorithm:
 
     def _auxiliary_phase(self, rate: float, progress: float) -> dict[str, float]:
         s, policy, ppo = self._settings, self._policy, self._ppo
-        batch = self._archive.joined(self._anchor.fields)
+        batch = self._archive.joined(self._reference.fields)
         self._archive.rollouts.clear()
-        anchor_at_present(policy, self._anchor, batch)
-        self._anchor.set_coefficient(value_at(s.clone_coef, progress))
-        joint = PpoObjective(
+        record_reference(policy, self._reference, batch)
+        self._reference.set_coefficient(value_at(s.clone_coef, progress))
+        joint = PpoLoss(
             distribution=policy.distribution,
-            value_size=policy.traits.rewards,
+            value_size=policy.task_spec.rewards,
             trains_actor=False,
             vf_coef=0.5,
-            anchor=self._anchor,
+            reference=self._reference,
         )
         passes = (batch, s.aux_batch_size or s.batch_size, s.n_aux_epochs)
         own_rate = rate if s.aux_learning_rate is None else value_at(s.aux_learning_rate, progress)

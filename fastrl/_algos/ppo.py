@@ -7,13 +7,13 @@ from torch import Tensor
 
 from fastrl._algos.base import Metrics
 from fastrl._algos.common.adaptive_kl import AdaptiveCoefficient
-from fastrl._algos.common.on_policy import Baseline, penalized_bounds, std_metric
-from fastrl._algos.common.sgd import Learner, Minibatches
+from fastrl._algos.common.on_policy import ValueFunctionUpdate, penalized_bounds, std_metric
+from fastrl._algos.common.sgd import Minibatches, TrainState
 from fastrl._algos.ppo_variants import VARIANTS
 from fastrl._buffers.rollout import Rollout
 from fastrl._config.ppo import PPOSettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.ppo import PpoObjective
+from fastrl._models.losses.ppo import PpoLoss
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
@@ -26,12 +26,12 @@ class PPOAlgorithm:
     def __init__(self, policy: Policy, settings: PPOSettings) -> None:
         self._policy, self._settings = policy, settings
         self.minibatches = Minibatches(settings.seed, policy.comm)
-        self.baseline = Baseline(policy, settings, self.minibatches)
-        self._actor = Learner(policy.actor, settings, policy.backend)
+        self.baseline = ValueFunctionUpdate(policy, settings, self.minibatches)
+        self._actor = TrainState(policy.actor, settings, policy.backend)
         self._variant = VARIANTS[settings.variant](policy, settings)
         self._bounds = penalized_bounds(policy, settings)
-        anchor = self._variant.anchor
-        self.fields = {**self.baseline.fields, **(anchor.fields if anchor else {})}
+        reference = self._variant.reference
+        self.fields = {**self.baseline.fields, **(reference.fields if reference else {})}
         self.kept_bytes_per_row = self.baseline.kept_bytes_per_row
         self._adaptive = None
         if settings.desired_kl is not None:
@@ -41,19 +41,19 @@ class PPOAlgorithm:
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, policy = self._settings, self._policy
         rate = self._adaptive.value if self._adaptive else value_at(s.learning_rate, progress)
-        objective = PpoObjective(
+        objective = PpoLoss(
             distribution=policy.distribution,
-            value_size=policy.traits.rewards,
+            value_size=policy.task_spec.rewards,
             trains_critic=s.actor_value_head or not s.separate_critic,
             clip_range=self._variant.clip_range(progress),
             clip_range_vf=None if s.separate_critic else value_at(s.clip_range_vf, progress),
             vf_coef=value_at(s.vf_coef, progress),
             ent_coef=value_at(s.ent_coef, progress),
             normalize_advantage=s.normalize_advantage,
-            anchor=self._variant.anchor,
+            reference=self._variant.reference,
             bounds=self._bounds,
             bounds_coef=value_at(s.bounds_loss_coef, progress),
-            own_loss=None if s.loss is None else s.loss.function,
+            custom_loss=None if s.loss is None else s.loss.function,
         )
         critic_before = self.baseline.before_actor(rollout, rate, progress)
         actor = self._fit_actor(objective, rollout, rate, progress)
@@ -75,7 +75,7 @@ class PPOAlgorithm:
         return {**metrics, **std(metrics["entropy"]), "ent_coef": objective.ent_coef}
 
     def _fit_actor(
-        self, objective: PpoObjective, rollout: Rollout, rate: float, progress: float
+        self, objective: PpoLoss, rollout: Rollout, rate: float, progress: float
     ) -> PendingMetrics:
         """Until the epochs are done or the policy has moved too far."""
         s, target_kl = self._settings, value_at(self._settings.target_kl, progress)

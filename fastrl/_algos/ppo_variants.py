@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from fastrl._algos.common.adaptive_kl import AdaptiveCoefficient
-from fastrl._algos.common.on_policy import anchor_at_present, anchor_tables
-from fastrl._algos.common.sgd import Learner, Minibatches, measure
+from fastrl._algos.common.on_policy import record_reference, reference_tensors
+from fastrl._algos.common.sgd import Minibatches, TrainState, measure
 from fastrl._config.ppo import PPOSettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.ppo import Anchor, PpoObjective
+from fastrl._models.losses.ppo import PpoLoss, ReferencePolicy
 from fastrl._models.networks.base import UpdatePlan
-from fastrl._models.networks.target import MovingAverage
-from fastrl._models.optim import Accumulate, PendingMetrics, StepRule
+from fastrl._models.networks.target import TargetNetwork
+from fastrl._models.optim import ComputeGradients, PendingMetrics, StepRule
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError
 from fastrl.ops._adam import Stats
@@ -26,7 +26,7 @@ _PENALTY_FACTOR = 1.5
 class Clipping:
     """The ratio to the policy that acted is clipped (Schulman et al. 2017)."""
 
-    anchor: Anchor | None = None
+    reference: ReferencePolicy | None = None
 
     def __init__(self, policy: Policy, settings: PPOSettings) -> None:
         self._policy, self._settings = policy, settings
@@ -36,7 +36,7 @@ class Clipping:
 
     def fit(
         self,
-        actor: Learner,
+        actor: TrainState,
         minibatches: Minibatches,
         plan: UpdatePlan,
         rule: StepRule,
@@ -60,11 +60,11 @@ class KlPenalty(Clipping):
     weight * KL + hinge * max(KL - 2 target, 0)^2.
     """
 
-    anchor: Anchor
+    reference: ReferencePolicy
 
     def __init__(self, policy: Policy, settings: PPOSettings) -> None:
         super().__init__(policy, settings)
-        self.anchor = Anchor(policy.distribution, policy.device)
+        self.reference = ReferencePolicy(policy.distribution, policy.device)
         limits = settings.kl_penalty_min, settings.kl_penalty_max
         self._weight = AdaptiveCoefficient("kl_penalty", settings.kl_penalty_init, *limits)
 
@@ -73,24 +73,31 @@ class KlPenalty(Clipping):
 
     def fit(
         self,
-        actor: Learner,
+        actor: TrainState,
         minibatches: Minibatches,
         plan: UpdatePlan,
         rule: StepRule,
         progress: float,
     ) -> PendingMetrics:
-        s, policy, anchor, weight = self._settings, self._policy, self.anchor, self._weight.value
+        s, policy, reference, weight = (
+            self._settings,
+            self._policy,
+            self.reference,
+            self._weight.value,
+        )
         objective, target = plan.objective, value_at(s.kl_penalty_target, progress)
-        assert isinstance(objective, PpoObjective)
-        anchor_at_present(policy, anchor, plan.batch)
-        anchor.set_coefficient(weight)
+        assert isinstance(objective, PpoLoss)
+        record_reference(policy, reference, plan.batch)
+        reference.set_coefficient(weight)
 
-        def with_hinge(accumulate: Accumulate, order: Tensor) -> Accumulate:
+        def with_hinge(compute_gradients: ComputeGradients, order: Tensor) -> ComputeGradients:
             index = objective.stat_names.index("kl")
-            return anchor.with_hinge(accumulate, index, s.kl_penalty_hinge, 2 * target, policy.comm)
+            return reference.with_hinge(
+                compute_gradients, index, s.kl_penalty_hinge, 2 * target, policy.comm
+            )
 
         fitted = actor.fit(minibatches, plan, rule, with_hinge if s.kl_penalty_hinge else None)
-        only_actor = replace(objective, trains_critic=False, own_loss=None)
+        only_actor = replace(objective, trains_critic=False, custom_loss=None)
         afterwards = measure(policy.actor, only_actor, plan.batch, policy.comm)
 
         def metrics() -> dict[str, float]:
@@ -116,18 +123,18 @@ class MovingProximalPolicy(Clipping):
     sum(decay^i weights[now - i]) / sum(decay^i), over the gradient steps so far.
     """
 
-    anchor: Anchor
+    reference: ReferencePolicy
 
     def __init__(self, policy: Policy, settings: PPOSettings) -> None:
         super().__init__(policy, settings)
-        self.anchor = Anchor(policy.distribution, policy.device, is_proximal=True)
-        self._average = MovingAverage(policy.actor)
+        self.reference = ReferencePolicy(policy.distribution, policy.device, is_proximal=True)
+        self._average = TargetNetwork(policy.actor)
         self._total: float | None = None
         """That denominator, once the average has begun."""
 
     def fit(
         self,
-        actor: Learner,
+        actor: TrainState,
         minibatches: Minibatches,
         plan: UpdatePlan,
         rule: StepRule,
@@ -140,15 +147,15 @@ class MovingProximalPolicy(Clipping):
             average.copy_untrained()
         totals = [1.0 if self._total is None else self._total]
 
-        def with_anchor(accumulate: Accumulate, order: Tensor) -> Accumulate:
+        def with_anchor(compute_gradients: ComputeGradients, order: Tensor) -> ComputeGradients:
             forward = average.network.bind_forward_on(
-                *anchor_tables(self.anchor, plan.batch), order
+                *reference_tensors(self.reference, plan.batch), order
             )
 
             def anchored(start: int, stop: int) -> Stats:
                 if start < stop:
                     forward(start, stop)
-                return accumulate(start, stop)
+                return compute_gradients(start, stop)
 
             return anchored
 

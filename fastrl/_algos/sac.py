@@ -7,7 +7,7 @@ import math
 
 from torch import Tensor
 
-from fastrl._algos.common.off_policy import QLearning
+from fastrl._algos.common.off_policy import OffPolicyActorCritic
 from fastrl._algos.common.q_updates import Actor, Critics
 from fastrl._config.off_policy import SACSettings
 from fastrl._config.schedules import value_at
@@ -19,7 +19,7 @@ from fastrl._models.policy import QPolicy
 _LOG_OF_ZERO = -200.0
 
 
-class SACAlgorithm(QLearning):
+class SACAlgorithm(OffPolicyActorCritic):
     def __init__(self, policy: QPolicy, settings: SACSettings) -> None:
         super().__init__(policy, settings)
         self._settings = s = settings

@@ -4,18 +4,18 @@ et al. 2015).
 
 from torch import Tensor
 
-from fastrl._algos.common.off_policy import QLearning
+from fastrl._algos.common.off_policy import OffPolicyActorCritic
 from fastrl._algos.common.q_updates import Actor, Critics
 from fastrl._config.off_policy import TD3Settings
 from fastrl._config.schedules import value_at
-from fastrl._models.networks.target import MovingAverage
+from fastrl._models.networks.target import TargetNetwork
 from fastrl._models.policy import QPolicy
 
 
-class TD3Algorithm(QLearning):
+class TD3Algorithm(OffPolicyActorCritic):
     def __init__(self, policy: QPolicy, settings: TD3Settings) -> None:
         super().__init__(policy, settings)
-        self._settings, self._target_actor = settings, MovingAverage(policy.actor)
+        self._settings, self._target_actor = settings, TargetNetwork(policy.actor)
         self._critics = Critics(policy, settings, self._batch, self._target_actor.network, None)
         self._actor = Actor(policy, settings, self._batch, policy.critics[:1], None)
         self._targets = [self._target_actor, *self._critics.targets]

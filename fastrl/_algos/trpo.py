@@ -12,15 +12,20 @@ import torch
 from torch import Tensor
 
 from fastrl._algos.base import Metrics
-from fastrl._algos.common.on_policy import Baseline, anchor_at_present, penalized_bounds, std_metric
+from fastrl._algos.common.on_policy import (
+    ValueFunctionUpdate,
+    penalized_bounds,
+    record_reference,
+    std_metric,
+)
 from fastrl._algos.common.sgd import Minibatches, measure
 from fastrl._buffers.rollout import Rollout
 from fastrl._config.schedules import value_at
 from fastrl._config.trpo import TRPOSettings
 from fastrl._distributed.base import Communicator
-from fastrl._models.losses.ppo import Anchor, PpoObjective
+from fastrl._models.losses.ppo import PpoLoss, ReferencePolicy
 from fastrl._models.normalizers import MinibatchStandardizer
-from fastrl._models.optim import diverged, over_ranks
+from fastrl._models.optim import diverged, mean_over_ranks
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import log
 
@@ -67,10 +72,10 @@ class TRPOAlgorithm:
     def __init__(self, policy: Policy, settings: TRPOSettings) -> None:
         self._policy, self._settings = policy, settings
         self._minibatches = Minibatches(settings.seed, policy.comm)
-        self._baseline = Baseline(policy, settings, self._minibatches)
-        self._anchor = Anchor(policy.distribution, policy.device)
+        self._baseline = ValueFunctionUpdate(policy, settings, self._minibatches)
+        self._reference = ReferencePolicy(policy.distribution, policy.device)
         self._bounds = penalized_bounds(policy, settings)
-        self.fields = {**self._baseline.fields, **self._anchor.fields}
+        self.fields = {**self._baseline.fields, **self._reference.fields}
         self.kept_bytes_per_row = self._baseline.kept_bytes_per_row
         self._announced_skips: set[str] = set()
         # The solver and the search need one function of the weights.
@@ -81,14 +86,14 @@ class TRPOAlgorithm:
         rate = value_at(s.learning_rate, progress)
         critic_before = self._baseline.before_actor(rollout, rate, progress)
         if s.normalize_advantage:
-            advantages, rows = rollout.buffer["advantages"].view(-1), rollout.rows
+            advantages, rows = rollout.buffer["advantages"].view(-1), rollout.indices
             MinibatchStandardizer(advantages, rows, [0, len(rows)], policy.comm).apply()
-        anchor_at_present(policy, self._anchor, rollout)
-        objective = PpoObjective(
+        record_reference(policy, self._reference, rollout)
+        objective = PpoLoss(
             distribution=policy.distribution,
             trains_critic=False,
             ent_coef=value_at(s.ent_coef, progress),
-            anchor=self._anchor,
+            reference=self._reference,
             bounds=self._bounds,
             bounds_coef=value_at(s.bounds_loss_coef, progress),
         )
@@ -96,9 +101,7 @@ class TRPOAlgorithm:
         critic_after, std = self._baseline.after_actor(rollout, rate, progress), std_metric(policy)
         return {**metrics, **critic_before(), **critic_after(), **std(metrics["entropy"])}
 
-    def _step(
-        self, objective: PpoObjective, rollout: Rollout, target_kl: float
-    ) -> dict[str, float]:
+    def _step(self, objective: PpoLoss, rollout: Rollout, target_kl: float) -> dict[str, float]:
         actor, comm = self._policy.actor, self._policy.comm
         before = measure(actor, objective, rollout, comm, differentiate=True)()
         gradient = -actor.gradients.double()
@@ -136,7 +139,7 @@ class TRPOAlgorithm:
         }
 
     def _damped_fisher(self, rollout: Rollout) -> Callable[[Tensor], Tensor]:
-        s, policy, rows = self._settings, self._policy, rollout.rows
+        s, policy, rows = self._settings, self._policy, rollout.indices
         if s.sub_sampling_factor > 1:
             # At random: every k-th row would often be the same few environments.
             self._minibatches.shuffle(rows := rows.clone(), policy.actor, rollout)
@@ -145,12 +148,12 @@ class TRPOAlgorithm:
         vector = torch.empty_like(actor.parameters)
         own = actor.bind_fisher(policy.distribution, observations, rows) if len(rows) else None
 
-        def accumulate(start: int, stop: int) -> tuple[()]:
+        def compute_gradients(start: int, stop: int) -> tuple[()]:
             assert own is not None
             own(vector)
             return ()
 
-        mean = over_ranks(accumulate, actor.gradients, 0, policy.comm)
+        mean = mean_over_ranks(compute_gradients, actor.gradients, 0, policy.comm)
 
         def multiply(direction: Tensor) -> Tensor:
             vector.copy_(direction)
@@ -160,7 +163,7 @@ class TRPOAlgorithm:
         return multiply
 
     def _search(
-        self, objective: PpoObjective, rollout: Rollout, step: Tensor, loss: float, target_kl: float
+        self, objective: PpoLoss, rollout: Rollout, step: Tensor, loss: float, target_kl: float
     ) -> tuple[dict[str, float] | None, int]:
         """Takes the longest step that lowers the loss within the limit. Returns the statistics
         there, or None with the policy as it was, and how many lengths it refused.

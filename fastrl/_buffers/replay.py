@@ -19,7 +19,7 @@ from fastrl._buffers.rollout import (
 )
 from fastrl._config.fields import COUNT, NATURAL, integer, number, optional
 from fastrl._utils.errors import FastRLError, suggest
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 from fastrl.ops._device import require_memory_on
 from fastrl.ops._library import dense
 
@@ -50,7 +50,7 @@ class ReplayBuffer:
         for name in fields:
             if name in _RESERVED or not isinstance(name, str):
                 raise FastRLError(f"a field cannot be named {name!r}")
-        self._key, self._draws = stream_key(NATURAL.parse("seed", seed), Purpose.REPLAY), 0
+        self._key, self._draws = stream_key(NATURAL.parse("seed", seed), RngStream.REPLAY), 0
         fields = {"observations": fields["observations"], **fields}
         self._ring = Ring(capacity, self.n_envs, fields, checked_device(device))
         self._forms: Fields = {**fields, "next_observations": fields["observations"]}

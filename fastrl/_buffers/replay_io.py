@@ -28,7 +28,7 @@ def export(ring: Ring, counts: Tensor) -> dict[str, Tensor]:
     breaks = (places > 0) | (numbers + 1 == counts[envs])
     following = envs[breaks] * ring.slots + (numbers[breaks] + 1) % ring.slots
     pooled = ring.pool[0][(places[breaks] - 1).clamp(min=0)]
-    finals = pooled.where(places[breaks, None] > 0, ring.tables["observations"][following])
+    finals = pooled.where(places[breaks, None] > 0, ring.storage["observations"][following])
     stored = {
         "lengths": lengths,
         "rewards": ring.rewards[rows],
@@ -37,7 +37,7 @@ def export(ring: Ring, counts: Tensor) -> dict[str, Tensor]:
         "breaks": breaks,
         "final_observations": finals,
     }
-    fields = {name: table[rows].cpu() for name, table in ring.tables.items()}
+    fields = {name: table[rows].cpu() for name, table in ring.storage.items()}
     return {name: tensor.cpu() for name, tensor in stored.items()} | fields
 
 
@@ -57,13 +57,19 @@ def _checked(ring: Ring, stored: Mapping[str, Tensor]) -> None:
     require("rewards", (total,), torch.float32)
     for name in _FLAGS:
         require(name, (total,), torch.bool)
-    for name, table in ring.tables.items():
+    for name, table in ring.storage.items():
         require(name, (total, table.shape[1]), table.dtype)
     finals = ring.pool[0]
     require("final_observations", (int(stored["breaks"].sum()), finals.shape[1]), finals.dtype)
     if (lengths < 0).any() or not stored["breaks"][lengths.cumsum(0)[lengths > 0] - 1].all():
         raise FastRLError("the stored replay buffer's lengths do not fit its breaks")
-    for name in stored.keys() - {"lengths", "rewards", *_FLAGS, "final_observations", *ring.tables}:
+    for name in stored.keys() - {
+        "lengths",
+        "rewards",
+        *_FLAGS,
+        "final_observations",
+        *ring.storage,
+    }:
         raise FastRLError(f"the stored replay buffer has {name}, and this one does not")
 
 
@@ -94,12 +100,14 @@ def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
         following = stored["observations"][(rows + 1).clamp(max=total - 1)]
         breaks = stored["breaks"][rows]
         following[breaks] = stored["final_observations"][places[rows[breaks]]]
-        fields = {name: stored[name][rows] for name in ring.tables}
+        fields = {name: stored[name][rows] for name in ring.storage}
         outcome = (stored[name][rows] for name in ("rewards", "terminated", "truncated"))
         host.bind_add(Steps._make((fields, following, *outcome, steps < lengths)))()
     if is_remote:
         for target, source in zip(
-            (*ring.state, *ring.tables.values()), (*host.state, *host.tables.values()), strict=True
+            (*ring.state, *ring.storage.values()),
+            (*host.state, *host.storage.values()),
+            strict=True,
         ):
             target.copy_(source)
         ring.replace_pool(*(tensor.to(ring.device) for tensor in host.pool))

@@ -85,7 +85,7 @@ class Ring:
         require_memory_on(
             device, copies * size, what + f" on each of {copies} ranks" * (copies > 1)
         )
-        self.tables = {
+        self.storage = {
             name: allocate((rows, math.prod(shape)), dtype, device)
             for name, (shape, dtype) in fields.items()
         }
@@ -96,7 +96,7 @@ class Ring:
         self.state = (self.counts, self.starts, self.codes, self.rewards)
         free_places = allocate((0,), torch.int32, device)
         free_count = allocate((), torch.int64, device)
-        self.replace_pool(self.tables["observations"][:0], free_places, free_count)
+        self.replace_pool(self.storage["observations"][:0], free_places, free_count)
         self._grow_pool(envs)
 
     def __len__(self) -> int:
@@ -104,7 +104,7 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.tables.values(), *self.state, *self.pool))
+        return sum(tensor.nbytes for tensor in (*self.storage.values(), *self.state, *self.pool))
 
     def clear(self) -> None:
         for tensor in (self.counts, self.starts, self.codes):
@@ -147,7 +147,7 @@ class Ring:
         """A function that adds what `steps` then hold. They may be on the host or on the device."""
         if self._gpu is not None:
             return self._bind_add_on(self._gpu, steps)
-        fields = [(table, steps.fields[name]) for name, table in self.tables.items()]
+        fields = [(table, steps.fields[name]) for name, table in self.storage.items()]
         count, outcome = len(steps.rewards), steps[1:]
         pool, adder = None, None
 
@@ -165,10 +165,10 @@ class Ring:
         return add
 
     def _bind_add_on(self, gpu: Gpu, steps: Steps) -> Callable[[], None]:
-        given = [*(steps.fields[name] for name in self.tables), *steps[1:]]
+        given = [*(steps.fields[name] for name in self.storage), *steps[1:]]
         here = [tensor.to(self.device).contiguous() for tensor in given]
         uploads = [pair for pair in zip(here, given, strict=True) if pair[0] is not pair[1]]
-        fields = list(zip(self.tables.values(), here, strict=False))
+        fields = list(zip(self.storage.values(), here, strict=False))
         outcome = here[len(fields) :]
         pool, add_step = None, None
 
@@ -187,7 +187,7 @@ class Ring:
 
     def bind_draw(self, drawn: Drawn, copies: Sequence[Copy], n_steps: int, key: int) -> Draw:
         """The ring must not be empty when it runs."""
-        tables = self.tables | {"next_observations": self.tables["observations"]}
+        tables = self.storage | {"next_observations": self.storage["observations"]}
         pool, bound = None, None
 
         def draw(step: int, coefficients: Sequence[float]) -> None:

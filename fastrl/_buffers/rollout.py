@@ -12,7 +12,7 @@ from torch import Tensor
 from fastrl._config.fields import COUNT, NATURAL
 from fastrl._utils.errors import FastRLError, suggest
 from fastrl._utils.extension import core
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 from fastrl.ops._device import gpu_of, require_memory_on
 from fastrl.ops._library import dense
 from fastrl.ops._rollout import GATHER, shuffle_on_device
@@ -108,7 +108,7 @@ class RolloutBuffer:
             name: allocate((self.n_steps, self.n_envs, *shape), dtype, self._device)
             for name, (shape, dtype) in fields.items()
         }
-        self._shuffle_key = stream_key(NATURAL.parse("seed", seed), Purpose.SHUFFLING)
+        self._shuffle_key = stream_key(NATURAL.parse("seed", seed), RngStream.SHUFFLING)
         self._shuffles = 0
 
     def __getitem__(self, name: str) -> Tensor:
@@ -183,7 +183,7 @@ class RolloutBuffer:
 @dataclass(frozen=True)
 class Batch:
     buffer: RolloutBuffer
-    rows: Tensor
+    indices: Tensor
     """The rows that are transitions. The others only reset an environment."""
 
 
@@ -193,9 +193,9 @@ class Rollout(Batch):
 
     last_observations: Tensor
     """What the last step produced."""
-    truncated_rows: Tensor
+    truncated_indices: Tensor
     """Where a time limit cut an episode that had not terminated."""
     final_observations: Tensor
-    """What each of `truncated_rows` produced, before the reset."""
+    """What each of `truncated_indices` produced, before the reset."""
     earlier_lengths: Tensor | None
     """If its episodes carry on from the rollout before, the steps that each had taken."""

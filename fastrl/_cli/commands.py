@@ -10,7 +10,7 @@ from fastrl._config.fields import (
     COUNT,
     KEYWORDS,
     NATURAL,
-    Kind,
+    FieldType,
     choice,
     optional,
     parse_settings,
@@ -24,7 +24,7 @@ def _to_checkpoint(value: str) -> str | int:
     return name if name in ("last", "best") else int(NATURAL.convert(name.removeprefix("step_")))
 
 
-_CHECKPOINT = Kind("{last,best,STEPS}", "last, best or a snapshot's timesteps", _to_checkpoint)
+_CHECKPOINT = FieldType("{last,best,STEPS}", "last, best or a snapshot's timesteps", _to_checkpoint)
 _NAMES = replace(text("NAME [NAME ...]"), takes_many_words=True)
 
 

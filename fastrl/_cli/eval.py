@@ -10,7 +10,7 @@ from fastrl._training.evaluation import describe, evaluate
 
 def run(source: str, settings: EvalSettings) -> None:
     agent = load_with_env(Path(source), settings)
-    envs = agent._env_source().original
+    envs = agent._get_env_factory().original
     result = evaluate(
         agent,
         envs,

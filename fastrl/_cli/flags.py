@@ -34,7 +34,7 @@ def _shown(value: Any) -> str:
 
 def _flag(field: "dataclasses.Field[Any]") -> tuple[str, Any, Any]:
     """tyro only collects the words: the kinds read them, as they do for Python and for files."""
-    kind, letter = field.metadata["kind"], field.metadata["letter"]
+    field_type, letter = field.metadata["type"], field.metadata["letter"]
     default = None if field.default is dataclasses.MISSING else field.default
     shown, others = _shown(default), field.metadata.get("other_defaults", {})
     hint = "".join(f"; {users}: {_shown(value)}" for users, value in others.items())
@@ -43,15 +43,15 @@ def _flag(field: "dataclasses.Field[Any]") -> tuple[str, Any, Any]:
         help_behavior_hint=f"(default: {shown}{hint})",
         aliases=[f"-{letter}"] if letter else None,
     )
-    if kind is BOOLEAN:
+    if field_type is BOOLEAN:
         return field.name, Annotated[bool, description], default
-    words = _words(kind.metavar, many=kind.takes_many_words)
+    words = _words(field_type.metavar, many=field_type.takes_many_words)
     return field.name, Annotated[str, words, description], shown
 
 
 def _named_in(arguments: Sequence[str], fields: dict[str, "dataclasses.Field[Any]"]) -> list[str]:
     flags = {f"--{name}": name for name in fields}
-    flags |= {f"--no_{n}": n for n, field in fields.items() if field.metadata["kind"] is BOOLEAN}
+    flags |= {f"--no_{n}": n for n, field in fields.items() if field.metadata["type"] is BOOLEAN}
     letters = {f"-{f.metadata['letter']}": n for n, f in fields.items() if f.metadata["letter"]}
     named = []
     for word in arguments:

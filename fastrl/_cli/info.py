@@ -5,7 +5,7 @@ from importlib import metadata
 import torch
 
 from fastrl._cli.mpi_launch import find_launcher
-from fastrl._envs.native.registry import KINDS, TWINS
+from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS, NATIVE_ENVS
 from fastrl._models.device_choice import default_threads, why_no_gpu
 from fastrl._training.runs.summary import versions
 from fastrl._utils.errors import FastRLError
@@ -44,7 +44,7 @@ def _gpu() -> str:
         return f"no usable GPU: {no_gpu}"
     gpu = gpu_of(torch.device("cuda"))
     assert gpu is not None
-    passed = sum(kernel.serves(gpu) for kernel in KERNELS)
+    passed = sum(kernel.is_available(gpu) for kernel in KERNELS)
     return f"{torch.cuda.get_device_name()}; {passed} of {len(KERNELS)} kernels pass their checks"
 
 
@@ -57,7 +57,7 @@ def print_info() -> None:
         "mpiexec": _launcher(),
         "compiler": core.compiler,
         "SIMD": f"{core.isa()} (available: {', '.join(core.available_isas())})",
-        "native": ", ".join({**TWINS, **KINDS}),
+        "native": ", ".join({**GYMNASIUM_EQUIVALENTS, **NATIVE_ENVS}),
         "threads": str(default_threads()),
         "memory": f"{format_bytes(usable_memory())} available",
         "CUDA": _cuda_kernels(),

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fastrl._cli.commands import StoredAgent
-from fastrl._envs.registry import is_game_id, is_known, resolve
-from fastrl._models.modules.actor_critic import Parts
+from fastrl._envs.registry import is_known, is_pettingzoo_id, resolve
+from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._training.agent import Agent
 from fastrl._training.checkpoint.format import read_checkpoint
 from fastrl._training.checkpoint.load import from_snapshot, reading, recorded_settings
@@ -52,5 +52,5 @@ def load_with_env(source: Path, choice: StoredAgent) -> Agent:
     env_id = allow_local_modules(env_id)
     if stored.get("env_backend") != "envpool":
         env_id = resolve(env_id, {})
-        changes["env_backend"] = "pettingzoo" if is_game_id(env_id) else "gymnasium"
-    return from_snapshot(file, snapshot, env_id, Parts(), changes)
+        changes["env_backend"] = "pettingzoo" if is_pettingzoo_id(env_id) else "gymnasium"
+    return from_snapshot(file, snapshot, env_id, CustomModules(), changes)

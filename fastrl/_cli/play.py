@@ -15,8 +15,8 @@ import numpy as np
 
 from fastrl._cli.commands import PlaySettings
 from fastrl._cli.load_agent import load_with_env
-from fastrl._envs.make import choose_source
-from fastrl._envs.registry import find_spec, is_known, make_game, make_registered
+from fastrl._envs.make import choose_env_factory
+from fastrl._envs.registry import find_spec, is_known, make_pettingzoo_env, make_registered
 from fastrl._envs.spaces import Array
 from fastrl._training.evaluation import evaluate
 from fastrl._utils.errors import FastRLError, RunError
@@ -128,7 +128,10 @@ def run(source: str, settings: PlaySettings) -> None:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     agent = load_with_env(Path(source), settings)
-    envs, mode = agent._env_source().original, "human" if settings.video is None else "rgb_array"
+    envs, mode = (
+        agent._get_env_factory().original,
+        "human" if settings.video is None else "rgb_array",
+    )
     if envs.backend not in ("gymnasium", "pettingzoo") or not is_known(envs.name):
         raise FastRLError(
             f"only Gymnasium's and PettingZoo's environments render, and this is {envs.backend}'s"
@@ -138,14 +141,14 @@ def run(source: str, settings: PlaySettings) -> None:
         raise FastRLError(f"{envs.name} has no {mode} render mode")
 
     kwargs = {**agent._settings.env_kwargs, "render_mode": mode}
-    is_game, limit = envs.backend == "pettingzoo", agent._settings.max_episode_steps
+    is_pettingzoo_env, limit = envs.backend == "pettingzoo", agent._settings.max_episode_steps
     fps = metadata.get("render_fps") or _DEFAULT_FPS
     film = nullcontext() if settings.video is None else filming(Path(settings.video), fps)
     with film as add_frame:
 
         def make() -> Any:
-            if is_game:
-                env = make_game(envs.name, kwargs)
+            if is_pettingzoo_env:
+                env = make_pettingzoo_env(envs.name, kwargs)
             else:
                 env = make_registered(find_spec(envs.name), kwargs, limit)
             return env if add_frame is None else _filmed(env, add_frame)
@@ -153,7 +156,9 @@ def run(source: str, settings: PlaySettings) -> None:
         try:
             result = evaluate(
                 agent,
-                choose_source(make, {"max_episode_steps": limit if is_game else None}),
+                choose_env_factory(
+                    make, {"max_episode_steps": limit if is_pettingzoo_env else None}
+                ),
                 settings.episodes,
                 1,
                 settings.seed,

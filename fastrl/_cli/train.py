@@ -14,7 +14,7 @@ from fastrl._distributed.base import Communicator
 from fastrl._distributed.world import world
 from fastrl._envs.registry import resolve
 from fastrl._models.device_choice import asks_for_usable_gpu
-from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._training.agent import Agent
 from fastrl._training.agents import AGENTS
 from fastrl._training.checkpoint.format import read_checkpoint
@@ -110,7 +110,9 @@ def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, st
     ) is None:
         log.warning("%s ended before its first checkpoint, so it starts again", run)
         return _new(stored.task, {**stored.agent, "threads": None, **changes})
-    agent = from_snapshot(last, snapshot, allow_local_modules(stored.task["env"]), Parts(), changes)
+    agent = from_snapshot(
+        last, snapshot, allow_local_modules(stored.task["env"]), CustomModules(), changes
+    )
     if any(changes.get(name) != had[name] for name in _BUDGET) and agent._trainer.scheduled:
         log.warning("schedules now span the new total: %s", ", ".join(agent._trainer.scheduled))
     return agent, f"resuming at {agent.num_timesteps:,}"

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer, allocate
-from fastrl._collect.device_envs import StagedEnvs
+from fastrl._collect.device_envs import HostToDeviceEnvs
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import Info, VecEnv
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError
-from fastrl._utils.seeding import Purpose, first_env_seed, stream_key
+from fastrl._utils.seeding import RngStream, first_env_seed, stream_key
 
 RECENT_EPISODES = 100
 Totals = tuple[float, int]
@@ -44,7 +44,7 @@ def collected_fields(policy: Policy) -> Fields:
     }
 
 
-class Experience:
+class RolloutCounters:
     """What all ranks have collected, and how the latest episodes went. It outlives a collector."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Experience:
         return {"episode_return": total, "episode_length": length, "episodes": self.episodes}
 
 
-class Endings(NamedTuple):
+class FinishedEpisodes(NamedTuple):
     """The episodes that ended in a rollout, or the latest of them, in the order of their rows."""
 
     of_all: int
@@ -73,29 +73,29 @@ class Endings(NamedTuple):
     """Their rows, and whether each terminated."""
 
 
-class _Harvest(NamedTuple):
+class _RankEpisodes(NamedTuple):
     rows: int
     episodes: int
     latest: list[tuple[int, int, Totals]]
     """The step, the environment and the totals of the last episodes to end."""
 
-    def merged(self, other: "_Harvest") -> "_Harvest":
+    def merged(self, other: "_RankEpisodes") -> "_RankEpisodes":
         latest = sorted(self.latest + other.latest)[-RECENT_EPISODES:]
-        return _Harvest(self.rows + other.rows, self.episodes + other.episodes, latest)
+        return _RankEpisodes(self.rows + other.rows, self.episodes + other.episodes, latest)
 
 
 class Collector(ABC):
     def __init__(
         self,
         policy: Policy,
-        envs: VecEnv | StagedEnvs,
+        envs: VecEnv | HostToDeviceEnvs,
         buffer: RolloutBuffer,
-        experience: Experience,
+        counters: RolloutCounters,
         seed: int,
     ) -> None:
-        self._source, self._buffer, self.experience = envs, buffer, experience
+        self._source, self._buffer, self.counters = envs, buffer, counters
         self.n_envs = envs.count
-        self._seed, self._noise_key = seed, stream_key(seed, Purpose.TRAINING_ACTIONS)
+        self._seed, self._noise_key = seed, stream_key(seed, RngStream.TRAINING_ACTIONS)
         self._comm, self._first_env = policy.comm, 0
         self._reward_columns = policy.layout.rewards if policy.value_shape else None
         device = buffer["rewards"].device
@@ -135,14 +135,14 @@ class Collector(ABC):
 
     def collect(self, ended: list[Episode] | None = None) -> Rollout:
         """Adds the episodes that end to `ended`, if that is given."""
-        rollout, endings = self.advance(self.experience.vector_steps, ended)
-        self.count(len(rollout.rows), endings)
-        self.experience.vector_steps += self._buffer.n_steps
+        rollout, endings = self.advance(self.counters.vector_steps, ended)
+        self.count(len(rollout.indices), endings)
+        self.counters.vector_steps += self._buffer.n_steps
         return rollout
 
     def advance(
         self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
-    ) -> tuple[Rollout, Endings]:
+    ) -> tuple[Rollout, FinishedEpisodes]:
         """Fills the buffer and counts nothing. `first_step` decides the noise, and any reset."""
         continues = self._start(first_step, ended, one_episode=one_episode)
         earlier_lengths = self._running["lengths"].clone() if continues else None
@@ -162,7 +162,7 @@ class Collector(ABC):
         # If what follows fails, the environments are in no known state, and the next start resets.
         continues, self.has_episodes = self.has_episodes, False
         if not continues:
-            seed = first_env_seed(self._seed, Purpose.TRAINING_ENVS, first_step)
+            seed = first_env_seed(self._seed, RngStream.TRAINING_ENVS, first_step)
             for tensor in self._running.values():
                 tensor.zero_()
             self._begin(seed + self._first_env, one_episode=one_episode)
@@ -170,7 +170,7 @@ class Collector(ABC):
         self._source.keep_final_infos(None if ended is None else self._infos)
         return continues
 
-    def _finish(self, endings: Endings, ended: list[Episode] | None) -> None:
+    def _finish(self, endings: FinishedEpisodes, ended: list[Episode] | None) -> None:
         self.has_episodes = True
         if ended is not None:
             infos = self._infos or [{} for _ in endings.totals]
@@ -186,19 +186,19 @@ class Collector(ABC):
     @abstractmethod
     def _fill(
         self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
-    ) -> tuple[Rollout, Endings]: ...
+    ) -> tuple[Rollout, FinishedEpisodes]: ...
 
-    def count(self, rows: int, endings: Endings) -> None:
+    def count(self, rows: int, endings: FinishedEpisodes) -> None:
         """As one process would, that had the environments of all ranks."""
         episodes, totals = endings.of_all, endings.totals[-RECENT_EPISODES:]
         if self._comm.size > 1:
             steps, envs = divmod(endings.places()[0][-RECENT_EPISODES:], self.n_envs)
             own = list(zip(steps.tolist(), (envs + self._first_env).tolist(), totals, strict=True))
             rows, episodes, latest = self._comm.reduce(
-                _Harvest(rows, episodes, own), _Harvest.merged
+                _RankEpisodes(rows, episodes, own), _RankEpisodes.merged
             )
             totals = [entry[-1] for entry in latest]
-        experience = self.experience
-        experience.timesteps += rows
-        experience.episodes += episodes
-        experience.recent.extend(totals)
+        counters = self.counters
+        counters.timesteps += rows
+        counters.episodes += episodes
+        counters.recent.extend(totals)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
-from fastrl._collect.base import Collector, Endings, Experience
-from fastrl._envs.finite_check import CheckedEnvs
+from fastrl._collect.base import Collector, FinishedEpisodes, RolloutCounters
+from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import VecEnv
@@ -22,7 +22,7 @@ from fastrl._utils.extension import core
 _RECORDED = ("observations", "rewards", "terminated", "truncated", "valid")
 
 
-class HostCollector(Collector):
+class CpuCollector(Collector):
     """Every buffer is bound once, so that a step costs a few calls and no allocation."""
 
     def __init__(
@@ -30,11 +30,11 @@ class HostCollector(Collector):
         policy: Policy,
         envs: VecEnv,
         buffer: RolloutBuffer,
-        experience: Experience,
+        counters: RolloutCounters,
         seed: int,
     ) -> None:
-        super().__init__(policy, envs, buffer, experience, seed)
-        self._envs, self._decode = CheckedEnvs(envs), policy.actions.decode
+        super().__init__(policy, envs, buffer, counters, seed)
+        self._envs, self._decode = FiniteCheckedEnvs(envs), policy.actions.decode
         distribution = policy.distribution
         outputs = {h: allocate((envs.count, n)) for h, n in distribution.head_sizes.items()}
         self._sampler = self._make_sampler(distribution, outputs, policy.backend.threads)
@@ -44,12 +44,10 @@ class HostCollector(Collector):
         self._no_cuts = (observations.new_empty(0, dtype=torch.int64), observations[:0])
         if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
             forward = actor.compiled_forward(observations, outputs)
-            self._drive = partial(
-                HostCollector._drive_natively, forward=forward, envs=envs.compiled
-            )
+            self._drive = partial(CpuCollector._drive_natively, forward=forward, envs=envs.compiled)
         else:
             bound = actor.bind_forward(observations, outputs)
-            self._drive = partial(HostCollector._drive_from_python, forward=bound)
+            self._drive = partial(CpuCollector._drive_from_python, forward=bound)
 
     def _make_sampler(
         self, distribution: Distribution, outputs: Tensors, threads: int
@@ -63,7 +61,7 @@ class HostCollector(Collector):
 
     def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
         if seed is None:
-            self._envs.steps = self.experience.vector_steps
+            self._envs.steps = self.counters.vector_steps
         else:
             self._envs.reset(seed, one_episode=one_episode)
         fields = (self._buffer[name] for name in _RECORDED)
@@ -72,16 +70,16 @@ class HostCollector(Collector):
 
     def _fill(
         self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
-    ) -> tuple[Rollout, Endings]:
+    ) -> tuple[Rollout, FinishedEpisodes]:
         self._drive(self, first_step)
-        totals, truncated_rows, final_bytes = self._recorder.take_endings()
+        totals, truncated_indices, final_bytes = self._recorder.take_endings()
         observations, (cut, finals) = self._envs.observations, self._no_cuts
-        if truncated_rows:
-            cut = torch.from_numpy(np.array(truncated_rows, np.int64))
+        if truncated_indices:
+            cut = torch.from_numpy(np.array(truncated_indices, np.int64))
             finals = torch.frombuffer(final_bytes, dtype=torch.float32).view(len(cut), -1)
         rows = torch.from_numpy(self._valid.nonzero()[0])
         rollout = Rollout(self._buffer, rows, observations, cut, finals, earlier_lengths)
-        return rollout, Endings(len(totals), totals, self._places_of_endings)
+        return rollout, FinishedEpisodes(len(totals), totals, self._places_of_endings)
 
     def _places_of_endings(self) -> tuple[Array, Array]:
         terminated, truncated, valid = (self._buffer[name].numpy() for name in _RECORDED[2:])

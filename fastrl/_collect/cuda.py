@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
-from fastrl._collect.base import RECENT_EPISODES, Collector, Endings, Experience
-from fastrl._collect.device_envs import StagedEnvs
+from fastrl._collect.base import RECENT_EPISODES, Collector, FinishedEpisodes, RolloutCounters
+from fastrl._collect.device_envs import HostToDeviceEnvs
 from fastrl._collect.native_on_gpu import NativeOnGpu
 from fastrl._models.distributions import POLICY_NOT_FINITE
 from fastrl._models.networks.fused import FusedNetwork
@@ -29,24 +29,24 @@ from fastrl.ops._sample import SAMPLE, Noise
 
 class Summary(NamedTuple):
     valid_rows: Tensor
-    truncated_rows: Tensor
-    endings: Endings
+    truncated_indices: Tensor
+    endings: FinishedEpisodes
 
 
-class DeviceCollector(Collector):
+class GpuCollector(Collector):
     """Python drives the steps. A fused network takes one launch for each, and any other a graph."""
 
-    _source: StagedEnvs
+    _source: HostToDeviceEnvs
 
     def __init__(
         self,
         policy: Policy,
-        envs: StagedEnvs,
+        envs: HostToDeviceEnvs,
         buffer: RolloutBuffer,
-        experience: Experience,
+        counters: RolloutCounters,
         seed: int,
     ) -> None:
-        super().__init__(policy, envs, buffer, experience, seed)
+        super().__init__(policy, envs, buffer, counters, seed)
         self._gpu, self._actor, self._distribution = envs.gpu, policy.actor, policy.distribution
         self._last_observations = torch.zeros_like(envs.latest.observations)
         self._episode_totals = (self._running["returns"], self._running["lengths"])
@@ -60,7 +60,7 @@ class DeviceCollector(Collector):
         self._forward = self._actor.bind_forward(self._inputs, self._outputs)
 
     def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
-        self._steps_since_reset = self.experience.vector_steps if seed is None else 0
+        self._steps_since_reset = self.counters.vector_steps if seed is None else 0
         if seed is None:
             self._source.checked.steps = self._steps_since_reset
         else:
@@ -69,14 +69,14 @@ class DeviceCollector(Collector):
 
     def _fill(
         self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
-    ) -> tuple[Rollout, Endings]:
+    ) -> tuple[Rollout, FinishedEpisodes]:
         buffer = self._buffer
         self._drive(first_step)
         fields = {name: buffer[name] for name in SUMMARIZED}
-        rows, truncated_rows, endings = self._summarize(fields, every_ending=every_ending)
-        finals = buffer["final_observations"].flatten(0, 1)[truncated_rows]
+        rows, truncated_indices, endings = self._summarize(fields, every_ending=every_ending)
+        finals = buffer["final_observations"].flatten(0, 1)[truncated_indices]
         last = self._last_observations
-        return Rollout(buffer, rows, last, truncated_rows, finals, earlier_lengths), endings
+        return Rollout(buffer, rows, last, truncated_indices, finals, earlier_lengths), endings
 
     @cached_property
     def _steps(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor, list[Tensor]]]:
@@ -144,9 +144,9 @@ class DeviceCollector(Collector):
         most_episodes = size if every_ending else min(size, RECENT_EPISODES)
         length = SUMMARY_COUNTS + ENTRIES_PER_EPISODE * most_episodes
         summary = log_probs.new_empty((1, length), dtype=torch.float64)
-        valid_rows, truncated_rows = log_probs.new_empty((2, 1, size), dtype=torch.int64)
+        valid_rows, truncated_indices = log_probs.new_empty((2, 1, size), dtype=torch.int64)
         flat = [fields[name].flatten(0, 1)[None] for name in SUMMARIZED]
-        SUMMARIZE(self._gpu, flat, valid_rows, truncated_rows, summary)
+        SUMMARIZE(self._gpu, flat, valid_rows, truncated_indices, summary)
 
         numbers = self._gpu.read(summary)[0]
         faulty, valid, truncated, ended = numbers[:SUMMARY_COUNTS].astype(np.int64).tolist()
@@ -156,8 +156,8 @@ class DeviceCollector(Collector):
         episodes = numbers[SUMMARY_COUNTS:].reshape(-1, ENTRIES_PER_EPISODE)[:ended]
         rows, returns, lengths, terminated = episodes.T
         totals = list(zip(returns.tolist(), lengths.astype(np.int64).tolist(), strict=True))
-        endings = Endings(ended, totals, lambda: (rows.astype(np.int64), terminated))
-        return Summary(valid_rows[0, :valid], truncated_rows[0, :truncated], endings)
+        endings = FinishedEpisodes(ended, totals, lambda: (rows.astype(np.int64), terminated))
+        return Summary(valid_rows[0, :valid], truncated_indices[0, :truncated], endings)
 
     def _first_fault(self, faults: Tensor, log_probs: Tensor) -> Exception:
         values = self._gpu.read(faults)
@@ -170,7 +170,7 @@ class DeviceCollector(Collector):
         return self._source.explain(self._steps_since_reset + step + 1, found)
 
 
-class FusedCollector(DeviceCollector):
+class FusedCollector(GpuCollector):
     """A fused network on a native environment: the whole rollout is one launch."""
 
     _source: NativeOnGpu
@@ -181,10 +181,10 @@ class FusedCollector(DeviceCollector):
         policy: Policy,
         envs: NativeOnGpu,
         buffer: RolloutBuffer,
-        experience: Experience,
+        counters: RolloutCounters,
         seed: int,
     ) -> None:
-        super().__init__(policy, envs, buffer, experience, seed)
+        super().__init__(policy, envs, buffer, counters, seed)
         self._last_observations = envs.latest.observations
 
     def _drive(self, first_step: int) -> None:

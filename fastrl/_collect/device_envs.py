@@ -9,8 +9,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from fastrl._envs.finite_check import CheckedEnvs
-from fastrl._envs.gym.vector import AdaptedEnvs
+from fastrl._envs.finite_check import FiniteCheckedEnvs
+from fastrl._envs.gym.vector import GymVectorAdapter
 from fastrl._envs.spaces import ActionCodec, Array, Space
 from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
 from fastrl._utils.errors import FastRLError, RunError
@@ -66,12 +66,12 @@ def _view(block: Tensor, host_block: Tensor, array: Array) -> Tensor:
     return block[start : start + array.nbytes].view(dtype).view(array.shape)
 
 
-class StagedEnvs:
+class HostToDeviceEnvs:
     """A step is one copy in each direction. Subclasses step on the device, but reset as here."""
 
     def __init__(self, envs: VecEnv, actions: ActionCodec, gpu: Gpu) -> None:
         self._host, self._codec, self.gpu = envs, actions, gpu
-        self.checked, self.count, self.packed = CheckedEnvs(envs), envs.count, envs.packed
+        self.checked, self.count, self.packed = FiniteCheckedEnvs(envs), envs.count, envs.packed
         shape = envs.buffers.observations.shape
         self._pinned = gpu.host_memory(StepBuffers.nbytes(*shape))
         self._staged = StepBuffers.carve(shape[0], shape[1], self._pinned.numpy())
@@ -116,12 +116,12 @@ class StagedEnvs:
         self._block.copy_(self._pinned, non_blocking=not wait)
 
 
-class TensorEnvs(StagedEnvs):
+class TensorEnvs(HostToDeviceEnvs):
     """Its reset shows where its tensors are. If that is not here, it is staged as any other."""
 
-    _host: AdaptedEnvs
+    _host: GymVectorAdapter
 
-    def __init__(self, envs: AdaptedEnvs, actions: ActionCodec, gpu: Gpu) -> None:
+    def __init__(self, envs: GymVectorAdapter, actions: ActionCodec, gpu: Gpu) -> None:
         super().__init__(envs, actions, gpu)
         self._decode = action_decoder(actions, gpu.device)
         self._is_here = self._lacked_finals = False

@@ -5,17 +5,17 @@ from functools import partial
 import torch
 
 from fastrl._buffers.rollout import CPU, RolloutBuffer
-from fastrl._collect.base import Collector, Experience
-from fastrl._collect.cpu import HostCollector
-from fastrl._collect.cuda import DeviceCollector, FusedCollector
-from fastrl._collect.device_envs import StagedEnvs, TensorEnvs
+from fastrl._collect.base import Collector, RolloutCounters
+from fastrl._collect.cpu import CpuCollector
+from fastrl._collect.cuda import FusedCollector, GpuCollector
+from fastrl._collect.device_envs import HostToDeviceEnvs, TensorEnvs
 from fastrl._collect.native_on_gpu import NativeOnGpu, check_rollout, check_steps
 from fastrl._collect.off_policy import DeviceReplayCollector, HostReplayCollector, ReplayCollector
 from fastrl._config.base import AgentSettings
 from fastrl._config.off_policy import OffPolicySettings
-from fastrl._envs.factory import EnvSource
-from fastrl._envs.gym.vector import AdaptedEnvs
-from fastrl._envs.native.factory import NativeSource
+from fastrl._envs.factory import EnvFactory
+from fastrl._envs.gym.vector import GymVectorAdapter
+from fastrl._envs.native.factory import NativeFactory
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.vec_env import VecEnv
 from fastrl._models.fast_paths import Obstacle
@@ -28,33 +28,37 @@ from fastrl.ops._registry import OFF_POLICY_KERNELS, ON_POLICY_KERNELS
 class CollectorFactory:
     """It checks a GPU's kernels when it is made, so that `strict` refuses before training."""
 
-    def __init__(self, policy: Policy, settings: AgentSettings, source: EnvSource) -> None:
+    def __init__(self, policy: Policy, settings: AgentSettings, env_factory: EnvFactory) -> None:
         self._policy, self._settings, self._gpu = policy, settings, policy.backend.gpu
-        self.obstacles = _settings_obstacles(settings, source)
+        self.obstacles = _settings_obstacles(settings, env_factory)
         """What keeps the environments out of a compiled loop, whatever the network."""
         self._steps_on_gpu = False
         if self._gpu is not None:
             with policy.backend.for_torch():
-                self._check_kernels(self._gpu, source)
+                self._check_kernels(self._gpu, env_factory)
 
-    def _check_kernels(self, gpu: Gpu, source: EnvSource) -> None:
+    def _check_kernels(self, gpu: Gpu, env_factory: EnvFactory) -> None:
         strict, is_off_policy = self._settings.strict, isinstance(self._settings, OffPolicySettings)
         for kernel in OFF_POLICY_KERNELS if is_off_policy else ON_POLICY_KERNELS:
-            kernel.serves(gpu, strict=strict)
-        if not (isinstance(source, NativeSource) and self._policy.layout.is_raw):
+            kernel.is_available(gpu, strict=strict)
+        if not (isinstance(env_factory, NativeFactory) and self._policy.layout.is_raw):
             return
-        task, device = source.task, f"device={gpu.device}"
+        task, device = env_factory.task, f"device={gpu.device}"
         if gpu.module is None:
             self.obstacles.append(Obstacle(device, NOT_BUILT))
-        elif task.kind.id not in gpu.module.ENV_IDS:
+        elif task.descriptor.id not in gpu.module.ENV_IDS:
             log.warning("%s runs on the CPU, since its header does not set kRunsOnGpu", task.name)
             self.obstacles.append(Obstacle(f"env={task.name}", "its header lacks kRunsOnGpu"))
-        elif not gpu.passes(task.kind.id, partial(check_steps, task), "the CPU's", strict=strict):
+        elif not gpu.passes_check(
+            task.descriptor.id, partial(check_steps, task), "the CPU's", strict=strict
+        ):
             self.obstacles.append(Obstacle(device, "the environment's kernel failed its check"))
         else:
             self._steps_on_gpu = True
-            name, check = f"a rollout of {task.kind.id}", partial(check_rollout, task)
-            if self.is_fused and not gpu.passes(name, check, "a launch a step", strict=strict):
+            name, check = f"a rollout of {task.descriptor.id}", partial(check_rollout, task)
+            if self.is_fused and not gpu.passes_check(
+                name, check, "a launch a step", strict=strict
+            ):
                 self.obstacles.append(Obstacle(device, "the rollout's kernel failed its check"))
 
     @property
@@ -67,45 +71,45 @@ class CollectorFactory:
         return self._policy.device if self._steps_on_gpu else CPU
 
     def for_rollouts(
-        self, envs: VecEnv, buffer: RolloutBuffer, experience: Experience
+        self, envs: VecEnv, buffer: RolloutBuffer, counters: RolloutCounters
     ) -> Collector:
         policy, gpu, seed = self._policy, self._gpu, self._settings.seed
         if gpu is None:
-            return HostCollector(policy, envs, buffer, experience, seed)
+            return CpuCollector(policy, envs, buffer, counters, seed)
         if self.is_fused:
-            return FusedCollector(policy, self._native_on_gpu(envs), buffer, experience, seed)
-        on_device: StagedEnvs
+            return FusedCollector(policy, self._native_on_gpu(envs), buffer, counters, seed)
+        on_device: HostToDeviceEnvs
         if self._steps_on_gpu:
             on_device = self._native_on_gpu(envs)
-        elif isinstance(envs, AdaptedEnvs) and envs.is_plain:
+        elif isinstance(envs, GymVectorAdapter) and envs.is_plain:
             on_device = TensorEnvs(envs, policy.actions, gpu)
         else:
-            on_device = StagedEnvs(envs, policy.actions, gpu)
-        return DeviceCollector(policy, on_device, buffer, experience, seed)
+            on_device = HostToDeviceEnvs(envs, policy.actions, gpu)
+        return GpuCollector(policy, on_device, buffer, counters, seed)
 
     def for_replay(
-        self, envs: VecEnv, buffer: RolloutBuffer, experience: Experience
+        self, envs: VecEnv, buffer: RolloutBuffer, counters: RolloutCounters
     ) -> ReplayCollector:
         policy, settings = self._policy, self._settings
         assert isinstance(settings, OffPolicySettings)
         if self._steps_on_gpu:
             on_gpu = self._native_on_gpu(envs)
-            return DeviceReplayCollector(policy, on_gpu, buffer, experience, settings)
-        return HostReplayCollector(policy, envs, buffer, experience, settings)
+            return DeviceReplayCollector(policy, on_gpu, buffer, counters, settings)
+        return HostReplayCollector(policy, envs, buffer, counters, settings)
 
     def _native_on_gpu(self, envs: VecEnv) -> NativeOnGpu:
         assert isinstance(envs, NativeEnvs) and self._gpu is not None
         return NativeOnGpu(envs, self._policy.actions, self._gpu)
 
 
-def _settings_obstacles(settings: AgentSettings, source: EnvSource) -> list[Obstacle]:
+def _settings_obstacles(settings: AgentSettings, env_factory: EnvFactory) -> list[Obstacle]:
     obstacles = []
     if settings.env_workers:
         reason = "the environments run in other processes"
         obstacles.append(Obstacle(f"env_workers={settings.env_workers}", reason))
-    elif source.backend != "native":
+    elif env_factory.backend != "native":
         reason = "only a native environment runs inside the compiled loop"
-        obstacles.append(Obstacle(f"env_backend={source.backend}", reason))
+        obstacles.append(Obstacle(f"env_backend={env_factory.backend}", reason))
     in_python = "Python keeps the past observations"
     if settings.frame_stack > 1:
         obstacles.append(Obstacle(f"frame_stack={settings.frame_stack}", in_python))

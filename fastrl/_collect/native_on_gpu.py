@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import RolloutBuffer, allocate
-from fastrl._collect.device_envs import StagedEnvs, Step, action_bounds
+from fastrl._collect.device_envs import HostToDeviceEnvs, Step, action_bounds
 from fastrl._envs.native.registry import NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec, Array
@@ -25,7 +25,7 @@ _CHECKED_STEPS = 110  # Long enough for a lander to reach the ground.
 _CHECKED_ROLLOUT_STEPS = 4
 
 
-class NativeOnGpu(StagedEnvs):
+class NativeOnGpu(HostToDeviceEnvs):
     """The first reset runs on the host. Steps and later resets run on the GPU."""
 
     _host: NativeEnvs
@@ -35,7 +35,7 @@ class NativeOnGpu(StagedEnvs):
         task, device = envs.task, gpu.device
         self._records = torch.zeros(envs.records.shape, dtype=torch.int64, device=device)
         self._compiled = gpu.module.Envs(
-            task.kind.id,
+            task.descriptor.id,
             torch.tensor(list(task.values.values()), dtype=torch.float64, device=device),
             task.max_episode_steps or 0,
             self._records,

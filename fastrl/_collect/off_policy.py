@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import RolloutBuffer, allocate
-from fastrl._collect.base import Collector, Endings, Episode, Experience
-from fastrl._collect.cpu import HostCollector
-from fastrl._collect.cuda import DeviceCollector
+from fastrl._collect.base import Collector, Episode, FinishedEpisodes, RolloutCounters
+from fastrl._collect.cpu import CpuCollector
+from fastrl._collect.cuda import GpuCollector
 from fastrl._collect.native_on_gpu import NativeOnGpu
-from fastrl._config.off_policy import OffPolicySettings, QLearningSettings
+from fastrl._config.off_policy import OffPolicyActorCriticSettings, OffPolicySettings
 from fastrl._config.schedules import value_at
 from fastrl._envs.spaces import ScaledActionCodec
 from fastrl._envs.vec_env import VecEnv
@@ -44,7 +44,7 @@ class ReplayCollector(Collector):
 
     def explore(self, random_steps: int, progress: float) -> None:
         """Sets the noise of Box actions, of which each environment's first few are random."""
-        if not isinstance(s := self._settings, QLearningSettings):
+        if not isinstance(s := self._settings, OffPolicyActorCriticSettings):
             return
         decay, std = 0.0, value_at(s.noise_std, progress) if s.noise_type else 0.0
         if s.noise_type == "ornstein-uhlenbeck":
@@ -55,7 +55,7 @@ class ReplayCollector(Collector):
     def _explore_with(self, random_steps: int, decay: float, std: float) -> None: ...
 
     def begin_report(self, ended: list[Episode] | None) -> None:
-        self._start(self.experience.vector_steps, ended)
+        self._start(self.counters.vector_steps, ended)
 
     @abstractmethod
     def step(self) -> None:
@@ -70,10 +70,10 @@ class ReplayCollector(Collector):
         """How many episodes have ended since the report began."""
 
     @abstractmethod
-    def take_endings(self) -> Endings:
+    def take_endings(self) -> FinishedEpisodes:
         """Those episodes. A GPU finds only here that a step was not finite, and raises."""
 
-    def end_report(self, rows: int, endings: Endings, ended: list[Episode] | None) -> None:
+    def end_report(self, rows: int, endings: FinishedEpisodes, ended: list[Episode] | None) -> None:
         if "noise" in self._running:  # The sampler would, but a checkpoint does not keep the flags.
             terminated, truncated = self._last_flags
             self._running["noise"].masked_fill_((terminated | truncated)[:, None], 0)
@@ -81,7 +81,7 @@ class ReplayCollector(Collector):
         self.count(rows, endings)
 
 
-class HostReplayCollector(ReplayCollector, HostCollector):
+class HostReplayCollector(ReplayCollector, CpuCollector):
     """It steps the environments on the host, wherever the networks are."""
 
     def __init__(
@@ -89,13 +89,13 @@ class HostReplayCollector(ReplayCollector, HostCollector):
         policy: Policy,
         envs: VecEnv,
         buffer: RolloutBuffer,
-        experience: Experience,
+        counters: RolloutCounters,
         settings: OffPolicySettings,
     ) -> None:
         self._settings, self._codec = settings, policy.actions
         outcome = envs.buffers
         self._last_flags = torch.from_numpy(outcome.terminated), torch.from_numpy(outcome.truncated)
-        super().__init__(policy, envs, buffer, experience, settings.seed)
+        super().__init__(policy, envs, buffer, counters, settings.seed)
         self._running["discounted_returns"] = allocate((envs.count,), torch.float64)
 
     def _make_sampler(
@@ -116,8 +116,8 @@ class HostReplayCollector(ReplayCollector, HostCollector):
         self._recorder.keep_next_observations(self._buffer["next_observations"])
 
     def step(self) -> None:
-        self._drive(self, self.experience.vector_steps)
-        self.experience.vector_steps += self._buffer.n_steps
+        self._drive(self, self.counters.vector_steps)
+        self.counters.vector_steps += self._buffer.n_steps
 
     def valid_rows(self) -> Tensor:
         return torch.from_numpy(np.flatnonzero(self._valid))
@@ -125,15 +125,15 @@ class HostReplayCollector(ReplayCollector, HostCollector):
     def count_endings(self) -> int:
         return self._recorder.count_endings()
 
-    def take_endings(self) -> Endings:
+    def take_endings(self) -> FinishedEpisodes:
         envs, terminated = np.array(self._recorder.places(), np.int64).reshape(-1, 2).T
         totals = self._recorder.take_endings()[0]
         # Rows only put the episodes in order, and name their environments.
         places = np.arange(len(envs)) * self.n_envs + envs
-        return Endings(len(totals), totals, lambda: (places, terminated))
+        return FinishedEpisodes(len(totals), totals, lambda: (places, terminated))
 
 
-class DeviceReplayCollector(ReplayCollector, DeviceCollector):
+class DeviceReplayCollector(ReplayCollector, GpuCollector):
     """It steps a native environment on the GPU, and so never waits within a report.
 
     What the host will need of each step goes to a log that is as long as a report.
@@ -144,10 +144,10 @@ class DeviceReplayCollector(ReplayCollector, DeviceCollector):
         policy: Policy,
         envs: NativeOnGpu,
         buffer: RolloutBuffer,
-        experience: Experience,
+        counters: RolloutCounters,
         settings: OffPolicySettings,
     ) -> None:
-        super().__init__(policy, envs, buffer, experience, settings.seed)
+        super().__init__(policy, envs, buffer, counters, settings.seed)
         self._settings, device = settings, envs.gpu.device
         self._last_flags = envs.latest.terminated, envs.latest.truncated
         self._exploration: tuple[Tensor, ...] | None = None
@@ -184,11 +184,11 @@ class DeviceReplayCollector(ReplayCollector, DeviceCollector):
             if self._lists_episodes:
                 log["terminated"][at] = buffer["terminated"][step]
             self._logged_steps += 1
-            self.experience.vector_steps += 1
+            self.counters.vector_steps += 1
 
     def _choose(self, observations: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
         """Samples into `actions`, and returns them in the environment's units."""
-        noise = (self._noise_key, self._first_env, self.experience.vector_steps)
+        noise = (self._noise_key, self._first_env, self.counters.vector_steps)
         if (state := self._exploration) is None:
             self._act(observations, noise, actions, log_probs)
             return actions
@@ -205,6 +205,6 @@ class DeviceReplayCollector(ReplayCollector, DeviceCollector):
         lengths = self._log["episode_lengths"][: self._logged_steps]
         return int(self._gpu.read(lengths.count_nonzero()))
 
-    def take_endings(self) -> Endings:
+    def take_endings(self) -> FinishedEpisodes:
         fields = {name: self._log[name][: self._logged_steps] for name in SUMMARIZED}
         return self._summarize(fields, every_ending=self._lists_episodes).endings

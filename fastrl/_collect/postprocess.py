@@ -9,22 +9,22 @@ from fastrl._buffers.rollout import Rollout
 from fastrl._models.policy import Policy
 
 
-def in_sequences(rollout: Rollout, link: int, length: int) -> Rollout:
-    """Its rows by environment and then by step, with the column `link` set.
+def in_sequences(rollout: Rollout, continues_sequence: int, length: int) -> Rollout:
+    """Its rows by environment and then by step, with the column `continues_sequence` set.
 
     A sequence ends with its episode, and at every `length` steps of the rollout.
     """
-    buffer, rows = rollout.buffer, rollout.rows
-    links = buffer["observations"][:, :, link]
-    links[1:] = ~(buffer["terminated"] | buffer["truncated"])[:-1]
-    links[::length] = 0
+    buffer, rows = rollout.buffer, rollout.indices
+    sequence_mask = buffer["observations"][:, :, continues_sequence]
+    sequence_mask[1:] = ~(buffer["terminated"] | buffer["truncated"])[:-1]
+    sequence_mask[::length] = 0
     places = rows % buffer.n_envs * buffer.n_steps + rows // buffer.n_envs
-    return replace(rollout, rows=rows[torch.argsort(places)])
+    return replace(rollout, indices=rows[torch.argsort(places)])
 
 
 def _write(policy: Policy, rows: Tensor, actions: Tensor, present: Tensor) -> None:
     """Whole games' rows. Each gets a place for every seat, and its own stays zero."""
-    agents, size = policy.traits.agents, policy.actions.size
+    agents, size = policy.task_spec.agents, policy.actions.size
     joint = (policy.distribution.as_inputs(actions) * present[:, None]).view(-1, 1, agents, size)
     others = joint * (1 - torch.eye(agents, device=rows.device))[:, :, None]
     rows[:, policy.layout.other_actions] = others.view(-1, agents * size)
@@ -39,10 +39,10 @@ def fill_other_actions(policy: Policy, rollout: Rollout, key: int, step: int) ->
     """Nobody has acted on the observations that a rollout bootstraps from. There the actions are
     drawn from the policy, so that the expected value is the state's.
     """
-    buffer, last, cut = rollout.buffer, rollout.last_observations, rollout.truncated_rows
-    table, agents = buffer["observations"].flatten(0, 1), policy.traits.agents
+    buffer, last, cut = rollout.buffer, rollout.last_observations, rollout.truncated_indices
+    table, agents = buffer["observations"].flatten(0, 1), policy.task_spec.agents
     _write(policy, table, buffer["actions"].flatten(0, 1), buffer["valid"].view(-1))
-    _imagine(policy, last, last[:, policy.layout.seat].any(1), (key, 2 * step))
+    _imagine(policy, last, last[:, policy.layout.agent_index].any(1), (key, 2 * step))
     if not len(cut):
         return
     # For each agent that was cut, what that step produced for all of its game.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer, row_bytes
-from fastrl._collect.base import Collector, Endings, Episode, collected_fields
-from fastrl._envs.factory import EnvSource
+from fastrl._collect.base import Collector, Episode, FinishedEpisodes, collected_fields
+from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import Array
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
@@ -42,7 +42,7 @@ def _round(collector: Collector, names: Collection[str], count: int, step: int) 
     while running.any():
         ended: list[Episode] = []
         rollout, _ = collector.advance(step, ended, one_episode=True)
-        buffer, device = rollout.buffer, rollout.rows.device
+        buffer, device = rollout.buffer, rollout.indices.device
         valid = read(buffer["valid"])
         ends = read(buffer["terminated"] | buffer["truncated"]) & valid
         kept = (valid & running & (ends.cumsum(0) == ends)).reshape(-1)
@@ -51,7 +51,7 @@ def _round(collector: Collector, names: Collection[str], count: int, step: int) 
         for episode in ended:
             firsts += [episode] * bool(running[episode.env_index])
             running[episode.env_index] = False
-        cuts = torch.from_numpy(np.flatnonzero(kept[read(rollout.truncated_rows)])).to(device)
+        cuts = torch.from_numpy(np.flatnonzero(kept[read(rollout.truncated_indices)])).to(device)
         fields = buffer.gather(torch.from_numpy(rows), names)
         yield _Piece(fields, rows % collector.n_envs, firsts, rollout.final_observations[cuts])
         step += buffer.n_steps
@@ -62,24 +62,24 @@ def whole_episodes(
     policy: Policy,
     fields: Fields,
     count: int,
-    source: EnvSource,
+    env_factory: EnvFactory,
     ended: list[Episode] | None,
 ) -> Rollout:
     """`count` episodes, one after another in a single column."""
     names, width = collected_fields(policy), collector.n_envs
-    longest = _LONGEST if source.has_time_limit else _LONGEST_WITHOUT_A_LIMIT
+    longest = _LONGEST if env_factory.has_time_limit else _LONGEST_WITHOUT_A_LIMIT
     pieces: list[tuple[int, _Piece]] = []
     size, checked_size = 0, 1
     try:
         for index, first in enumerate(range(0, count, width)):
-            step = (collector.experience.episodes + index + 1) * _STEPS_OF_A_ROUND
+            step = (collector.counters.episodes + index + 1) * _STEPS_OF_A_ROUND
             lengths = np.zeros(width, np.int64)
             for piece in _round(collector, names, min(width, count - first), step):
                 pieces.append((first, piece))
                 lengths += np.bincount(piece.envs, minlength=width)
                 if lengths.max() > longest:
                     raise RunError(
-                        f"{source.name}: an episode has not ended after {longest:,} steps, and"
+                        f"{env_factory.name}: an episode has not ended after {longest:,} steps, and"
                         " whole episodes are asked for: set max_episode_steps"
                     )
                 if (size := size + len(piece.envs)) > 2 * checked_size:
@@ -93,7 +93,7 @@ def whole_episodes(
     episodes = [episode for _, episode in sorted(numbered, key=lambda pair: pair[0])]
     terminated = np.array([episode.terminated for episode in episodes])
     totals = [(episode.total_reward, episode.length) for episode in episodes]
-    collector.count(size, Endings(count, totals, lambda: (np.arange(count), terminated)))
+    collector.count(size, FinishedEpisodes(count, totals, lambda: (np.arange(count), terminated)))
     if ended is not None:
         ended += episodes
 

@@ -37,7 +37,7 @@ SETTINGS_OF_A_RANK = (
 ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool", "pettingzoo")
 
 
-class Layout(NamedTuple):
+class NetworkSpec(NamedTuple):
     """What an algorithm needs of its networks."""
 
     std_mode: str = "learned"
@@ -218,8 +218,8 @@ class AgentSettings:
         return {}
 
     @property
-    def layout(self) -> Layout:
-        return Layout()
+    def network_spec(self) -> NetworkSpec:
+        return NetworkSpec()
 
     @property
     def rms_prop_epsilon(self) -> float | None:

@@ -20,14 +20,14 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 @dataclass(frozen=True)
-class Kind:
+class FieldType:
     """`convert` raises ValueError or TypeError for what `expected` does not describe."""
 
     metavar: str
     expected: str
     convert: Callable[[Any], Any]
     takes_many_words: bool = False
-    results: "Kind | None" = None
+    results: "FieldType | None" = None
     """What a function that is given as the value must return."""
 
     def parse(self, name: str, value: Any) -> Any:
@@ -69,17 +69,17 @@ def _word(value: Any) -> str:
     return str(_checked(value, isinstance(value, str))).strip().lower()
 
 
-def integer(low: int, high: int = _LARGEST_INTEGER) -> Kind:
+def integer(low: int, high: int = _LARGEST_INTEGER) -> FieldType:
     bounds = f"of at least {low}" if high == _LARGEST_INTEGER else f"from {low} to {high:,}"
 
     def convert(value: Any) -> Any:
         whole = _to_integer(value)
         return _checked(whole, low <= whole <= high)
 
-    return Kind("INT", f"a whole number {bounds}", convert)
+    return FieldType("INT", f"a whole number {bounds}", convert)
 
 
-def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
+def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> FieldType:
     bounds = f" above {low:g}" if above_low else f" of at least {low:g}"
     if low <= -_LARGEST_FLOAT32:
         bounds = ""
@@ -90,10 +90,12 @@ def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = Fals
         real = _to_float(value)
         return _checked(real, low <= real <= high and not (above_low and real == low))
 
-    return Kind("FLOAT", f"a finite number{bounds}", convert)
+    return FieldType("FLOAT", f"a finite number{bounds}", convert)
 
 
-def coefficient(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False) -> Kind:
+def coefficient(
+    low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False
+) -> FieldType:
     """A number or a schedule. A schedule may end on `low`, which it never quite reaches."""
     start, end = number(low, high, above_low=above_low), number(low, high)
 
@@ -109,40 +111,44 @@ def coefficient(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool =
         return start.convert(value)
 
     expected = f"{start.expected}, or a schedule lin_START or lin_START_END"
-    return Kind("COEF", expected, convert, results=end)
+    return FieldType("COEF", expected, convert, results=end)
 
 
-def choice(*names: str) -> Kind:
+def choice(*names: str) -> FieldType:
     def convert(value: Any) -> Any:
         return _checked(_word(value), _word(value) in names)
 
-    return Kind("{" + ",".join(names) + "}", "one of " + ", ".join(names), convert)
+    return FieldType("{" + ",".join(names) + "}", "one of " + ", ".join(names), convert)
 
 
-def optional(kind: Kind) -> Kind:
+def optional(field_type: FieldType) -> FieldType:
     def convert(value: Any) -> Any:
         is_none = value is None or (isinstance(value, str) and _word(value) in ("none", "null"))
-        return None if is_none else kind.convert(value)
+        return None if is_none else field_type.convert(value)
 
     return replace(
-        kind, metavar=f"{kind.metavar}|none", expected=f"{kind.expected}, or none", convert=convert
+        field_type,
+        metavar=f"{field_type.metavar}|none",
+        expected=f"{field_type.expected}, or none",
+        convert=convert,
     )
 
 
-def either(*kinds: Kind) -> Kind:
+def either(*field_types: FieldType) -> FieldType:
     """The first of them that takes the value."""
 
     def convert(value: Any) -> Any:
-        for kind in kinds[:-1]:
+        for field_type in field_types[:-1]:
             with contextlib.suppress(ValueError, TypeError):
-                return kind.convert(value)
-        return kinds[-1].convert(value)
+                return field_type.convert(value)
+        return field_types[-1].convert(value)
 
     metavar, expected = (
-        [getattr(kind, part) for kind in kinds] for part in ("metavar", "expected")
+        [getattr(field_type, part) for field_type in field_types]
+        for part in ("metavar", "expected")
     )
     return replace(
-        kinds[0], metavar="|".join(metavar), expected=", or ".join(expected), convert=convert
+        field_types[0], metavar="|".join(metavar), expected=", or ".join(expected), convert=convert
     )
 
 
@@ -209,17 +215,17 @@ def _to_text(value: Any) -> Any:
     return _checked(value, isinstance(value, str) and value.strip() != "" and "\0" not in value)
 
 
-BOOLEAN = Kind("BOOL", "true or false", _to_boolean)
-SIZES = Kind("[INT ...]", "a list of positive layer sizes", _to_sizes, takes_many_words=True)
-NAMES = Kind("[KEY ...]", "a list of keys", _to_names, takes_many_words=True)
-DEVICE = Kind("{auto,cpu,cuda[:N]}", "auto, cpu, cuda or cuda:N", _to_device)
-KEYWORDS = Kind(
+BOOLEAN = FieldType("BOOL", "true or false", _to_boolean)
+SIZES = FieldType("[INT ...]", "a list of positive layer sizes", _to_sizes, takes_many_words=True)
+NAMES = FieldType("[KEY ...]", "a list of keys", _to_names, takes_many_words=True)
+DEVICE = FieldType("{auto,cpu,cuda[:N]}", "auto, cpu, cuda or cuda:N", _to_device)
+KEYWORDS = FieldType(
     "[KEY=VALUE ...]",
     "a table, KEY=VALUE pairs or a JSON object",
     _to_keywords,
     takes_many_words=True,
 )
-CODE = Kind("FUNCTION", "a Python function", _to_code)
+CODE = FieldType("FUNCTION", "a Python function", _to_code)
 FINITE = number(-_LARGEST_FLOAT32)
 POSITIVE = number(0, above_low=True)
 NATURAL = integer(0)
@@ -229,13 +235,15 @@ NOT_NEGATIVE_COEF = coefficient(0)
 POSITIVE_COEF = coefficient(0, above_low=True)
 
 
-def text(metavar: str) -> Kind:
-    return Kind(metavar, "a non-empty string", _to_text)
+def text(metavar: str) -> FieldType:
+    return FieldType(metavar, "a non-empty string", _to_text)
 
 
-def setting(default: Any, kind: Kind, help_text: str, *, letter: str | None = None) -> Any:
+def setting(
+    default: Any, field_type: FieldType, help_text: str, *, letter: str | None = None
+) -> Any:
     """`letter` gives it a short flag too."""
-    metadata = {"kind": kind, "help": help_text, "letter": letter}
+    metadata = {"type": field_type, "help": help_text, "letter": letter}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -244,7 +252,7 @@ def setting(default: Any, kind: Kind, help_text: str, *, letter: str | None = No
 def revised(base: type[Any], name: str, default: Any, help_text: str | None = None) -> Any:
     """A setting of `base`, for a subclass in which it has another default."""
     metadata = base.__dataclass_fields__[name].metadata
-    return setting(default, metadata["kind"], help_text or metadata["help"])
+    return setting(default, metadata["type"], help_text or metadata["help"])
 
 
 def fixed(value: Any) -> Any:
@@ -258,11 +266,11 @@ def fields_of(schema: Any) -> list["dataclasses.Field[Any]"]:
 
 def parse_settings(values: Mapping[str, Any], *schemas: type[Any]) -> dict[str, Any]:
     """Checks and converts `values`, each of which must be a field of one of the dataclasses."""
-    kinds = {f.name: f.metadata["kind"] for schema in schemas for f in fields_of(schema)}
+    field_types = {f.name: f.metadata["type"] for schema in schemas for f in fields_of(schema)}
     for name in values:
-        if name not in kinds:
-            raise FastRLError(f"unknown setting {name!r}{suggest(name, kinds)}")
-    return {name: kinds[name].parse(name, value) for name, value in values.items()}
+        if name not in field_types:
+            raise FastRLError(f"unknown setting {name!r}{suggest(name, field_types)}")
+    return {name: field_types[name].parse(name, value) for name, value in values.items()}
 
 
 def names_of(schema: type[Any]) -> list[str]:

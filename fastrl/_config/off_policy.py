@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastrl._config.base import AgentSettings, Layout
+from fastrl._config.base import AgentSettings, NetworkSpec
 from fastrl._config.fields import (
     BOOLEAN,
     COUNT,
@@ -12,7 +12,7 @@ from fastrl._config.fields import (
     NATURAL,
     NOT_NEGATIVE_COEF,
     POSITIVE,
-    Kind,
+    FieldType,
     choice,
     either,
     fixed,
@@ -47,11 +47,13 @@ def _to_gradient_steps(value: Any) -> Any:
     return steps
 
 
-_TEMPERATURE = either(NOT_NEGATIVE_COEF, Kind("auto[_START]", "auto or auto_START", _to_automatic))
-_NOISE_TYPE = Kind(
+_TEMPERATURE = either(
+    NOT_NEGATIVE_COEF, FieldType("auto[_START]", "auto or auto_START", _to_automatic)
+)
+_NOISE_TYPE = FieldType(
     "{normal,ornstein-uhlenbeck}|none", "normal, ornstein-uhlenbeck or none", _to_noise_type
 )
-_GRADIENT_STEPS = Kind("INT", "a whole number of at least 1, or -1", _to_gradient_steps)
+_GRADIENT_STEPS = FieldType("INT", "a whole number of at least 1, or -1", _to_gradient_steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +74,7 @@ class OffPolicySettings(AgentSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QLearningSettings(OffPolicySettings):
+class OffPolicyActorCriticSettings(OffPolicySettings):
     """Of an actor that climbs its critics' action values."""
 
     adam_epsilon = 1e-8
@@ -128,10 +130,10 @@ class QLearningSettings(OffPolicySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3Settings(QLearningSettings):
+class TD3Settings(OffPolicyActorCriticSettings):
     learning_rate: Coefficient = revised(AgentSettings, "learning_rate", 1e-3)
     net_arch: tuple[int, ...] = revised(AgentSettings, "net_arch", (400, 300))
-    noise_type: str | None = revised(QLearningSettings, "noise_type", "normal")
+    noise_type: str | None = revised(OffPolicyActorCriticSettings, "noise_type", "normal")
     policy_delay: int = setting(
         2, COUNT, "Steps of the critics for each of the actor and the targets."
     )
@@ -154,7 +156,7 @@ class DDPGSettings(TD3Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACSettings(QLearningSettings):
+class SACSettings(OffPolicyActorCriticSettings):
     net_arch: tuple[int, ...] = revised(AgentSettings, "net_arch", (256, 256))
     log_std_init: float = setting(0.0, number(-20, 2), "The same, before the tanh.")
     ent_coef: Coefficient | str = setting(
@@ -172,8 +174,8 @@ class SACSettings(QLearningSettings):
         return super().unused(continuous=continuous) | own
 
     @property
-    def layout(self) -> Layout:
-        return Layout(std_mode="state_dependent")
+    def network_spec(self) -> NetworkSpec:
+        return NetworkSpec(std_mode="state_dependent")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,8 +211,8 @@ class ACERSettings(OffPolicySettings):
         return super().unused(continuous=continuous) | reasons
 
     @property
-    def layout(self) -> Layout:
-        return Layout(action_values=True)
+    def network_spec(self) -> NetworkSpec:
+        return NetworkSpec(action_values=True)
 
     @property
     def rms_prop_epsilon(self) -> float | None:

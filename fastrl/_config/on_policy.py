@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from fastrl._config.base import AgentSettings, Layout
+from fastrl._config.base import AgentSettings, NetworkSpec
 from fastrl._config.fields import (
     BOOLEAN,
     COUNT,
@@ -153,10 +153,10 @@ class OnPolicySettings(AgentSettings):
         return self._why_separate() is not None
 
     @property
-    def layout(self) -> Layout:
+    def network_spec(self) -> NetworkSpec:
         has_rnn, is_linear = self.rnn is not None, self.baseline == "linear"
         warms_up = self.warmup_episodes and self.normalizes_inputs
-        return Layout(
+        return NetworkSpec(
             std_mode=self.std_mode,
             separate_critic=self.separate_critic,
             copies_encoder=self.critic_is_always_separate,

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fastrl._config.base import Layout
+from fastrl._config.base import NetworkSpec
 from fastrl._config.fields import (
     BOOLEAN,
     CODE,
@@ -143,5 +143,5 @@ class PPGSettings(PPOSettings):
     )
 
     @property
-    def layout(self) -> Layout:
-        return super().layout._replace(auxiliary_head=True)
+    def network_spec(self) -> NetworkSpec:
+        return super().network_spec._replace(auxiliary_head=True)

@@ -65,8 +65,15 @@ def _merged(versions: Mapping[str, "dataclasses.Field[Any]"]) -> Any:
     ]
     others = {", ".join(algos): default for default, algos in list(defaults.items())[1:]}
     # The first algorithm's kinds take all that the others' do, but for SAC's temperature.
-    kind = versions["sac"].metadata["kind"] if first.name == "ent_coef" else first.metadata["kind"]
-    metadata = {**first.metadata, "kind": kind, "help": " ".join(texts), "other_defaults": others}
+    field_type = (
+        versions["sac"].metadata["type"] if first.name == "ent_coef" else first.metadata["type"]
+    )
+    metadata = {
+        **first.metadata,
+        "type": field_type,
+        "help": " ".join(texts),
+        "other_defaults": others,
+    }
     default = None if first.default is dataclasses.MISSING else first.default
     return dataclasses.field(default=default, metadata=metadata)
 

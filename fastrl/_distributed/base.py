@@ -79,7 +79,7 @@ class Communicator:
         yield
 
 
-ALONE = Communicator()
+SINGLE_PROCESS = Communicator()
 
 
 def require_agreement(comm: Communicator, facts: Mapping[str, Any]) -> None:

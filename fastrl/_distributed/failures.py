@@ -14,12 +14,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from fastrl._distributed.log_filter import Echo, Warnings
+from fastrl._distributed.log_filter import RankLogFilter, Warnings
 from fastrl._utils.errors import FastRLError, RunError, Signalled, exit_status, log
 
 Show = Callable[[BaseException], None]
 
-NOTICE_TAG = 32_700  # The standard guarantees tags up to 32,767.
+FAILURE_TAG = 32_700  # The standard guarantees tags up to 32,767.
 _SECONDS_TO_ANSWER = 4.0
 _SECONDS_TO_SAVE = 60.0
 _SECONDS_BETWEEN_POLLS = 0.002
@@ -32,7 +32,7 @@ def turn_of(rank: int) -> float:
     return min(0.7 * rank, 2 + 0.002 * rank)
 
 
-class _Notice(NamedTuple):
+class _Message(NamedTuple):
     kind: Literal["failed", "left", "dismissed"]
     rank: int
     position: tuple[int, int]
@@ -64,13 +64,13 @@ def _log_cause(error: BaseException) -> None:
     log.error("fastrl: %s", error)
 
 
-class Notices:
-    def __init__(self, mpi: Any, echo: Echo) -> None:
-        self._mpi, self._echo, self._everyone = mpi, echo, mpi.COMM_WORLD
+class FailurePropagator:
+    def __init__(self, mpi: Any, log_filter: RankLogFilter) -> None:
+        self._mpi, self._log_filter, self._everyone = mpi, log_filter, mpi.COMM_WORLD
         self._rank = self._everyone.rank
         self._size = self._everyone.size
         self._process = os.getpid()
-        self._received: list[_Notice] = []
+        self._received: list[_Message] = []
         self._sent: list[Any] = []
         self.failures = 0
         self.exchanges = 0
@@ -87,16 +87,16 @@ class Notices:
     def check(self) -> None:
         """Raises if the exchange that this rank waits in can never finish."""
         position = (self.failures, self.exchanges)
-        for notice in self._receive():
-            if notice.kind == "failed" and notice.position[0] != self.failures:
+        for message in self._receive():
+            if message.kind == "failed" and message.position[0] != self.failures:
                 continue
-            if isinstance(notice.error, KeyboardInterrupt):
+            if isinstance(message.error, KeyboardInterrupt):
                 # This rank's own signal is likely on its way, and must not cut into a save.
                 time.sleep(_SECONDS_FOR_A_SIGNAL)
-            if notice.error is not None:
-                raise notice.error
-            if notice.position <= position:
-                raise _portable(RunError("it ended while the others were training"), notice.rank)
+            if message.error is not None:
+                raise message.error
+            if message.position <= position:
+                raise _portable(RunError("it ended while the others were training"), message.rank)
 
     def leave(self, error: BaseException | None = None, show: Show = _log_cause) -> int:
         """The last word of this process. Returns the job's exit status."""
@@ -115,7 +115,7 @@ class Notices:
     def _dismiss(self, cause: BaseException | None, show: Show) -> BaseException | None:
         deadline = math.inf
         while True:
-            departures = [notice for notice in self._receive() if notice.kind == "left"]
+            departures = [message for message in self._receive() if message.kind == "left"]
             if cause is None and (cause := next((n.error for n in departures if n.error), None)):
                 show(cause)
                 self._send("failed", cause)
@@ -128,8 +128,8 @@ class Notices:
             if interruption := _pause():
                 cause = cause or interruption
         if cause is None:
-            for notice in departures:
-                self._echo.repeat(notice.warnings)
+            for message in departures:
+                self._log_filter.repeat(message.warnings)
         self._send("dismissed", cause and _portable(cause, 0))
         self._mpi.Request.Waitall(self._sent)
         return cause
@@ -137,11 +137,11 @@ class Notices:
     def _await_dismissal(self, error: BaseException | None, show: Show) -> BaseException | None:
         since = time.monotonic()
         while True:
-            notices = self._receive()
-            if notices and notices[-1].kind == "dismissed":
+            messages = self._receive()
+            if messages and messages[-1].kind == "dismissed":
                 self._mpi.Request.Waitall(self._sent)
-                return notices[-1].error
-            root_knows = any(n.error and n.position[0] >= self.failures - 1 for n in notices)
+                return messages[-1].error
+            root_knows = any(n.error and n.position[0] >= self.failures - 1 for n in messages)
             patience = _SECONDS_TO_SAVE if root_knows else _SECONDS_TO_ANSWER
             if error is not None and time.monotonic() > since + patience + turn_of(self._rank - 1):
                 show(_portable(error, self._rank) if isinstance(error, FastRLError) else error)
@@ -150,13 +150,13 @@ class Notices:
                 error, since = interruption, time.monotonic()
 
     def _send(self, kind: Any, error: BaseException | None) -> None:
-        warnings = self._echo.take() if kind == "left" else {}
-        notice = _Notice(kind, self._rank, (self.failures, self.exchanges), error, warnings)
+        warnings = self._log_filter.take() if kind == "left" else {}
+        message = _Message(kind, self._rank, (self.failures, self.exchanges), error, warnings)
         for rank in [0] if self._rank else range(1, self._size):
-            self._sent.append(self._everyone.isend(notice, rank, NOTICE_TAG))
+            self._sent.append(self._everyone.isend(message, rank, FAILURE_TAG))
 
-    def _receive(self) -> list[_Notice]:
-        while message := self._everyone.improbe(tag=NOTICE_TAG):
+    def _receive(self) -> list[_Message]:
+        while message := self._everyone.improbe(tag=FAILURE_TAG):
             self._received.append(message.recv())
         return self._received
 

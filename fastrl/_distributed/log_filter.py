@@ -8,7 +8,7 @@ Warnings = dict[str, int]
 """Each message, and the first rank that gave it."""
 
 
-class Echo(logging.Filter):
+class RankLogFilter(logging.Filter):
     def __init__(self, rank: int) -> None:
         super().__init__()
         self._rank = rank

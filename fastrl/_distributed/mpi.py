@@ -15,15 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastrl._distributed.base import Communicator, T
-from fastrl._distributed.failures import NOTICE_TAG, Notices
+from fastrl._distributed.failures import FAILURE_TAG, FailurePropagator
 from fastrl._distributed.launch import Launch
-from fastrl._distributed.log_filter import Echo
+from fastrl._distributed.log_filter import RankLogFilter
 from fastrl._distributed.mpi_loader import describe, is_cuda_aware, start_mpi
 from fastrl._distributed.shared_memory import shared_sum
 from fastrl._utils.extension import core
 from fastrl._utils.resources import usable_cpus
 
-_SECONDS_BETWEEN_NOTICE_CHECKS = 1e-3
+_SECONDS_BETWEEN_FAILURE_CHECKS = 1e-3
 _SECONDS_TO_SPIN = 3e-4
 _ROLL_CALL_TAGS = 256
 
@@ -51,12 +51,12 @@ class MpiCommunicator(Communicator):
         return start_mpi(self._launch)
 
     @cached_property
-    def notices(self) -> Notices:
-        return Notices(self._mpi, self._echo)
+    def propagator(self) -> FailurePropagator:
+        return FailurePropagator(self._mpi, self._log_filter)
 
     @cached_property
-    def _echo(self) -> Echo:
-        return Echo(self.rank)
+    def _log_filter(self) -> RankLogFilter:
+        return RankLogFilter(self.rank)
 
     @cached_property
     def _cuda_aware(self) -> bool:
@@ -64,10 +64,10 @@ class MpiCommunicator(Communicator):
 
     @property
     def failures(self) -> int:
-        return self.notices.failures
+        return self.propagator.failures
 
     def join(self) -> None:
-        _ = self.notices
+        _ = self.propagator
 
     def describe(self) -> str:
         return f"{self.size} ranks, {self.local_size} on this node, over {describe(self._mpi)}"
@@ -125,37 +125,39 @@ class MpiCommunicator(Communicator):
         return not against[0]
 
     def withdraw(self) -> None:
-        if self._private is not None and not self.notices.has_left:
+        if self._private is not None and not self.propagator.has_left:
             against = np.ones(1, np.int32)
             self._unfinished = [pair for pair in self._unfinished if not pair[0].Test()]
             request = self._private.Iallreduce(self._mpi.IN_PLACE, against)
             self._unfinished.append((request, against))
-            self.notices.exchanges += 1
+            self.propagator.exchanges += 1
 
     def pass_on_warnings(self) -> None:
-        warnings = self.reduce_to_root(self._echo.take(), lambda first, second: second | first)
+        warnings = self.reduce_to_root(
+            self._log_filter.take(), lambda first, second: second | first
+        )
         if self.rank == 0:
-            self._echo.repeat(warnings)
+            self._log_filter.repeat(warnings)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        notices, failures = self.notices, self.failures
+        propagator, failures = self.propagator, self.failures
         try:
             yield
         except BaseException as error:
-            if self.failures == failures and not notices.has_left:
+            if self.failures == failures and not propagator.has_left:
                 # Its exchanges are out of step, so whatever comes next takes a new one.
                 self._private = None
-                notices.announce(error)
+                propagator.announce(error)
             raise
 
     def _begin(self) -> tuple[Any, float]:
         """A communicator of our own keeps the caller's messages apart from ours."""
         if self._private is None:
             # All must be here first: MPI complains at exit of a duplication that never finished.
-            everyone, tag = self._mpi.COMM_WORLD, NOTICE_TAG - 1 - self.failures % _ROLL_CALL_TAGS
+            everyone, tag = self._mpi.COMM_WORLD, FAILURE_TAG - 1 - self.failures % _ROLL_CALL_TAGS
             self._agree(everyone, tag, 0, max)
-            self.notices.all_have_joined = True
+            self.propagator.all_have_joined = True
             private, request = everyone.Idup()
             self._finish(request, private)
             if self.local_size == self.size:
@@ -164,7 +166,7 @@ class MpiCommunicator(Communicator):
         return self._private, time.perf_counter()
 
     def _end(self, started: float) -> None:
-        self.notices.exchanges += 1
+        self.propagator.exchanges += 1
         self.seconds += time.perf_counter() - started
 
     def _children(self) -> Iterator[int]:
@@ -207,11 +209,11 @@ class MpiCommunicator(Communicator):
 
     def _wait(self, poll: Callable[[], Any]) -> Any:
         started = time.perf_counter()
-        patience, due = started + self._seconds_to_spin, started + _SECONDS_BETWEEN_NOTICE_CHECKS
+        patience, due = started + self._seconds_to_spin, started + _SECONDS_BETWEEN_FAILURE_CHECKS
         while not (result := poll()):
             if (now := time.perf_counter()) > patience:
                 os.sched_yield()
             if now > due:
-                self.notices.check()
-                due = now + _SECONDS_BETWEEN_NOTICE_CHECKS
+                self.propagator.check()
+                due = now + _SECONDS_BETWEEN_FAILURE_CHECKS
         return result

@@ -10,7 +10,7 @@ from fastrl._distributed.launch import SWITCH, Launch
 from fastrl._utils.errors import FastRLError
 
 INSTALL_ADVICE = "load your cluster's MPI, or install fastrl's extra with pip install '.[mpich]'"
-_ALONE_ADVICE = f"To train each process alone, set {SWITCH}=0"
+_SEPARATE_AGENTS_ADVICE = f"To train each process alone, set {SWITCH}=0"
 
 
 def load_mpi() -> Any:
@@ -45,7 +45,7 @@ def start_mpi(launch: Launch) -> Any:
         raise FastRLError(
             f"{launch.variable} shows {launch.size} ranks, but the launcher does not belong to the"
             f" MPI library that is loaded, {describe(mpi)}: use that library's mpirun, or name the"
-            f" launcher's libmpi in MPI4PY_LIBMPI. {_ALONE_ADVICE}"
+            f" launcher's libmpi in MPI4PY_LIBMPI. {_SEPARATE_AGENTS_ADVICE}"
         )
     return mpi
 

@@ -8,7 +8,7 @@ import time
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from fastrl._distributed.base import ALONE, Communicator
+from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._distributed.launch import Launch, find_launch, running_mpi
 from fastrl._utils.errors import FastRLError, exit_status
 
@@ -23,12 +23,12 @@ def world() -> Communicator:
     """Without a launcher it is one process, and MPI is never loaded."""
     global _ranks
     if (launch := find_launch()) is None or launch.size == 1:
-        return ALONE
+        return SINGLE_PROCESS
     if _ranks is None:
         from fastrl._distributed.mpi import MpiCommunicator
 
         _ranks = MpiCommunicator(launch)
-    return _ranks if _ranks.size > 1 else ALONE
+    return _ranks if _ranks.size > 1 else SINGLE_PROCESS
 
 
 def _launch_of_several() -> Launch | None:
@@ -46,7 +46,7 @@ def end_job(error: BaseException | None, show: "Show") -> int:
     if launch is not None and ranks > 1 and launch.size in (None, ranks):
         world()
         assert _ranks is not None
-        return _ranks.notices.leave(error, show)
+        return _ranks.propagator.leave(error, show)
     if error is not None:
         if launch is not None:
             from fastrl._distributed.failures import turn_of

@@ -6,31 +6,31 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
-from fastrl._envs.gym.subproc import WorkerEnvs
+from fastrl._envs.gym.subproc import SubprocVecEnv
 from fastrl._envs.multi_agent.self_play import Opponents
 from fastrl._envs.probe import Probe
 from fastrl._envs.spaces import ObservationCodec, Space
-from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.vec_env import StepBuffers, VecEnv
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
 
 Join = Callable[..., VecEnv]
-"""From a list of environments, and LocalEnvs's keywords."""
+"""From a list of environments, and SyncVecEnv's keywords."""
 # Roughly what the smallest Gymnasium environment takes, with its wrappers, spaces and generator.
 _BYTES_PER_ENV = 4096
 _BYTES_PER_WORKER = 32 << 20
 
 
-class Request(NamedTuple):
-    codec: SignalCodec
+class EnvRequest(NamedTuple):
+    codec: StepCodec
     workers: int = 0
     threads: int = 1
     opponents: Opponents | None = None
     """For a game: they take all seats but one."""
 
 
-class EnvSource(ABC):
+class EnvFactory(ABC):
     id: str | None
     name: str
     spaces: tuple[Space, Space]
@@ -40,7 +40,7 @@ class EnvSource(ABC):
     """Why it runs on that backend."""
     instance: Any = None
     """The caller's own object, if that is what was passed. It cannot be copied."""
-    seats = 1
+    n_agents = 1
     """How many agents each environment has."""
     is_turn_based = False
     _unwrapped: Any = None
@@ -57,13 +57,13 @@ class EnvSource(ABC):
     def bytes_needed(self, count: int, workers: int) -> int: ...
 
     @abstractmethod
-    def open(self, count: int, request: Request) -> VecEnv: ...
+    def make(self, count: int, request: EnvRequest) -> VecEnv: ...
 
     def probe(self, seed: int) -> Probe | None:
         """None if it is known to offer nothing beyond its spaces. Training begins from `seed`."""
         return None
 
-    def _require_plain(self, codec: SignalCodec) -> None:
+    def _require_plain(self, codec: StepCodec) -> None:
         if codec.size > codec.observations.size:
             raise FastRLError(
                 f"the agent takes action masks, a privileged state or vector rewards, and"
@@ -71,7 +71,7 @@ class EnvSource(ABC):
             )
 
     @property
-    def original(self) -> "EnvSource":
+    def original(self) -> "EnvFactory":
         """The environment's own implementation, which evaluation uses."""
         return self
 
@@ -82,7 +82,7 @@ class EnvSource(ABC):
             return None
         return int(self.instance.num_envs) if isinstance(self.instance, VectorEnv) else 1
 
-    def shares_object_with(self, other: "EnvSource") -> bool:
+    def shares_object_with(self, other: "EnvFactory") -> bool:
         """Whether stepping this one's environments would disturb the other's."""
         if self is other:
             return self.instance is not None
@@ -99,26 +99,30 @@ class EnvSource(ABC):
         return {} if count is None else {"n_envs": count}
 
 
-class CopiesSource(EnvSource):
-    """Python environments. `sample` is the caller's own, or the first that `make` has made."""
+class PythonEnvFactory(EnvFactory):
+    """Python environments. `sample` is the caller's own, or the first that `make_one` has made."""
 
-    def __init__(self, sample: Any, make: Callable[[], Any] | None) -> None:
-        self._make, self._unwrapped = make, getattr(sample, "unwrapped", sample)
-        self.instance = sample if make is None else None
-        self._spare = [] if make is None else [sample]
+    def __init__(self, sample: Any, make_one: Callable[[], Any] | None) -> None:
+        self._make_one, self._unwrapped = make_one, getattr(sample, "unwrapped", sample)
+        self.instance = sample if make_one is None else None
+        self._spare = [] if make_one is None else [sample]
         """It becomes the first of those that are opened."""
 
     @abstractmethod
-    def _joining(self, codec: SignalCodec, opponents: Opponents | None, workers: int) -> Join: ...
+    def _joining(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Join: ...
 
     def bytes_needed(self, count: int, workers: int) -> int:
-        buffers = StepBuffers.nbytes(count * self.seats, ObservationCodec(self.spaces[0]).size)
-        return buffers + workers * _BYTES_PER_WORKER + (count * _BYTES_PER_ENV if self._make else 0)
+        buffers = StepBuffers.nbytes(count * self.n_agents, ObservationCodec(self.spaces[0]).size)
+        return (
+            buffers
+            + workers * _BYTES_PER_WORKER
+            + (count * _BYTES_PER_ENV if self._make_one else 0)
+        )
 
-    def open(self, count: int, request: Request) -> VecEnv:
+    def make(self, count: int, request: EnvRequest) -> VecEnv:
         codec, workers, _, opponents = request
         join = self._joining(codec, opponents, workers)
-        if self._make is None:
+        if self._make_one is None:
             if workers:
                 raise FastRLError(
                     "env_workers needs an id or a function, to make environments from"
@@ -127,8 +131,8 @@ class CopiesSource(EnvSource):
         require_memory(self.bytes_needed(count, workers), f"{count:,} environments (n_envs)")
         envs, self._spare = self._spare, []
         if not workers:
-            return join(envs + [self._make() for _ in range(count - len(envs))])
+            return join(envs + [self._make_one() for _ in range(count - len(envs))])
         for env in envs:
             env.close()
-        shape = (count * self.seats, codec.size)
-        return WorkerEnvs(self.name, self._make, join, shape, self.seats, workers)
+        shape = (count * self.n_agents, codec.size)
+        return SubprocVecEnv(self.name, self._make_one, join, shape, self.n_agents, workers)

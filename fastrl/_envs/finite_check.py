@@ -14,7 +14,7 @@ def compiled_buffers(envs: VecEnv) -> core.EnvBuffers:
     return core.EnvBuffers(*arguments)
 
 
-class CheckedEnvs:
+class FiniteCheckedEnvs:
     """Stops NaN and infinities before they reach a rollout, a normaliser or a network."""
 
     def __init__(self, envs: VecEnv) -> None:
@@ -34,8 +34,8 @@ class CheckedEnvs:
 
     def fault(self, found: tuple[int, str, float]) -> RunError:
         row, field, value = found
-        index, seat = divmod(row, self._envs.agents)
-        agent = f", agent {seat}" * (self._envs.agents > 1)
+        index, agent_index = divmod(row, self._envs.agents)
+        agent = f", agent {agent_index}" * (self._envs.agents > 1)
         when = f"step {self.steps}" if self.steps else "reset"
         return RunError(
             f"{self._envs.name}, environment {index}{agent}, {when}: the {field} holds"

@@ -5,43 +5,50 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from fastrl._envs.spaces import Array
-from fastrl._envs.spaces.input_layout import RowLayout
+from fastrl._envs.spaces.input_layout import InputLayout
 from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
 from fastrl._utils.errors import FastRLError, RunError
 
-BindMemory = Callable[[Array], Callable[[], Array]]
+BindHiddenState = Callable[[Array], Callable[[], Array]]
 """From rows to a function that gives the memories after what they then hold."""
 
 
-def with_layout(envs: VecEnv, layout: RowLayout, bind_memory: BindMemory) -> VecEnv:
-    return envs if layout.is_raw else _RememberingEnvs(envs, layout, bind_memory)
+def with_input_layout(
+    envs: VecEnv, layout: InputLayout, bind_hidden_state: BindHiddenState
+) -> VecEnv:
+    return envs if layout.is_raw else _PolicyInputEnvs(envs, layout, bind_hidden_state)
 
 
-class _RememberingEnvs(VecEnv):
-    def __init__(self, envs: VecEnv, layout: RowLayout, bind_memory: BindMemory) -> None:
+class _PolicyInputEnvs(VecEnv):
+    def __init__(
+        self, envs: VecEnv, layout: InputLayout, bind_hidden_state: BindHiddenState
+    ) -> None:
         own = StepBuffers.carve(envs.count, layout.size)
         super().__init__(envs.name, StepBuffers(*own[:2], *envs.buffers[2:]))
-        self._envs, self._layout, self._history = envs, layout, layout.history
+        self._envs, self._layout, self._frame_stack = envs, layout, layout.frame_stack
         self.packed, self.agents = layout.packed, envs.agents
         self._frames = layout.frames(envs.buffers.observations)
-        self._window = self._history.start(self._frames)
-        self._next_memory = bind_memory(own.observations)
+        self._stack = self._frame_stack.start(self._frames)
+        self._next_hidden_state = bind_hidden_state(own.observations)
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self._envs.reset(seed, one_episode=one_episode)
-        self._show(self._history.start(self._frames), 0)
+        self._show(self._frame_stack.start(self._frames), 0)
 
     def step(self, actions: Array) -> None:
-        memory = self._next_memory()
+        hidden_state = self._next_hidden_state()
         self._envs.step(actions)
-        b, history = self._envs.buffers, self._history
-        window, ended = history.push(self._window, self._frames), b.terminated | b.truncated
+        b, frame_stack = self._envs.buffers, self._frame_stack
+        stack, ended = frame_stack.push(self._stack, self._frames), b.terminated | b.truncated
         if (restarted := ended | ~b.valid).any():
-            signals = b.final_observations[ended]
-            final = history.push(self._window[ended], self._layout.frames(signals))
-            self.buffers.final_observations[ended] = self._rows(signals, final, memory[ended])
-            window[restarted], memory[restarted] = history.start(self._frames[restarted]), 0
-        self._show(window, memory)
+            encoded = b.final_observations[ended]
+            final = frame_stack.push(self._stack[ended], self._layout.frames(encoded))
+            self.buffers.final_observations[ended] = self._rows(encoded, final, hidden_state[ended])
+            stack[restarted], hidden_state[restarted] = (
+                frame_stack.start(self._frames[restarted]),
+                0,
+            )
+        self._show(stack, hidden_state)
 
     def finished(self) -> Array:
         return self._envs.finished()
@@ -50,8 +57,8 @@ class _RememberingEnvs(VecEnv):
         self._envs.keep_final_infos(infos)
 
     def _own_state(self) -> dict[str, Array]:
-        memory = self.buffers.observations[:, self._layout.memory]
-        return {"window": self._window} | ({"memory": memory} if memory.size else {})
+        hidden_state = self.buffers.observations[:, self._layout.hidden_state]
+        return {"window": self._stack} | ({"memory": hidden_state} if hidden_state.size else {})
 
     def state(self) -> dict[str, Array] | None:
         inner = self._envs.state()
@@ -66,12 +73,14 @@ class _RememberingEnvs(VecEnv):
     def close(self) -> None:
         self._envs.close()
 
-    def _rows(self, signals: Array, window: Array, memory: Array | int) -> Array:
+    def _rows(self, encoded: Array, stack: Array, hidden_state: Array | int) -> Array:
         try:
-            return self._layout.rows(signals, window, memory)
+            return self._layout.rows(encoded, stack, hidden_state)
         except FastRLError as error:
             raise RunError(f"{self.name}: {error}") from None
 
-    def _show(self, window: Array, memory: Array | int) -> None:
-        self._window = window
-        self.buffers.observations[:] = self._rows(self._envs.buffers.observations, window, memory)
+    def _show(self, stack: Array, hidden_state: Array | int) -> None:
+        self._stack = stack
+        self.buffers.observations[:] = self._rows(
+            self._envs.buffers.observations, stack, hidden_state
+        )

@@ -11,13 +11,18 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from fastrl._config.retired_ids import SUCCESSORS
 from fastrl._envs.gym.envpool import pool_ids
 from fastrl._envs.gym.sync import Env
-from fastrl._envs.native.registry import KINDS, OWN_ENTRY_POINT, TWINS, NativeTask
-from fastrl._utils.errors import FastRLError, substitute, suggest
+from fastrl._envs.native.registry import (
+    GYMNASIUM_EQUIVALENTS,
+    NATIVE_ENVS,
+    OWN_ENTRY_POINT,
+    NativeTask,
+)
+from fastrl._utils.errors import FastRLError, fall_back, suggest
 
 _KINDS = ("parallel", "aec")
 
 
-def game_ids() -> dict[str, str]:
+def pettingzoo_ids() -> dict[str, str]:
     """Each one's kind. There are none without PettingZoo."""
     try:
         zoo = importlib.import_module("pettingzoo")
@@ -26,12 +31,14 @@ def game_ids() -> dict[str, str]:
     return {i: kind for kind in reversed(_KINDS) for i in getattr(zoo, f"{kind}_registry", ())}
 
 
-def make_game(resolved_id: str, kwargs: Mapping[str, Any]) -> Any:
+def make_pettingzoo_env(resolved_id: str, kwargs: Mapping[str, Any]) -> Any:
     module, _, env_id = resolved_id.rpartition(":")
     if module:  # A worker process has yet to register it.
         importlib.import_module(module)
     try:
-        return importlib.import_module("pettingzoo").make(game_ids()[env_id], env_id, **kwargs)
+        return importlib.import_module("pettingzoo").make(
+            pettingzoo_ids()[env_id], env_id, **kwargs
+        )
     except TypeError as error:
         if not kwargs or "unexpected keyword argument" not in str(error):
             raise
@@ -66,16 +73,20 @@ def _import_registrar(module: str, env: str) -> None:
 
 def is_registered(env_id: str) -> bool:
     """An environment that only the core has joins Gymnasium's registry when it is first named."""
-    if env_id in KINDS and env_id not in TWINS and env_id not in gymnasium.registry:
-        limit = KINDS[env_id].max_episode_steps or None
+    if (
+        env_id in NATIVE_ENVS
+        and env_id not in GYMNASIUM_EQUIVALENTS
+        and env_id not in gymnasium.registry
+    ):
+        limit = NATIVE_ENVS[env_id].max_episode_steps or None
         kwargs = {"kind_id": env_id}
         gymnasium.register(env_id, OWN_ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs)
     return env_id in gymnasium.registry
 
 
-def is_game_id(env_id: str) -> bool:
+def is_pettingzoo_id(env_id: str) -> bool:
     plain = env_id.rpartition(":")[2]
-    return not is_registered(plain) and plain in game_ids()
+    return not is_registered(plain) and plain in pettingzoo_ids()
 
 
 def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
@@ -91,7 +102,10 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     if is_registered(env_id):
         return env
     # PettingZoo's names used to end in _v3, and its registry takes both spellings.
-    if env_id not in SUCCESSORS and (game := re.sub(r"_v(?=\d+$)", "-v", env_id)) in game_ids():
+    if (
+        env_id not in SUCCESSORS
+        and (game := re.sub(r"_v(?=\d+$)", "-v", env_id)) in pettingzoo_ids()
+    ):
         return module + colon + game
     newest = _newest_id(env_id)
     if env_id in SUCCESSORS:
@@ -99,16 +113,16 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     elif newest is not None and parse_env_id(env_id)[2] is None:
         problem, successor = f"{env_id} names no version", newest
     else:
-        known = pooled or [*gymnasium.registry, *KINDS, *game_ids()]
+        known = pooled or [*gymnasium.registry, *NATIVE_ENVS, *pettingzoo_ids()]
         hint = f"; did you mean {newest}?" if newest else suggest(env_id, known)
         hint = hint or "; for an id that a package registers, type package:Id"
         raise FastRLError(f"unknown environment id {env_id!r}{hint}")
-    substitute(problem, successor, strict=settings.get("strict", False))
+    fall_back(problem, successor, strict=settings.get("strict", False))
     return module + colon + successor
 
 
 def is_known(env_id: str) -> bool:
-    return is_registered(env_id.rpartition(":")[2]) or is_game_id(env_id)
+    return is_registered(env_id.rpartition(":")[2]) or is_pettingzoo_id(env_id)
 
 
 def require_registered(recorded_id: str) -> None:
@@ -131,7 +145,7 @@ def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps:
     if max_episode_steps is not None:
         options["max_episode_steps"] = max_episode_steps
     limits = {}
-    if spec.entry_point == TWINS["Pendulum-v1"]:
+    if spec.entry_point == GYMNASIUM_EQUIVALENTS["Pendulum-v1"]:
         limits = {name: options.pop(name) for name in _PENDULUM_LIMITS if name in options}
     try:
         env = gymnasium.make(spec, **options)
@@ -149,7 +163,7 @@ def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps:
 
 def _set_pendulum_limits(pendulum: Any, limits: Mapping[str, Any]) -> None:
     """Gymnasium's pendulum has them as attributes, but takes no argument for them."""
-    task = NativeTask.build("Pendulum-v1", KINDS["Pendulum-v1"], limits, None)
+    task = NativeTask.build("Pendulum-v1", NATIVE_ENVS["Pendulum-v1"], limits, None)
     pendulum.observation_space, pendulum.action_space = task.spaces()
     for name in limits:
         setattr(pendulum, name, task.values[name])

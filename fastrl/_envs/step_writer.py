@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl._envs.spaces import Array, as_array
 from fastrl._envs.spaces.masks import MASK_KEY
-from fastrl._envs.spaces.step_codec import SignalCodec, width
+from fastrl._envs.spaces.step_codec import StepCodec, width
 from fastrl._envs.spaces.trees import pick
 from fastrl._envs.vec_env import StepBuffers
 from fastrl._utils.errors import FastRLError, RunError
@@ -34,8 +34,8 @@ def in_info(info: Any, key: str) -> Any:
     return info.get(key) if type(info) is dict or isinstance(info, Mapping) else None
 
 
-def find_state(codec: SignalCodec, observation: Any, info: Any, methods: Methods) -> Any:
-    key = codec.traits.state_key
+def find_state(codec: StepCodec, observation: Any, info: Any, methods: Methods) -> Any:
+    key = codec.task_spec.state_key
     if codec.has_state_key:
         return pick(observation, (key,), "the observation")
     if (state := in_info(info, key)) is not None:
@@ -51,16 +51,16 @@ def find_mask(info: Any, methods: Methods) -> Any:
     return mask
 
 
-def require_legal(codec: SignalCodec, masks: Array, describe: Callable[[int], str]) -> None:
+def require_legal(codec: StepCodec, masks: Array, describe: Callable[[int], str]) -> None:
     if (closed := codec.masks.first_closed(masks)) is not None:
         raise RunError(f"{describe(closed[0])}: {closed[1]}, and its episode has not ended")
 
 
-Signal = Callable[[int, Any, Any], Any]
+ExtraWriter = Callable[[int, Any, Any], Any]
 """Writes a row's part, from its index, its observation and its info."""
 
 
-def _mask_writer(codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> Signal:
+def _mask_writer(codec: StepCodec, rows: Array, methods: Sequence[Methods]) -> ExtraWriter:
     """Where there is no mask, it raises _NoMask."""
     if codec.mask_key is not None:
         write_key = codec.mask_key.writer(rows[:, codec.mask])
@@ -77,39 +77,37 @@ def _mask_writer(codec: SignalCodec, rows: Array, methods: Sequence[Methods]) ->
     return write
 
 
-def _state_writer(codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> Signal:
+def _state_writer(codec: StepCodec, rows: Array, methods: Sequence[Methods]) -> ExtraWriter:
     assert codec.states is not None
     write_state = codec.states.writer(rows[:, codec.state])
-    seats, count = rows[:, codec.seat], width(codec.seat)
+    agent_indices, count = rows[:, codec.agent_index], width(codec.agent_index)
 
     def write(index: int, observation: Any, info: Any) -> None:
         write_state(index, find_state(codec, observation, info, methods[index]))
         if count:
-            seats[index, index % count] = 1
+            agent_indices[index, index % count] = 1
 
     return write
 
 
 class _Table:
-    def __init__(self, codec: SignalCodec, rows: Array, methods: Sequence[Methods]) -> None:
+    def __init__(self, codec: StepCodec, rows: Array, methods: Sequence[Methods]) -> None:
         self.observation, self.masks = codec.observations.writer(rows), rows[:, codec.mask]
-        self.mask = _mask_writer(codec, rows, methods) if codec.traits.masks else None
+        self.mask = _mask_writer(codec, rows, methods) if codec.task_spec.masks else None
         self.state = _state_writer(codec, rows, methods) if codec.reads_state else None
 
 
 class StepWriter:
     """`methods` has an entry for each row. What does not fit raises a FastRLError."""
 
-    def __init__(
-        self, codec: SignalCodec, buffers: StepBuffers, methods: Sequence[Methods]
-    ) -> None:
+    def __init__(self, codec: StepCodec, buffers: StepBuffers, methods: Sequence[Methods]) -> None:
         self._codec, self._buffers = codec, buffers
         self._live, self._final = (_Table(codec, rows, methods) for rows in buffers[:2])
         self._reward_parts = buffers.observations[:, codec.rewards]
-        self._reward_shape = (codec.traits.rewards,)
-        self.has_reward_parts = codec.traits.rewards > 1
+        self._reward_shape = (codec.task_spec.rewards,)
+        self.has_reward_parts = codec.task_spec.rewards > 1
         self.observation = self._live.observation
-        self.signals = [write for write in (self._live.mask, self._live.state) if write]
+        self.extra_writers = [write for write in (self._live.mask, self._live.state) if write]
         """For what comes with an observation that is to be acted on."""
 
     def clear(self) -> None:
@@ -120,7 +118,7 @@ class StepWriter:
 
     def show(self, index: int, observation: Any, info: Any) -> None:
         self.observation(index, observation)
-        for write in self.signals:
+        for write in self.extra_writers:
             write(index, observation, info)
 
     def show_nobody(self, index: int) -> None:

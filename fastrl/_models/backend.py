@@ -27,7 +27,7 @@ from fastrl._models.fast_paths import (
     gpu_network_obstacle,
     update_obstacle,
 )
-from fastrl._models.inputs import View
+from fastrl._models.inputs import InputSpec
 from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.networks.base import Network
 from fastrl._models.networks.fused import FusedNetwork
@@ -82,14 +82,16 @@ class Backend:
     def update(self) -> str:
         return "python" if self.network_obstacle or self.update_obstacle else "fused"
 
-    def network(self, module: ActorCritic, head_sizes: Mapping[str, int], view: View) -> Network:
+    def network(
+        self, module: ActorCritic, head_sizes: Mapping[str, int], input_spec: InputSpec
+    ) -> Network:
         if self.gpu is None and self.net == "native":
-            return NativeNetwork(module, head_sizes, view, self.threads)
+            return NativeNetwork(module, head_sizes, input_spec, self.threads)
         if self.gpu is None:
-            return TorchNetwork(module, head_sizes, view, self.device)
+            return TorchNetwork(module, head_sizes, input_spec, self.device)
         if self.net == "native":
-            return FusedNetwork(module, head_sizes, view, self.graphs, self.gpu)
-        return GraphedNetwork(module, head_sizes, view, self.graphs)
+            return FusedNetwork(module, head_sizes, input_spec, self.graphs, self.gpu)
+        return GraphedNetwork(module, head_sizes, input_spec, self.graphs)
 
     def optimizer(self, parameters: Tensor, gradients: Tensor, settings: AgentSettings) -> Adam:
         rms_prop_epsilon, epsilon = settings.rms_prop_epsilon, settings.adam_epsilon
@@ -98,7 +100,7 @@ class Backend:
     def bind_kernel(self, kernel: Kernel) -> Callable[..., Any] | None:
         """None unless this is a GPU on which that CUDA kernel works."""
         gpu = self.gpu
-        if gpu is None or not kernel.serves(gpu):
+        if gpu is None or not kernel.is_available(gpu):
             return None
         return lambda *arguments: kernel.launch(gpu.module, gpu.stream(), *arguments)
 

@@ -9,13 +9,13 @@ import torch
 
 from fastrl._buffers.rollout import CPU
 from fastrl._config.base import AgentSettings
-from fastrl._distributed.base import ALONE, Communicator
+from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._distributed.launch import find_launch
 from fastrl._models.fast_paths import (
     Workload,
     autograd_obstacle,
 )
-from fastrl._utils.errors import log, substitute
+from fastrl._utils.errors import fall_back, log
 from fastrl._utils.resources import usable_cpus
 
 # For `auto`. The CPU's rate is near what a thread of the native network reaches. The GPU's times
@@ -24,7 +24,7 @@ _CPU_FLOPS, _ROWS_PER_THREAD = 50e9, 128
 _GPU_SECONDS_PER_MINIBATCH, _GPU_SECONDS_PER_STEP = 1e-3, 3e-4
 
 
-def default_threads(comm: Communicator = ALONE) -> int:
+def default_threads(comm: Communicator = SINGLE_PROCESS) -> int:
     # torch's count reflects OMP_NUM_THREADS and torch.set_num_threads, but no container quota.
     of_torch = torch.get_num_threads()
     if find_launch() is None:
@@ -94,7 +94,7 @@ def _asked_device(settings: AgentSettings, comm: Communicator) -> torch.device:
     if (reason := why_no_gpu(int(index or 0))) is None:
         return torch.device("cuda", int(index)) if index else _own_gpu(comm)
     problem = f"device {settings.device} has no usable GPU ({reason})"
-    substitute(problem, "the CPU", strict=settings.strict)
+    fall_back(problem, "the CPU", strict=settings.strict)
     return CPU
 
 

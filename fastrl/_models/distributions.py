@@ -99,9 +99,9 @@ class Distribution:
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
         return policy_terms(outputs["policy"], outputs.get("log_std"), actions, self.segments)[0]
 
-    def divergence(self, anchor: Tensors, outputs: Tensors) -> Tensor:
+    def divergence(self, reference: Tensors, outputs: Tensors) -> Tensor:
         """KL(anchor || outputs) of each row."""
-        first, *rest = map(_divergence, self.parts(anchor), self.parts(outputs))
+        first, *rest = map(_divergence, self.parts(reference), self.parts(outputs))
         return sum(rest, first)
 
     def metric(self, outputs: Tensors, changes: Tensors) -> dict[str, Tensor]:
@@ -109,7 +109,7 @@ class Distribution:
         found = list(map(_metric, self.parts(outputs), self.parts(changes)))
         return found[-1] | {"policy": torch.cat([part["policy"] for part in found], 1)}
 
-    def likeliest(self, policy: Tensor) -> Tensor:
+    def mode_of(self, policy: Tensor) -> Tensor:
         if not self.segments:
             return policy if self.gaussian else policy.argmax(1)
         *logits, means = policy.split([*self.segments, self.dims], 1)
@@ -119,7 +119,7 @@ class Distribution:
     def mode(self, outputs: Tensors) -> Tensor:
         if outputs["policy"].isnan().any():
             raise RunError(POLICY_NOT_FINITE)
-        return self.likeliest(outputs["policy"])
+        return self.mode_of(outputs["policy"])
 
     def as_inputs(self, actions: Tensor) -> Tensor:
         """Rows of `size` numbers, with classes one-hot."""
@@ -132,12 +132,12 @@ class Distribution:
         return torch.cat([*(part.float() for part in hot), entries[:, len(counts) :].float()], 1)
 
 
-def _divergence(anchor: Tensors, outputs: Tensors) -> Tensor:
-    if "log_std" in anchor:
-        narrowing = anchor["log_std"] - outputs["log_std"]
-        z = (outputs["policy"] - anchor["policy"]) * (-outputs["log_std"]).exp()
+def _divergence(reference: Tensors, outputs: Tensors) -> Tensor:
+    if "log_std" in reference:
+        narrowing = reference["log_std"] - outputs["log_std"]
+        z = (outputs["policy"] - reference["policy"]) * (-outputs["log_std"]).exp()
         return (0.5 * ((2 * narrowing).expm1() + z * z) - narrowing).sum(1)
-    theirs, ours = (side["policy"].log_softmax(1) for side in (anchor, outputs))
+    theirs, ours = (side["policy"].log_softmax(1) for side in (reference, outputs))
     return (theirs.exp() * (theirs - ours).masked_fill(theirs.isneginf(), 0)).sum(1)
 
 

@@ -9,7 +9,7 @@ from fastrl._config.off_policy import ACERSettings, OffPolicySettings
 from fastrl._config.ppo import PPGSettings, PPOSettings
 from fastrl._config.registry import ALGORITHM_SETTINGS
 from fastrl._envs.spaces import ActionCodec
-from fastrl._envs.spaces.input_layout import RowLayout
+from fastrl._envs.spaces.input_layout import InputLayout
 from fastrl._envs.spaces.step_codec import width
 from fastrl._models.networks.fused_check import check_fused_network
 from fastrl._utils.resources import format_bytes
@@ -30,7 +30,7 @@ class Obstacle(NamedTuple):
 class Workload(NamedTuple):
     """What the choice of a backend depends on, beyond the settings."""
 
-    layout: RowLayout
+    layout: InputLayout
     actions: ActionCodec
     own_modules: tuple[str, ...] = ()
     """The names of the arguments that the user gave modules for."""
@@ -51,9 +51,9 @@ def autograd_obstacle(settings: AgentSettings, workload: Workload) -> Obstacle |
     if workload.own_modules:
         given = " with ".join(f"{name}=" for name in workload.own_modules)
         return Obstacle(given, "your own modules need autograd")
-    if settings.layout.rnn:
-        return Obstacle(f"rnn={settings.layout.rnn}", "recurrent layers need autograd")
-    if workload.layout.codec.traits.cnn:
+    if settings.network_spec.rnn:
+        return Obstacle(f"rnn={settings.network_spec.rnn}", "recurrent layers need autograd")
+    if workload.layout.codec.task_spec.cnn:
         return Obstacle("cnn=True", "convolutions need autograd")
     if settings.net_backend == "torch":
         return Obstacle("net_backend=torch", "it asks for torch's layers")
@@ -70,20 +70,22 @@ def gpu_network_obstacle(gpu: Gpu, settings: AgentSettings, workload: Workload) 
     if not isinstance(space := workload.actions.space, spaces.Discrete | spaces.Box):
         reason = "a GPU's fused kernels take Discrete and Box actions only"
         return Obstacle(f"The action space {type(space).__name__}", reason)
-    if workload.layout.codec.traits.rewards > 1:
+    if workload.layout.codec.task_spec.rewards > 1:
         return Obstacle("The vector reward", "a GPU's fused kernels have a single value output")
     for setting, widths in _towers(settings, workload):
         if excess := _why_too_large(gpu, widths):
             return Obstacle(setting, excess)
-    stand_in = "torch's layers"
-    if not gpu.passes("the fused network", check_fused_network, stand_in, strict=settings.strict):
+    fallback = "torch's layers"
+    if not gpu.passes_check(
+        "the fused network", check_fused_network, fallback, strict=settings.strict
+    ):
         return Obstacle(device, "the fused kernels failed their check there")
     return None
 
 
 def _towers(settings: AgentSettings, workload: Workload) -> list[tuple[str, tuple[int, ...]]]:
     """Each chain of layers that a block must hold: the setting behind it, and its widths."""
-    layout, actions, needs = workload.layout, workload.actions, settings.layout
+    layout, actions, needs = workload.layout, workload.actions, settings.network_spec
     actor_arch = critic_arch = settings.net_arch
     actor_setting = critic_setting = f"net_arch={list(actor_arch)}"
     if settings.critic_net_arch is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrl._config.base import AgentSettings
 from fastrl._distributed.base import Communicator
 from fastrl._envs.spaces import Array, ObservationCodec
-from fastrl._envs.spaces.input_layout import History, RowLayout
+from fastrl._envs.spaces.input_layout import FrameStack, InputLayout
 from fastrl._envs.spaces.observations import Leaf
 from fastrl._envs.spaces.step_codec import width
 from fastrl._envs.spaces.trees import assemble
@@ -20,17 +20,17 @@ from fastrl._utils.errors import FastRLError, suggest
 from fastrl._utils.resources import require_memory
 
 
-class Past(NamedTuple):
+class RnnState(NamedTuple):
     """What recurrent layers take besides their inputs."""
 
-    memories: Mapping[str, Tensor]
+    hidden_states: Mapping[str, Tensor]
     """Each one's state before each row."""
-    links: Tensor | None = None
+    sequence_mask: Tensor | None = None
     """Which rows go on from the row before. Without them, each starts from its own memory."""
 
 
 @dataclass(frozen=True)
-class View:
+class InputSpec:
     """The inputs are a row's `pixels` first bytes, and then its `numbers`, scaled."""
 
     row_size: int
@@ -38,8 +38,8 @@ class View:
     scaler: Scaling | None = None
     pixels: int = 0
     mask: slice = field(default_factory=lambda: slice(0, 0))
-    memories: Mapping[str, slice] = field(default_factory=dict)
-    link: int | None = None
+    hidden_states: Mapping[str, slice] = field(default_factory=dict)
+    continues_sequence: int | None = None
 
     @property
     def size(self) -> int:
@@ -58,28 +58,28 @@ class View:
         inputs[:, self.pixels :] = numbers
         return inputs
 
-    def links(self, rows: Tensor) -> Tensor | None:
-        return None if self.link is None else rows[:, self.link] != 0
+    def sequence_mask(self, rows: Tensor) -> Tensor | None:
+        return None if self.continues_sequence is None else rows[:, self.continues_sequence] != 0
 
-    def past(self, rows: Tensor, *, in_order: bool) -> Past:
-        memories = {name: rows[:, columns] for name, columns in self.memories.items()}
-        return Past(memories, self.links(rows) if in_order else None)
+    def rnn_state(self, rows: Tensor, *, in_order: bool) -> RnnState:
+        hidden_states = {name: rows[:, columns] for name, columns in self.hidden_states.items()}
+        return RnnState(hidden_states, self.sequence_mask(rows) if in_order else None)
 
 
-class Inputs:
+class ObsStructure:
     """They are the pixels of each of the history's parts, and then the numbers of each."""
 
-    def __init__(self, codec: ObservationCodec, history: History) -> None:
-        self.codec, self._history = codec, history
-        self.shape, self.pixels = history.input_shape, history.parts * codec.pixels
-        self.size = history.parts * codec.size
+    def __init__(self, codec: ObservationCodec, frame_stack: FrameStack) -> None:
+        self.codec, self._frame_stack = codec, frame_stack
+        self.shape, self.pixels = frame_stack.input_shape, frame_stack.parts * codec.pixels
+        self.size = frame_stack.parts * codec.size
 
-    def __deepcopy__(self, memo: Any) -> "Inputs":
+    def __deepcopy__(self, memo: Any) -> "ObsStructure":
         return self
 
     def frames(self, flat: Tensor, leaf: Leaf) -> Tensor:
         """[rows, the history's parts, *the leaf's shape]"""
-        codec, parts, is_image = self.codec, self._history.parts, leaf in self.codec.images
+        codec, parts, is_image = self.codec, self._frame_stack.parts, leaf in self.codec.images
         block = flat[:, : self.pixels] if is_image else flat[:, self.pixels :]
         first = leaf.columns.start - (0 if is_image else codec.pixels)
         own = block.unflatten(1, (parts, -1))[:, :, first : first + leaf.size]
@@ -90,7 +90,7 @@ class Inputs:
         """For a caller's module: a tensor for each leaf, in the space's dicts and tuples."""
         tensors = {
             leaf.path: self.frames(flat, leaf).reshape(
-                -1, *replace(self._history, frame_shape=leaf.input_shape).input_shape
+                -1, *replace(self._frame_stack, frame_shape=leaf.input_shape).input_shape
             )
             for leaf in self.codec.leaves
         }
@@ -100,7 +100,7 @@ class Inputs:
 _BYTES_PER_INPUT = 32  # A normaliser's.
 
 
-def _standardized_features(layout: RowLayout, keys: tuple[str, ...] | None) -> Array:
+def _standardized_features(layout: InputLayout, keys: tuple[str, ...] | None) -> Array:
     codec = layout.codec.observations
     numeric = [leaf for leaf in codec.leaves if leaf not in codec.images]
     known = list(dict.fromkeys(str(leaf.path[0]) for leaf in numeric if leaf.path))
@@ -113,10 +113,10 @@ def _standardized_features(layout: RowLayout, keys: tuple[str, ...] | None) -> A
             )
     chosen = [keys is None or str(leaf.path[:1] and leaf.path[0]) in keys for leaf in numeric]
     frame = np.repeat(np.array(chosen, bool), [leaf.size for leaf in numeric])
-    return np.tile(frame, layout.history.parts)
+    return np.tile(frame, layout.frame_stack.parts)
 
 
-class Sight:
+class ObsGroups:
     """A central critic sees the features and the privileged state, and no images.
 
     A critic's rows may go on with that many `actions`.
@@ -124,7 +124,7 @@ class Sight:
 
     def __init__(
         self,
-        layout: RowLayout,
+        layout: InputLayout,
         settings: AgentSettings,
         comm: Communicator,
         device: torch.device,
@@ -134,9 +134,15 @@ class Sight:
         self._first = first = layout.features.start
         self.scalers: dict[str, ObservationScaler] = {}
         chosen = _standardized_features(layout, settings.norm_obs_keys)
-        link = layout.link.start if layout.memories else None
-        self.actor = View(
-            layout.size, layout.features, None, layout.pixels, layout.mask, layout.memories, link
+        continues_sequence = layout.continues_sequence.start if layout.hidden_states else None
+        self.actor = InputSpec(
+            layout.size,
+            layout.features,
+            None,
+            layout.pixels,
+            layout.mask,
+            layout.hidden_states,
+            continues_sequence,
         )
         self.critic = replace(
             self.actor,

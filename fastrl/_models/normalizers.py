@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import CPU, allocate
-from fastrl._distributed.base import ALONE, Communicator
+from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._envs.spaces import Array
 from fastrl._utils.extension import core
 from fastrl.ops._device import gpu_of
@@ -57,7 +57,9 @@ class _Merge:
 class RunningMoments:
     """Each column's mean and variance over all ranks' rows so far, in float64. At first 0 and 1."""
 
-    def __init__(self, size: int, comm: Communicator = ALONE, device: torch.device = CPU) -> None:
+    def __init__(
+        self, size: int, comm: Communicator = SINGLE_PROCESS, device: torch.device = CPU
+    ) -> None:
         self._gpu = gpu_of(device)
         self.count = allocate((), torch.float64, device)
         self.mean = allocate((size,), torch.float64, device)
@@ -107,7 +109,7 @@ class ObservationScaler(RunningMoments):
     def __init__(
         self,
         chosen: Array,
-        comm: Communicator = ALONE,
+        comm: Communicator = SINGLE_PROCESS,
         device: torch.device = CPU,
         actions: int = 0,
     ) -> None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrl._distributed.base import ALONE, Communicator
+from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._utils.errors import RunError
 from fastrl._utils.extension import core
 from fastrl.ops._adam import FIRST_STAT, MOST_STATS, AdamTensors, Control, Stats, bind_adam
 from fastrl.ops._device import bind_upload, gpu_holding, gpu_of, read, read_later
 
-Accumulate = Callable[[int, int], Stats]
+ComputeGradients = Callable[[int, int], Stats]
 """Sets the gradient for a range of rows, and returns their statistics."""
 PendingMetrics = Callable[[], dict[str, float]]
 """Metrics that a GPU may still be computing. Calling it waits for them.
@@ -52,15 +52,15 @@ class _GradientMean:
         return self._stats / self._rows
 
 
-def over_ranks(
-    accumulate: Accumulate, gradients: Tensor, stat_count: int, comm: Communicator
-) -> Accumulate:
+def mean_over_ranks(
+    compute_gradients: ComputeGradients, gradients: Tensor, stat_count: int, comm: Communicator
+) -> ComputeGradients:
     """Makes its gradient and statistics the means over all ranks' rows, in one all-reduce.
 
     A rank may have no rows.
     """
     if comm.size == 1:
-        return accumulate
+        return compute_gradients
     on_host = gpu_of(gradients.device) is None
     message = gradients.new_empty(len(gradients) + stat_count + 1)
     mean: Any = (core.GradientMean if on_host else _GradientMean)(gradients, message)
@@ -68,7 +68,7 @@ def over_ranks(
 
     def accumulate_over_ranks(start: int, stop: int) -> Stats:
         if start < stop:
-            mean.pack(stop - start, accumulate(start, stop))
+            mean.pack(stop - start, compute_gradients(start, stop))
         else:
             message.zero_()
         comm.sum_gradient(sent)
@@ -114,7 +114,7 @@ class Adam:
         parameters: Tensor,
         gradients: Tensor,
         threads: int,
-        comm: Communicator = ALONE,
+        comm: Communicator = SINGLE_PROCESS,
         rms_prop_epsilon: float | None = None,
         epsilon: float = _EPSILON,
     ) -> None:

@@ -12,21 +12,25 @@ from torch import Tensor
 
 from fastrl._buffers.rollout import allocate
 from fastrl._config.base import AgentSettings
-from fastrl._config.off_policy import QLearningSettings
+from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._envs.spaces import ActionCodec, Array, ScaledActionCodec, Space
-from fastrl._envs.spaces.input_layout import History, RowLayout
-from fastrl._envs.spaces.step_codec import SignalCodec, width
-from fastrl._envs.spaces.task_spec import Traits
+from fastrl._envs.spaces.input_layout import FrameStack, InputLayout
+from fastrl._envs.spaces.step_codec import StepCodec, width
+from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.backend import Backend
 from fastrl._models.distributions import Distribution, Tensors, masked
 from fastrl._models.fast_paths import Workload
-from fastrl._models.inputs import Inputs, Sight
-from fastrl._models.losses.td import Squashed
-from fastrl._models.modules.actor_critic import ACTOR_MEMORY, CRITIC_MEMORY, Parts
+from fastrl._models.inputs import ObsGroups, ObsStructure
+from fastrl._models.losses.td import TanhGaussian
+from fastrl._models.modules.actor_critic import (
+    ACTOR_HIDDEN_STATE,
+    CRITIC_HIDDEN_STATE,
+    CustomModules,
+)
 from fastrl._models.modules.linear_baseline import LinearBaseline
-from fastrl._models.modules.recurrent import memory_size
+from fastrl._models.modules.recurrent import hidden_state_size
 from fastrl._models.networks.base import Network
-from fastrl._models.networks.builder import Workshop, build_networks, build_q_networks
+from fastrl._models.networks.builder import NetworkBuilder, build_networks, build_q_networks
 from fastrl._models.normalizers import RewardScaler, RewardShaping, RunningMoments, ValueScaler
 from fastrl._utils.errors import FastRLError
 
@@ -37,26 +41,29 @@ Evaluate = Callable[[Network, Tensor, Collection[str]], Tensors]
 
 
 def input_layout(
-    spaces: tuple[Space, Space], traits: Traits | None, settings: AgentSettings
-) -> RowLayout:
-    signals, needs = SignalCodec(spaces, traits), settings.layout
-    shape = signals.observations.input_shape
-    history = History(settings.frame_stack, settings.obs_differences, shape)
-    recurrent = {ACTOR_MEMORY: needs.recurrent_actor, CRITIC_MEMORY: needs.recurrent_critic}
-    memories = {
-        n: memory_size(needs.rnn or "", needs.rnn_size) for n, on in recurrent.items() if on
+    spaces: tuple[Space, Space], task_spec: TaskSpec | None, settings: AgentSettings
+) -> InputLayout:
+    encoded, needs = StepCodec(spaces, task_spec), settings.network_spec
+    shape = encoded.observations.input_shape
+    frame_stack = FrameStack(settings.frame_stack, settings.obs_differences, shape)
+    recurrent = {
+        ACTOR_HIDDEN_STATE: needs.recurrent_actor,
+        CRITIC_HIDDEN_STATE: needs.recurrent_critic,
+    }
+    hidden_states = {
+        n: hidden_state_size(needs.rnn or "", needs.rnn_size) for n, on in recurrent.items() if on
     }
     other_actions = (
-        signals.traits.agents * ActionCodec(spaces[1]).size if needs.other_actions else 0
+        encoded.task_spec.agents * ActionCodec(spaces[1]).size if needs.other_actions else 0
     )
-    return RowLayout(signals, history, other_actions, memories)
+    return InputLayout(encoded, frame_stack, other_actions, hidden_states)
 
 
 def workload_of(
-    spaces: tuple[Space, Space], settings: AgentSettings, traits: Traits | None = None
+    spaces: tuple[Space, Space], settings: AgentSettings, task_spec: TaskSpec | None = None
 ) -> Workload:
     """That of the built-in networks, with environments that are not on a GPU."""
-    return Workload(input_layout(spaces, traits, settings), ActionCodec(spaces[1]))
+    return Workload(input_layout(spaces, task_spec, settings), ActionCodec(spaces[1]))
 
 
 class Policy:
@@ -67,45 +74,53 @@ class Policy:
     def __init__(
         self,
         spaces: tuple[Space, Space],
-        own: Parts,
+        custom: CustomModules,
         settings: AgentSettings,
         backend: Backend,
-        traits: Traits | None = None,
+        task_spec: TaskSpec | None = None,
     ) -> None:
-        self.layout, needs = input_layout(spaces, traits, settings), settings.layout
-        self.signals, self.history = self.layout.codec, self.layout.history
-        self.observations, self.traits = self.signals.observations, self.signals.traits
+        self.layout, needs = input_layout(spaces, task_spec, settings), settings.network_spec
+        self.step_codec, self.frame_stack = self.layout.codec, self.layout.frame_stack
+        self.observations, self.task_spec = self.step_codec.observations, self.step_codec.task_spec
         self.actions, self.distribution = self._actions_for(spaces[1], settings)
         self.backend = backend
         self.input_size = self.layout.size
-        self.value_shape = (self.traits.rewards,) * (self.traits.rewards > 1)
+        self.value_shape = (self.task_spec.rewards,) * (self.task_spec.rewards > 1)
         self.reward_shaping = RewardShaping(
-            settings.reward_shift / self.traits.rewards, settings.reward_scale, settings.reward_clip
+            settings.reward_shift / self.task_spec.rewards,
+            settings.reward_scale,
+            settings.reward_clip,
         )
         comm = self.comm = backend.comm
         device = self.device = backend.device if backend.gpu is None else backend.gpu.device
         actions = self.actions.size * self._critic_reads_actions
-        self.sight = sight = Sight(self.layout, settings, comm, device, actions)
+        self.obs_groups = obs_groups = ObsGroups(self.layout, settings, comm, device, actions)
         self.reward_scaler = RewardScaler(comm, device) if settings.normalize_reward else None
         self.value_scaler = (
-            ValueScaler(comm, device, self.traits.rewards) if settings.normalize_value else None
+            ValueScaler(comm, device, self.task_spec.rewards) if settings.normalize_value else None
         )
         self.linear_baseline = (
-            LinearBaseline(sight.critic.size, device) if needs.linear_baseline else None
+            LinearBaseline(obs_groups.critic.size, device) if needs.linear_baseline else None
         )
         self._value_heads = ("policy", "value") if needs.action_values else ("value",)
-        inputs = Inputs(self.observations, self.history)
-        shop = Workshop(
-            inputs, self.distribution, self.traits, sight.actor, sight.critic, settings, backend
+        inputs = ObsStructure(self.observations, self.frame_stack)
+        builder = NetworkBuilder(
+            inputs,
+            self.distribution,
+            self.task_spec,
+            obs_groups.actor,
+            obs_groups.critic,
+            settings,
+            backend,
         )
-        self.actor, self.critic = self._build(shop, own)
+        self.actor, self.critic = self._build(builder, custom)
 
     def _actions_for(
         self, space: Space, settings: AgentSettings
     ) -> tuple[ActionCodec, Distribution]:
         actions = ActionCodec(space)
         distribution = Distribution.of(actions)
-        if settings.layout.action_values and (actions.dims or distribution.segments):
+        if settings.network_spec.action_values and (actions.dims or distribution.segments):
             is_bounded = not actions.segments and actions.is_bounded.all()
             raise FastRLError(
                 f"this algorithm needs Discrete actions, and the space is {space}."
@@ -113,8 +128,10 @@ class Policy:
             )
         return actions, distribution
 
-    def _build(self, shop: Workshop, own: Parts) -> tuple[Network, Network | None]:
-        return build_networks(shop, own, width(self.layout.other_actions))
+    def _build(
+        self, builder: NetworkBuilder, custom: CustomModules
+    ) -> tuple[Network, Network | None]:
+        return build_networks(builder, custom, width(self.layout.other_actions))
 
     @property
     def networks(self) -> list[Network]:
@@ -123,8 +140,10 @@ class Policy:
 
     def frozen(self) -> "Policy":
         """One that can only act, as this one does now."""
-        twin, view = copy.copy(self), self.actor.view
-        twin.actor = self.actor.copy(replace(view, scaler=view.scaler and view.scaler.copy()))
+        twin, input_spec = copy.copy(self), self.actor.input_spec
+        twin.actor = self.actor.copy(
+            replace(input_spec, scaler=input_spec.scaler and input_spec.scaler.copy())
+        )
         twin.critic = None
         return twin
 
@@ -136,40 +155,40 @@ class Policy:
         privileged: Any = None,
     ) -> tuple[Tensor, bool, Array]:
         """Rows for a caller's observation or batch, whether it was a batch, and the next window."""
-        signals, batched = self.signals.encode(observations, privileged)
-        rows, window = self.recall(signals, state, episode_start)
-        return rows, batched, window
+        encoded, batched = self.step_codec.encode(observations, privileged)
+        rows, stack = self.policy_inputs(encoded, state, episode_start)
+        return rows, batched, stack
 
-    def recall(self, signals: Array, state: Any, episode_start: Any) -> tuple[Tensor, Array]:
-        rows, window = self.layout.recall(signals, state, episode_start)
+    def policy_inputs(self, encoded: Array, state: Any, episode_start: Any) -> tuple[Tensor, Array]:
+        rows, stack = self.layout.policy_inputs(encoded, state, episode_start)
         if not np.isfinite(rows[:, self.layout.features]).all():
             raise FastRLError("the observation holds NaN, or a value too large for float32")
-        return torch.from_numpy(rows), window
+        return torch.from_numpy(rows), stack
 
-    def bind_memory(self, rows: Array) -> Callable[[], Array]:
+    def bind_hidden_state(self, rows: Array) -> Callable[[], Array]:
         """A function that gives the memories after what `rows` then hold."""
-        first, inputs = self.layout.memory.start, torch.from_numpy(rows)
-        memory, passes = allocate((len(rows), width(self.layout.memory))), []
+        first, inputs = self.layout.hidden_state.start, torch.from_numpy(rows)
+        hidden_state, passes = allocate((len(rows), width(self.layout.hidden_state))), []
         for network in self.networks if self.critic else [self.actor]:
             outputs = {
-                name: memory[:, columns.start - first : columns.stop - first]
-                for name, columns in self.layout.memories.items()
+                name: hidden_state[:, columns.start - first : columns.stop - first]
+                for name, columns in self.layout.hidden_states.items()
                 if name in network.head_sizes
             }
             passes += [network.bind_forward(inputs, outputs)] if outputs else []
 
-        def next_memory() -> Array:
+        def next_hidden_state() -> Array:
             for run in passes:
                 run()
-            return memory.numpy()
+            return hidden_state.numpy()
 
-        return next_memory
+        return next_hidden_state
 
-    def next_state(self, rows: Tensor, window: Array) -> Array | None:
+    def next_state(self, rows: Tensor, stack: Array) -> Array | None:
         """What a caller carries from these rows to the next."""
-        if not self.layout.has_past:
+        if not self.layout.is_stateful:
             return None
-        return self.layout.state_of(window, self.bind_memory(rows.numpy())())
+        return self.layout.state_of(stack, self.bind_hidden_state(rows.numpy())())
 
     def act(self, rows: Tensor, noise: tuple[int, int] | None, masks: Array | None = None) -> Any:
         """Actions in the space: the likeliest, or a sample for `noise`, a (key, step) pair."""
@@ -192,7 +211,7 @@ class Policy:
         """`steps` are those of each row's episode so far, for a linear baseline. None is 0."""
         if (linear := self.linear_baseline) is None:
             return self.estimate(rows, Network.forward)
-        inputs = self.sight.critic.inputs(rows.to(self.device))
+        inputs = self.obs_groups.critic.inputs(rows.to(self.device))
         steps = inputs.new_zeros(len(rows)) if steps is None else steps
         pieces = (table.split(linear.rows_at_once) for table in (inputs, steps))
         return torch.cat(list(map(linear, *pieces))).to(rows.device)
@@ -237,7 +256,7 @@ class Policy:
 
     def _moments(self) -> dict[str, RunningMoments]:
         scalers = {
-            **self.sight.scalers,
+            **self.obs_groups.scalers,
             "reward_normalizer": self.reward_scaler,
             "value_normalizer": self.value_scaler,
         }
@@ -263,12 +282,12 @@ class QPolicy(Policy):
                 f"this algorithm scales actions to their bounds, and {space} is unbounded: give it"
                 f" bounds, or take one of {ON_POLICY}"
             )
-        stochastic = settings.layout.std_mode == "state_dependent"
-        return ScaledActionCodec(space), Squashed(plain.size, True, stochastic=stochastic)
+        stochastic = settings.network_spec.std_mode == "state_dependent"
+        return ScaledActionCodec(space), TanhGaussian(plain.size, True, stochastic=stochastic)
 
-    def _build(self, shop: Workshop, own: Parts) -> tuple[Network, Network]:
-        assert isinstance(shop.settings, QLearningSettings)
-        actor, self.critics = build_q_networks(shop, own, shop.settings.n_critics)
+    def _build(self, builder: NetworkBuilder, custom: CustomModules) -> tuple[Network, Network]:
+        assert isinstance(builder.settings, OffPolicyActorCriticSettings)
+        actor, self.critics = build_q_networks(builder, custom, builder.settings.n_critics)
         return actor, self.critics[0]
 
     @property

@@ -10,14 +10,14 @@ from fastrl._envs.spaces.masks import MASK_KEY
 from fastrl._envs.spaces.trees import pick, take
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError, log
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 
 _STATELESS_CALLS_TO_WARN = 10
 
 
 class Predictor:
     def __init__(self, policy: Policy, seed: int) -> None:
-        self._policy, self._key = policy, stream_key(seed, Purpose.PREDICTED_ACTIONS)
+        self._policy, self._key = policy, stream_key(seed, RngStream.PREDICTED_ACTIONS)
         self.samples = 0
         """The position of its generator."""
         self._stateless_calls = 0
@@ -26,9 +26,9 @@ class Predictor:
     def predict(
         self, observation: Any, state: Any, episode_start: Any, deterministic: bool, masks: Any
     ) -> tuple[Any, Any]:
-        rows, batched, window = self._policy.encode(observation, state, episode_start)
+        rows, batched, stack = self._policy.encode(observation, state, episode_start)
         masks = self._masks(observation, rows, masks, batched=batched)
-        if (next_state := self._policy.next_state(rows, window)) is not None:
+        if (next_state := self._policy.next_state(rows, stack)) is not None:
             self._watch_for_dropped_state(state is None and episode_start is None)
         noise = None
         if not deterministic:
@@ -39,17 +39,17 @@ class Predictor:
 
     def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:
         """Those that were given, with the observation's own."""
-        policy, codec = self._policy, self._policy.signals.masks
-        if given is None and not policy.traits.masks:
+        policy, codec = self._policy, self._policy.step_codec.masks
+        if given is None and not policy.task_spec.masks:
             return None
         if not codec.size:
             raise FastRLError(
                 f"action_masks apply to discrete actions, unlike {policy.actions.space}"
             )
-        masks = rows.numpy()[:, policy.layout.mask] if policy.traits.masks else 1
+        masks = rows.numpy()[:, policy.layout.mask] if policy.task_spec.masks else 1
         if given is not None:
             masks = masks * codec.rows(given, len(rows)).astype(np.float32)
-        elif policy.signals.mask_key:
+        elif policy.step_codec.mask_key:
             pick(observation, (MASK_KEY,), "the observation")
         elif not self._has_missed_masks:
             self._has_missed_masks = True
@@ -74,14 +74,14 @@ class Predictor:
 
     def value(self, observation: Any, state: Any, episode_start: Any, privileged_state: Any) -> Any:
         policy, layout = self._policy, self._policy.layout
-        if privileged_state is not None and policy.signals.states is None:
+        if privileged_state is not None and policy.step_codec.states is None:
             raise FastRLError("privileged_state is for a central critic, and this agent has none")
-        if policy.traits.agents > 1 and policy.signals.states is not None:
+        if policy.task_spec.agents > 1 and policy.step_codec.states is not None:
             raise FastRLError("a central critic of several agents serves only their training")
         rows, batched, _ = policy.encode(observation, state, episode_start, privileged_state)
         if not rows[:, layout.state].isfinite().all():
             raise FastRLError("the central critic needs a finite privileged_state")
-        if not rows[:, layout.memory].isfinite().all():
+        if not rows[:, layout.hidden_state].isfinite().all():
             raise FastRLError(
                 "the critic's part of state is not known: predict can carry a central critic's"
                 " memory only if the privileged state is in the observation"

@@ -24,19 +24,19 @@ from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 from fastrl._config.schedules import Budget
 from fastrl._distributed.world import world
-from fastrl._envs.factory import EnvSource
-from fastrl._envs.make import choose_source
+from fastrl._envs.factory import EnvFactory
+from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import require_registered, resolve
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.serialization import space_to_json
-from fastrl._envs.spaces.task_spec import Traits
+from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.backend import choose_backend
-from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.policy import Policy, workload_of
 from fastrl._models.predict import Predictor
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies, restore
-from fastrl._training.infer_task import choose_traits
+from fastrl._training.infer_task import infer_task_spec
 from fastrl._training.preset_choice import PresetChoice, choose_preset
 from fastrl._training.trainer import Trainer
 from fastrl._utils.errors import FastRLError, log
@@ -72,51 +72,53 @@ class Agent:
         comm = world()
         comm.join()  # First, so that what is wrong on every rank is said by one.
         given = parse_for(self._name, settings)
-        own = Parts(encoder, actor, critic)
+        custom = CustomModules(encoder, actor, critic)
         env = resolve(env, given)
         self._preset = choose_preset(self._name, env, given, comm.size)
         values = {**parse_for(self._name, self._preset.preset.settings), **given}
-        source = choose_source(env, values)
-        values |= source.count_setting(given.get("n_envs"))
-        traits = choose_traits(source, ALGORITHM_SETTINGS[self._name](**values), own, comm.rank)
-        self._assemble(source.spaces, traits, own, values, source.gpu)
-        self._warn_of_unused(given, own)
-        self._source: EnvSource | None = source
-        self._env_id = source.id
+        env_factory = choose_env_factory(env, values)
+        values |= env_factory.count_setting(given.get("n_envs"))
+        task_spec = infer_task_spec(
+            env_factory, ALGORITHM_SETTINGS[self._name](**values), custom, comm.rank
+        )
+        self._assemble(env_factory.spaces, task_spec, custom, values, env_factory.gpu)
+        self._warn_of_unused(given, custom)
+        self._env_factory: EnvFactory | None = env_factory
+        self._env_id = env_factory.id
         with self._backend.on_device():
-            self._trainer.open(source)
+            self._trainer.open(env_factory)
 
     def _assemble(
         self,
         spaces: tuple[Space, Space],
-        traits: Traits,
-        own: Parts,
+        task_spec: TaskSpec,
+        custom: CustomModules,
         values: Mapping[str, Any],
         envs_gpu: str | None,
     ) -> None:
         self._settings = ALGORITHM_SETTINGS[self._name](**values)
-        self._own_modules = list(own.present())
-        workload = workload_of(spaces, self._settings, traits)._replace(
+        self._own_modules = list(custom.present())
+        workload = workload_of(spaces, self._settings, task_spec)._replace(
             own_modules=tuple(self._own_modules), envs_gpu=envs_gpu
         )
         self._backend = choose_backend(self._settings, workload)
         kind, settings, backend = type(self), self._settings, self._backend
         with backend.on_device():
-            self._policy = kind._policy_type(spaces, own, settings, backend, traits)
+            self._policy = kind._policy_type(spaces, custom, settings, backend, task_spec)
             algorithm = kind._algorithm_type(self._policy, settings)
             self._trainer = kind._trainer_type(self._policy, algorithm, settings, backend)
         self._predictor = Predictor(self._policy, self._settings.seed)
 
-    def _warn_of_unused(self, given: Mapping[str, Any], own: Parts) -> None:
+    def _warn_of_unused(self, given: Mapping[str, Any], custom: CustomModules) -> None:
         reasons = self._settings.unused(continuous=self._policy.distribution.gaussian)
-        if not self._policy.traits.self_play:
+        if not self._policy.task_spec.self_play:
             of_the_pool = ("pool_size", "promotion_games", "promotion_score")
             reasons |= dict.fromkeys(of_the_pool, "there is no self_play")
-        if not self._policy.sight.scalers:
+        if not self._policy.obs_groups.scalers:
             reasons["normalize_obs"] = "there are only images, which are not normalised"
-        if own.critic is not None:
+        if custom.critic is not None:
             reasons["critic_net_arch"] = "the critic is your own module"
-        if own.actor is not None and (own.critic is not None or self._policy.critic is None):
+        if custom.actor is not None and (custom.critic is not None or self._policy.critic is None):
             reasons |= dict.fromkeys(
                 ("net_arch", "activation", "ortho_init"), "the networks are your own modules"
             )
@@ -141,7 +143,7 @@ class Agent:
         `fallbacks` has a sentence for each setting that rules out a faster path. A loaded agent has
         None for `env_backend` and `collector` until it has an environment.
         """
-        return MappingProxyType(self._trainer.describe_backend(self._source))
+        return MappingProxyType(self._trainer.describe_backend(self._env_factory))
 
     @property
     def num_timesteps(self) -> int:
@@ -179,8 +181,8 @@ class Agent:
         require_functions(self._settings)
         if not self.num_timesteps and not self._settings.budget.is_set:
             self._preset.warn_if_too_short(budget.timesteps)
-        source, hooks = self._env_source(), Hooks(self, callback)
-        return self._trainer.run(source, budget, hooks, iterated=iterated)
+        env_factory, hooks = self._get_env_factory(), Hooks(self, callback)
+        return self._trainer.run(env_factory, budget, hooks, iterated=iterated)
 
     def predict(
         self,
@@ -267,7 +269,7 @@ class Agent:
             "algo": self._name,
             "observation_space": space_to_json(self.observation_space),
             "action_space": space_to_json(self.action_space),
-            "traits": self._policy.traits.to_json(),
+            "traits": self._policy.task_spec.to_json(),
             "own_modules": self._own_modules,
             "settings": settings if self._kwargs_are_json else {**settings, "env_kwargs": {}},
         }
@@ -288,23 +290,23 @@ class Agent:
         restore(self._trainer.tensors(), tensors)
         self._policy.refresh()
         self._predictor.samples = NATURAL.parse("predictions", record["counters"]["predictions"])
-        self._source = None
+        self._env_factory = None
         self._env_id = None if record["env"] is None else str(record["env"])
 
-    def _attach(self, source: EnvSource) -> EnvSource:
-        self._policy.signals.require_spaces(source.name, source.spaces)
-        self._source, self._env_id = source, source.id
-        return source
+    def _attach(self, env_factory: EnvFactory) -> EnvFactory:
+        self._policy.step_codec.require_spaces(env_factory.name, env_factory.spaces)
+        self._env_factory, self._env_id = env_factory, env_factory.id
+        return env_factory
 
-    def _env_source(self) -> EnvSource:
+    def _get_env_factory(self) -> EnvFactory:
         """A loaded agent makes its recorded environment here, when it first needs one."""
-        if self._source is not None:
-            return self._source
+        if self._env_factory is not None:
+            return self._env_factory
         if self._env_id is None:
             raise FastRLError("the checkpoint names no environment id: pass env= to fastrl.load")
         if self._settings.env_backend != "envpool":
             require_registered(self._env_id)
-        return self._attach(choose_source(self._env_id, vars(self._settings)))
+        return self._attach(choose_env_factory(self._env_id, vars(self._settings)))
 
 
 def require_agent(agent: Any) -> None:

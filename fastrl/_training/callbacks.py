@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastrl._collect.base import Episode
-from fastrl._distributed.base import ALONE, Communicator
+from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._utils.errors import FastRLError
 
 Report = dict[str, Any]
@@ -87,7 +87,7 @@ class Hooks:
         return self._run._stopping
 
     def after_update(
-        self, report: Report, episodes: Sequence[Episode], comm: Communicator = ALONE
+        self, report: Report, episodes: Sequence[Episode], comm: Communicator = SINGLE_PROCESS
     ) -> Report:
         """The report with what was recorded. What is not finite becomes None, as JSON needs.
 

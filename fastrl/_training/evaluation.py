@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastrl._config.fields import BOOLEAN, COUNT, NATURAL, optional
-from fastrl._distributed.base import ALONE, Communicator
-from fastrl._envs.factory import EnvSource, Request
-from fastrl._envs.finite_check import CheckedEnvs
-from fastrl._envs.frame_stack import with_layout
+from fastrl._distributed.base import SINGLE_PROCESS, Communicator
+from fastrl._envs.factory import EnvFactory, EnvRequest
+from fastrl._envs.finite_check import FiniteCheckedEnvs
+from fastrl._envs.frame_stack import with_input_layout
 from fastrl._envs.make import own_implementation
 from fastrl._envs.registry import resolve
 from fastrl._envs.spaces import Array
@@ -19,7 +19,7 @@ from fastrl._envs.vec_env import VecEnv
 from fastrl._training.agent import Agent, require_agent
 from fastrl._training.opponent_pool import RandomOpponents
 from fastrl._utils.errors import log
-from fastrl._utils.seeding import Purpose, first_env_seed, stream_key
+from fastrl._utils.seeding import RngStream, first_env_seed, stream_key
 
 _CONFIDENCE = 0.95
 
@@ -117,7 +117,9 @@ def evaluate(
     episodes, n_envs = COUNT.parse("episodes", episodes), COUNT.parse("n_envs", n_envs)
     seed, deterministic = NATURAL.parse("seed", seed), BOOLEAN.parse("deterministic", deterministic)
     asked_limit = optional(COUNT).parse("max_episode_steps", max_episode_steps)
-    return evaluate_on(ALONE, agent, env, episodes, n_envs, seed, deterministic, asked_limit)
+    return evaluate_on(
+        SINGLE_PROCESS, agent, env, episodes, n_envs, seed, deterministic, asked_limit
+    )
 
 
 def evaluate_on(
@@ -131,55 +133,58 @@ def evaluate_on(
     asked_limit: int | None = None,
 ) -> Evaluation:
     """Each rank plays its share of the episodes, and all get the whole result."""
-    source = _source_for(agent, env)
-    limit = asked_limit or (None if source.has_time_limit else _UNLIMITED_EPISODE_STEPS)
+    env_factory = _source_for(agent, env)
+    limit = asked_limit or (None if env_factory.has_time_limit else _UNLIMITED_EPISODE_STEPS)
     start, stop = (episodes * rank // comm.size for rank in (comm.rank, comm.rank + 1))
-    first_seed = first_env_seed(seed, Purpose.EVALUATION_ENVS)
+    first_seed = first_env_seed(seed, RngStream.EVALUATION_ENVS)
     rounds = []
     if start < stop:
         policy = agent._policy
-        has_one_seat = policy.traits.self_play or source.is_turn_based
-        request = Request(
-            policy.signals.for_playing(),
-            opponents=RandomOpponents(policy) if has_one_seat else None,
+        plays_one_agent = policy.task_spec.self_play or env_factory.is_turn_based
+        request = EnvRequest(
+            policy.step_codec.without_privileged_state(),
+            opponents=RandomOpponents(policy) if plays_one_agent else None,
         )
         with (
-            closing(source.open(min(n_envs, stop - start), request)) as opened,
+            closing(env_factory.make(min(n_envs, stop - start), request)) as opened,
             agent._backend.for_torch(),
         ):
-            envs = with_layout(opened, policy.layout, policy.bind_memory)
+            envs = with_input_layout(opened, policy.layout, policy.bind_hidden_state)
             for first in range(start, stop, width := envs.count // envs.agents):
-                key = None if deterministic else stream_key(seed, Purpose.EVALUATION_ACTIONS, first)
+                key = (
+                    None if deterministic else stream_key(seed, RngStream.EVALUATION_ACTIONS, first)
+                )
                 own_seed, count = first_seed + first * envs.agents, min(width, stop - first)
                 rounds.append(_play(agent, envs, own_seed, count, key, limit))
     rounds = comm.reduce(rounds, list.__add__)
     returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*rounds, strict=True))
     if asked_limit is None and unfinished.any():
         log.warning(
-            f"{source.name} declares no time limit, so {unfinished.sum()} of {episodes} episodes"
-            f" were cut at {limit:,} steps; set max_episode_steps to choose another length"
+            f"{env_factory.name} declares no time limit, so {unfinished.sum()} of {episodes}"
+            f" episodes were truncated at {limit:,} steps; set max_episode_steps to choose another"
+            " length"
         )
     return Evaluation(returns, lengths)
 
 
-def _source_for(agent: Agent, env: Any) -> EnvSource:
-    if isinstance(env, EnvSource):
-        source = env
+def _source_for(agent: Agent, env: Any) -> EnvFactory:
+    if isinstance(env, EnvFactory):
+        env_factory = env
     elif env is None:
-        source = agent._env_source().original
+        env_factory = agent._get_env_factory().original
     else:
-        source = own_implementation(resolve(env, {"strict": agent._settings.strict}))
-    agent._policy.signals.require_spaces(source.name, source.spaces)
-    if agent._source is not None and source.shares_object_with(agent._source):
+        env_factory = own_implementation(resolve(env, {"strict": agent._settings.strict}))
+    agent._policy.step_codec.require_spaces(env_factory.name, env_factory.spaces)
+    if agent._env_factory is not None and env_factory.shares_object_with(agent._env_factory):
         agent._trainer.restart_episodes()
-    return source
+    return env_factory
 
 
 def _play(
     agent: Agent, envs: VecEnv, seed: int, count: int, noise_key: int | None, limit: int | None
 ) -> tuple[Array, Array, Array]:
     """An episode in each of the first `count` environments: returns, lengths, which were cut."""
-    checked = CheckedEnvs(envs)
+    checked = FiniteCheckedEnvs(envs)
     checked.reset(seed, one_episode=True)
     rewards, valid = (
         column.reshape(-1, envs.agents)[:count]

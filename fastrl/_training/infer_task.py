@@ -1,48 +1,54 @@
 """The one place that decides what an agent makes of its environment."""
 
 from fastrl._config.base import AgentSettings
-from fastrl._envs.factory import EnvSource
+from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.observations import is_image
-from fastrl._envs.spaces.task_spec import Traits
+from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._envs.spaces.trees import leaves
-from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.policy import ON_POLICY
 from fastrl._utils.errors import FastRLError, log
-from fastrl._utils.seeding import Purpose, first_env_seed
+from fastrl._utils.seeding import RngStream, first_env_seed
 
 
-def choose_traits(source: EnvSource, settings: AgentSettings, own: Parts, rank: int) -> Traits:
+def infer_task_spec(
+    env_factory: EnvFactory, settings: AgentSettings, custom: CustomModules, rank: int
+) -> TaskSpec:
     s = settings
-    probe = source.probe(first_env_seed(s.seed, Purpose.TRAINING_ENVS) + rank * s.n_envs)
-    self_play = source.is_turn_based if s.self_play is None else s.self_play
-    if self_play and source.seats < 2:
-        raise FastRLError(f"self_play needs a game of several agents, and {source.name} has one")
+    probe = env_factory.probe(first_env_seed(s.seed, RngStream.TRAINING_ENVS) + rank * s.n_envs)
+    self_play = env_factory.is_turn_based if s.self_play is None else s.self_play
+    if self_play and env_factory.n_agents < 2:
+        raise FastRLError(
+            f"self_play needs a game of several agents, and {env_factory.name} has one"
+        )
     state_space = None
     if s.central_critic:
         if probe is None:
             raise FastRLError(
-                f"central_critic needs a privileged state, and {source.name} on {source.backend}"
-                " has none"
+                f"central_critic needs a privileged state, and {env_factory.name} on"
+                f" {env_factory.backend} has none"
             )
         state_space = probe.state_space(s.state_key)
     hidden = [s.state_key] * s.central_critic
-    images, cnn = _of_images(source.spaces[0], hidden, s, own)
-    traits = Traits(
+    images, cnn = _of_images(env_factory.spaces[0], hidden, s, custom)
+    task_spec = TaskSpec(
         masks=s.use_masks and probe is not None and probe.has_masks(),
         state_space=state_space,
         state_key=s.state_key,
         rewards=1 if probe is None else probe.reward_size(),
-        agents=1 if self_play else source.seats,
+        agents=1 if self_play else env_factory.n_agents,
         self_play=self_play,
         images=images,
         cnn=cnn,
     )
-    require_fit(traits, s, source.name)
-    return traits
+    require_fit(task_spec, s, env_factory.name)
+    return task_spec
 
 
-def _of_images(space: Space, hidden: list[str], s: AgentSettings, own: Parts) -> tuple[bool, bool]:
+def _of_images(
+    space: Space, hidden: list[str], s: AgentSettings, custom: CustomModules
+) -> tuple[bool, bool]:
     """Whether images are kept as bytes, and whether the built-in CNN reads them."""
     paths = [p for p, leaf in leaves(space) if is_image(leaf) and not (p and p[0] in hidden)]
     against = None
@@ -52,43 +58,43 @@ def _of_images(space: Space, hidden: list[str], s: AgentSettings, own: Parts) ->
         against = "obs_differences makes numbers of its pixels"
     elif s.net_backend == "native":
         against = "net_backend is native"
-    if s.cnn and (reason := against or (own.encoder is not None and "there is an encoder")):
+    if s.cnn and (reason := against or (custom.encoder is not None and "there is an encoder")):
         raise FastRLError(f"cnn cannot be used, since {reason}")
-    if paths and against and s.cnn is None and not own.present():
+    if paths and against and s.cnn is None and not custom.present():
         log.warning("an MLP reads the images, and no CNN, since %s", against)
     if against or s.cnn is False:
         return False, False
-    if s.cnn or not own.present():
+    if s.cnn or not custom.present():
         return True, True
     return paths != [()] or not s.normalize_obs, False
 
 
-def require_fit(traits: Traits, settings: AgentSettings, name: str) -> None:
+def require_fit(task_spec: TaskSpec, settings: AgentSettings, name: str) -> None:
     """Refuses what the algorithm cannot do with these settings."""
-    layout = settings.layout
-    if traits.rewards > 1 and not layout.vector_values:
+    layout = settings.network_spec
+    if task_spec.rewards > 1 and not layout.vector_values:
         fit = "baseline mlp" if layout.linear_baseline else f"one of {ON_POLICY}"
         raise FastRLError(
-            f"{name}'s rewards have {traits.rewards} components, and this critic has one value:"
+            f"{name}'s rewards have {task_spec.rewards} components, and this critic has one value:"
             f" take {fit}, or sum them in a wrapper"
         )
-    if layout.other_actions and traits.agents == 1:
+    if layout.other_actions and task_spec.agents == 1:
         raise FastRLError(
             f"critic_sees_actions needs agents that share the policy, unlike {name}'s"
         )
-    if layout.whole_episodes and traits.agents > 1:
+    if layout.whole_episodes and task_spec.agents > 1:
         raise FastRLError(
             f"batch_episodes and warmup_episodes need one agent in each environment, and {name}"
-            f" has {traits.agents}"
+            f" has {task_spec.agents}"
         )
 
 
-def require_trainable(traits: Traits, source: EnvSource) -> None:
+def require_trainable(task_spec: TaskSpec, env_factory: EnvFactory) -> None:
     """For a loaded agent and the environment that it is to train on."""
-    if traits.self_play and source.seats < 2:
-        raise FastRLError(f"the agent trains by self_play, and {source.name} has one agent")
-    if not traits.self_play and source.seats != traits.agents:
+    if task_spec.self_play and env_factory.n_agents < 2:
+        raise FastRLError(f"the agent trains by self_play, and {env_factory.name} has one agent")
+    if not task_spec.self_play and env_factory.n_agents != task_spec.agents:
         raise FastRLError(
-            f"the agent has trained with {traits.agents} in each environment, and {source.name} has"
-            f" {source.seats} agents: start a new one from its weights"
+            f"the agent has trained with {task_spec.agents} in each environment, and"
+            f" {env_factory.name} has {env_factory.n_agents} agents: start a new one from its weights"
         )

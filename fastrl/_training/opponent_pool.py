@@ -31,12 +31,12 @@ class RandomOpponents:
         pass
 
     def act(
-        self, signals: Array, states: Sequence[Array | None], noise: tuple[int, int]
+        self, encoded: Array, states: Sequence[Array | None], noise: tuple[int, int]
     ) -> tuple[Any, Sequence[Array | None]]:
         policy, sizes = self._policy, self._policy.distribution.head_sizes.items()
-        outputs = {head: torch.zeros(len(signals), size, device="cpu") for head, size in sizes}
-        if policy.traits.masks:
-            masks = torch.from_numpy(signals[:, policy.signals.mask])
+        outputs = {head: torch.zeros(len(encoded), size, device="cpu") for head, size in sizes}
+        if policy.task_spec.masks:
+            masks = torch.from_numpy(encoded[:, policy.step_codec.mask])
             outputs["policy"] = masked(outputs["policy"], masks)
         return policy.actions.decode(policy.distribution.sample(outputs, *noise).numpy()), states
 
@@ -48,18 +48,18 @@ class FrozenOpponent:
         self._policy, self.number = policy.frozen(), number
 
     def act(
-        self, signals: Array, states: Sequence[Array | None], noise: tuple[int, int]
+        self, encoded: Array, states: Sequence[Array | None], noise: tuple[int, int]
     ) -> tuple[Any, Sequence[Array | None]]:
         policy, known = self._policy, next((s for s in states if s is not None), None)
         state = None if known is None else np.stack([known if s is None else s for s in states])
-        rows, window = policy.recall(signals, state, [s is None for s in states])
+        rows, window = policy.policy_inputs(encoded, state, [s is None for s in states])
         later = policy.next_state(rows, window)
         return policy.act(rows, noise), states if later is None else list(later)
 
     def tensors(self) -> dict[str, Tensor]:
         actor, prefix = self._policy.actor, f"{_PREFIX}{self.number}."
         tensors = actor.module.state_dict(prefix=prefix)
-        if (scaler := actor.view.scaler) is not None:
+        if (scaler := actor.input_spec.scaler) is not None:
             tensors |= {f"{prefix}obs_shift": scaler.shift, f"{prefix}obs_scale": scaler.scale}
         return tensors
 

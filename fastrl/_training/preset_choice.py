@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fastrl._config.preset_tables import GPU_PRESETS, PRESETS, Preset
 from fastrl._config.presets import LEAST_SHARE, find_preset, suits_gpu_preset
-from fastrl._envs.make import choose_source
+from fastrl._envs.make import choose_env_factory
 from fastrl._models.device_choice import asks_for_usable_gpu
 from fastrl._utils.errors import log
 
@@ -32,7 +32,7 @@ def choose_preset(algo: str, env: Any, given: Mapping[str, Any], ranks: int) -> 
         on_gpu
         and env_id is not None
         and suits_gpu_preset(algo, env_id, given, ranks)
-        and choose_source(env_id, given).backend == "native"
+        and choose_env_factory(env_id, given).backend == "native"
     )
     tables = GPU_PRESETS if is_for_gpu else PRESETS
     preset = find_preset(algo, env_id, given, ranks, on_gpu=on_gpu, tables=tables)

@@ -17,7 +17,7 @@ from fastrl._utils.extension import core
 _RANK_IN_A_NAME = re.compile(r"(?<=\.)rank(\d+)\.")
 
 
-class Team(NamedTuple):
+class RankInfo(NamedTuple):
     envs_before: int
     """Those of the lower ranks."""
     envs: int
@@ -28,7 +28,9 @@ class Team(NamedTuple):
     """Whether a caller's code runs between updates on any rank."""
 
 
-def meet(backend: Backend, envs: int, seed: int, *, callbacks: bool, iterated: bool) -> Team:
+def all_gather_rank_info(
+    backend: Backend, envs: int, seed: int, *, callbacks: bool, iterated: bool
+) -> RankInfo:
     comm, machine = backend.comm, (backend.gpu is None, core.isa(), backend.update)
     counts, seeds, machines, has_callbacks, is_iterated = zip(
         *comm.gather((envs, seed, machine, callbacks, iterated)), strict=True
@@ -41,7 +43,7 @@ def meet(backend: Backend, envs: int, seed: int, *, callbacks: bool, iterated: b
         )
     comm.all_on_gpus = not any(on_cpu for on_cpu, *_ in machines)
     watched = any(has_callbacks + is_iterated)
-    return Team(
+    return RankInfo(
         sum(counts[: comm.rank]), sum(counts), len(set(machines)) == 1, any(has_callbacks), watched
     )
 

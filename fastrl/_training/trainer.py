@@ -9,14 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm, Metrics
-from fastrl._collect.base import Collector, Episode, Experience
+from fastrl._collect.base import Collector, Episode, RolloutCounters
 from fastrl._collect.factory import CollectorFactory
 from fastrl._config.base import SETTINGS_OF_A_RANK, AgentSettings
 from fastrl._config.fields import plain_settings
 from fastrl._config.schedules import Budget, Schedule
-from fastrl._distributed.base import ALONE, require_agreement
-from fastrl._envs.factory import EnvSource, Request
-from fastrl._envs.frame_stack import with_layout
+from fastrl._distributed.base import SINGLE_PROCESS, require_agreement
+from fastrl._envs.factory import EnvFactory, EnvRequest
+from fastrl._envs.frame_stack import with_input_layout
 from fastrl._envs.vec_env import VecEnv
 from fastrl._models.backend import Backend
 from fastrl._models.fast_paths import Obstacle
@@ -25,14 +25,14 @@ from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.state import ALGORITHM_PREFIX, TrainingState, prefixed
 from fastrl._training.infer_task import require_trainable
 from fastrl._training.opponent_pool import OpponentPool
-from fastrl._training.ranks import Team, copy_from_root, meet
+from fastrl._training.ranks import RankInfo, all_gather_rank_info, copy_from_root
 from fastrl._utils.errors import log
 
 
-class Pace:
+class Progress:
     """Where one call of `learn` stands in its budget, and in the schedules."""
 
-    def __init__(self, budget: Budget, total: Budget, experience: Experience) -> None:
+    def __init__(self, budget: Budget, total: Budget, experience: RolloutCounters) -> None:
         self._budget, self._experience, self._first = budget, experience, experience.counts
         self._span, self._origin = (total, (0, 0)) if total.is_set else (budget, self._first)
 
@@ -65,21 +65,21 @@ class Trainer(ABC):
     ) -> None:
         self._policy, self.algorithm = policy, algorithm
         self._settings, self._backend, self._comm = settings, backend, backend.comm
-        self._width = settings.n_envs * policy.traits.agents
+        self._width = settings.n_envs * policy.task_spec.agents
         """The rows of one step."""
-        self._pool = OpponentPool(policy, settings) if policy.traits.self_play else None
+        self._pool = OpponentPool(policy, settings) if policy.task_spec.self_play else None
         self.state = TrainingState(algorithm, self._comm, self._pool, continues=continues)
         self.experience = self.state.experience
         self._envs: VecEnv | None = None
         self._collectors: CollectorFactory | None = None
 
     @abstractmethod
-    def open(self, source: EnvSource) -> Collector:
+    def open(self, env_factory: EnvFactory) -> Collector:
         """Makes the environments and the memory for their steps, unless they are there."""
 
     @abstractmethod
     def _advance(
-        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
+        self, env_factory: EnvFactory, ranks: RankInfo, pace: Progress, ended: list[Episode] | None
     ) -> tuple[Metrics, float]:
         """Up to the next report. Returns its metrics, and the seconds spent collecting."""
 
@@ -88,19 +88,19 @@ class Trainer(ABC):
         """Whether the timesteps from one check of the budget to the next are known."""
         return True
 
-    def collectors(self, source: EnvSource) -> CollectorFactory:
+    def collectors(self, env_factory: EnvFactory) -> CollectorFactory:
         """An agent has one source of environments for its whole life."""
         if self._collectors is None:
-            self._collectors = CollectorFactory(self._policy, self._settings, source)
+            self._collectors = CollectorFactory(self._policy, self._settings, env_factory)
         return self._collectors
 
-    def describe_backend(self, source: EnvSource | None) -> dict[str, Any]:
+    def describe_backend(self, env_factory: EnvFactory | None) -> dict[str, Any]:
         """Which paths run, and which settings rule out faster ones."""
         backend, collector, sentences = self._backend, None, []
         if backend.network_obstacle:
             sentences.append(backend.network_obstacle.sentence("the fused collector and update"))
-        if source is not None:
-            collectors = self.collectors(source)
+        if env_factory is not None:
+            collectors = self.collectors(env_factory)
             collector = "fused" if collectors.is_fused else "python"
             for obstacle in collectors.obstacles:
                 if obstacle != backend.network_obstacle:
@@ -109,25 +109,27 @@ class Trainer(ABC):
             sentences.append(backend.update_obstacle.sentence("the fused update"))
         if backend.update != "fused" and backend.graphs.fallback:
             sentences.append(backend.graphs.fallback)
-        if backend.gpu is not None and (rnn := self._settings.layout.rnn):
+        if backend.gpu is not None and (rnn := self._settings.network_spec.rnn):
             obstacle = Obstacle(f"rnn={rnn}", "its sequences change in length")
             sentences.append(obstacle.sentence("CUDA graphs in the update"))
         return {
             "device": str(backend.device),
-            "env_backend": None if source is None else source.backend,
+            "env_backend": None if env_factory is None else env_factory.backend,
             "net_backend": backend.net,
             "collector": collector,
             "update": backend.update,
             "fallbacks": sentences,
         }
 
-    def _open_envs(self, source: EnvSource) -> VecEnv:
+    def _open_envs(self, env_factory: EnvFactory) -> VecEnv:
         s, policy = self._settings, self._policy
-        require_trainable(policy.traits, source)
-        request = Request(policy.signals, s.env_workers, self._backend.threads, self._pool)
-        self._envs = with_layout(source.open(s.n_envs, request), policy.layout, policy.bind_memory)
-        log.info("%s runs on %s: %s", source.name, source.backend, source.reason)
-        for sentence in self.describe_backend(source)["fallbacks"]:
+        require_trainable(policy.task_spec, env_factory)
+        request = EnvRequest(policy.step_codec, s.env_workers, self._backend.threads, self._pool)
+        self._envs = with_input_layout(
+            env_factory.make(s.n_envs, request), policy.layout, policy.bind_hidden_state
+        )
+        log.info("%s runs on %s: %s", env_factory.name, env_factory.backend, env_factory.reason)
+        for sentence in self.describe_backend(env_factory)["fallbacks"]:
             log.info("%s", sentence)
         return self._envs
 
@@ -145,21 +147,21 @@ class Trainer(ABC):
         """Those that are the same on every rank."""
         return self._policy.tensors() | prefixed(ALGORITHM_PREFIX, self.algorithm.tensors())
 
-    def follow_root(self) -> None:
+    def broadcast_from_root(self) -> None:
         """Gives every rank the state of rank 0, which may be the only one with a checkpoint."""
         if self._comm.size > 1:
             tensors = self.tensors()
             facts = plain_settings(self._settings) | dict.fromkeys(SETTINGS_OF_A_RANK)
             facts |= self._settings.resolved()
             facts |= {name: f"{t.dtype} of shape {list(t.shape)}" for name, t in tensors.items()}
-            facts |= self._policy.traits.to_json()
+            facts |= self._policy.task_spec.to_json()
             require_agreement(self._comm, facts | {"the order of the weights": list(tensors)})
             copy_from_root(self._comm, tensors)
             self._policy.refresh()
-        self.state.follow_root()
+        self.state.broadcast_from_root()
 
     def run(
-        self, source: EnvSource, budget: Budget, hooks: Hooks, *, iterated: bool
+        self, env_factory: EnvFactory, budget: Budget, hooks: Hooks, *, iterated: bool
     ) -> Generator[Report, None, None]:
         """`iterated` says that the reports go to a caller's loop."""
         comm, failures = self._comm, self._comm.failures
@@ -167,12 +169,12 @@ class Trainer(ABC):
             with comm.together():
                 limits = budget._asdict().items()
                 require_agreement(comm, {f"the number of {unit} to train": n for unit, n in limits})
-                self.follow_root()
+                self.broadcast_from_root()
                 s = self._settings
-                team = meet(
+                ranks = all_gather_rank_info(
                     self._backend, self._width, s.seed, callbacks=bool(hooks), iterated=iterated
                 )
-                for report in self._updates(source, budget, hooks, team):
+                for report in self._updates(env_factory, budget, hooks, ranks):
                     try:
                         yield report
                     except GeneratorExit:
@@ -184,21 +186,21 @@ class Trainer(ABC):
             hooks.after_run()
 
     def _updates(
-        self, source: EnvSource, budget: Budget, hooks: Hooks, team: Team
+        self, env_factory: EnvFactory, budget: Budget, hooks: Hooks, ranks: RankInfo
     ) -> Generator[Report, None, None]:
-        comm, pace = self._comm, Pace(budget, self._settings.budget, self.experience)
-        self._announce_budget(budget, team.envs)
+        comm, pace = self._comm, Progress(budget, self._settings.budget, self.experience)
+        self._announce_budget(budget, ranks.envs)
         with self._backend.on_device():
-            self.open(source)
+            self.open(env_factory)
         comm.pass_on_warnings()
         go_on = True
         while go_on:
             ended: list[Episode] = []
-            report = self._step(source, team, pace, ended if hooks.want_episodes else None)
+            report = self._step(env_factory, ranks, pace, ended if hooks.want_episodes else None)
             is_last = pace.is_over
-            if is_last or team.is_watched:  # From here on, any one rank may be asked to save.
+            if is_last or ranks.is_watched:  # From here on, any one rank may be asked to save.
                 self.state.gather(for_all=True)
-            yield hooks.after_update(report, ended, comm if team.has_callbacks else ALONE)
+            yield hooks.after_update(report, ended, comm if ranks.has_callbacks else SINGLE_PROCESS)
             go_on = comm.vote(not (is_last or hooks.stopping))
         self.state.replay.gather()
 
@@ -223,10 +225,10 @@ class Trainer(ABC):
                 )
 
     def _step(
-        self, source: EnvSource, team: Team, pace: Pace, ended: list[Episode] | None
+        self, env_factory: EnvFactory, ranks: RankInfo, pace: Progress, ended: list[Episode] | None
     ) -> Report:
-        collector, state, comm = self.open(source), self.state, self._comm
-        collector.follow(team.envs_before)
+        collector, state, comm = self.open(env_factory), self.state, self._comm
+        collector.follow(ranks.envs_before)
         for network in self._policy.networks:
             network.require_connected()
         self._backend.graphs.discard_stale_graphs()
@@ -234,12 +236,12 @@ class Trainer(ABC):
         communicated, started = comm.seconds, time.perf_counter()
         try:
             with self._backend.for_torch():
-                metrics, collecting = self._advance(source, team, pace, ended)
+                metrics, collecting = self._advance(env_factory, ranks, pace, ended)
         except BaseException:
             if self._settings.env_workers and not collector.has_episodes:
                 self.close()  # A failure while they stepped has ended them.
             raise
-        if comm.size > 1 and (drifting := self._drifting_tensors(team)):
+        if comm.size > 1 and (drifting := self._drifting_tensors(ranks)):
             copy_from_root(comm, drifting)
         if self._pool is not None:
             metrics |= self._pool.after_update()
@@ -247,9 +249,9 @@ class Trainer(ABC):
         times = [time.perf_counter() - started, collecting, comm.seconds - communicated]
         return {**self._report(times), **metrics}
 
-    def _drifting_tensors(self, team: Team) -> dict[str, Tensor]:
+    def _drifting_tensors(self, ranks: RankInfo) -> dict[str, Tensor]:
         """What one gradient for all does not keep equal, such as batch normalisation's means."""
-        if not team.rounds_alike:
+        if not ranks.rounds_alike:
             return self._policy.tensors()
         return {} if self._backend.net == "native" else self._policy.module_buffers()
 

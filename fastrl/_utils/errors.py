@@ -36,7 +36,7 @@ def exit_status(error: BaseException | None) -> int:
     return 2 if isinstance(error, FastRLError) and not isinstance(error, RunError) else 1
 
 
-def substitute(problem: str, replacement: str, *, strict: bool) -> None:
+def fall_back(problem: str, replacement: str, *, strict: bool) -> None:
     """Announces that one thing stands in for another, or refuses it when `strict`."""
     if strict:
         raise FastRLError(f"{problem}, and strict rules out using {replacement} instead")

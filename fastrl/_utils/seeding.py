@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 
-class Purpose(IntEnum):
+class RngStream(IntEnum):
     """These numbers decide what a seed gives: add to them, but never change one."""
 
     WEIGHTS = 0
@@ -24,12 +24,12 @@ class Purpose(IntEnum):
     OTHERS_ACTIONS = 13
 
 
-def stream_key(seed: int, purpose: Purpose, index: int = 0) -> int:
+def stream_key(seed: int, stream: RngStream, index: int = 0) -> int:
     """A 64-bit key."""
-    sequence = np.random.SeedSequence(seed, spawn_key=(int(purpose), index))
+    sequence = np.random.SeedSequence(seed, spawn_key=(int(stream), index))
     return int(sequence.generate_state(1, np.uint64)[0])
 
 
-def first_env_seed(seed: int, purpose: Purpose, index: int = 0) -> int:
+def first_env_seed(seed: int, stream: RngStream, index: int = 0) -> int:
     """Environment i takes this plus i, which stays in the int32 range that some simulators need."""
-    return stream_key(seed, purpose, index) % (2**31 - 2**24)
+    return stream_key(seed, stream, index) % (2**31 - 2**24)

@@ -69,7 +69,7 @@ def bind_adam(
     gpu = gpu_holding(gradients)
     if gpu is None:
         return core.Adam(tensors, numbers, gradients, threads).step
-    if not ADAM.serves(gpu):
+    if not ADAM.is_available(gpu):
         return lambda stats, ends_epoch: _reference(tensors, numbers, gradients, stats, ends_epoch)
     compiled = _bind_kernel(gpu.module, tensors, numbers, gradients)
     return lambda stats, ends_epoch: compiled.step(stats, ends_epoch, gpu.stream())

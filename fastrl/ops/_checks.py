@@ -59,7 +59,7 @@ def _check_flags(name: str, flags: Any, leading: Tensor) -> None:
     _check_beside(name, flags, leading, *shapes, any_dtype=True)
 
 
-def spread_flags(flags: Tensor, like: Tensor) -> Tensor:
+def broadcast_flags(flags: Tensor, like: Tensor) -> Tensor:
     """Checked flags as booleans of `like`'s shape."""
     if flags.dtype != torch.bool:
         flags = flags != 0
@@ -169,7 +169,7 @@ def checked_ppo_arguments(given: PpoArguments, *, gaussian: bool) -> PpoArgument
         if gaussian:
             raise FastRLError("action_masks apply to discrete actions only")
         _check_beside("action_masks", masks, policy, table, any_dtype=True)
-        masks = spread_flags(masks, policy)
+        masks = broadcast_flags(masks, policy)
     if weights is not None:
         _check_beside("weights", weights, policy, rows, any_dtype=True)
         weights = weights.to(policy.dtype)

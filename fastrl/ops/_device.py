@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastrl._utils.errors import FastRLError, substitute
+from fastrl._utils.errors import FastRLError, fall_back
 from fastrl._utils.resources import format_bytes, require_memory
 from fastrl.ops._graph import CudaGraphs, GraphApi
 
@@ -92,11 +92,11 @@ class Gpu:
                 f" {format_bytes(free)} is free"
             )
 
-    def passes(
+    def passes_check(
         self,
         name: str,
         check: Callable[["Gpu"], None],
-        stand_in: str = "torch's reference op",
+        fallback: str = "torch's reference op",
         *,
         strict: bool = False,
     ) -> bool:
@@ -104,13 +104,13 @@ class Gpu:
         if self.module is None:
             if not self._is_cuda:  # Other devices have no kernels to miss.
                 return False
-            name, stand_in = "", "torch's reference ops and the CPU's environments"
+            name, fallback = "", "torch's reference ops and the CPU's environments"
         if is_new := name not in self._problems:
             if self.module and self._is_cuda and torch.cuda.is_current_stream_capturing():
                 return True  # The check would break the capture. A later call makes it.
             self._problems[name] = self._find_problem(name, check) if name else NOT_BUILT
         if (problem := self._problems[name]) is not None and (is_new or strict):
-            substitute(problem, stand_in, strict=strict)
+            fall_back(problem, fallback, strict=strict)
         return problem is None
 
     def _find_problem(self, name: str, check: Callable[["Gpu"], None]) -> str | None:
@@ -211,21 +211,21 @@ class Kernel(NamedTuple):
     name: str
     launch: Callable[..., Any]
     """Takes the module and the stream before the arguments."""
-    twin: Callable[..., Any]
+    reference: Callable[..., Any]
     """The same in torch, on any device, and without waiting for it."""
     examples: Callable[[np.random.Generator], Iterable[Sequence[Any]]]
     """Arguments for the check, with arrays for tensors."""
 
     def __call__(self, gpu: Gpu, *arguments: Any) -> Any:
-        if self.serves(gpu):
+        if self.is_available(gpu):
             return self.launch(gpu.module, gpu.stream(), *arguments)
-        return self.twin(*arguments)
+        return self.reference(*arguments)
 
-    def serves(self, gpu: Gpu, *, strict: bool = False) -> bool:
-        return gpu.passes(self.name, self.check, strict=strict)
+    def is_available(self, gpu: Gpu, *, strict: bool = False) -> bool:
+        return gpu.passes_check(self.name, self.check, strict=strict)
 
     def check(self, gpu: Gpu) -> None:
         for example in self.examples(np.random.default_rng(0)):
-            own, twins = _copied(example, gpu.device), _copied(example, torch.device("cpu"))
-            results = self.launch(gpu.module, gpu.stream(), *own), self.twin(*twins)
-            require_close([own, results[0]], [twins, results[1]])
+            own, on_cpu = _copied(example, gpu.device), _copied(example, torch.device("cpu"))
+            results = self.launch(gpu.module, gpu.stream(), *own), self.reference(*on_cpu)
+            require_close([own, results[0]], [on_cpu, results[1]])

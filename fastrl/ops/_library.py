@@ -20,7 +20,7 @@ def dense(tensor: Tensor) -> Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
-def is_unobserved(*tensors: object) -> bool:
+def is_plain_eager_call(*tensors: object) -> bool:
     """Whether no compiler, tracer, mode or tensor subclass expects to see the op.
 
     A call may then skip the dispatcher, which costs more than the kernel does on small inputs.

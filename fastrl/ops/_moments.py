@@ -23,7 +23,7 @@ def _launch(
     module.update_moments(*of_one_member, rows, moments[0].new_empty((1, size)), stream)
 
 
-def _twin(moments: Sequence[Tensor], table: Tensor, rows: Tensor | None) -> None:
+def _reference(moments: Sequence[Tensor], table: Tensor, rows: Tensor | None) -> None:
     count, mean, variance = moments
     rows = torch.arange(len(table), device=table.device) if rows is None else rows
     for piece in rows.split(max(1, _ELEMENTS_PER_PIECE // table.shape[1])) if len(rows) else ():
@@ -41,7 +41,7 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     yield moments, table.astype(np.float32), rng.permutation(1200)[:900]
 
 
-UPDATE_MOMENTS = Kernel("running moments", _launch, _twin, _examples)
+UPDATE_MOMENTS = Kernel("running moments", _launch, _reference, _examples)
 """((count, mean, variance), table, rows). A column that is not finite stays as it was."""
 
 

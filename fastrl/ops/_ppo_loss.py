@@ -11,7 +11,14 @@ from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core
 from fastrl.ops._checks import OUTPUT_COUNT, STAT_NAMES, PpoArguments, checked_ppo_arguments
 from fastrl.ops._device import Gpu, Kernel, gpu_holding
-from fastrl.ops._library import KERNEL_DTYPES, LIBRARY, define, dense, has_kernel, is_unobserved
+from fastrl.ops._library import (
+    KERNEL_DTYPES,
+    LIBRARY,
+    define,
+    dense,
+    has_kernel,
+    is_plain_eager_call,
+)
 from fastrl.ops._ppo_reference import PpoLosses, torch_ppo_loss
 
 Gradients = Sequence[Tensor | None]
@@ -54,7 +61,7 @@ def _differentiated(
     return loss.detach(), stats, [None if x is None else next(found) for x in outputs]
 
 
-def _twin(
+def _reference(
     given: Sequence[Any], segments: Sequence[int] = (), value_size: int = 1
 ) -> tuple[Tensor, Tensor, Gradients]:
     leaves = [None if x is None else x.detach().requires_grad_() for x in given[:OUTPUT_COUNT]]
@@ -80,7 +87,7 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
         yield (*outputs, mixed, *recorded[:2], *vectors, None, weights, *coefficients), (2,), 3
 
 
-PPO_LOSS = Kernel("the PPO loss", _launch, _twin, _examples)
+PPO_LOSS = Kernel("the PPO loss", _launch, _reference, _examples)
 """(dense PpoArguments, segments, value_size) gives the loss, the statistics and the gradients."""
 
 
@@ -103,7 +110,7 @@ class _Loss(torch.autograd.Function):
 
 
 def has_gpu_kernel(gpu: Gpu, leading: Tensor) -> bool:
-    return leading.dtype in KERNEL_DTYPES and PPO_LOSS.serves(gpu)
+    return leading.dtype in KERNEL_DTYPES and PPO_LOSS.is_available(gpu)
 
 
 def gpu_ppo_loss(gpu: Gpu, a: PpoArguments) -> tuple[Tensor, Tensor]:
@@ -120,14 +127,14 @@ _STATS_LIKE = {dtype: like.new_empty(len(STAT_NAMES)) for dtype, like in _LOSS_L
 
 def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
     """The loss and the vector of statistics, for arguments that are already checked."""
-    leading, unobserved = _leading(arguments), is_unobserved(*arguments[:_TENSOR_COUNT])
-    if unobserved and (gpu := gpu_holding(leading)) is not None:
+    leading, is_eager = _leading(arguments), is_plain_eager_call(*arguments[:_TENSOR_COUNT])
+    if is_eager and (gpu := gpu_holding(leading)) is not None:
         if has_gpu_kernel(gpu, leading):
             return gpu_ppo_loss(gpu, dense_arguments(arguments))
         return torch_ppo_loss(arguments)
     if not has_kernel(leading):  # On a GPU, a compiler fuses the twin with its neighbours.
         return torch_ppo_loss(arguments)
-    if unobserved:
+    if is_eager:
         return _call_directly(dense_arguments(arguments), arguments.log_std is not None)
     loss, stats, *_ = _fused_op(*arguments)
     return loss, stats
@@ -140,7 +147,7 @@ def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Te
     """
     returns: Any = given.returns
     is_whole = given.actions is not None and returns is not None
-    if is_whole and is_unobserved(*given[:_TENSOR_COUNT]):
+    if is_whole and is_plain_eager_call(*given[:_TENSOR_COUNT]):
         try:
             if (gpu := gpu_holding(returns)) is None:
                 return _call_directly(given, gaussian)
@@ -222,7 +229,7 @@ class _DirectLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
-        if is_unobserved(d_loss) and d_loss.item() == 1:
+        if is_plain_eager_call(d_loss) and d_loss.item() == 1:
             return *ctx.saved_tensors, None
         return *(None if saved is None else saved * d_loss for saved in ctx.saved_tensors), None
 

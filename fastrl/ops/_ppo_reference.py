@@ -63,8 +63,8 @@ def standardized(advantages: Tensor, shares: Tensor) -> Tensor:
     """By the unbiased spread. A single row has none, and is left as it is."""
     centred = advantages - advantages[shares.argmax()[None]]  # Makes a constant exactly zero.
     centred = centred - (shares * centred).sum()
-    spread = ((shares * centred * centred).sum() / (1 - (shares * shares).sum())).sqrt()
-    return torch.where((shares > 0).sum() > 1, centred / (spread + _ADVANTAGE_EPSILON), advantages)
+    std = ((shares * centred * centred).sum() / (1 - (shares * shares).sum())).sqrt()
+    return torch.where((shares > 0).sum() > 1, centred / (std + _ADVANTAGE_EPSILON), advantages)
 
 
 def torch_ppo_loss(a: PpoArguments, segments: Sequence[int] = ()) -> tuple[Tensor, Tensor]:

@@ -79,8 +79,8 @@ ADD = Kernel("adding to replay", _add_launch, _add_reference, _add_examples)
 
 def bind_add_on(gpu: Gpu, ring: Sequence[Tensor], *arguments: Any) -> Callable[[int], None]:
     """A function that adds one step. The pool must have a free place for each environment."""
-    if not ADD.serves(gpu):
-        return lambda step: ADD.twin(ring, *arguments, step)
+    if not ADD.is_available(gpu):
+        return lambda step: ADD.reference(ring, *arguments, step)
     adder = gpu.module.ReplayAdder(ring, *arguments)
     scratch = torch.empty_like(ring[0], dtype=torch.int32)
     return lambda step: adder.run(step, scratch, gpu.stream())
@@ -90,7 +90,7 @@ def _launch(module: Any, stream: int, *arguments: Any) -> None:
     module.ReplayDraw(*arguments[:-2]).run(*arguments[-2:], stream)
 
 
-def _twin(
+def _reference(
     ring: Sequence[Tensor],
     capacity: int,
     n_steps: int,
@@ -156,7 +156,7 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     yield ring, 7, 3, 2**63 + 5, [np.zeros((2, 150), t) for t in dtypes], copies, 9, (0.9, 1, 2, 3)
 
 
-DRAW = Kernel("drawing from replay", _launch, _twin, _examples)
+DRAW = Kernel("drawing from replay", _launch, _reference, _examples)
 """The arguments of the core's ReplayDraw, and then those of its run."""
 
 
@@ -165,7 +165,7 @@ def bind_draw(ring: Sequence[Tensor], *arguments: Any) -> Callable[[int, Sequenc
     gpu = gpu_holding(ring[0])
     if gpu is None:
         return core.ReplayDraw(ring, *arguments).run
-    if not DRAW.serves(gpu):
-        return lambda step, coefficients: DRAW.twin(ring, *arguments, step, coefficients)
+    if not DRAW.is_available(gpu):
+        return lambda step, coefficients: DRAW.reference(ring, *arguments, step, coefficients)
     draw = gpu.module.ReplayDraw(ring, *arguments)
     return lambda step, coefficients: draw.run(step, coefficients, gpu.stream())

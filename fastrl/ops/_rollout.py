@@ -97,12 +97,12 @@ def _summarize_launch(
     stream: int,
     fields: Sequence[Tensor],
     valid_rows: Tensor,
-    truncated_rows: Tensor,
+    truncated_indices: Tensor,
     summary: Tensor,
 ) -> None:
     most_episodes = (summary.shape[-1] - SUMMARY_COUNTS) // ENTRIES_PER_EPISODE
     scratch = summary.new_empty((len(summary), module.SUMMARY_SCRATCH_SIZE), dtype=torch.int64)
-    module.summarize(fields, valid_rows, truncated_rows, most_episodes, summary, scratch, stream)
+    module.summarize(fields, valid_rows, truncated_indices, most_episodes, summary, scratch, stream)
 
 
 def _list_rows(flags: Tensor, rows: Tensor) -> None:
@@ -112,13 +112,13 @@ def _list_rows(flags: Tensor, rows: Tensor) -> None:
 
 
 def _summarize_reference(
-    fields: Sequence[Tensor], valid_rows: Tensor, truncated_rows: Tensor, summary: Tensor
+    fields: Sequence[Tensor], valid_rows: Tensor, truncated_indices: Tensor, summary: Tensor
 ) -> None:
     log_probs, faults, terminated, truncated, valid, returns, lengths = (x[0] for x in fields)
     is_faulty = ~(log_probs.isfinite() & faults.isfinite().all(1))
     truncated, ended = truncated & ~terminated, lengths > 0
     _list_rows(valid, valid_rows[0])
-    _list_rows(truncated, truncated_rows[0])
+    _list_rows(truncated, truncated_indices[0])
     counts = torch.stack([flags.sum() for flags in (is_faulty, valid, truncated, ended)])
     summary[0, :SUMMARY_COUNTS] = counts
 
@@ -144,7 +144,7 @@ def _summarize_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 SUMMARIZE = Kernel(
     "a rollout's summary", _summarize_launch, _summarize_reference, _summarize_examples
 )
-"""(fields, valid_rows, truncated_rows, summary), as `RolloutSummary` in csrc/rollout has them."""
+"""(fields, valid_rows, truncated_indices, summary), as in csrc/rollout's `RolloutSummary`."""
 
 
 def shuffle_on_device(rows: Tensor, key: int, step: int) -> None:
@@ -163,7 +163,7 @@ def _gather_launch(
     return targets
 
 
-def _gather_twin(tables: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+def _gather_reference(tables: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
     return [table.index_select(0, rows) for table in tables]
 
 
@@ -172,5 +172,5 @@ def _gather_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     yield tables, rng.integers(50, size=300)
 
 
-GATHER = Kernel("gathering", _gather_launch, _gather_twin, _gather_examples)
+GATHER = Kernel("gathering", _gather_launch, _gather_reference, _gather_examples)
 """(tables, rows) gives those rows of each table."""

@@ -44,7 +44,7 @@ def _uniforms(noise: Noise, rows: int, blocks: int, device: torch.device) -> Ten
     return ((random_words(noise, rows, blocks, device) >> 9).float() + 0.5) * 2.0**-23
 
 
-def _twin(
+def _reference(
     policy: Tensor, log_std: Tensor | None, noise: Noise, actions: Tensor, log_probs: Tensor
 ) -> None:
     rows, size = policy.shape
@@ -73,7 +73,7 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     yield policy, log_std / 4, noise, np.zeros_like(policy), log_probs
 
 
-SAMPLE = Kernel("sampling", _launch, _twin, _examples)
+SAMPLE = Kernel("sampling", _launch, _reference, _examples)
 """(policy, log_std, noise, actions, log_probs). It writes the last two."""
 
 LOWEST_LOG_STD, HIGHEST_LOG_STD = -20.0, 2.0
@@ -101,7 +101,7 @@ def _explore_reference(
     log_probs: Tensor,
 ) -> None:
     action_noise, terminated, truncated, centre, half_range, scaled = state
-    (random_steps, decay, spread), step = rule, noise[2]
+    (random_steps, decay, noise_std), step = rule, noise[2]
     uniforms = _uniforms(noise, len(policy), policy.shape[1], policy.device)
     log_probs.zero_()
     if step < random_steps:
@@ -112,7 +112,7 @@ def _explore_reference(
             std = log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD).exp()
             policy = policy + std * radius * angle.cos()
         kept = (decay * action_noise).masked_fill((terminated | truncated)[:, None], 0)
-        action_noise.copy_(kept + spread * radius * angle.sin())
+        action_noise.copy_(kept + noise_std * radius * angle.sin())
         actions.copy_((policy.tanh() + action_noise).clamp(-1, 1))
         log_probs.masked_fill_(~policy.isfinite().all(1), math.nan)
     scaled.copy_((actions * half_range + centre).masked_fill(log_probs.isnan()[:, None], 0))

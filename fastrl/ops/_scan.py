@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastrl._utils.extension import core
 from fastrl.ops import reference
-from fastrl.ops._checks import check_discount_cumsum, check_gae, spread_flags
+from fastrl.ops._checks import broadcast_flags, check_discount_cumsum, check_gae
 from fastrl.ops._device import Kernel, gpu_holding
-from fastrl.ops._library import KERNEL_DTYPES, define, dense, is_unobserved, needs_gradient
+from fastrl.ops._library import KERNEL_DTYPES, define, dense, is_plain_eager_call, needs_gradient
 
 
 def _rollouts(rng: np.random.Generator) -> Iterator[tuple[Any, Any]]:
@@ -67,7 +67,7 @@ def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Ten
     [T, N, V]; any non-zero entry is true. Differentiable in `x`.
     """
     check_discount_cumsum(x, gamma, dones)
-    if is_unobserved(x, dones) and not needs_gradient(x):
+    if is_plain_eager_call(x, dones) and not needs_gradient(x):
         return _compute_discount_cumsum(x, gamma, dones)
     sums: Tensor = _discount_cumsum_op(x, gamma, dones)
     return sums
@@ -100,7 +100,7 @@ def gae(
     """
     inputs = (rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
     check_gae(*inputs, out)
-    if is_unobserved(*inputs[:5], *(out or ())) and not needs_gradient(*inputs[:3]):
+    if is_plain_eager_call(*inputs[:5], *(out or ())) and not needs_gradient(*inputs[:3]):
         return unchecked_gae(*inputs, out)
     if out is None:
         results: tuple[Tensor, Tensor] = _gae_op(*inputs)
@@ -131,11 +131,11 @@ def _compiled_for(tensor: Tensor, kernel: Kernel) -> tuple[Any, int] | None:
         return None
     if (gpu := gpu_holding(tensor)) is None:
         return core, torch.get_num_threads()
-    return (gpu.module, gpu.stream()) if kernel.serves(gpu) else None
+    return (gpu.module, gpu.stream()) if kernel.is_available(gpu) else None
 
 
 def _dense_flags(flags: Tensor, like: Tensor) -> Tensor:
-    return dense(spread_flags(flags, like))
+    return dense(broadcast_flags(flags, like))
 
 
 def _empty_sums(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
@@ -229,7 +229,7 @@ def _save_gae(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _gae_backward(ctx: Any, d_advantages: Tensor, d_returns: Tensor) -> tuple[Tensor | None, ...]:
-    terminated, truncated = (spread_flags(flags, d_returns) for flags in ctx.saved_tensors)
+    terminated, truncated = (broadcast_flags(flags, d_returns) for flags in ctx.saved_tensors)
     decay = ctx.gamma * ctx.gae_lambda
     d_errors = forward_cumsum(d_advantages + d_returns, decay, terminated | truncated)
     d_next_values = ctx.gamma * d_errors.masked_fill(terminated, 0)

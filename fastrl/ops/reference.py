@@ -27,7 +27,7 @@ def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Ten
     _checks.check_discount_cumsum(x, gamma, dones)
     if len(x) == 0:
         return x.clone()
-    cuts = None if dones is None else _checks.spread_flags(dones, x)
+    cuts = None if dones is None else _checks.broadcast_flags(dones, x)
     terms = _widened(x).unbind()
     sums = [terms[-1]]
     for t in reversed(range(len(x) - 1)):
@@ -48,8 +48,8 @@ def gae(
 ) -> tuple[Tensor, Tensor]:
     """See `fastrl.ops.gae`."""
     _checks.check_gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out)
-    terminated = _checks.spread_flags(terminated, rewards)
-    ended = terminated | _checks.spread_flags(truncated, rewards)
+    terminated = _checks.broadcast_flags(terminated, rewards)
+    ended = terminated | _checks.broadcast_flags(truncated, rewards)
     errors = _widened(rewards) - values + gamma * _widened(next_values).masked_fill(terminated, 0)
     advantages = discount_cumsum(errors, gamma * gae_lambda, ended)
     returns = (advantages + values).contiguous()

@@ -73,7 +73,7 @@ def test_an_update_equals_ppo_written_out_in_float64(env, value_target):
 
     actions = buffer["actions"].flatten(0, 1)
     following = torch.cat([buffer["observations"][1:], rollout.last_observations[None]])
-    following.flatten(0, 1)[rollout.truncated_rows] = rollout.final_observations
+    following.flatten(0, 1)[rollout.truncated_indices] = rollout.final_observations
     with torch.no_grad():
         policy, values = network(buffer["observations"])
         old_log_probs, next_values = policy.log_prob(actions), network(following)[1]

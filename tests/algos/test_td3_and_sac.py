@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 
 from support import references
 from support.off_policy import make
@@ -97,7 +97,7 @@ def test_updates_equal_the_papers(member, settings, backend):
         alpha, observations = log_alpha.detach().exp(), inputs[:, :3]
         with torch.no_grad():
             actions, log_probs, noise = act(
-                weights if is_sac else targets, following, Purpose.TARGET_ACTIONS, step
+                weights if is_sac else targets, following, RngStream.TARGET_ACTIONS, step
             )
             if not is_sac:
                 smoothing = (s.target_policy_noise * noise).clip(
@@ -109,7 +109,7 @@ def test_updates_equal_the_papers(member, settings, backend):
             )
         descend(of_critics, (q(weights, inputs) - returns).square().mean(1).sum() / 2)
         if is_sac or step % s.policy_delay == 0:
-            actions, log_probs, _ = act(weights, observations, Purpose.ACTOR_ACTIONS, step)
+            actions, log_probs, _ = act(weights, observations, RngStream.ACTOR_ACTIONS, step)
             values = q(weights, observations, actions)
             descend(
                 of_actor, (alpha * log_probs - (values.amin(0) if is_sac else values[0])).mean()

@@ -7,7 +7,7 @@ from torch import nn
 from fastrl import FastRLError
 from fastrl._algos import trpo
 from fastrl._algos.trpo import conjugate_gradient
-from fastrl._distributed.base import ALONE
+from fastrl._distributed.base import SINGLE_PROCESS
 
 from support import references
 from support.on_policy import ENVS, in_float64, make, rows_of, updates
@@ -154,7 +154,7 @@ def test_conjugate_gradient_is_exact_after_as_many_steps_as_eigenvalues():
     basis = torch.linalg.qr(torch.randn(20, 20, dtype=torch.float64))[0]
     matrix = basis * torch.tensor([1.0, 2, 5, 30]).repeat(5) @ basis.T
     target = torch.randn(20, dtype=torch.float64)
-    x, curvature, iterations = conjugate_gradient(matrix.mv, target, 20, ALONE)
+    x, curvature, iterations = conjugate_gradient(matrix.mv, target, 20, SINGLE_PROCESS)
     assert_close(x, torch.linalg.solve(matrix, target), 1e-10)
     assert iterations == 4 and curvature == pytest.approx(x @ matrix @ x)
 

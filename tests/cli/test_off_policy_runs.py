@@ -25,7 +25,7 @@ def has_replay(path):
 def test_an_interrupted_run_resumes_exactly_though_its_ring_has_moved_on(algo, monkeypatch):
     flags = f"--algo {algo} --env {ENVS[algo]} {SMALL} --total-timesteps 280"
     assert train(f"{flags} --run-dir whole") == 0
-    store = fastrl._algos.common.replay_sampler.ReplayMemory.store
+    store = fastrl._algos.common.replay_sampler.ReplaySampler.store
 
     def interrupted(memory):
         store(memory)
@@ -33,7 +33,7 @@ def test_an_interrupted_run_resumes_exactly_though_its_ring_has_moved_on(algo, m
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(fastrl._algos.common.replay_sampler.ReplayMemory, "store", interrupted)
+        patch.setattr(fastrl._algos.common.replay_sampler.ReplaySampler, "store", interrupted)
         assert train(f"{flags} --run-dir parts") == 130
     assert read_json("parts/summary.json")["timesteps"] == 160
     assert train("--resume parts") == 0

@@ -7,8 +7,8 @@ import torch
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._collect.cpu import HostCollector
-from fastrl._envs.native.registry import KINDS
+from fastrl._collect.cpu import CpuCollector
+from fastrl._envs.native.registry import NATIVE_ENVS
 
 from support.toy_envs import collect, same_tensors
 
@@ -16,7 +16,7 @@ SETTINGS = {"preset": False, "n_steps": 140, "max_episode_steps": 75, "net_arch"
 
 
 def drives_natively(agent):
-    return agent._trainer.open(agent._env_source())._drive.func is HostCollector._drive_natively
+    return agent._trainer.open(agent._get_env_factory())._drive.func is CpuCollector._drive_natively
 
 
 def contents(rollout):
@@ -25,7 +25,7 @@ def contents(rollout):
     return {name: rollout.buffer[name] for name in names} | others
 
 
-@pytest.mark.parametrize("env_id", KINDS)
+@pytest.mark.parametrize("env_id", NATIVE_ENVS)
 def test_it_yields_the_python_drivers_rollout(env_id, isa, monkeypatch):
     settings = {**SETTINGS, "n_envs": 19, "normalize_obs": True, "n_epochs": 1}
     native = PPO(env_id, threads=2, **settings)

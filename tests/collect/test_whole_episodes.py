@@ -17,7 +17,7 @@ UNLIMITED = {"max_episode_steps": None}
 
 
 def whole(agent, count):
-    return agent._trainer._collect(agent._env_source(), count, None)
+    return agent._trainer._collect(agent._get_env_factory(), count, None)
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
@@ -36,10 +36,14 @@ def test_a_rollout_is_those_episodes_and_nothing_else(mode):
     ]
     assert buffer["terminated"].flatten().nonzero().flatten().tolist() == list(ends[[1, 2, 5]])
     finals = dict(
-        zip(rollout.truncated_rows.tolist(), rollout.final_observations[:, 0].tolist(), strict=True)
+        zip(
+            rollout.truncated_indices.tolist(),
+            rollout.final_observations[:, 0].tolist(),
+            strict=True,
+        )
     )
     assert finals == {ends[0]: 150_150, ends[3]: 3003, ends[4]: 150_150}
-    assert agent.num_timesteps == len(rollout.rows) == ends[-1] + 1
+    assert agent.num_timesteps == len(rollout.indices) == ends[-1] + 1
     assert agent._trainer.experience.report()["episode_length"] == (ends[-1] + 1) / 6
 
 

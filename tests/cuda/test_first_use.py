@@ -37,7 +37,7 @@ def spoiled(module, name, spoil):
 
 def test_every_kernel_passes_its_check(kernels):
     fresh = Gpu(kernels.device, kernels.module)
-    assert all(kernel.serves(fresh, strict=True) for kernel in KERNELS)
+    assert all(kernel.is_available(fresh, strict=True) for kernel in KERNELS)
 
 
 def test_a_wrong_kernel_gets_one_loud_warning_and_the_reference(emulated, caplog):
@@ -110,11 +110,11 @@ def test_a_wrong_update_leaves_the_network_to_torch(emulated, caplog):
 
 def test_a_build_without_kernels_says_so_once(caplog, monkeypatch, capsys):
     gpu = Gpu(torch.device("cuda", 0), None)
-    assert not any(kernel.serves(gpu) for kernel in KERNELS)
+    assert not any(kernel.is_available(gpu) for kernel in KERNELS)
     (line,) = caplog.messages
     assert "built without CUDA kernels" in line and "reference ops" in line
     with pytest.raises(fastrl.FastRLError, match="strict"):
-        KERNELS[0].serves(gpu, strict=True)
+        KERNELS[0].is_available(gpu, strict=True)
     monkeypatch.setattr("fastrl._cli.info.cuda_module", lambda: None)
     assert fastrl_command("info") == 0 and _device.NOT_BUILT in capsys.readouterr().out
 

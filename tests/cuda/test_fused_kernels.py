@@ -8,7 +8,7 @@ import torch
 
 import fastrl
 from fastrl._buffers.rollout import Batch
-from fastrl._models.losses.ppo import Bounds, PpoObjective
+from fastrl._models.losses.ppo import Bounds, PpoLoss
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.optim import Adam, StepRule
@@ -50,7 +50,7 @@ class RandomNetwork:
             self.on_host = make_policy(**settings, device="cpu")
         self.network = self.policy.actor
         assert isinstance(self.network, FusedNetwork)
-        self._scaler = self.policy.sight.scalers.get("obs_normalizer")
+        self._scaler = self.policy.obs_groups.scalers.get("obs_normalizer")
         if self._scaler:
             self._scaler.update((0.1 * torch.randn(50, self.inputs) + 0.5).to(gpu.device))
         self.weights = float64_weights(self.on_host.actor)
@@ -108,7 +108,7 @@ def check_gradient(rng, gpu, case, rows):
     if actor and distribution.gaussian and rng.integers(2):
         centre, scale = torch.full((2, distribution.size), 0.1), 20
         bounds = Bounds(centre[0].to(gpu.device), (scale * centre[1]).to(gpu.device))
-    objective = PpoObjective(
+    objective = PpoLoss(
         distribution=distribution,
         trains_actor=actor,
         trains_critic=critic,

@@ -147,7 +147,7 @@ def test_any_other_environment_takes_one_launch_a_step_for_the_policy(emulated_g
     assert launches.count("differentiate_tiles") == 1
 
 
-def own_loss(outputs, batch, loss):
+def custom_loss(outputs, batch, loss):
     return loss
 
 
@@ -158,7 +158,7 @@ def own_loss(outputs, batch, loss):
         (fastrl.PPO, {"shared_trunk": True, "bounds_loss_coef": 1}, "fused", "fused", None),
         (fastrl.PPO, {"frame_stack": 2}, "python", "fused", "frame_stack=2"),
         (fastrl.PPO, {"env_backend": "gymnasium"}, "python", "fused", "env_backend=gymnasium"),
-        (fastrl.PPO, {"loss": own_loss}, "fused", "python", "loss="),
+        (fastrl.PPO, {"loss": custom_loss}, "fused", "python", "loss="),
         (fastrl.PPO, {"variant": "kl_penalty"}, "fused", "python", "variant=kl_penalty"),
         (fastrl.PPO, {"net_arch": [128, 128]}, "python", "python", "net_arch=[128, 128]"),
         (fastrl.PPO, {"critic_net_arch": [4] * 8}, "python", "python", "critic_net_arch="),

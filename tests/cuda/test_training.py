@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import nn
 
 import fastrl
-from fastrl._collect.cuda import DeviceCollector
+from fastrl._collect.cuda import GpuCollector
 from fastrl._collect.native_on_gpu import NativeOnGpu
 
 from support import off_policy, on_policy, rich_envs
@@ -67,7 +67,7 @@ def test_it_learns_what_the_native_path_does(trainer_gpu, case):
     env, settings = CASES[case]
     agent = make(trainer_gpu, env(), **settings)
     found, collector = outcome(agent), agent._trainer.state.collector
-    assert isinstance(collector, DeviceCollector)
+    assert isinstance(collector, GpuCollector)
     is_native = isinstance(env(), str) and case != "host environments"
     assert isinstance(collector._source, NativeOnGpu) == (is_native and bool(trainer_gpu.module))
     assert_same_outcome(found, on_host(env(), **settings))

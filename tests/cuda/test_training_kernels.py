@@ -8,8 +8,8 @@ import torch
 
 import fastrl
 from fastrl._collect.native_on_gpu import NativeOnGpu
-from fastrl._distributed.base import ALONE
-from fastrl._envs.native.registry import KINDS, TWINS, NativeTask
+from fastrl._distributed.base import SINGLE_PROCESS
+from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS, NATIVE_ENVS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.normalizers import RunningMoments
@@ -111,7 +111,7 @@ def test_rows_outside_a_table_are_never_read(kernels):
     rows, out = torch.tensor([3, 4, -1], device=kernels.device), torch.zeros_like(table[:3])
     module.gather([table], rows, [out], kernels.stream())
     assert out.isnan().all(1).tolist() == [False, True, True]
-    moments = RunningMoments(3, ALONE, kernels.device)
+    moments = RunningMoments(3, SINGLE_PROCESS, kernels.device)
     moments.update(table, rows)
     assert moments.mean.tolist() == [0, 0, 0]
 
@@ -128,7 +128,7 @@ def test_a_shuffle_is_a_permutation_that_its_key_and_step_decide(gpu):
 @pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 1e4), (torch.float64, 1e9)])
 @pytest.mark.parametrize("width", [1, 3, 33, 257])
 def test_moments(gpu, width, dtype, offset):
-    moments, seen = RunningMoments(width, ALONE, gpu.device), []
+    moments, seen = RunningMoments(width, SINGLE_PROCESS, gpu.device), []
     for count in (1, 0, 31, 20_000 // width):
         table = torch.randn(count + 5, width, dtype=dtype) + offset
         table[:, 1:2] = 7
@@ -155,11 +155,13 @@ def test_the_decisions_around_adams_step(gpu, check):
     check(gpu.device)
 
 
-@pytest.mark.parametrize("env_id", [env_id for env_id in KINDS if env_id in TWINS])
+@pytest.mark.parametrize(
+    "env_id", [env_id for env_id in NATIVE_ENVS if env_id in GYMNASIUM_EQUIVALENTS]
+)
 def test_environments_step_and_reset_as_on_the_cpu(kernels, env_id):
     """The CPU's are tested against Gymnasium's. Emulated, the kernels give their very bits."""
     windy = {"enable_wind": True} if env_id == "LunarLander-v3" else {}
-    task, rng = NativeTask.build(env_id, KINDS[env_id], windy, 90), np.random.default_rng(0)
+    task, rng = NativeTask.build(env_id, NATIVE_ENVS[env_id], windy, 90), np.random.default_rng(0)
     host, codec = NativeEnvs(task, 67, 1), ActionCodec(task.spaces()[1])
     envs = NativeOnGpu(NativeEnvs(task, 67, 1), codec, kernels)
     host.reset(5)

@@ -7,8 +7,8 @@ import pytest
 import fastrl
 from fastrl import PPO, FastRLError
 from fastrl._cli.main import main
-from fastrl._envs.factory import Request
-from fastrl._envs.gym.sync import LocalEnvs
+from fastrl._envs.factory import EnvRequest
+from fastrl._envs.gym.sync import SyncVecEnv
 
 from support.toy_envs import Counter
 
@@ -29,7 +29,7 @@ from support.toy_envs import Counter
 def test_what_is_chosen_and_why(env, settings, backend, reason):
     agent = PPO(env, n_envs=2, n_steps=32, batch_size=64, **settings).learn(64)
     agent.close()
-    assert agent._source.backend == backend and reason in agent._source.reason
+    assert agent._env_factory.backend == backend and reason in agent._env_factory.reason
 
 
 def test_an_id_that_now_means_something_else_is_not_native(monkeypatch):
@@ -59,7 +59,9 @@ def test_a_backend_that_cannot_be_had_is_an_error(env, settings, message, monkey
 def test_evaluation_runs_on_gymnasiums_with_the_same_arguments():
     kwargs = {"g": 2, "max_torque": 5, "max_episode_steps": 7}
     agent = PPO("Pendulum-v1", env_kwargs=kwargs)
-    assert isinstance(agent._source.original.open(1, Request(agent._policy.signals)), LocalEnvs)
+    assert isinstance(
+        agent._env_factory.original.make(1, EnvRequest(agent._policy.step_codec)), SyncVecEnv
+    )
     on_gymnasium = fastrl.evaluate(agent, episodes=8, deterministic=False)
     natively = fastrl.evaluate(
         agent, fastrl.envs.make("Pendulum-v1", 8, **kwargs), episodes=8, deterministic=False
@@ -82,4 +84,4 @@ def test_the_native_lander_needs_no_box2d_until_it_is_evaluated(monkeypatch, tmp
 def test_a_stored_backend_does_not_bind_another_environment(tmp_path):
     PPO("CartPole-v1", env_backend="native").save(tmp_path / "agent")
     agent = fastrl.load(tmp_path / "agent", lambda: gymnasium.make("CartPole-v1"))
-    assert agent._source.backend == "gymnasium"
+    assert agent._env_factory.backend == "gymnasium"

@@ -27,7 +27,7 @@ def central(way="key", seen=VECTOR, **settings):
 def test_the_state_is_the_same_by_key_info_or_method_and_a_cut_episode_bootstraps_from_its_last():
     agents = [central(way) for way in ("key", "info", "method")]
     rollout = collect(agents[0])
-    assert agents[0]._backend.net == "native" and len(rollout.truncated_rows)
+    assert agents[0]._backend.net == "native" and len(rollout.truncated_indices)
     assert rollout.final_observations[:, 3:].unique(dim=0).tolist() == [[5, 50]]
     for agent in agents[1:]:
         assert collect(agent).buffer["observations"].equal(rollout.buffer["observations"])
@@ -102,7 +102,7 @@ def test_each_component_has_its_own_gae_and_the_advantages_add_up(backend):
     agent._trainer.algorithm.update(rollout, 0)
     buffer, weights = rollout.buffer, on_policy.in_float64(agent)
     following = torch.cat([buffer["observations"][1:], rollout.last_observations[None]])
-    following.flatten(0, 1)[rollout.truncated_rows] = rollout.final_observations
+    following.flatten(0, 1)[rollout.truncated_indices] = rollout.final_observations
     values = [
         references.mlp_outputs(references.frozen(weights), x[..., :3].double(), "tanh")["value"]
         for x in (buffer["observations"], following)

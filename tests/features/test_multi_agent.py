@@ -48,7 +48,7 @@ def test_the_central_critic_reads_the_state_and_fits_every_agents_return():
     settings = {"gamma": 0, "learning_rate": "lin_0.03", "central_critic": True}
     agent = PPO(Race, normalize_obs=True, **SMALL | settings).learn(52 * 30)
     rollout = collect(agent)
-    rows = rollout.buffer.gather(rollout.rows, ["observations"])["observations"]
+    rows = rollout.buffer.gather(rollout.indices, ["observations"])["observations"]
     assert rows[:, 2].equal(10 + rows[:, 1]) and rows[:, 3:].argmax(1).equal(rows[:, 0].long())
     np.testing.assert_allclose(agent._policy.values(rows), rows[:, 0] + 1, atol=0.1)
 
@@ -164,7 +164,7 @@ def test_a_recurrent_opponent_remembers_as_the_policy_does():
         batch_size=9,
     )
     agent._policy.actor.parameters[3:] += 0.3 * torch.randn(len(agent._policy.actor.parameters) - 3)
-    env = agent._source.instance
+    env = agent._env_factory.instance
     collect(agent)
     for seat, name in enumerate(env.possible_agents):
         for step, moves in enumerate(env.moves):

@@ -77,7 +77,7 @@ HISTORIES = [
 def test_history_never_crosses_an_episodes_end(settings, inputs, mode):
     env = Squares() if mode is None else SyncVectorEnv([Squares], autoreset_mode=mode)
     rollout = collect(PPO(env, n_steps=8, batch_size=8, **settings))
-    assert rollout.buffer["observations"][rollout.rows, 0][:6].tolist() == 2 * inputs[:3]
+    assert rollout.buffer["observations"][rollout.indices, 0][:6].tolist() == 2 * inputs[:3]
     assert rollout.final_observations.tolist() == 2 * inputs[3:]
 
 

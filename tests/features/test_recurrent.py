@@ -8,8 +8,8 @@ from torch import nn
 import fastrl
 from fastrl import PPO, FastRLError
 from fastrl._algos.common.sgd import Minibatches
-from fastrl._distributed.base import ALONE
-from fastrl._models.losses.ppo import PpoObjective
+from fastrl._distributed.base import SINGLE_PROCESS
+from fastrl._models.losses.ppo import PpoLoss
 
 from support import on_policy, references
 from support.networks import assert_gradients, float64_weights
@@ -31,11 +31,11 @@ def in_sequences(agent):
     return agent._trainer._completed(collect(agent))
 
 
-def heads(weights, x, memories):
+def heads(weights, x, hidden_states):
     """One step of both networks: their outputs, and their next memories."""
     steps = [
         references.recurrent_step(weights, f"{part}_rnn", x.double(), memory)
-        for part, memory in zip(("actor", "critic"), memories, strict=True)
+        for part, memory in zip(("actor", "critic"), hidden_states, strict=True)
     ]
     outputs = [
         references.mlp_outputs(
@@ -49,21 +49,21 @@ def heads(weights, x, memories):
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_a_finished_episodes_state_clears_and_a_bootstrap_does_not_advance_it(kind):
     agent = uneven(kind, learning_rate=0, gamma=0.5, gae_lambda=0)
-    weights, columns = float64_weights(agent._policy.actor), agent._policy.layout.memory
+    weights, columns = float64_weights(agent._policy.actor), agent._policy.layout.hidden_state
     blank = torch.zeros(2, (columns.stop - columns.start) // 2, dtype=torch.float64)
-    memories = [blank, blank]
+    hidden_states = [blank, blank]
     for _ in range(3):
         (report,) = agent.iterate(8)
         assert report["approx_kl"] < 1e-12
         buffer = agent._trainer.state.collector._buffer
         for step, env in np.ndindex(4, 2):
             row = buffer["observations"][step, env]
-            assert_close(row[columns], torch.cat(list(memories[env])), 1e-5)
-            _, value, after = heads(weights, row[:1], memories[env])
+            assert_close(row[columns], torch.cat(list(hidden_states[env])), 1e-5)
+            _, value, after = heads(weights, row[:1], hidden_states[env])
             following = heads(weights, row[:1] + 1, after)[1] * ~buffer["terminated"][step, env]
             assert_close(buffer["advantages"][step, env], 1 + 0.5 * following - value, 1e-5)
             ended = buffer["terminated"][step, env] | buffer["truncated"][step, env]
-            memories[env] = blank if ended else after
+            hidden_states[env] = blank if ended else after
 
 
 @pytest.mark.parametrize("length", [1, 4, 50])
@@ -72,27 +72,27 @@ def test_gradients_go_back_to_a_sequences_or_an_episodes_start_and_no_further(ki
     agent = uneven(kind, n_steps=9, sequence_length=length)
     collect(agent)
     rollout, network = in_sequences(agent), agent._policy.actor
-    buffer, columns = rollout.buffer, agent._policy.layout.memory
+    buffer, columns = rollout.buffer, agent._policy.layout.hidden_state
     network.parameters += 0.05 * torch.randn_like(network.parameters)
     buffer["advantages"].normal_(), buffer["returns"].normal_()
-    objective = PpoObjective(distribution=agent._policy.distribution, vf_coef=0.5, clip_range=0.2)
-    Minibatches(0, ALONE).shuffle(order := rollout.rows.clone(), network, rollout)
-    assert not order.equal(rollout.rows)
-    stats = network.bind_objective(objective, buffer, order)(0, 18)
+    objective = PpoLoss(distribution=agent._policy.distribution, vf_coef=0.5, clip_range=0.2)
+    Minibatches(0, SINGLE_PROCESS).shuffle(order := rollout.indices.clone(), network, rollout)
+    assert not order.equal(rollout.indices)
+    stats = network.bind_loss(objective, buffer, order)(0, 18)
 
     weights, found = float64_weights(network), {}
     for env, step in np.ndindex(2, 9):
         row = buffer["observations"][step, env]
         if step % length == 0 or (buffer["terminated"] | buffer["truncated"])[step - 1, env]:
-            memories = row[columns].double().chunk(2)
-        *found[step, env], memories = heads(weights, row[:1], memories)
+            hidden_states = row[columns].double().chunk(2)
+        *found[step, env], hidden_states = heads(weights, row[:1], hidden_states)
     logits, values = map(torch.stack, zip(*(found[key] for key in sorted(found)), strict=True))
     recorded = on_policy.rows_of(rollout, "actions", "log_probs", "advantages", "returns")
     loss, _ = references.ppo_loss(
         references.distribution(logits), values, *recorded, normalize_advantage=False
     )
     assert_gradients(network, loss, weights)
-    measured = network.bind_objective(objective, buffer, order, differentiate=False)(0, 18)
+    measured = network.bind_loss(objective, buffer, order, differentiate=False)(0, 18)
     assert [stats[0], measured[0]] == pytest.approx([loss.item()] * 2, rel=1e-4)
 
 
@@ -155,12 +155,12 @@ def test_the_fisher_product_goes_through_time(kind):
     rollout, network = in_sequences(agent), agent._policy.actor
     network.parameters += 0.3 * torch.randn_like(network.parameters)
     table, vector = rollout.buffer["observations"], torch.randn_like(network.parameters)
-    network.bind_fisher(agent._policy.distribution, table.flatten(0, 1), rollout.rows)(vector)
+    network.bind_fisher(agent._policy.distribution, table.flatten(0, 1), rollout.indices)(vector)
     weights, logits = float64_weights(network), []
     for env, step in np.ndindex(2, 3):
         if step == 0:
-            memories = table[0, env, agent._policy.layout.memory].double().chunk(2)
-        own, _, memories = heads(weights, table[step, env, :1], memories)
+            hidden_states = table[0, env, agent._policy.layout.hidden_state].double().chunk(2)
+        own, _, hidden_states = heads(weights, table[step, env, :1], hidden_states)
         logits.append(own)
     fixed, now = (
         references.distribution(x) for x in (torch.stack(logits).detach(), torch.stack(logits))

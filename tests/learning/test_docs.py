@@ -9,6 +9,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=page.name)
     for page in PAGES
+    if page.name != "tutorial.md"  # Its blocks build on each other, so test_tutorial.py runs them.
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 ]
 

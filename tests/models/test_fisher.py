@@ -11,12 +11,12 @@ def check_against_the_kl_hessian(rng, backend):
     policy, activation = random_policy(
         rng, net_backend=backend, normalize_obs=bool(rng.integers(2))
     )
-    if scaler := policy.sight.scalers.get("obs_normalizer"):
+    if scaler := policy.obs_groups.scalers.get("obs_normalizer"):
         scaler.update(torch.randn(50, policy.input_size) + 0.5)
     network, inputs = policy.actor, torch.randn(400, policy.input_size)
     rows = torch.randperm(400)[: int(rng.choice([*cases.ODD_SIZES, 350]))]
     multiply = network.bind_fisher(policy.distribution, inputs, rows)
-    weights, scaled = float64_weights(network), policy.actor.view.inputs(inputs[rows])
+    weights, scaled = float64_weights(network), policy.actor.input_spec.inputs(inputs[rows])
     for _ in range(2):
         vector = torch.randn_like(network.parameters)
         network.forward(inputs, network.head_sizes)  # It shares the workspace.

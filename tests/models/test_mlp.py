@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastrl._models.losses.ppo import Objective, PpoObjective
+from fastrl._models.losses.ppo import Loss, PpoLoss
 
 from support import cases, references
 from support.networks import (
@@ -22,9 +22,9 @@ OPTIONS = {"clip_range": 0.2, "vf_coef": 0.7, "ent_coef": 0.05, "normalize_advan
 
 
 def fused_gradient(policy, rollout):
-    objective = PpoObjective(distribution=policy.distribution, clip_range_vf=None, **OPTIONS)
+    objective = PpoLoss(distribution=policy.distribution, clip_range_vf=None, **OPTIONS)
     order = torch.arange(rollout.n_steps).flip(0)
-    stats = policy.actor.bind_objective(objective, rollout, order)(0, len(order))
+    stats = policy.actor.bind_loss(objective, rollout, order)(0, len(order))
     return stats, policy.actor.gradients.tolist()
 
 
@@ -36,7 +36,7 @@ def check_forward_and_backward(rng, backend):
     weights, wide_inputs = float64_weights(network), inputs.double().requires_grad_()
     expected = references.mlp_outputs(weights, wide_inputs, activation)
 
-    outputs, backward = network.linearize(inputs, heads, to_inputs=True)
+    outputs, backward = network.vjp(inputs, heads, to_inputs=True)
     seeds = {head: torch.randn(output.shape) for head, output in outputs.items()}
     network.gradients.fill_(torch.nan)
     input_gradients = backward(seeds)
@@ -52,13 +52,13 @@ def check_ppo_gradient(rng, backend):
     policy, activation = random_policy(
         rng, net_backend=backend, normalize_obs=bool(rng.integers(2))
     )
-    if scaler := policy.sight.scalers.get("obs_normalizer"):
+    if scaler := policy.obs_groups.scalers.get("obs_normalizer"):
         scaler.update(0.1 * torch.randn(50, policy.observations.size) + 0.5)
     rollout, order = random_rollout(policy, 400), torch.randperm(400)
     start, count = int(rng.integers(50)), int(rng.choice([*cases.ODD_SIZES, 350]))
     actor, critic = [(True, True), (True, False), (False, True)][rng.integers(3)]
     clip_range_vf = [None, 0.4][rng.integers(2)]
-    objective = PpoObjective(
+    objective = PpoLoss(
         distribution=policy.distribution,
         trains_actor=actor,
         trains_critic=critic,
@@ -66,7 +66,7 @@ def check_ppo_gradient(rng, backend):
         **OPTIONS,
     )
     policy.actor.gradients.fill_(torch.nan)
-    stats = policy.actor.bind_objective(objective, rollout, order)(start, start + count)
+    stats = policy.actor.bind_loss(objective, rollout, order)(start, start + count)
 
     def field(name):
         return cases.widened(rollout[name][order[start : start + count], 0])
@@ -118,7 +118,7 @@ def test_activations_are_accurate_everywhere_and_keep_nan(isa, activation):
 
 
 def test_a_loss_written_in_torch_trains_the_native_network():
-    class Huber(Objective):
+    class Huber(Loss):
         stat_names, heads, fields = ("loss",), ("value",), ("returns",)
 
         def loss(self, outputs, batch):
@@ -127,7 +127,7 @@ def test_a_loss_written_in_torch_trains_the_native_network():
 
     policy = make_policy()
     rollout, weights = random_rollout(policy, 70), float64_weights(policy.actor)
-    stats = policy.actor.bind_objective(Huber(), rollout, torch.arange(70))(0, 70)
+    stats = policy.actor.bind_loss(Huber(), rollout, torch.arange(70))(0, 70)
     outputs = references.mlp_outputs(weights, rollout["observations"][:, 0].double(), "tanh")
     loss, _ = Huber().loss(outputs, {"returns": rollout["returns"][:, 0].double()})
     assert_close(stats, [loss.item()], 1e-5)

@@ -8,7 +8,7 @@ from torch.distributions import kl_divergence
 
 from fastrl._buffers.rollout import CPU
 from fastrl._envs.spaces import ActionCodec
-from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
+from fastrl._models.losses.ppo import Bounds, PpoLoss, ReferencePolicy
 
 from support import cases, references
 from support.networks import assert_gradients, float64_weights, random_policy, random_rollout
@@ -30,7 +30,7 @@ def check_penalized_gradient(rng, backend):
     policy, activation = random_policy(rng, net_backend=backend)
     network, actions = policy.actor, policy.distribution
     trains_actor = bool(rng.integers(4))
-    anchor = Anchor(actions, CPU, is_proximal=trains_actor and bool(rng.integers(2)))
+    anchor = ReferencePolicy(actions, CPU, is_proximal=trains_actor and bool(rng.integers(2)))
     anchor.set_coefficient(kl_coef := float(rng.choice([0, 0.7])))
     bounds = None
     if actions.gaussian and rng.integers(2):
@@ -41,16 +41,16 @@ def check_penalized_gradient(rng, backend):
     for head, name in anchor.field_names.items():
         rollout[name][:, 0] = outputs[head] + 0.1 * torch.randn_like(outputs[head])
     options = {"clip_range": 0.2, "vf_coef": 0.6, "ent_coef": 0.05, "normalize_advantage": True}
-    objective = PpoObjective(
+    objective = PpoLoss(
         distribution=actions,
         trains_actor=trains_actor,
-        anchor=anchor,
+        reference=anchor,
         bounds=bounds,
         bounds_coef=0.3,
         **options,
     )
     start, count = int(rng.integers(50)), int(rng.choice([*cases.ODD_SIZES, 350]))
-    stats = network.bind_objective(objective, rollout, order)(start, start + count)
+    stats = network.bind_loss(objective, rollout, order)(start, start + count)
 
     batch = {n: x.double() for n, x in rollout.gather(order[start : start + count]).items()}
     weights = float64_weights(network)
@@ -82,7 +82,7 @@ def check_penalized_gradient(rng, backend):
         assert found[name] == pytest.approx(torch.as_tensor(value).item(), rel=2e-4, abs=2e-5)
 
     network.gradients.fill_(7)
-    measured = network.bind_objective(objective, rollout, order, differentiate=False)
+    measured = network.bind_loss(objective, rollout, order, differentiate=False)
     assert measured(start, start + count) == pytest.approx(stats, rel=1e-5, abs=1e-6)
     assert (network.gradients == 7).all()
 

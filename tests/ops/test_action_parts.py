@@ -10,11 +10,11 @@ from fastrl._algos.common.advantages import AdvantageEstimator
 from fastrl._buffers.rollout import CPU
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
-from fastrl._envs.spaces.task_spec import Traits
+from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.backend import choose_backend
 from fastrl._models.distributions import Distribution
-from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
-from fastrl._models.modules.actor_critic import Parts
+from fastrl._models.losses.ppo import Bounds, PpoLoss, ReferencePolicy
+from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.policy import Policy, workload_of
 from fastrl._utils.extension import core
 
@@ -37,12 +37,12 @@ class Case:
             std_mode=str(rng.choice(["learned", "state_dependent"])),
             threads=2,
         )
-        traits = Traits(masks=bool(rng.integers(3)), rewards=int(rng.choice([1, 2, 5])))
+        task_spec = TaskSpec(masks=bool(rng.integers(3)), rewards=int(rng.choice([1, 2, 5])))
         spaces = (Box(-9, 9, (self.inputs,)), actions)
         backend = choose_backend(settings, workload_of(spaces, settings))
-        policy = self.policy = Policy(spaces, Parts(), settings, backend, traits)
+        policy = self.policy = Policy(spaces, CustomModules(), settings, backend, task_spec)
         policy.actor.parameters += 0.1 * torch.randn_like(policy.actor.parameters)
-        self.anchor = Anchor(policy.distribution, CPU, is_proximal=bool(rng.integers(2)))
+        self.anchor = ReferencePolicy(policy.distribution, CPU, is_proximal=bool(rng.integers(2)))
         targets = AdvantageEstimator(policy, reward_to_go=False).fields
         self.rollout = RolloutBuffer(
             ROWS, 1, {**collected_fields(policy), **targets, **self.anchor.fields}
@@ -50,7 +50,7 @@ class Case:
         for name in ("observations", *targets):
             self.rollout[name].normal_()
         self.rows = self.rollout["observations"][:, 0]
-        if traits.masks:
+        if task_spec.masks:
             masks = self.rows[:, policy.layout.mask].bernoulli_(0.6)
             masks[:, np.cumsum(self.counts) - 1] = 1
         self.weights = float64_weights(policy.actor)
@@ -62,7 +62,7 @@ class Case:
         return outputs, self.product(outputs, rows)
 
     def product(self, outputs, rows):
-        masks = rows[:, self.policy.layout.mask] != 0 if self.policy.traits.masks else None
+        masks = rows[:, self.policy.layout.mask] != 0 if self.policy.task_spec.masks else None
         return references.Product(outputs["policy"], outputs.get("log_std"), self.counts, masks)
 
     def record(self):
@@ -88,10 +88,10 @@ def check_gradient(rng, backend):
     options = {"clip_range": 0.2, "vf_coef": 0.6, "ent_coef": 0.05, "normalize_advantage": True}
     options["clip_range_vf"] = 0.3 if rng.integers(2) else None
     case.anchor.set_coefficient(0.7)
-    own = {"value_size": policy.traits.rewards, "anchor": anchor, "bounds": bounds}
-    objective = PpoObjective(distribution=policy.distribution, bounds_coef=0.3, **own, **options)
+    own = {"value_size": policy.task_spec.rewards, "reference": anchor, "bounds": bounds}
+    objective = PpoLoss(distribution=policy.distribution, bounds_coef=0.3, **own, **options)
     order, count = torch.randperm(ROWS), int(rng.choice([*cases.ODD_SIZES, 190]))
-    stats = policy.actor.bind_objective(objective, case.rollout, order)(3, 3 + count)
+    stats = policy.actor.bind_loss(objective, case.rollout, order)(3, 3 + count)
 
     batch = {n: x.double() for n, x in case.rollout.gather(order[3 : 3 + count]).items()}
     outputs, now = case.outputs(batch["observations"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastrl import FastRLError
-from fastrl._envs.native.registry import KINDS
+from fastrl._envs.native.registry import NATIVE_ENVS
 from fastrl._utils.extension import core
 
 
@@ -68,7 +68,7 @@ def sampler_arguments():
 
 
 def pendulum_arguments():
-    kind = KINDS["Pendulum-v1"]
+    kind = NATIVE_ENVS["Pendulum-v1"]
     values, records = [p.default for p in kind.parameters], longs(4, kind.record_words)
     return [kind.id, values, 0, records, doubles(4, 1), core.EnvBuffers(*env_arguments()), 1]
 

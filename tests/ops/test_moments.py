@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastrl import FastRLError
-from fastrl._distributed.base import ALONE
+from fastrl._distributed.base import SINGLE_PROCESS
 from fastrl._models.normalizers import MinibatchStandardizer, RunningMoments
 
 from support import cases
@@ -56,7 +56,7 @@ def test_each_minibatch_is_standardised_on_its_own(isa, offset):
     original, expected = field.clone(), field.double()
     for rows in (order[1:3], order[3:70], order[70:]):
         expected[rows] = (expected[rows] - expected[rows].mean()) / expected[rows].std()
-    standardizer = MinibatchStandardizer(field, order, bounds, ALONE)
+    standardizer = MinibatchStandardizer(field, order, bounds, SINGLE_PROCESS)
     standardizer.apply()
     torch.testing.assert_close(field.double(), expected, rtol=0, atol=1e-5)
     standardizer.close()
@@ -68,4 +68,4 @@ def test_each_minibatch_is_standardised_on_its_own(isa, offset):
 )
 def test_rows_outside_the_field_are_refused(order, bounds):
     with pytest.raises(FastRLError, match=r"outside|must rise"):
-        MinibatchStandardizer(torch.zeros(4), torch.tensor(order), bounds, ALONE).apply()
+        MinibatchStandardizer(torch.zeros(4), torch.tensor(order), bounds, SINGLE_PROCESS).apply()

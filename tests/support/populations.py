@@ -5,7 +5,7 @@ import math
 import torch
 
 from fastrl._collect.native_on_gpu import NativeOnGpu
-from fastrl._envs.native.registry import KINDS, NativeTask
+from fastrl._envs.native.registry import NATIVE_ENVS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.distributions import Distribution
@@ -26,7 +26,7 @@ class Population:
 
     def __init__(self, gpu, env_id, members, envs, steps):
         self._gpu, self._module, self._members = gpu, gpu.module, members
-        task = NativeTask.build(env_id, KINDS[env_id], {}, 5)
+        task = NativeTask.build(env_id, NATIVE_ENVS[env_id], {}, 5)
         codec = ActionCodec(task.spaces()[1])
         self._envs = NativeOnGpu(NativeEnvs(task, len(members) * envs, 1), codec, gpu)
         self._envs.reset(members[0] * envs)

@@ -187,7 +187,7 @@ def rollout_targets(weights, rollout, gamma, gae_lambda):
     """The advantages and returns of a rollout's rows, under an agent's tanh critic."""
     buffer = rollout.buffer
     following = torch.cat([buffer["observations"][1:], rollout.last_observations[None]])
-    following.flatten(0, 1)[rollout.truncated_rows] = rollout.final_observations
+    following.flatten(0, 1)[rollout.truncated_indices] = rollout.final_observations
     values = [
         mlp_outputs(frozen(weights), x.double(), "tanh")["value"][..., 0]
         for x in (buffer["observations"], following)

@@ -111,7 +111,7 @@ def in_turn(*envs):
 
 def collect(agent):
     """One rollout, without an update."""
-    return agent._trainer.open(agent._env_source()).collect()
+    return agent._trainer.open(agent._get_env_factory()).collect()
 
 
 def same_tensors(first, second):

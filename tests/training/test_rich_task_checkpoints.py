@@ -32,9 +32,9 @@ ENVS = {
 
 
 def outputs(agent):
-    codec = agent._policy.signals
+    codec = agent._policy.step_codec
     row = np.ones((1, codec.size), np.float32)
-    rows, _ = agent._policy.recall(row, None, None)
+    rows, _ = agent._policy.policy_inputs(row, None, None)
     logits = agent._policy.actor.forward(rows, ["policy"])["policy"]
     return [*logits[0].tolist(), *agent._policy.values(rows).flatten().tolist()]
 

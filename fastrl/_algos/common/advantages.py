@@ -90,13 +90,13 @@ class AdvantageEstimator:
         tables.returns.copy_(_summed(returns))
         torch.sub(tables.returns, _summed(steps[1]), out=tables.errors)
         if policy.value_scaler is not None:
-            policy.value_scaler.update(returns.view(len(tables.pairs), -1), rollout.rows)
+            policy.value_scaler.update(returns.view(len(tables.pairs), -1), rollout.indices)
             returns.copy_(policy.value_scaler.standardize(returns))
         return self._explained_variance(tables.pairs, rollout)
 
     def _explained_variance(self, returns_and_errors: Tensor, rollout: Rollout) -> PendingMetrics:
         self._spreads.clear()
-        self._spreads.update(returns_and_errors, rollout.rows)
+        self._spreads.update(returns_and_errors, rollout.indices)
         variances = self._policy.backend.read_later(self._spreads.variance)
 
         def metrics() -> dict[str, float]:
@@ -116,7 +116,7 @@ class AdvantageEstimator:
         self, rollout: Rollout, tables: _Tables
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """GAE's tensors."""
-        policy, buffer, cut = self._policy, rollout.buffer, rollout.truncated_rows
+        policy, buffer, cut = self._policy, rollout.buffer, rollout.truncated_indices
         for forward in tables.passes:
             forward()
         final_steps = None
@@ -154,7 +154,9 @@ class AdvantageEstimator:
     ) -> Tensor:
         ended = rollout.buffer["terminated"] | rollout.buffer["truncated"]
         earlier = self._earlier_returns(rollout)
-        self.running_returns = scaler.observe(_summed(rewards), ended, rollout.rows, gamma, earlier)
+        self.running_returns = scaler.observe(
+            _summed(rewards), ended, rollout.indices, gamma, earlier
+        )
         return torch.div(rewards, scaler.divisor_for(rewards))
 
 

@@ -78,11 +78,11 @@ class FusedAdvantageEstimator(AdvantageEstimator):
             running = torch.zeros_like(sums[0, 0]) if earlier is None else earlier.to(sums)
             self._discount((*tables.rewards, self._coefficients), running[None], sums)
             self.running_returns = running
-            policy.reward_scaler.update(sums.view(-1, 1), rollout.rows)
+            policy.reward_scaler.update(sums.view(-1, 1), rollout.indices)
 
         self._trace(rollout, tables, tables.returns, tables.returns_and_errors)
         if policy.value_scaler is not None:
-            policy.value_scaler.update(tables.returns.view(-1, 1), rollout.rows)
+            policy.value_scaler.update(tables.returns.view(-1, 1), rollout.indices)
             self._standardize(tables.returns.view(1, -1), _statistics(policy.value_scaler))
         return self._explained_variance(tables.returns_and_errors.view(-1, 2), rollout)
 
@@ -94,9 +94,9 @@ class FusedAdvantageEstimator(AdvantageEstimator):
         """Runs the critic and then GAE. `targets` get the returns, and those with their errors."""
         for forward in tables.passes:
             forward()
-        if len(rollout.truncated_rows):
+        if len(rollout.truncated_indices):
             finals = self._critic.forward(rollout.final_observations, ("value",))["value"]
-            tables.final_values.view(-1, 1).index_copy_(0, rollout.truncated_rows, finals)
+            tables.final_values.view(-1, 1).index_copy_(0, rollout.truncated_indices, finals)
         normalizers = map(_statistics, (self._policy.reward_scaler, self._policy.value_scaler))
         rewards = (*tables.rewards, self._coefficients)
         self._estimate(rewards, *normalizers, tables.critic_outputs, tables.advantages, *targets)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from fastrl._algos.base import Metrics
 from fastrl._algos.common.q_updates import Actor, Critics, Minibatch
-from fastrl._algos.common.replay_sampler import ReplayMemory
+from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._buffers.rollout import Fields
 from fastrl._config.fields import NATURAL
-from fastrl._config.off_policy import QLearningSettings
+from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
-from fastrl._models.networks.target import MovingAverage
+from fastrl._models.networks.target import TargetNetwork
 from fastrl._models.policy import QPolicy
 from fastrl._utils.errors import RunError
 
@@ -23,13 +23,15 @@ _MARGIN = 100
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 100, 1e6
 
 
-class ValueLimit:
+class DivergenceCheck:
     """No true value is larger than the largest reward over 1 - gamma."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._largest_reward = comm, 0.0
 
-    def check(self, metrics: Metrics, memory: ReplayMemory, gamma: float, bonus: float = 0) -> None:
+    def check(
+        self, metrics: Metrics, memory: ReplaySampler, gamma: float, bonus: float = 0
+    ) -> None:
         """`bonus` is what each step earns besides its reward."""
         value, loss = (metrics.get(name) or 0.0 for name in ("q_mean", "value_loss"))
         size = abs(value) + math.sqrt(loss)
@@ -58,9 +60,9 @@ class ValueLimit:
         self._largest_reward = float(carried.get("largest_reward", 0))
 
 
-class Replaying:
+class OffPolicyBase:
     def __init__(self, comm: Communicator) -> None:
-        self._limit = ValueLimit(comm)
+        self._limit = DivergenceCheck(comm)
         self._steps = 0
         """It is also the position of the generators that draw minibatches and noise."""
 
@@ -72,12 +74,12 @@ class Replaying:
         self._limit.resume(carried)
 
 
-class QLearning(Replaying, ABC):
+class OffPolicyActorCritic(OffPolicyBase, ABC):
     _critics: Critics
     _actor: Actor
-    _targets: Sequence[MovingAverage]
+    _targets: Sequence[TargetNetwork]
 
-    def __init__(self, policy: QPolicy, settings: QLearningSettings) -> None:
+    def __init__(self, policy: QPolicy, settings: OffPolicyActorCriticSettings) -> None:
         super().__init__(policy.comm)
         self._shared = settings
         self._batch = Minibatch(policy, settings.batch_size)
@@ -90,7 +92,7 @@ class QLearning(Replaying, ABC):
     @abstractmethod
     def _metrics(self) -> dict[str, float]: ...
 
-    def attach(self, memory: ReplayMemory) -> None:
+    def attach(self, memory: ReplaySampler) -> None:
         self._memory = memory
         self._batch.attach(memory, self._shared.n_steps)
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fastrl._algos.common.advantages import critic_fields
 from fastrl._algos.common.fused_advantages import advantage_estimator
-from fastrl._algos.common.sgd import Learner, Minibatches
+from fastrl._algos.common.sgd import Minibatches, TrainState
 from fastrl._buffers.rollout import Batch, Fields, Rollout, RolloutBuffer, row_bytes
 from fastrl._config.on_policy import OnPolicySettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.ppo import Anchor, Bounds, PpoObjective
+from fastrl._models.losses.ppo import Bounds, PpoLoss, ReferencePolicy
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
@@ -26,15 +26,17 @@ def penalized_bounds(policy: Policy, settings: OnPolicySettings) -> Bounds | Non
     return Bounds.of(policy.actions, policy.device) if is_on else None
 
 
-def anchor_tables(anchor: Anchor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+def reference_tensors(reference: ReferencePolicy, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
     """The inputs and the outputs of a forward pass that fills the anchor's fields."""
-    tables = {name: batch.buffer[name].flatten(0, 1) for name in ("observations", *anchor.fields)}
-    return tables["observations"], anchor.outputs(tables)
+    tables = {
+        name: batch.buffer[name].flatten(0, 1) for name in ("observations", *reference.fields)
+    }
+    return tables["observations"], reference.outputs(tables)
 
 
-def anchor_at_present(policy: Policy, anchor: Anchor, batch: Batch) -> None:
-    if count := len(batch.rows):
-        policy.actor.bind_forward_on(*anchor_tables(anchor, batch), batch.rows)(0, count)
+def record_reference(policy: Policy, reference: ReferencePolicy, batch: Batch) -> None:
+    if count := len(batch.indices):
+        policy.actor.bind_forward_on(*reference_tensors(reference, batch), batch.indices)(0, count)
 
 
 def std_metric(policy: Policy) -> Callable[[float], dict[str, float]]:
@@ -55,7 +57,7 @@ def std_metric(policy: Policy) -> Callable[[float], dict[str, float]]:
     return metric
 
 
-class Archive:
+class RolloutHistory:
     """Targets are kept in reward units, since the value normaliser moves on."""
 
     def __init__(self, policy: Policy, name: str) -> None:
@@ -68,7 +70,7 @@ class Archive:
         self.rollouts: list[dict[str, Tensor]] = []
 
     def add(self, batch: Batch) -> None:
-        kept = batch.buffer.gather(batch.rows, self._fields)
+        kept = batch.buffer.gather(batch.indices, self._fields)
         self.rollouts.append(kept | {"returns": self._policy.to_returns(kept["returns"])})
 
     def joined(self, more_fields: Fields) -> Batch:
@@ -103,7 +105,7 @@ class Archive:
             self.rollouts.append(kept)
 
 
-class Baseline:
+class ValueFunctionUpdate:
     """`rate` is the actor's, which a critic takes unless it has its own."""
 
     def __init__(
@@ -115,11 +117,11 @@ class Baseline:
         self.fields = self._targets.fields
         self._learner = None
         if policy.critic is not None and settings.separate_critic:
-            self._learner = Learner(
+            self._learner = TrainState(
                 policy.critic, settings, policy.backend, settings.critic_max_grad_norm
             )
         self._previous = (
-            Archive(policy, "previous_rollout") if settings.baseline_fit == "both" else None
+            RolloutHistory(policy, "previous_rollout") if settings.baseline_fit == "both" else None
         )
         # Two rollouts, and their joined copy.
         self.kept_bytes_per_row = 4 * self._previous.row_bytes if self._previous else 0
@@ -164,15 +166,15 @@ class Baseline:
         if self._learner is None:
             assert policy.linear_baseline is not None
             names = ("observations", "episode_steps", "returns")
-            rows, steps, returns = batch.buffer.gather(batch.rows, names).values()
-            inputs = policy.sight.critic.inputs(rows)
+            rows, steps, returns = batch.buffer.gather(batch.indices, names).values()
+            inputs = policy.obs_groups.critic.inputs(rows)
             loss = policy.linear_baseline.fit(inputs, steps, returns, policy.comm)
             return lambda: {"value_loss": loss}
         if s.critic_learning_rate is not None:
             rate = value_at(s.critic_learning_rate, progress)
-        objective = PpoObjective(
+        objective = PpoLoss(
             distribution=policy.distribution,
-            value_size=policy.traits.rewards,
+            value_size=policy.task_spec.rewards,
             trains_actor=False,
             clip_range_vf=clip_range,
             vf_coef=value_at(s.vf_coef, progress),

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastrl._algos.common.replay_sampler import ReplayMemory
-from fastrl._algos.common.sgd import Learner
+from fastrl._algos.common.replay_sampler import ReplaySampler
+from fastrl._algos.common.sgd import TrainState
 from fastrl._buffers.ring import Copy, Drawn
 from fastrl._buffers.rollout import RolloutBuffer, allocate
-from fastrl._config.off_policy import QLearningSettings
+from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.ppo import PpoObjective
+from fastrl._models.losses.ppo import PpoLoss
 from fastrl._models.losses.td import ACTOR_STATS, bind_squash, bind_td_targets
 from fastrl._models.networks.base import Network
-from fastrl._models.networks.target import MovingAverage
-from fastrl._models.optim import StepRule, over_ranks
+from fastrl._models.networks.target import TargetNetwork
+from fastrl._models.optim import StepRule, mean_over_ranks
 from fastrl._models.policy import QPolicy
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 from fastrl.ops._adam import Stats
 
 
@@ -45,7 +45,7 @@ class Minibatch:
     def table(self, *shape: int) -> Tensor:
         return allocate(shape, device=self.device)
 
-    def attach(self, memory: ReplayMemory, n_steps: int) -> None:
+    def attach(self, memory: ReplaySampler, n_steps: int) -> None:
         copies = [
             *(Copy("observations", table) for table in (self.observations, self.inputs)),
             *(
@@ -66,16 +66,19 @@ class Critics:
     def __init__(
         self,
         policy: QPolicy,
-        settings: QLearningSettings,
+        settings: OffPolicyActorCriticSettings,
         batch: Minibatch,
         next_actor: Network,
         log_alpha: Tensor | None,
     ) -> None:
         self._policy, self._settings, self._batch = policy, settings, batch
-        self._learners = [Learner(critic, settings, policy.backend) for critic in policy.critics]
+        self._learners = [TrainState(critic, settings, policy.backend) for critic in policy.critics]
         graphs = policy.backend.graphs
-        self.targets = [MovingAverage(critic) for critic in policy.critics]
-        rows, key = batch.size, stream_key(settings.seed, Purpose.TARGET_ACTIONS, policy.comm.rank)
+        self.targets = [TargetNetwork(critic) for critic in policy.critics]
+        rows, key = (
+            batch.size,
+            stream_key(settings.seed, RngStream.TARGET_ACTIONS, policy.comm.rank),
+        )
         outputs = {
             head: batch.table(rows, policy.actions.size) for head in policy.distribution.heads
         }
@@ -90,9 +93,7 @@ class Critics:
         self._returns = bind_td_targets(
             *steps, next_values, log_probs, log_alpha, batch.buffer["returns"][0], graphs
         )
-        self._objective = PpoObjective(
-            distribution=policy.distribution, trains_actor=False, vf_coef=0.5
-        )
+        self._objective = PpoLoss(distribution=policy.distribution, trains_actor=False, vf_coef=0.5)
         self._order = torch.arange(rows, device=policy.device)
 
     def _rule(self, progress: float) -> StepRule:
@@ -104,10 +105,12 @@ class Critics:
         self._fits, stats = [], len(self._objective.stat_names)
         for learner in self._learners:
             network = learner.network
-            accumulate = network.bind_objective(self._objective, self._batch.buffer, self._order)
-            accumulate = over_ranks(accumulate, network.gradients, stats, self._policy.comm)
+            compute_gradients = network.bind_loss(self._objective, self._batch.buffer, self._order)
+            compute_gradients = mean_over_ranks(
+                compute_gradients, network.gradients, stats, self._policy.comm
+            )
             learner.optimizer.begin(self._rule(progress))
-            self._fits.append((accumulate, learner.optimizer))
+            self._fits.append((compute_gradients, learner.optimizer))
 
     def schedule(self, progress: float) -> None:
         rule = self._rule(progress)
@@ -121,8 +124,8 @@ class Critics:
         for forward in self._next_values:
             forward()
         self._returns()
-        for accumulate, optimizer in self._fits:
-            optimizer.step(accumulate(0, self._batch.size))
+        for compute_gradients, optimizer in self._fits:
+            optimizer.step(compute_gradients(0, self._batch.size))
 
     def metrics(self) -> dict[str, float]:
         found = [optimizer.metrics(self._objective.stat_names)() for _, optimizer in self._fits]
@@ -155,23 +158,23 @@ class Actor:
     def __init__(
         self,
         policy: QPolicy,
-        settings: QLearningSettings,
+        settings: OffPolicyActorCriticSettings,
         batch: Minibatch,
         judges: Sequence[Network],
         log_alpha: Tensor | None,
     ) -> None:
         self._settings, self._rows = settings, batch.size
-        self._learner = Learner(policy.actor, settings, policy.backend)
+        self._learner = TrainState(policy.actor, settings, policy.backend)
         shape = (batch.size, policy.actions.size)
-        key = stream_key(settings.seed, Purpose.ACTOR_ACTIONS, policy.comm.rank)
+        key = stream_key(settings.seed, RngStream.ACTOR_ACTIONS, policy.comm.rank)
         outputs, gradients = (
             {head: batch.table(*shape) for head in policy.distribution.heads} for _ in range(2)
         )
         values, slopes = batch.table(len(judges), batch.size), batch.table(len(judges), *shape)
         ones = {"value": batch.table(batch.size, 1).fill_(1)}
-        self._tape = policy.actor.bind_tape(batch.observations, outputs, gradients)
+        self._tape = policy.actor.bind_saved_forward(batch.observations, outputs, gradients)
         self._judges = [
-            judge.bind_slopes(batch.inputs, {"value": value[:, None]}, ones, slope)
+            judge.bind_input_gradients(batch.inputs, {"value": value[:, None]}, ones, slope)
             for judge, value, slope in zip(judges, values, slopes, strict=True)
         ]
         # Its actions replace the stored ones, which the critics are done with.
@@ -180,7 +183,7 @@ class Actor:
         self._actions.bind_loss(
             values, slopes, log_alpha, gradients["policy"], gradients.get("log_std")
         )
-        self._accumulate = over_ranks(
+        self._accumulate = mean_over_ranks(
             self._differentiate, policy.actor.gradients, len(ACTOR_STATS), policy.comm
         )
 

@@ -15,7 +15,7 @@ from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 
 _OBSERVATIONS = ("observations", "next_observations")
 
@@ -24,17 +24,17 @@ class _Packing:
     """Observations are kept in their own dtype where that is smaller, and classes as numbers."""
 
     def __init__(self, policy: Policy) -> None:
-        space, history = policy.observations.space, policy.history
+        space, frame_stack = policy.observations.space, policy.frame_stack
         self.width, self.dtype, self._classes = policy.input_size, torch.float32, 0
-        is_alone = policy.input_size == history.parts * policy.observations.size
+        is_alone = policy.input_size == frame_stack.parts * policy.observations.size
         if (
-            history.differences
-            or policy.traits.images
+            frame_stack.differences
+            or policy.task_spec.images
             or not (is_alone and policy.observations.is_bare)
         ):
             return
         if isinstance(space, spaces.Discrete):
-            self.width, self.dtype, self._classes = history.frames, torch.int32, int(space.n)
+            self.width, self.dtype, self._classes = frame_stack.frames, torch.int32, int(space.n)
         elif isinstance(space, spaces.MultiDiscrete):
             self.dtype = torch.uint8
         elif np.dtype(space.dtype).itemsize < torch.float32.itemsize:
@@ -59,7 +59,7 @@ class _Packing:
         rows.copy_(packed)
 
 
-class ReplayMemory:
+class ReplaySampler:
     """`latest` is the collector's buffer. `kept` are those of its fields that are
     stored, besides the observations and the outcome.
     """
@@ -81,7 +81,7 @@ class ReplayMemory:
             slack,
             policy.comm.local_size,
         )
-        self._key = stream_key(settings.seed, Purpose.REPLAY, policy.comm.rank)
+        self._key = stream_key(settings.seed, RngStream.REPLAY, policy.comm.rank)
         tables = {name: latest[name].view(*shape, -1) for name in (*_OBSERVATIONS, *kept)}
         self._packed = {}
         if packing.dtype != torch.float32:

@@ -13,20 +13,26 @@ from fastrl._config.base import AgentSettings
 from fastrl._config.schedules import Coefficient, value_at
 from fastrl._distributed.base import Communicator
 from fastrl._models.backend import Backend
-from fastrl._models.losses.ppo import Objective
+from fastrl._models.losses.ppo import Loss
 from fastrl._models.networks.base import Network, UpdatePlan
 from fastrl._models.normalizers import MinibatchStandardizer
-from fastrl._models.optim import Accumulate, PendingMetrics, StepRule, over_ranks, pending_stats
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._models.optim import (
+    ComputeGradients,
+    PendingMetrics,
+    StepRule,
+    mean_over_ranks,
+    pending_stats,
+)
+from fastrl._utils.seeding import RngStream, stream_key
 from fastrl.ops._adam import Stats
 
-Wrapper = Callable[[Accumulate, Tensor], Accumulate]
+Wrapper = Callable[[ComputeGradients, Tensor], ComputeGradients]
 """Adds work to each minibatch. It is given the order that the ranges refer to."""
 
 
 def measure(
     network: Network,
-    objective: Objective,
+    objective: Loss,
     batch: Batch,
     comm: Communicator,
     *,
@@ -34,25 +40,27 @@ def measure(
 ) -> PendingMetrics:
     """The objective's statistics over the whole batch. If asked, it sets the gradient too."""
     names, gradients = objective.stat_names, network.gradients[: None if differentiate else 0]
-    own = network.bind_objective(objective, batch.buffer, batch.rows, differentiate=differentiate)
-    stats = over_ranks(own, gradients, len(names), comm)(0, len(batch.rows))
+    own = network.bind_loss(objective, batch.buffer, batch.indices, differentiate=differentiate)
+    stats = mean_over_ranks(own, gradients, len(names), comm)(0, len(batch.indices))
     return pending_stats(names, stats)
 
 
 class Minibatches:
     def __init__(self, seed: int, comm: Communicator) -> None:
-        self.key, self._comm = stream_key(seed, Purpose.SHUFFLING, comm.rank), comm
+        self.key, self._comm = stream_key(seed, RngStream.SHUFFLING, comm.rank), comm
         self.shuffles = torch.zeros((), dtype=torch.int64, device="cpu")
         self._order: Tensor | None = None
 
     def shuffle(self, rows: Tensor, network: Network, batch: Batch) -> None:
         """For a recurrent network, whole sequences move."""
         step = int(self.shuffles.add_(1))
-        if (links := network.links(batch.buffer["observations"].flatten(0, 1))) is None:
+        if (
+            sequence_mask := network.sequence_mask(batch.buffer["observations"].flatten(0, 1))
+        ) is None:
             shuffle(rows, self.key, step)
             return
         shuffle(places := torch.arange(len(rows) + 1, device=rows.device), self.key, step)
-        rows.copy_(rows[places[(~links[rows]).cumsum(0)].argsort(stable=True)])
+        rows.copy_(rows[places[(~sequence_mask[rows]).cumsum(0)].argsort(stable=True)])
 
     def gradients(
         self, network: Network, plan: UpdatePlan, wrapper: Wrapper | None = None
@@ -62,15 +70,17 @@ class Minibatches:
         Yields the statistics, and whether the minibatch ends an epoch.
         """
         objective, batch, size, epochs = plan
-        comm, order = self._comm, self._copy_of(batch.rows)
+        comm, order = self._comm, self._copy_of(batch.indices)
         standardized: tuple[str, ...] = ()
         if comm.size > 1:
             objective, standardized = objective.without_standardizing()
         bounds = self._bounds(len(order), size)
-        accumulate = network.bind_objective(objective, batch.buffer, order)
-        accumulate = over_ranks(accumulate, network.gradients, len(objective.stat_names), comm)
+        compute_gradients = network.bind_loss(objective, batch.buffer, order)
+        compute_gradients = mean_over_ranks(
+            compute_gradients, network.gradients, len(objective.stat_names), comm
+        )
         if wrapper is not None:
-            accumulate = wrapper(accumulate, order)
+            compute_gradients = wrapper(compute_gradients, order)
         fields = (batch.buffer[name].view(-1) for name in standardized)
         standardizers = [MinibatchStandardizer(field, order, bounds, comm) for field in fields]
         try:
@@ -80,7 +90,7 @@ class Minibatches:
                 for standardizer in standardizers:
                     standardizer.apply()
                 for count, (start, stop) in enumerate(pairwise(bounds), 1):
-                    yield accumulate(start, stop), count == len(bounds) - 1
+                    yield compute_gradients(start, stop), count == len(bounds) - 1
         finally:
             for standardizer in standardizers:
                 standardizer.close()
@@ -97,7 +107,7 @@ class Minibatches:
         return [start * rows // most for start in (*range(0, most, size or most), most)]
 
 
-class Learner:
+class TrainState:
     """A network with its optimiser."""
 
     def __init__(

@@ -33,7 +33,7 @@ def _as_gymnasiums(action_space: Space) -> Space:
     return action_space
 
 
-class PoolVectorEnv(VectorEnv[Any, Any, Any]):
+class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):
     """EnvPool takes its seed at construction, so a reset with a seed makes a new pool."""
 
     def __init__(

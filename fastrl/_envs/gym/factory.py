@@ -9,19 +9,19 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
-from fastrl._envs.factory import CopiesSource, EnvSource, Join, Request
-from fastrl._envs.gym.envpool import PoolVectorEnv
+from fastrl._envs.factory import EnvFactory, EnvRequest, Join, PythonEnvFactory
+from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.sync import Env, join_envs
-from fastrl._envs.gym.vector import AdaptedEnvs
+from fastrl._envs.gym.vector import GymVectorAdapter
 from fastrl._envs.multi_agent.self_play import Opponents
 from fastrl._envs.native.gym_api import NativeVectorEnv
 from fastrl._envs.native.registry import OWN_ENTRY_POINT
 from fastrl._envs.probe import Probe
 from fastrl._envs.registry import find_spec, make_registered
 from fastrl._envs.spaces import ObservationCodec
-from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.vec_env import StepBuffers, VecEnv
-from fastrl._utils.errors import FastRLError, substitute
+from fastrl._utils.errors import FastRLError, fall_back
 
 
 def _limited(env: Env, max_episode_steps: int | None) -> Env:
@@ -51,13 +51,13 @@ def _has_time_limit(env: Any) -> bool:
 
 def _backend_of(env: Any) -> str:
     inner = env.unwrapped
-    if isinstance(inner, PoolVectorEnv) or type(inner).__name__.endswith("EnvPool"):
+    if isinstance(inner, EnvPoolVectorEnv) or type(inner).__name__.endswith("EnvPool"):
         return "envpool"
     is_own = getattr(env.spec, "entry_point", None) == OWN_ENTRY_POINT
     return "native" if is_own or isinstance(inner, NativeVectorEnv) else "gymnasium"
 
 
-class GymnasiumSource(CopiesSource):
+class GymnasiumFactory(PythonEnvFactory):
     """`env` is a resolved id, a function that makes an Env, one Env, or a VectorEnv.
 
     `made` has what the function has returned, if it has been called.
@@ -113,12 +113,12 @@ class GymnasiumSource(CopiesSource):
             self._probe = Probe(self.name, self._sample, self.spaces, seed)
         return self._probe
 
-    def _joining(self, codec: SignalCodec, opponents: Opponents | None, workers: int) -> Join:
+    def _joining(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Join:
         if isinstance(vector := self.instance, NativeVectorEnv):
             self._require_plain(codec)
             return lambda *_, **__: vector._envs
         if isinstance(vector, VectorEnv):
-            return lambda *_, **__: AdaptedEnvs(self.name, vector, codec)
+            return lambda *_, **__: GymVectorAdapter(self.name, vector, codec)
         # A caller may have used its own object since, so that is reset again.
         done = self._probe.first_reset if self._probe and self._spare and not workers else {}
         return partial(join_envs, self.name, self.spaces, codec, first_reset=done)
@@ -128,7 +128,7 @@ class GymnasiumSource(CopiesSource):
 _POOL_BYTES_PER_ENV = 1 << 18
 
 
-class PoolSource(EnvSource):
+class EnvPoolFactory(EnvFactory):
     backend = "envpool"
     reason = "as asked"
 
@@ -137,7 +137,7 @@ class PoolSource(EnvSource):
     ) -> None:
         self.id = self.name = env_id
         self._arguments, self._strict = (env_id, kwargs, limit), strict
-        with closing(PoolVectorEnv(*self._arguments, count=1, threads=1)) as sample:
+        with closing(EnvPoolVectorEnv(*self._arguments, count=1, threads=1)) as sample:
             self.spaces = (sample.single_observation_space, sample.single_action_space)
             self.has_time_limit = sample.has_time_limit
 
@@ -145,24 +145,24 @@ class PoolSource(EnvSource):
         size = ObservationCodec(self.spaces[0]).size
         return StepBuffers.nbytes(count, size) + count * _POOL_BYTES_PER_ENV
 
-    def open(self, count: int, request: Request) -> VecEnv:
-        pool = PoolVectorEnv(*self._arguments, count, request.threads)
-        return AdaptedEnvs(self.name, pool, request.codec, owned=True)
+    def make(self, count: int, request: EnvRequest) -> VecEnv:
+        pool = EnvPoolVectorEnv(*self._arguments, count, request.threads)
+        return GymVectorAdapter(self.name, pool, request.codec, owned=True)
 
     def probe(self, seed: int) -> Probe:
         return Probe(
-            self.name, PoolVectorEnv(*self._arguments, count=1, threads=1), self.spaces, seed
+            self.name, EnvPoolVectorEnv(*self._arguments, count=1, threads=1), self.spaces, seed
         )
 
     @cached_property
-    def original(self) -> EnvSource:
+    def original(self) -> EnvFactory:
         if self.name not in gymnasium.registry:
             return self
         try:
-            source = GymnasiumSource(*self._arguments)
-            SignalCodec(self.spaces).require_spaces(self.name, source.spaces)
+            factory = GymnasiumFactory(*self._arguments)
+            StepCodec(self.spaces).require_spaces(self.name, factory.spaces)
         except FastRLError as error:
             problem = f"Gymnasium's {self.name} cannot be used to evaluate ({error})"
-            substitute(problem, "EnvPool's", strict=self._strict)
+            fall_back(problem, "EnvPool's", strict=self._strict)
             return self
-        return source
+        return factory

@@ -59,7 +59,7 @@ def _stop(workers: list[_Worker]) -> None:
     workers.clear()
 
 
-class WorkerEnvs(VecEnv):
+class SubprocVecEnv(VecEnv):
     """Each worker calls `join` on what `make` gives it. `shape` is that of all observations."""
 
     def __init__(

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl._envs.probe import methods_of
 from fastrl._envs.spaces import Space
-from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import unbatched
 from fastrl._envs.step_writer import StepWriter
 from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
@@ -26,7 +26,7 @@ def require_separate(name: str, envs: Sequence[Any]) -> None:
 
 
 def join_envs(
-    name: str, spaces: tuple[Space, Space], codec: SignalCodec, envs: Sequence[Env], **placing: Any
+    name: str, spaces: tuple[Space, Space], codec: StepCodec, envs: Sequence[Env], **placing: Any
 ) -> VecEnv:
     """Refuses copies that are not separate environments with the given spaces."""
     require_separate(name, envs)
@@ -36,10 +36,10 @@ def join_envs(
                 f"the copies of {name} differ in their spaces: {env.observation_space} and"
                 f" {env.action_space}, against {spaces[0]} and {spaces[1]}"
             )
-    return LocalEnvs(name, envs, codec, **placing)
+    return SyncVecEnv(name, envs, codec, **placing)
 
 
-class LocalEnvs(VecEnv):
+class SyncVecEnv(VecEnv):
     """`first_index` is the number that messages give the first environment. If that has just been
     reset, `first_reset` has the result by its seed, and the same reset is not repeated.
     """
@@ -48,7 +48,7 @@ class LocalEnvs(VecEnv):
         self,
         name: str,
         envs: Sequence[Env],
-        codec: SignalCodec,
+        codec: StepCodec,
         *,
         owned: bool = True,
         buffers: StepBuffers | None = None,
@@ -80,7 +80,7 @@ class LocalEnvs(VecEnv):
         self._terminated[:] = self._truncated[:] = self._no_ends
         writer, actions = self._writer, unbatched(actions, self.count)
         write = writer.observation
-        signals = writer.signals
+        extra_writers = writer.extra_writers
         has_parts = writer.has_reward_parts
         for index, step in self._running.items():
             # Outside the try: an exception in the environment is the caller's own to see.
@@ -95,9 +95,9 @@ class LocalEnvs(VecEnv):
                     writer.reward(index, reward)
                 if not (ends or is_cut):
                     write(index, observation)
-                    if signals:  # Even an empty loop shows, beside a cheap environment.
-                        for write_signal in signals:
-                            write_signal(index, observation, info)
+                    if extra_writers:  # Even an empty loop shows, beside a cheap environment.
+                        for write_extra in extra_writers:
+                            write_extra(index, observation, info)
                     continue
                 writer.end(index, observation, info, ends, is_cut)
                 if self._final_infos is not None:

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from fastrl._envs.probe import methods_of
 from fastrl._envs.spaces import Array, as_array
-from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import Path, assemble, pick
 from fastrl._envs.step_writer import (
     NO_MASK,
@@ -52,11 +52,11 @@ def _info_of(index: int, batch: Any) -> Info:
     return info
 
 
-class AdaptedEnvs(VecEnv):
+class GymVectorAdapter(VecEnv):
     def __init__(
-        self, name: str, env: AnyVectorEnv, codec: SignalCodec, *, owned: bool = False
+        self, name: str, env: AnyVectorEnv, codec: StepCodec, *, owned: bool = False
     ) -> None:
-        self._codec, self._methods = codec, methods_of(env) if codec.traits.masks else Methods()
+        self._codec, self._methods = codec, methods_of(env) if codec.task_spec.masks else Methods()
         super().__init__(name, StepBuffers.carve(env.num_envs, self._codec.size))
         self.env, self._owned = env, owned
         self.mode = _autoreset_mode(name, env)
@@ -133,7 +133,7 @@ class AdaptedEnvs(VecEnv):
         if self.mode is AutoresetMode.SAME_STEP:
             self._take_final_observations(ended, info)
             return
-        if codec.traits.masks:
+        if codec.task_spec.masks:
             masks = b.observations[:, codec.mask]
             masks[ended & ~codec.masks.is_open(masks).all(1)] = 1
         b.final_observations[ended] = b.observations[ended]
@@ -147,7 +147,7 @@ class AdaptedEnvs(VecEnv):
         b, finals, infos = self.buffers, info["final_obs"], info.get("final_info", {})
         for index in np.flatnonzero(ended).tolist():
             final = _info_of(index, finals) if isinstance(finals, Mapping) else finals[index]
-            own = _info_of(index, infos) if self._finals.signals else {}
+            own = _info_of(index, infos) if self._finals.extra_writers else {}
             try:
                 self._finals.end(index, final, own, b.terminated[index], b.truncated[index])
             except FastRLError as error:
@@ -159,7 +159,7 @@ class AdaptedEnvs(VecEnv):
             parts = [(slice(codec.observations.size), codec.observations.encode(observations)[0])]
             if codec.mask_key is not None:
                 parts.append((codec.mask, codec.mask_key.encode(observations)[0]))
-            elif codec.traits.masks:
+            elif codec.task_spec.masks:
                 parts.append((codec.mask, self._masks(info)))
             if codec.reads_state and codec.states is not None:
                 states = find_state(codec, observations, info, Methods())
@@ -183,7 +183,7 @@ class AdaptedEnvs(VecEnv):
         return codec.rows(masks, self.count)
 
     def _require_legal(self) -> None:
-        if self._codec.traits.masks:
+        if self._codec.task_spec.masks:
             masks = self.buffers.observations[:, self._codec.mask]
             require_legal(self._codec, masks, lambda index: f"{self.name}, environment {index}")
 

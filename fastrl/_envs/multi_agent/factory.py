@@ -4,14 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fastrl._envs.factory import CopiesSource, Join
+from fastrl._envs.factory import Join, PythonEnvFactory
 from fastrl._envs.gym.sync import require_separate
-from fastrl._envs.multi_agent.pettingzoo import GameProbe, TurnBasedGame, as_game, is_game
+from fastrl._envs.multi_agent.pettingzoo import (
+    MultiAgentProbe,
+    TurnBasedEnv,
+    as_multi_agent,
+    is_pettingzoo_env,
+)
 from fastrl._envs.multi_agent.self_play import Opponents, SelfPlayEnvs
 from fastrl._envs.multi_agent.shared_policy import SharedPolicyEnvs
 from fastrl._envs.probe import Probe
 from fastrl._envs.spaces import Space
-from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.vec_env import VecEnv
 from fastrl._utils.errors import FastRLError
 
@@ -20,23 +25,25 @@ def _join(
     name: str,
     limit: int | None,
     spaces: tuple[Space, Space],
-    codec: SignalCodec,
+    codec: StepCodec,
     opponents: Opponents | None,
     envs: Sequence[Any],
     **placing: Any,
 ) -> VecEnv:
-    if not all(map(is_game, envs)):
+    if not all(map(is_pettingzoo_env, envs)):
         raise FastRLError(f"the function for {name} must return a PettingZoo environment each time")
     require_separate(name, envs)
-    games = [as_game(name, env, limit) for env in envs]
-    if any(game.spaces() != spaces or game.seats != games[0].seats for game in games):
+    games = [as_multi_agent(name, env, limit) for env in envs]
+    if any(
+        game.spaces() != spaces or game.agent_indices != games[0].agent_indices for game in games
+    ):
         raise FastRLError(f"the copies of {name} differ in their agents or their spaces")
     if opponents is None:
         return SharedPolicyEnvs(name, games, codec, **placing)
     return SelfPlayEnvs(name, games, codec, opponents, **placing)
 
 
-class GameSource(CopiesSource):
+class PettingZooFactory(PythonEnvFactory):
     """`sample` is the caller's own object, or the first that `make` has made."""
 
     backend = "pettingzoo"
@@ -49,14 +56,14 @@ class GameSource(CopiesSource):
         self.id, self._limit, self.has_time_limit = env_id, limit, limit is not None
         known = env_id.rpartition(":")[2] if env_id else getattr(sample, "metadata", {}).get("name")
         self.name = known or type(sample).__name__
-        self._game = as_game(self.name, sample, limit)
-        self.spaces, self.seats = self._game.spaces(), len(self._game.seats)
-        self.is_turn_based = isinstance(self._game, TurnBasedGame)
+        self._game = as_multi_agent(self.name, sample, limit)
+        self.spaces, self.n_agents = self._game.spaces(), len(self._game.agent_indices)
+        self.is_turn_based = isinstance(self._game, TurnBasedEnv)
 
     def probe(self, seed: int) -> Probe:
-        return GameProbe(self._game, seed)
+        return MultiAgentProbe(self._game, seed)
 
-    def _joining(self, codec: SignalCodec, opponents: Opponents | None, workers: int) -> Join:
+    def _joining(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Join:
         if opponents is None and self.is_turn_based:
             raise FastRLError(f"{self.name} is played in turns, which needs self_play")
         if opponents is not None and workers:

@@ -15,16 +15,18 @@ from fastrl._utils.errors import FastRLError, RunError
 Agent = Any
 
 
-def is_game(env: Any) -> bool:
+def is_pettingzoo_env(env: Any) -> bool:
     return not isinstance(env, type | Env | VectorEnv) and hasattr(env, "possible_agents")
 
 
-class Game(ABC):
+class MultiAgentEnv(ABC):
     """A `limit` cuts it after that many calls of `play`."""
 
     def __init__(self, name: str, env: Any, limit: int | None) -> None:
         self.name, self.env, self._limit = name, env, limit
-        self.seats: dict[Agent, int] = {agent: i for i, agent in enumerate(env.possible_agents)}
+        self.agent_indices: dict[Agent, int] = {
+            agent: i for i, agent in enumerate(env.possible_agents)
+        }
         self.methods = Methods(state=self._state if hasattr(env, "state") else None)
         self.turn: list[Agent] = []
         """Those who act next, by seat. Nobody does once it is over."""
@@ -37,13 +39,13 @@ class Game(ABC):
         self._known_state: Any = None
 
     def spaces(self) -> tuple[Space, Space]:
-        if not self.seats:
+        if not self.agent_indices:
             raise FastRLError(f"{self.name} has no possible_agents")
-        first, found = next(iter(self.seats)), []
+        first, found = next(iter(self.agent_indices)), []
         for kind in ("observation", "action"):
             space_of = getattr(self.env, f"{kind}_space")
             found.append(own := space_of(first))
-            for agent in self.seats:
+            for agent in self.agent_indices:
                 if space_of(agent) != own:
                     raise FastRLError(
                         f"{self.name}'s agents share a policy, but their {kind} spaces differ:"
@@ -61,10 +63,10 @@ class Game(ABC):
         self._moves, self._known_state, self.endings = self._moves + 1, None, {}
         self._play(actions, is_last=self._moves == self._limit)
 
-    def _seated(self, agents: Any) -> list[Agent]:
-        if strangers := [agent for agent in agents if agent not in self.seats]:
+    def _in_agent_order(self, agents: Any) -> list[Agent]:
+        if strangers := [agent for agent in agents if agent not in self.agent_indices]:
             raise RunError(f"{self.name}: {strangers[0]} is not among its possible_agents")
-        return sorted(agents, key=self.seats.__getitem__)
+        return sorted(agents, key=self.agent_indices.__getitem__)
 
     def _state(self) -> Any:
         if self._known_state is None:
@@ -78,10 +80,10 @@ class Game(ABC):
     def _play(self, actions: dict[Agent, Any], *, is_last: bool) -> None: ...
 
 
-class SimultaneousGame(Game):
+class ParallelEnv(MultiAgentEnv):
     def _reset(self, seed: int | None) -> None:
         observations, infos = self._parts(self.env.reset(seed=seed), "reset", 2)
-        self.turn = self._seated(self.env.agents)
+        self.turn = self._in_agent_order(self.env.agents)
         self._look(observations, infos)
 
     def _play(self, actions: dict[Agent, Any], *, is_last: bool) -> None:
@@ -95,7 +97,7 @@ class SimultaneousGame(Game):
             if agent not in live:
                 is_cut = bool(cuts.get(agent) or (is_last and agent in self.env.agents))
                 self.endings[agent] = (bool(ends.get(agent)) or not is_cut, is_cut)
-        self.turn = self._seated(live)
+        self.turn = self._in_agent_order(live)
         self._look(observations, infos)
 
     def _parts(self, result: Any, method: str, count: int) -> Any:
@@ -115,7 +117,7 @@ class SimultaneousGame(Game):
                 raise RunError(f"{self.name} gave no observation for {agent}")
 
 
-class TurnBasedGame(Game):
+class TurnBasedEnv(MultiAgentEnv):
     def _reset(self, seed: int | None) -> None:
         self.env.reset(seed=seed)
         self._pass_to_the_living(is_last=False)
@@ -131,7 +133,7 @@ class TurnBasedGame(Game):
             self._look(agent)
             flags = bool(env.terminations[agent]), bool(env.truncations[agent])
             if not any(flags):
-                self.turn = self._seated([agent] * (not is_last))
+                self.turn = self._in_agent_order([agent] * (not is_last))
                 break
             self.endings[agent] = flags
             env.step(None)
@@ -144,18 +146,18 @@ class TurnBasedGame(Game):
         self.views[agent] = self.env.observe(agent), self.env.infos.get(agent, {})
 
 
-def as_game(name: str, env: Any, limit: int | None) -> Game:
+def as_multi_agent(name: str, env: Any, limit: int | None) -> MultiAgentEnv:
     if not hasattr(env, "observe"):
-        return SimultaneousGame(name, env, limit)
+        return ParallelEnv(name, env, limit)
     if not getattr(env, "metadata", {}).get("is_parallelizable"):
-        return TurnBasedGame(name, env, limit)
+        return TurnBasedEnv(name, env, limit)
     from pettingzoo.utils.conversions import aec_to_parallel
 
-    return SimultaneousGame(name, aec_to_parallel(env), limit)
+    return ParallelEnv(name, aec_to_parallel(env), limit)
 
 
-class GameProbe(Probe):
-    def __init__(self, game: Game, seed: int) -> None:
+class MultiAgentProbe(Probe):
+    def __init__(self, game: MultiAgentEnv, seed: int) -> None:
         super().__init__(game.name, game.env, game.spaces(), seed)
         self._game = game
 
@@ -174,4 +176,4 @@ class GameProbe(Probe):
 
     def _declared(self, name: str) -> Any:
         found = getattr(getattr(self._env, "unwrapped", self._env), name, None)
-        return found(next(iter(self._game.seats))) if callable(found) else found
+        return found(next(iter(self._game.agent_indices))) if callable(found) else found

@@ -7,21 +7,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastrl._envs.multi_agent.pettingzoo import Agent, Game
+from fastrl._envs.multi_agent.pettingzoo import Agent, MultiAgentEnv
 from fastrl._envs.spaces import Array
-from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import unbatched
 from fastrl._envs.step_writer import StepWriter
 from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
 from fastrl._utils.errors import FastRLError, RunError
-from fastrl._utils.seeding import Purpose, stream_key
+from fastrl._utils.seeding import RngStream, stream_key
 
 _MOST_MOVES_WITHOUT_A_TURN = 10_000
 
 
 class Player(Protocol):
     def act(
-        self, signals: Array, states: Sequence[Array | None], noise: tuple[int, int]
+        self, encoded: Array, states: Sequence[Array | None], noise: tuple[int, int]
     ) -> tuple[Any, Sequence[Array | None]]:
         """A batch of actions, and each row's next state. None starts an episode."""
 
@@ -37,7 +37,7 @@ class Opponents(Protocol):
 class _Match:
     """One episode."""
 
-    game: Game
+    game: MultiAgentEnv
     rng: np.random.Generator
     agent: Agent
     opponent: Player
@@ -54,29 +54,32 @@ class SelfPlayEnvs(VecEnv):
     def __init__(
         self,
         name: str,
-        games: Sequence[Game],
-        codec: SignalCodec,
+        games: Sequence[MultiAgentEnv],
+        codec: StepCodec,
         opponents: Opponents,
         *,
         owned: bool = True,
     ) -> None:
         super().__init__(name, StepBuffers.carve(len(games), codec.size))
         self._games, self._opponents, self._owned = games, opponents, owned
-        self._seats, self._no_reward = list(games[0].seats), np.zeros(codec.traits.rewards)
+        self._agents, self._no_reward = (
+            list(games[0].agent_indices),
+            np.zeros(codec.task_spec.rewards),
+        )
         self._writer = StepWriter(codec, self.buffers, [game.methods for game in games])
-        methods = [game.methods for game in games for _ in self._seats]
+        methods = [game.methods for game in games for _ in self._agents]
         theirs = StepBuffers.carve(len(methods), codec.size)
         self._their_rows = theirs.observations
-        self._their_writer = StepWriter(codec.for_playing(), theirs, methods)
+        self._their_writer = StepWriter(codec.without_privileged_state(), theirs, methods)
         self._matches: dict[int, _Match] = {}
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self._one_episode = one_episode
-        self._key, self._draws = stream_key(seed, Purpose.OPPONENT_ACTIONS), 0
+        self._key, self._draws = stream_key(seed, RngStream.OPPONENT_ACTIONS), 0
         self._writer.clear()
         self._their_writer.clear()
         for index in range(self.count):
-            rng = np.random.default_rng(stream_key(seed + index, Purpose.MATCHES))
+            rng = np.random.default_rng(stream_key(seed + index, RngStream.MATCHES))
             self._begin(index, rng, seed + index)
         self._advance({})
 
@@ -90,7 +93,7 @@ class SelfPlayEnvs(VecEnv):
             game.env.close()
 
     def _begin(self, index: int, rng: np.random.Generator, seed: int | None = None) -> None:
-        agent = self._seats[rng.integers(len(self._seats))]
+        agent = self._agents[rng.integers(len(self._agents))]
         self._matches[index] = _Match(self._games[index], rng, agent, self._opponents.choose(rng))
         self._games[index].reset(seed)
 
@@ -130,7 +133,7 @@ class SelfPlayEnvs(VecEnv):
             match = self._matches[index]
             for agent in match.game.turn:
                 if agent != match.agent:
-                    row = index * len(self._seats) + match.game.seats[agent]
+                    row = index * len(self._agents) + match.game.agent_indices[agent]
                     turns[match.opponent].append((row, index, agent))
                     try:
                         self._their_writer.show(row, *match.game.views[agent])
@@ -139,11 +142,11 @@ class SelfPlayEnvs(VecEnv):
         self._their_writer.require_legal(self._describe_theirs)
         moves: dict[int, dict[Agent, Any]] = {index: {} for index in moving}
         for opponent, own in turns.items():
-            signals = self._their_rows[[row for row, _, _ in own]]
+            encoded = self._their_rows[[row for row, _, _ in own]]
             states = [self._matches[index].states.get(agent) for _, index, agent in own]
             self._draws += 1
             try:
-                batch, later = opponent.act(signals, states, (self._key, self._draws))
+                batch, later = opponent.act(encoded, states, (self._key, self._draws))
             except FastRLError as error:
                 raise RunError(f"{self.name}, an opponent's turn: {error}") from None
             for (_, index, agent), action, state in zip(
@@ -181,5 +184,5 @@ class SelfPlayEnvs(VecEnv):
         return f"{self.name}, environment {index}, {self._matches[index].agent}"
 
     def _describe_theirs(self, row: int) -> str:
-        index, seat = divmod(row, len(self._seats))
-        return f"{self.name}, environment {index}, {self._seats[seat]}"
+        index, agent_index = divmod(row, len(self._agents))
+        return f"{self.name}, environment {index}, {self._agents[agent_index]}"

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastrl._envs.multi_agent.pettingzoo import Game
+from fastrl._envs.multi_agent.pettingzoo import MultiAgentEnv
 from fastrl._envs.spaces import Array
-from fastrl._envs.spaces.step_codec import SignalCodec
+from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import unbatched
 from fastrl._envs.step_writer import StepWriter
 from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
@@ -20,14 +20,14 @@ class SharedPolicyEnvs(VecEnv):
     def __init__(
         self,
         name: str,
-        games: Sequence[Game],
-        codec: SignalCodec,
+        games: Sequence[MultiAgentEnv],
+        codec: StepCodec,
         *,
         owned: bool = True,
         buffers: StepBuffers | None = None,
         first_index: int = 0,
     ) -> None:
-        agents = len(games[0].seats)
+        agents = len(games[0].agent_indices)
         super().__init__(name, buffers or StepBuffers.carve(len(games) * agents, codec.size))
         self.agents, self._games = agents, games
         self._owned, self._first_index = owned, first_index
@@ -51,7 +51,7 @@ class SharedPolicyEnvs(VecEnv):
         for index, game in enumerate(self._games):
             if not game.turn:
                 continue
-            rows = {agent: index * self.agents + game.seats[agent] for agent in game.turn}
+            rows = {agent: index * self.agents + game.agent_indices[agent] for agent in game.turn}
             game.play({agent: actions[row] for agent, row in rows.items()})
             for agent, row in rows.items():
                 self._record(game, agent, row)
@@ -68,7 +68,7 @@ class SharedPolicyEnvs(VecEnv):
         for game in self._games if self._owned else ():
             game.env.close()
 
-    def _record(self, game: Game, agent: Any, row: int) -> None:
+    def _record(self, game: MultiAgentEnv, agent: Any, row: int) -> None:
         self.buffers.valid[row] = True
         try:
             self._writer.reward(row, game.rewards[agent])
@@ -79,17 +79,17 @@ class SharedPolicyEnvs(VecEnv):
         except (TypeError, ValueError) as error:
             raise RunError(f"{self._describe(row)}: {error}") from None
 
-    def _show(self, game: Game, first: int) -> None:
-        for agent, seat in game.seats.items():
+    def _show(self, game: MultiAgentEnv, first: int) -> None:
+        for agent, agent_index in game.agent_indices.items():
             try:
                 if agent in game.views and agent not in game.endings:
-                    self._writer.show(first + seat, *game.views[agent])
+                    self._writer.show(first + agent_index, *game.views[agent])
                 else:
-                    self._writer.show_nobody(first + seat)
+                    self._writer.show_nobody(first + agent_index)
             except (TypeError, ValueError) as error:
-                raise RunError(f"{self._describe(first + seat)}: {error}") from None
+                raise RunError(f"{self._describe(first + agent_index)}: {error}") from None
 
     def _describe(self, row: int) -> str:
-        index, seat = divmod(row, self.agents)
-        agent = list(self._games[index].seats)[seat]
+        index, agent_index = divmod(row, self.agents)
+        agent = list(self._games[index].agent_indices)[agent_index]
         return f"{self.name}, environment {self._first_index + index}, {agent}"

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from fastrl._envs.factory import EnvSource, Request
-from fastrl._envs.gym.factory import GymnasiumSource
-from fastrl._envs.native.registry import TWINS, NativeTask
+from fastrl._envs.factory import EnvFactory, EnvRequest
+from fastrl._envs.gym.factory import GymnasiumFactory
+from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs, native_bytes
 from fastrl._envs.vec_env import VecEnv
 
 
-class NativeSource(EnvSource):
+class NativeFactory(EnvFactory):
     backend = "native"
 
     def __init__(
@@ -19,17 +19,19 @@ class NativeSource(EnvSource):
     ) -> None:
         self.id, self.name, self.spaces = env_id, task.name, task.spaces()
         self.has_time_limit = task.max_episode_steps is not None
-        self.reason = "batched C++" + ", tested against Gymnasium's" * (task.name in TWINS)
+        self.reason = "batched C++" + ", tested against Gymnasium's" * (
+            task.name in GYMNASIUM_EQUIVALENTS
+        )
         self.task = task
         self._arguments = (env_id, kwargs, limit)
 
     def bytes_needed(self, count: int, workers: int) -> int:
         return native_bytes(self.task, count)
 
-    def open(self, count: int, request: Request) -> VecEnv:
+    def make(self, count: int, request: EnvRequest) -> VecEnv:
         self._require_plain(request.codec)
         return NativeEnvs(self.task, count, request.threads)
 
     @cached_property
-    def original(self) -> EnvSource:
-        return GymnasiumSource(*self._arguments)
+    def original(self) -> EnvFactory:
+        return GymnasiumFactory(*self._arguments)

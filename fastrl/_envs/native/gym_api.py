@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from fastrl._config.fields import integer
-from fastrl._envs.native.registry import KINDS, NativeTask
+from fastrl._envs.native.registry import NATIVE_ENVS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import Info
@@ -124,7 +124,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
 class NativeEnv(gymnasium.Env[Array, Any]):
     def __init__(self, kind_id: str, **kwargs: Any) -> None:
-        task = NativeTask.build(kind_id, KINDS[kind_id], kwargs, max_episode_steps=None)
+        task = NativeTask.build(kind_id, NATIVE_ENVS[kind_id], kwargs, max_episode_steps=None)
         self._envs = NativeEnvs(task, count=1, threads=1)
         self.observation_space, self.action_space = task.spaces()
 

@@ -18,7 +18,7 @@ OWN_ENTRY_POINT = "fastrl._envs.native.gym_api:NativeEnv"
 _LANDER = "gymnasium.envs.box2d.lunar_lander:LunarLander"
 _CLASSIC = "gymnasium.envs.classic_control."
 # The ids that the tests hold to Gymnasium's, and the class that each is held to.
-TWINS = {
+GYMNASIUM_EQUIVALENTS = {
     "CartPole-v0": _CLASSIC + "cartpole:CartPoleEnv",
     "CartPole-v1": _CLASSIC + "cartpole:CartPoleEnv",
     "Pendulum-v1": _CLASSIC + "pendulum:PendulumEnv",
@@ -55,7 +55,7 @@ class Parameter(NamedTuple):
         return real
 
 
-class Kind(NamedTuple):
+class EnvDescriptor(NamedTuple):
     id: str
     classes: int
     max_episode_steps: int
@@ -67,8 +67,8 @@ class Kind(NamedTuple):
 
 
 _CONTINUOUS = Parameter("continuous", 0, "switch", -math.inf, math.inf)
-KINDS = {
-    id_: Kind(id_, classes, limit, words, tuple(Parameter(*p) for p in parameters))
+NATIVE_ENVS = {
+    id_: EnvDescriptor(id_, classes, limit, words, tuple(Parameter(*p) for p in parameters))
     for id_, classes, limit, words, parameters in core.env_kinds()
 }
 
@@ -78,33 +78,39 @@ class NativeTask:
     """A kind of environment, with a value for each of its parameters."""
 
     name: str
-    kind: Kind
+    descriptor: EnvDescriptor
     values: Mapping[str, float]
     max_episode_steps: int | None
 
     @classmethod
     def build(
-        cls, name: str, kind: Kind, kwargs: Mapping[str, Any], max_episode_steps: int | None
+        cls,
+        name: str,
+        descriptor: EnvDescriptor,
+        kwargs: Mapping[str, Any],
+        max_episode_steps: int | None,
     ) -> "NativeTask":
-        known = kind.names(of_reset=False)
+        known = descriptor.names(of_reset=False)
         if unknown := [key for key in kwargs if key not in known]:
             raise NoNativeVersion(
                 f"the native {name} does not take {', '.join(unknown)}"
                 f" (it takes {', '.join(known) or 'no arguments'})"
             )
-        values = {p.name: p.parse(kwargs.get(p.name, p.default)) for p in kind.parameters}
-        return cls(name, kind, values, max_episode_steps)
+        values = {p.name: p.parse(kwargs.get(p.name, p.default)) for p in descriptor.parameters}
+        return cls(name, descriptor, values, max_episode_steps)
 
     def spaces(self) -> tuple[Space, Space]:
         observations, actions = (
             spaces.Box(*np.array(bounds, np.float32).T)
-            for bounds in core.env_bounds(self.kind.id, list(self.values.values()))
+            for bounds in core.env_bounds(self.descriptor.id, list(self.values.values()))
         )
-        return observations, spaces.Discrete(self.kind.classes) if self.kind.classes else actions
+        return observations, spaces.Discrete(
+            self.descriptor.classes
+        ) if self.descriptor.classes else actions
 
     def reset_values(self, options: Mapping[str, Any]) -> list[float]:
         """The parameters for a reset with Gymnasium's `options`."""
-        known = self.kind.names(of_reset=True)
+        known = self.descriptor.names(of_reset=True)
         if unknown := [repr(key) for key in options if key not in known]:
             raise FastRLError(
                 f"{self.name} has no reset option {', '.join(unknown)}"
@@ -118,7 +124,10 @@ class NativeTask:
 
 def is_verified(spec: EnvSpec) -> bool:
     """Whether the id stands for something that its native version is known to equal."""
-    as_registered = spec.entry_point in (TWINS.get(spec.id, OWN_ENTRY_POINT), OWN_ENTRY_POINT)
+    as_registered = spec.entry_point in (
+        GYMNASIUM_EQUIVALENTS.get(spec.id, OWN_ENTRY_POINT),
+        OWN_ENTRY_POINT,
+    )
     return as_registered and not spec.additional_wrappers
 
 
@@ -126,14 +135,14 @@ def find_task(
     spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps: int | None
 ) -> NativeTask:
     """The native version of what `gymnasium.make(spec, **kwargs)` makes."""
-    if spec.id in TWINS and not is_verified(spec):
+    if spec.id in GYMNASIUM_EQUIVALENTS and not is_verified(spec):
         raise NoNativeVersion(f"{spec.id} has been registered anew, as something else")
     options = {**spec.kwargs, **kwargs}
     kind_id = "CartPole-v1" if spec.id == "CartPole-v0" else options.pop("kind_id", spec.id)
-    if spec.entry_point == _LANDER and spec.id in TWINS:
+    if spec.entry_point == _LANDER and spec.id in GYMNASIUM_EQUIVALENTS:
         continuous = _CONTINUOUS.parse(options.pop("continuous", False))
         kind_id = "LunarLanderContinuous-v3" if continuous else "LunarLander-v3"
-    if kind_id not in KINDS:
+    if kind_id not in NATIVE_ENVS:
         raise NoNativeVersion(f"{spec.id} has no native version")
     if options.get("render_mode") is None:
         options.pop("render_mode", None)
@@ -142,4 +151,4 @@ def find_task(
         max_episode_steps = spec.max_episode_steps
         if asked is not None:
             max_episode_steps = COUNT.parse("max_episode_steps", asked)
-    return NativeTask.build(spec.id, KINDS[kind_id], options, max_episode_steps)
+    return NativeTask.build(spec.id, NATIVE_ENVS[kind_id], options, max_episode_steps)

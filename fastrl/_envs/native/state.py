@@ -18,11 +18,11 @@ _CHECKSUM_BYTES = 4
 def _describe(task: NativeTask, count: int) -> dict[str, Any]:
     return {
         "version": _VERSION,
-        "environment": task.kind.id,
+        "environment": task.descriptor.id,
         "num_envs": count,
-        "record_words": task.kind.record_words,
+        "record_words": task.descriptor.record_words,
         "max_episode_steps": task.max_episode_steps,
-        **{name: task.values[name] for name in task.kind.names(of_reset=False)},
+        **{name: task.values[name] for name in task.descriptor.names(of_reset=False)},
     }
 
 

@@ -23,7 +23,7 @@ _WORKING_BYTES_PER_ENV = 256
 
 def native_bytes(task: NativeTask, count: int) -> int:
     (size,) = task.spaces()[0].shape or ()
-    own = 8 * task.kind.record_words + _WORKING_BYTES_PER_ENV
+    own = 8 * task.descriptor.record_words + _WORKING_BYTES_PER_ENV
     return StepBuffers.nbytes(count, size) + count * own
 
 
@@ -33,12 +33,12 @@ class NativeEnvs(VecEnv):
         observation_space, action_space = task.spaces()
         super().__init__(task.name, StepBuffers.carve(count, *observation_space.shape or ()))
         self.task = task
-        self.records = np.zeros((count, task.kind.record_words), np.int64)
+        self.records = np.zeros((count, task.descriptor.record_words), np.int64)
         """All of their state."""
         self.has_begun = False
         self._actions = np.zeros((count, *(action_space.shape or ())))
         self.compiled = core.Envs(
-            task.kind.id,
+            task.descriptor.id,
             list(task.values.values()),
             task.max_episode_steps or 0,
             torch.from_numpy(self.records),

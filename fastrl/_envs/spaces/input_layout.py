@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from fastrl._envs.spaces import Array
-from fastrl._envs.spaces.step_codec import SignalCodec, consecutive, width
+from fastrl._envs.spaces.step_codec import StepCodec, consecutive, width
 from fastrl._utils.errors import FastRLError
 
 
 @dataclass(frozen=True)
-class History:
+class FrameStack:
     """A window is [environments, depth, size]: each one's latest observations, oldest first."""
 
     frames: int
@@ -45,27 +45,27 @@ class History:
         """As if the first observation had always been so."""
         return np.repeat(observations[:, None], self.depth, axis=1)
 
-    def push(self, window: Array, observations: Array) -> Array:
-        return np.concatenate([window[:, 1:], observations[:, None]], axis=1)
+    def push(self, stack: Array, observations: Array) -> Array:
+        return np.concatenate([stack[:, 1:], observations[:, None]], axis=1)
 
-    def inputs(self, window: Array) -> Array:
+    def inputs(self, stack: Array) -> Array:
         """For each frame, oldest first: the observation, and then its differences."""
         if self.depth == 1:
-            return window[:, 0]
+            return stack[:, 0]
         with np.errstate(over="ignore", invalid="ignore"):  # Callers report what is not finite.
-            orders = [np.diff(window, order, axis=1) for order in range(1 + self.differences)]
+            orders = [np.diff(stack, order, axis=1) for order in range(1 + self.differences)]
         stacked = np.stack([order[:, -self.frames :] for order in orders], axis=2)
-        return stacked.reshape(len(window), math.prod(self.input_shape))
+        return stacked.reshape(len(stack), math.prod(self.input_shape))
 
 
 _BYTES_PER_WORD = 4
 
 
-class RowLayout:
+class InputLayout:
     """A row is float32 words. The first `packed` hold the bytes of `pixels` pixels. Then come:
 
     features: the rest of the observation, with its history
-    state: the privileged state, which ends in the agent's `seat`
+    state: the privileged state, which ends in the agent's `agent_index`
     other_actions: what the other agents do in this step
     mask, rewards: as the environment's signals have them
     memories: each recurrent network's state before it has seen this row
@@ -73,56 +73,64 @@ class RowLayout:
     """
 
     def __init__(
-        self, codec: SignalCodec, history: History, other_actions: int, memories: Mapping[str, int]
+        self,
+        codec: StepCodec,
+        frame_stack: FrameStack,
+        other_actions: int,
+        hidden_states: Mapping[str, int],
     ) -> None:
-        self.codec, self.history, frame = codec, history, codec.observations
-        self.pixels = history.parts * frame.pixels
+        self.codec, self.frame_stack, frame = codec, frame_stack, codec.observations
+        self.pixels = frame_stack.parts * frame.pixels
         self.packed = math.ceil(self.pixels / _BYTES_PER_WORD)
-        self._known = slice(codec.state.start, codec.seat.stop)
+        self._known = slice(codec.state.start, codec.agent_index.stop)
         self.features, self.state, self.other_actions, self.mask, self.rewards, *rest = consecutive(
             self.packed,
-            history.parts * (frame.size - frame.pixels),
+            frame_stack.parts * (frame.size - frame.pixels),
             width(self._known),
             other_actions,
             width(codec.mask),
             width(codec.rewards),
-            sum(memories.values()),
-            bool(memories),
+            sum(hidden_states.values()),
+            bool(hidden_states),
         )
-        self.memory, self.link = rest
-        self.memories = dict(
-            zip(memories, consecutive(self.memory.start, *memories.values()), strict=True)
+        self.hidden_state, self.continues_sequence = rest
+        self.hidden_states = dict(
+            zip(
+                hidden_states,
+                consecutive(self.hidden_state.start, *hidden_states.values()),
+                strict=True,
+            )
         )
-        self.seat = slice(self.state.stop - width(codec.seat), self.state.stop)
-        self.size: int = self.link.stop
-        self.has_past = history.depth > 1 or bool(memories)
-        self.is_raw = not (self.has_past or self.pixels or other_actions)
+        self.agent_index = slice(self.state.stop - width(codec.agent_index), self.state.stop)
+        self.size: int = self.continues_sequence.stop
+        self.is_stateful = frame_stack.depth > 1 or bool(hidden_states)
+        self.is_raw = not (self.is_stateful or self.pixels or other_actions)
         """Whether it is the environment's signals as they are."""
 
-    def frames(self, signals: Array) -> Array:
-        return signals[:, : self.codec.observations.size]
+    def frames(self, encoded: Array) -> Array:
+        return encoded[:, : self.codec.observations.size]
 
-    def rows(self, signals: Array, window: Array, memory: Any = 0) -> Array:
-        codec, count, pixels = self.codec, len(signals), self.codec.observations.pixels
-        seen = self.history.inputs(window).reshape(count, self.history.parts, window.shape[2])
+    def rows(self, encoded: Array, stack: Array, hidden_state: Any = 0) -> Array:
+        codec, count, pixels = self.codec, len(encoded), self.codec.observations.pixels
+        seen = self.frame_stack.inputs(stack).reshape(count, self.frame_stack.parts, stack.shape[2])
         rows = np.zeros((count, self.size), np.float32)
         if pixels:
             packed = rows.view(np.uint8)[:, : self.pixels].reshape(*seen.shape[:2], pixels)
             _pack(seen[:, :, :pixels], packed)
         rows[:, self.features] = seen[:, :, pixels:].reshape(count, width(self.features))
-        rows[:, self.state] = signals[:, self._known]
-        rows[:, self.mask.start : self.rewards.stop] = signals[:, codec.mask.start :]
-        rows[:, self.memory] = memory
+        rows[:, self.state] = encoded[:, self._known]
+        rows[:, self.mask.start : self.rewards.stop] = encoded[:, codec.mask.start :]
+        rows[:, self.hidden_state] = hidden_state
         return rows
 
-    def recall(self, signals: Array, state: Any, episode_start: Any) -> tuple[Array, Array]:
+    def policy_inputs(self, encoded: Array, state: Any, episode_start: Any) -> tuple[Array, Array]:
         """The rows and the window, for a caller's state and flags. No state is a new start."""
-        window, count = self.history.start(frames := self.frames(signals)), len(signals)
+        stack, count = self.frame_stack.start(frames := self.frames(encoded)), len(encoded)
         if state is None:
-            return signals if self.is_raw else self.rows(signals, window), window
-        if not self.has_past:
+            return encoded if self.is_raw else self.rows(encoded, stack), stack
+        if not self.is_stateful:
             raise FastRLError("this policy has no memory, so state must be None")
-        shape = self.state_of(window, np.zeros((count, width(self.memory)))).shape
+        shape = self.state_of(stack, np.zeros((count, width(self.hidden_state)))).shape
         if not isinstance(state, np.ndarray) or state.shape != shape:
             raise FastRLError(
                 f"state must be what predict returned for as many observations, of shape {shape}"
@@ -131,20 +139,20 @@ class RowLayout:
         if len(starts) != count:
             raise FastRLError(f"episode_start must have {count} flags, not {len(starts)}")
         flat = state.astype(np.float32).reshape(count, math.prod(shape[1:]))
-        earlier, memory = np.split(flat, [flat.shape[1] - width(self.memory)], axis=1)
-        if self.history.depth > 1:
-            pushed = self.history.push(earlier.reshape(window.shape), frames)
-            window = np.where(starts[:, None, None], window, pushed)
-        return self.rows(signals, window, np.where(starts[:, None], 0, memory)), window
+        earlier, hidden_state = np.split(flat, [flat.shape[1] - width(self.hidden_state)], axis=1)
+        if self.frame_stack.depth > 1:
+            pushed = self.frame_stack.push(earlier.reshape(stack.shape), frames)
+            stack = np.where(starts[:, None, None], stack, pushed)
+        return self.rows(encoded, stack, np.where(starts[:, None], 0, hidden_state)), stack
 
-    def state_of(self, window: Array, memory: Array) -> Array:
+    def state_of(self, stack: Array, hidden_state: Array) -> Array:
         """What a caller carries to the next step."""
-        if not self.memories:
-            return window
-        if self.history.depth == 1:
-            return memory
-        flat = window.reshape(len(window), math.prod(window.shape[1:]))
-        return np.concatenate([flat, memory], axis=1)
+        if not self.hidden_states:
+            return stack
+        if self.frame_stack.depth == 1:
+            return hidden_state
+        flat = stack.reshape(len(stack), math.prod(stack.shape[1:]))
+        return np.concatenate([flat, hidden_state], axis=1)
 
 
 def _pack(pixels: Array, packed: Array) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from fastrl._envs.spaces.actions import ActionCodec
 from fastrl._envs.spaces.masks import MASK_KEY, MaskCodec
 from fastrl._envs.spaces.observations import ObservationCodec
-from fastrl._envs.spaces.task_spec import Traits
+from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._envs.spaces.trees import Array, Space, branches
 from fastrl._utils.errors import FastRLError
 
@@ -22,43 +22,47 @@ def width(columns: slice) -> int:
     return int(columns.stop - columns.start)
 
 
-class SignalCodec:
-    """A row is the observation, and then where `traits` ask for them: the privileged `state`, the
-    agent's `seat` as one-hot, the action `mask`, and the components of the latest `rewards`.
+class StepCodec:
+    """An encoded step is the observation, followed by whatever the task spec asks for: the
+    privileged `state`, the one-hot `agent_index`, the action `mask`, and the latest `rewards`.
 
     Only training `reads_state`; otherwise those columns stay zero.
     """
 
     def __init__(
-        self, spaces: tuple[Space, Space], traits: Traits | None = None, *, reads_state: bool = True
+        self,
+        spaces: tuple[Space, Space],
+        task_spec: TaskSpec | None = None,
+        *,
+        reads_state: bool = True,
     ) -> None:
-        self.spaces, self.traits = spaces, (traits := traits or Traits())
+        self.spaces, self.task_spec = spaces, (task_spec := task_spec or TaskSpec())
         keys = branches(spaces[0]) or {}
-        self.has_state_key = traits.state_space is not None and traits.state_key in keys
-        has_mask_key = traits.masks and MASK_KEY in keys
-        hidden = [traits.state_key] * self.has_state_key
+        self.has_state_key = task_spec.state_space is not None and task_spec.state_key in keys
+        has_mask_key = task_spec.masks and MASK_KEY in keys
+        hidden = [task_spec.state_key] * self.has_state_key
         hidden += [MASK_KEY] * (has_mask_key and len(keys) > len(hidden) + 1)
-        self.observations = ObservationCodec(spaces[0], hidden, images=traits.images)
+        self.observations = ObservationCodec(spaces[0], hidden, images=task_spec.images)
         self.masks = MaskCodec(ActionCodec(spaces[1]))
         self.mask_key = self.states = None
         if has_mask_key:
             self.mask_key = ObservationCodec(keys[MASK_KEY], path=(MASK_KEY,))
             if self.mask_key.size != self.masks.size:
                 raise self.masks.wrong_length(self.mask_key.size, f"the observation's {MASK_KEY}")
-        if traits.state_space is not None:
-            self.states = ObservationCodec(traits.state_space, root="privileged state")
+        if task_spec.state_space is not None:
+            self.states = ObservationCodec(task_spec.state_space, root="privileged state")
         self.reads_state = reads_state and self.states is not None
-        self.state, self.seat, self.mask, self.rewards = consecutive(
+        self.state, self.agent_index, self.mask, self.rewards = consecutive(
             self.observations.size,
             self.states.size if self.states else 0,
-            traits.agents if self.states and traits.agents > 1 else 0,
-            self.masks.size * traits.masks,
-            traits.rewards * (traits.rewards > 1),
+            task_spec.agents if self.states and task_spec.agents > 1 else 0,
+            self.masks.size * task_spec.masks,
+            task_spec.rewards * (task_spec.rewards > 1),
         )
         self.size: int = self.rewards.stop
 
-    def for_playing(self) -> "SignalCodec":
-        return SignalCodec(self.spaces, self.traits, reads_state=False)
+    def without_privileged_state(self) -> "StepCodec":
+        return StepCodec(self.spaces, self.task_spec, reads_state=False)
 
     def encode(self, observations: Any, privileged: Any = None) -> tuple[Array, bool]:
         """New rows for a caller's observation or batch, and whether it was a batch.
@@ -72,7 +76,7 @@ class SignalCodec:
         rows[:, : seen.shape[1]], rows[:, self.state], rows[:, self.mask] = seen, np.nan, 1
         given = observations if isinstance(observations, Mapping) else {}
         if privileged is None and self.has_state_key:
-            privileged = given.get(self.traits.state_key)
+            privileged = given.get(self.task_spec.state_key)
         for codec, value, columns, name in (
             (self.states, privileged, self.state, "privileged states"),
             (self.mask_key, given if MASK_KEY in given else None, self.mask, "action masks"),

@@ -10,7 +10,7 @@ from fastrl._envs.spaces.trees import Space
 
 
 @dataclass(frozen=True)
-class Traits:
+class TaskSpec:
     masks: bool = False
     state_space: Space | None = None
     """Of the privileged state, if a central critic reads one."""
@@ -29,7 +29,7 @@ class Traits:
         return vars(self) | {"state_space": space}
 
     @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> "Traits":
+    def from_json(cls, record: Mapping[str, Any]) -> "TaskSpec":
         """What a record lacks is off."""
         flags = ("masks", "self_play", "images", "cnn")
         values = {name: BOOLEAN.parse(name, record.get(name, False)) for name in flags}

@@ -14,7 +14,7 @@ from fastrl._buffers.rollout import Fields, allocate
 from fastrl._distributed.base import Communicator
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.distributions import Distribution, Tensors
-from fastrl._models.optim import Accumulate, as_stats
+from fastrl._models.optim import ComputeGradients, as_stats
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core
 from fastrl.ops._adam import Stats
@@ -29,7 +29,7 @@ _LOG_OF_LARGEST_RATIO = math.log(100)
 _FARTHEST_LOG_RATIO = 8.0
 
 
-class Anchor:
+class ReferencePolicy:
     """Another policy, whose outputs are fields of the rollout. The loss gains
     kl_coef * KL(anchor || policy). If it is proximal, the ratio to it is what is clipped.
     """
@@ -53,8 +53,13 @@ class Anchor:
         self.kl_coef.fill_(value)
 
     def with_hinge(
-        self, accumulate: Accumulate, kl_index: int, hinge: float, knee: float, comm: Communicator
-    ) -> Accumulate:
+        self,
+        compute_gradients: ComputeGradients,
+        kl_index: int,
+        hinge: float,
+        knee: float,
+        comm: Communicator,
+    ) -> ComputeGradients:
         """Adds hinge * max(KL - knee, 0)^2 to the loss, where KL is the mean over all ranks.
 
         That term's slope adds to the coefficient, so the gradient takes a second pass.
@@ -62,7 +67,7 @@ class Anchor:
         coefficient = self.kl_coef.clone()
 
         def hinged(start: int, stop: int) -> Stats:
-            stats: Any = accumulate(start, stop)
+            stats: Any = compute_gradients(start, stop)
             excess = stats[kl_index] - knee
             if isinstance(excess, Tensor):
                 # A single GPU takes the second pass rather than wait to learn whether it is needed.
@@ -72,7 +77,7 @@ class Anchor:
                 is_needed = excess > 0
             if is_needed:
                 self.kl_coef += 2 * hinge * excess
-                accumulate(start, stop)
+                compute_gradients(start, stop)
                 self.kl_coef.copy_(coefficient)
                 stats[0] += hinge * excess * excess
             return stats  # type: ignore[no-any-return]
@@ -113,7 +118,7 @@ Fuse = Callable[[core.PpoBatch], core.MlpPpoLoss]
 _APPROX_KL = STAT_NAMES.index("approx_kl")
 
 
-class Objective(ABC):
+class Loss(ABC):
     """Any torch expression of the outputs will do, whichever kind of network made them."""
 
     @property
@@ -139,7 +144,7 @@ class Objective(ABC):
         """The same loss over all rows of `fields`, fused with a native network's passes."""
         return None
 
-    def without_standardizing(self) -> tuple["Objective", tuple[str, ...]]:
+    def without_standardizing(self) -> tuple["Loss", tuple[str, ...]]:
         """Itself, for a caller who standardises each minibatch of the fields that it names."""
         return self, ()
 
@@ -162,7 +167,7 @@ def _as_stats(loss: Tensor, stats: Tensor) -> Stats:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PpoObjective(Objective):
+class PpoLoss(Loss):
     """The clipped surrogate with its entropy bonus, the value loss, and penalties, in any sum."""
 
     distribution: Distribution
@@ -174,10 +179,10 @@ class PpoObjective(Objective):
     vf_coef: float = 0.0
     ent_coef: float = 0.0
     normalize_advantage: bool = False
-    anchor: Anchor | None = None
+    reference: ReferencePolicy | None = None
     bounds: Bounds | None = None
     bounds_coef: float = 0.0
-    own_loss: Callable[[Tensors, Tensors, Tensor], Any] | None = None
+    custom_loss: Callable[[Tensors, Tensors, Tensor], Any] | None = None
     """A caller's, in place of the sum that it is given."""
 
     @property
@@ -185,13 +190,13 @@ class PpoObjective(Objective):
         return (
             "loss",
             *STAT_NAMES,
-            *["kl"] * bool(self.anchor),
+            *["kl"] * bool(self.reference),
             *["bounds_loss"] * bool(self.bounds),
         )
 
     @property
     def _is_penalized(self) -> bool:
-        return bool(self.anchor or self.bounds)
+        return bool(self.reference or self.bounds)
 
     @property
     def heads(self) -> tuple[str, ...]:
@@ -202,15 +207,15 @@ class PpoObjective(Objective):
     def fields(self) -> tuple[str, ...]:
         actor = ("actions", "log_probs", "advantages")
         critic = ("returns",) if self.clip_range_vf is None else ("returns", "values")
-        anchor = tuple(self.anchor.fields) if self.anchor else ()
-        return actor * self.trains_actor + critic * self.trains_critic + anchor
+        reference = tuple(self.reference.fields) if self.reference else ()
+        return actor * self.trains_actor + critic * self.trains_critic + reference
 
     def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
         loss, stats = self._builtin_loss(outputs, batch)
-        if self.own_loss is None:
+        if self.custom_loss is None:
             return loss, stats
         given = {**batch, "advantages": self._advantages(batch)}
-        own = self.own_loss(dict(outputs), given, loss)
+        own = self.custom_loss(dict(outputs), given, loss)
         if not isinstance(own, Tensor) or own.ndim or own.requires_grad != loss.requires_grad:
             found = f"a tensor of shape {list(own.shape)}" if isinstance(own, Tensor) else repr(own)
             raise FastRLError(
@@ -224,14 +229,14 @@ class PpoObjective(Objective):
         return standardized(raw, shares) if self.normalize_advantage else raw
 
     def _builtin_loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
-        if self.anchor and self.anchor.is_proximal:
-            loss, stats = self._decoupled_loss(outputs, batch, self.anchor.outputs(batch))
+        if self.reference and self.reference.is_proximal:
+            loss, stats = self._decoupled_loss(outputs, batch, self.reference.outputs(batch))
         else:
             loss, stats = self._plain_loss(self._arguments(outputs, batch))
         penalties: list[tuple[Tensor | float, Tensor]] = []
-        if self.anchor:
-            kl = self.distribution.divergence(self.anchor.outputs(batch), outputs).mean()
-            penalties.append((self.anchor.kl_coef.to(kl), kl))
+        if self.reference:
+            kl = self.distribution.divergence(self.reference.outputs(batch), outputs).mean()
+            penalties.append((self.reference.kl_coef.to(kl), kl))
         if self.bounds:
             penalties.append((self.bounds_coef, self.bounds.loss(outputs["policy"])))
         for coefficient, penalty in penalties:
@@ -264,9 +269,9 @@ class PpoObjective(Objective):
         """The kernels give them with the loss, so autograd need not be asked."""
         gpu, segments = gpu_holding(next(iter(outputs.values()))), self.distribution.segments
         has_kernel = gpu is None or (
-            PPO_LOSS.serves(gpu) and len(segments) <= gpu.module.MOST_SEGMENTS
+            PPO_LOSS.is_available(gpu) and len(segments) <= gpu.module.MOST_SEGMENTS
         )
-        if self._is_penalized or self.own_loss or not has_kernel:
+        if self._is_penalized or self.custom_loss or not has_kernel:
             return super().gradients(outputs, batch)
         detached = {head: output.detach() for head, output in outputs.items()}
         a = dense_arguments(self._arguments(detached, batch))
@@ -285,19 +290,19 @@ class PpoObjective(Objective):
         )
 
     def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss | None:
-        if self.own_loss:
+        if self.custom_loss:
             return None
-        fused, anchor = fuse(self._bound(self._arguments({}, tables))), self.anchor
-        if anchor:
-            held = anchor.outputs(tables)
+        fused, reference = fuse(self._bound(self._arguments({}, tables))), self.reference
+        if reference:
+            held = reference.outputs(tables)
             fused.add_anchor(
-                held["policy"], held.get("log_std"), anchor.kl_coef, anchor.is_proximal
+                held["policy"], held.get("log_std"), reference.kl_coef, reference.is_proximal
             )
         if self.bounds:
             fused.add_bounds(self.bounds.centre, self.bounds.scale, self.bounds_coef)
         return fused
 
-    def without_standardizing(self) -> tuple[Objective, tuple[str, ...]]:
+    def without_standardizing(self) -> tuple[Loss, tuple[str, ...]]:
         standardizes = self.normalize_advantage and self.trains_actor
         return replace(self, normalize_advantage=False), ("advantages",) * standardizes
 

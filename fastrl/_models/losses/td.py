@@ -26,7 +26,7 @@ ACTOR_STATS = ("actor_loss", "q_mean", "entropy")
 
 
 @dataclass(frozen=True)
-class Squashed(Distribution):
+class TanhGaussian(Distribution):
     """tanh of the policy's output, or if it is `stochastic`, of a Gaussian about that."""
 
     stochastic: bool = False
@@ -44,7 +44,7 @@ class Squashed(Distribution):
                 raise RunError(POLICY_NOT_FINITE)
         return actions
 
-    def likeliest(self, policy: Tensor) -> Tensor:
+    def mode_of(self, policy: Tensor) -> Tensor:
         return policy.tanh()
 
 

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from fastrl._models.inputs import Inputs, Past
+from fastrl._models.inputs import ObsStructure, RnnState
 from fastrl._models.modules.cnn import Cnn
 from fastrl._models.modules.init import HIDDEN_GAIN, blank, drawn
 from fastrl._models.modules.recurrent import Recurrent
 from fastrl._utils.errors import FastRLError
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
-ACTOR_MEMORY, CRITIC_MEMORY = "actor_memory", "critic_memory"
-NO_PAST = Past({})
+ACTOR_HIDDEN_STATE, CRITIC_HIDDEN_STATE = "actor_memory", "critic_memory"
+NO_RNN_STATE = RnnState({})
 
 
 @dataclass(frozen=True)
-class Parts:
+class CustomModules:
     """`encoder` feeds both `actor` and `critic`. None is a part that is absent, or not chosen."""
 
     encoder: nn.Module | None = None
@@ -44,7 +44,7 @@ def _reads_flat(part: nn.Module | None) -> bool:
     return isinstance(part, Mlp | Cnn)
 
 
-def given_to(part: nn.Module, features: Tensor, inputs: Inputs | None) -> Any:
+def given_to(part: nn.Module, features: Tensor, inputs: ObsStructure | None) -> Any:
     """If the features are still the `inputs`, a caller's module gets their dicts and tuples."""
     if inputs is None or inputs.codec.is_bare or _reads_flat(part):
         return features
@@ -60,8 +60,8 @@ class ActorCritic(nn.Module):
 
     def __init__(
         self,
-        inputs: Inputs | int,
-        parts: Parts,
+        inputs: ObsStructure | int,
+        parts: CustomModules,
         *,
         log_std: nn.Parameter | None = None,
         log_std_head: "Mlp | None" = None,
@@ -83,28 +83,32 @@ class ActorCritic(nn.Module):
         return {head: layer for head, layer in layers.items() if layer is not None}
 
     def forward(
-        self, rows: Tensor, heads: Collection[str], past: Past = NO_PAST
+        self, rows: Tensor, heads: Collection[str], rnn_state: RnnState = NO_RNN_STATE
     ) -> dict[str, Tensor]:
         features, inputs = rows.unflatten(1, self.input_shape), self._inputs
         if self.encoder is not None:
             features, inputs = self.encoder(given_to(self.encoder, features, inputs)), None
         outputs: dict[str, Tensor] = {}
 
-        def recalled(rnn: Recurrent | None, name: str) -> tuple[Tensor, Inputs | None]:
+        def recalled(rnn: Recurrent | None, name: str) -> tuple[Tensor, ObsStructure | None]:
             if rnn is None:
                 return features, inputs
-            found, memory = rnn(given_to(rnn, features, inputs), past.memories[name], past.links)
-            outputs.update({name: memory} if name in heads else {})
+            found, hidden_state = rnn(
+                given_to(rnn, features, inputs),
+                rnn_state.hidden_states[name],
+                rnn_state.sequence_mask,
+            )
+            outputs.update({name: hidden_state} if name in heads else {})
             return found, None
 
         sides = {head: layer for head, layer in self.side_heads().items() if head in heads}
-        if self.actor is not None and (sides or "policy" in heads or ACTOR_MEMORY in heads):
-            own = recalled(self.actor_rnn, ACTOR_MEMORY)
+        if self.actor is not None and (sides or "policy" in heads or ACTOR_HIDDEN_STATE in heads):
+            own = recalled(self.actor_rnn, ACTOR_HIDDEN_STATE)
             outputs |= _acted(self.actor, *own, dict(sides), with_policy="policy" in heads)
         if "log_std" in heads and self.log_std is not None:
             outputs["log_std"] = self.log_std.expand(len(rows), -1)
-        if self.critic is not None and ("value" in heads or CRITIC_MEMORY in heads):
-            own = recalled(self.critic_rnn, CRITIC_MEMORY)
+        if self.critic is not None and ("value" in heads or CRITIC_HIDDEN_STATE in heads):
+            own = recalled(self.critic_rnn, CRITIC_HIDDEN_STATE)
             if "value" in heads:
                 values = self.critic(given_to(self.critic, *own))
                 outputs["value"] = values.reshape(-1, self._value_size)
@@ -114,7 +118,7 @@ class ActorCritic(nn.Module):
 def _acted(
     actor: nn.Module,
     features: Tensor,
-    inputs: Inputs | None,
+    inputs: ObsStructure | None,
     sides: dict[str, nn.Module],
     *,
     with_policy: bool,

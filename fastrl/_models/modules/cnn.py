@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrl._models.inputs import Inputs
+from fastrl._models.inputs import ObsStructure
 from fastrl._models.modules.init import HIDDEN_GAIN, blank, drawn
 from fastrl._utils.resources import require_memory
 
@@ -41,7 +41,7 @@ def _tower(shape: torch.Size, gain: float | None, rng: np.random.Generator) -> n
 class Cnn(nn.Module):
     """Each image goes through a tower of its own. The other inputs follow their features."""
 
-    def __init__(self, inputs: Inputs, rng: np.random.Generator, *, orthogonal: bool) -> None:
+    def __init__(self, inputs: ObsStructure, rng: np.random.Generator, *, orthogonal: bool) -> None:
         super().__init__()
         self._inputs, gain = inputs, HIDDEN_GAIN if orthogonal else None
         images = self._images(torch.zeros(1, inputs.size, device="cpu"))

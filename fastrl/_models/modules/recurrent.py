@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastrl._models.modules.init import blank, drawn
 
 
-def memory_size(kind: str, size: int) -> int:
+def hidden_state_size(kind: str, size: int) -> int:
     return size * (2 if kind == "lstm" else 1)
 
 
@@ -33,48 +33,54 @@ class Recurrent(nn.Module):
         cell: nn.Module = blank(nn.LSTMCell if kind == "lstm" else nn.GRUCell, inputs, size)
         self.cell = drawn(cell, 1.0 if orthogonal else None, rng)
 
-    def forward(self, x: Tensor, memory: Tensor, links: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, hidden_state: Tensor, sequence_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The outputs, and without links, the memory after each row."""
         x = (x if self.encoder is None else self.encoder(x)).reshape(
             -1, self._inputs + self._passing
         )
         own = x[:, : self._inputs] if self._passing else x
-        outputs, memory = (
-            self._step(own, memory) if links is None else (self._unroll(own, memory, links), memory)
+        outputs, hidden_state = (
+            self._step(own, hidden_state)
+            if sequence_mask is None
+            else (self._unroll(own, hidden_state, sequence_mask), hidden_state)
         )
-        return torch.cat([outputs, x[:, self._inputs :]], 1) if self._passing else outputs, memory
+        return torch.cat(
+            [outputs, x[:, self._inputs :]], 1
+        ) if self._passing else outputs, hidden_state
 
-    def _step(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def _step(self, x: Tensor, hidden_state: Tensor) -> tuple[Tensor, Tensor]:
         if self.kind == "gru":
-            hidden = self.cell(x, memory)
+            hidden = self.cell(x, hidden_state)
             return hidden, hidden
-        state = self.cell(x, memory.split(self.size, 1))
+        state = self.cell(x, hidden_state.split(self.size, 1))
         return state[0], torch.cat(state, 1)
 
-    def _unroll(self, x: Tensor, memory: Tensor, links: Tensor) -> Tensor:
+    def _unroll(self, x: Tensor, hidden_state: Tensor, sequence_mask: Tensor) -> Tensor:
         """Each sequence is a column of a padded table, and starts from its first row's memory."""
         rows = torch.arange(len(x), device=x.device)
-        starts = ~links | (rows == 0)
+        starts = ~sequence_mask | (rows == 0)
         firsts, columns = starts.nonzero()[:, 0], starts.cumsum(0) - 1
         steps, count = rows - firsts[columns], len(firsts)
         length, places = int(steps.max()) + 1, steps * count + columns
         padded = x.new_zeros((length * count, self._inputs)).index_copy(0, places, x)
         # cuDNN would want the weights in a buffer of its own, and has no second derivative.
         run = self._fused if x.is_cpu else self._looped
-        outputs = run(padded.view(length, count, -1), memory[firsts])
+        outputs = run(padded.view(length, count, -1), hidden_state[firsts])
         return outputs.reshape(length * count, -1).index_select(0, places)
 
-    def _fused(self, table: Tensor, memory: Tensor) -> Tensor:
-        state = [part.contiguous()[None] for part in memory.split(self.size, 1)]
+    def _fused(self, table: Tensor, hidden_state: Tensor) -> Tensor:
+        state = [part.contiguous()[None] for part in hidden_state.split(self.size, 1)]
         # With biases, one layer, no dropout, for training, one direction, and time first.
         rest: Any = (list(self.cell.parameters()), True, 1, 0.0, True, False, False)
         if self.kind == "lstm":
             return torch.lstm(table, state, *rest)[0]
         return torch.gru(table, state[0], *rest)[0]
 
-    def _looped(self, table: Tensor, memory: Tensor) -> Tensor:
+    def _looped(self, table: Tensor, hidden_state: Tensor) -> Tensor:
         outputs = []
         for x in table:
-            hidden, memory = self._step(x, memory)
+            hidden, hidden_state = self._step(x, hidden_state)
             outputs.append(hidden)
         return torch.stack(outputs)

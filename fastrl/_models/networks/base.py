@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from fastrl._buffers.rollout import Batch, RolloutBuffer
 from fastrl._models.distributions import Distribution, Tensors
-from fastrl._models.inputs import View
-from fastrl._models.losses.ppo import Objective
+from fastrl._models.inputs import InputSpec
+from fastrl._models.losses.ppo import Loss
 from fastrl._models.modules.actor_critic import ActorCritic
-from fastrl._models.optim import Accumulate, Adam
+from fastrl._models.optim import Adam, ComputeGradients
 from fastrl._utils.errors import FastRLError
 from fastrl.ops._adam import Stats
 
-Pullback = Callable[[Tensors], Tensor | None]
+Backward = Callable[[Tensors], Tensor | None]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
-class Tape(Protocol):
+class SavedForward(Protocol):
     """A forward pass that is kept for the backward pass."""
 
     @property
@@ -34,7 +34,7 @@ class Tape(Protocol):
 class UpdatePlan(NamedTuple):
     """Epochs of minibatch steps on an objective. The optimiser has the stop rule and the rates."""
 
-    objective: Objective
+    objective: Loss
     batch: Batch
     batch_size: int | None
     """None takes the whole batch."""
@@ -60,14 +60,14 @@ class Network(ABC):
         self,
         module: ActorCritic,
         head_sizes: Mapping[str, int],
-        view: View,
+        input_spec: InputSpec,
         device: torch.device,
     ) -> None:
         self.module = module.to(device).eval()
         self.head_sizes = dict(head_sizes)
         self.has_training_mode = True
         """Otherwise even gradients are taken in evaluation mode, without dropout's noise."""
-        self.view = view
+        self.input_spec = input_spec
         self._trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self._trainable:
             raise FastRLError("the network has no trainable parameters")
@@ -87,17 +87,17 @@ class Network(ABC):
     def require_connected(self) -> None:  # noqa: B027
         """Refuses to train a module whose parameters have left the flat buffer."""
 
-    def copy(self, view: View | None = None) -> "Network":
+    def copy(self, input_spec: InputSpec | None = None) -> "Network":
         """One with weights of its own."""
-        return self._like(copied(self.module, "the network"), view or self.view)
+        return self._like(copied(self.module, "the network"), input_spec or self.input_spec)
 
-    def links(self, inputs: Tensor) -> Tensor | None:
+    def sequence_mask(self, inputs: Tensor) -> Tensor | None:
         """Which rows go on from the one before them, if that matters to it."""
-        is_recurrent = any(name in self.head_sizes for name in self.view.memories)
-        return self.view.links(inputs) if is_recurrent else None
+        is_recurrent = any(name in self.head_sizes for name in self.input_spec.hidden_states)
+        return self.input_spec.sequence_mask(inputs) if is_recurrent else None
 
     @abstractmethod
-    def _like(self, module: ActorCritic, view: View) -> "Network": ...
+    def _like(self, module: ActorCritic, input_spec: InputSpec) -> "Network": ...
 
     def forward(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
         outputs = {
@@ -120,11 +120,13 @@ class Network(ABC):
         """The same for the rows order[start:stop] alone."""
 
     @abstractmethod
-    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
+    def bind_saved_forward(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
+    ) -> SavedForward:
         """Its backward pass sets `gradients`."""
 
     @abstractmethod
-    def bind_slopes(
+    def bind_input_gradients(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
     ) -> Callable[[], None]:
         """A function that sets `outputs`, and the gradients of the last inputs as scaled."""
@@ -140,38 +142,38 @@ class Network(ABC):
         """
 
     @abstractmethod
-    def linearize(
+    def vjp(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
-    ) -> tuple[Tensors, Pullback]:
+    ) -> tuple[Tensors, Backward]:
         """The outputs, and the backward pass: it takes their gradients and sets `gradients`.
 
         With `to_inputs`, it also returns the gradient of the inputs as scaled.
         """
 
-    def bind_objective(
+    def bind_loss(
         self,
-        objective: Objective,
+        objective: Loss,
         rollout: RolloutBuffer,
         order: Tensor,
         *,
         differentiate: bool = True,
-    ) -> Accumulate:
+    ) -> ComputeGradients:
         """accumulate(start, stop) sets `gradients` to the objective's on rows order[start:stop].
 
         It returns the values of the objective's `stat_names`. Without `differentiate`, that is all.
         """
 
-        def accumulate(start: int, stop: int) -> Stats:
+        def compute_gradients(start: int, stop: int) -> Stats:
             batch = rollout.gather(order[start:stop], ("observations", *objective.fields))
             inputs = batch.pop("observations")
             if not differentiate:
                 return objective.measure(self.forward_in_order(inputs, objective.heads), batch)
-            outputs, backward = self.linearize(inputs, objective.heads)
+            outputs, backward = self.vjp(inputs, objective.heads)
             gradients, stats = objective.gradients(outputs, batch)
             backward(gradients)
             return stats
 
-        return accumulate
+        return compute_gradients
 
     def run_fused_update(
         self, plan: UpdatePlan, optimizer: Adam, shuffle_key: int, first_shuffle: int

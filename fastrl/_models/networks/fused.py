@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fastrl._distributed.base import Communicator
 from fastrl._models.distributions import Tensors
-from fastrl._models.inputs import View
-from fastrl._models.losses.ppo import PpoObjective
+from fastrl._models.inputs import InputSpec
+from fastrl._models.losses.ppo import PpoLoss
 from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.networks.base import Network, UpdatePlan
 from fastrl._models.networks.graphed import GraphedNetwork
@@ -35,25 +35,25 @@ class FusedNetwork(GraphedNetwork):
         self,
         module: ActorCritic,
         head_sizes: Mapping[str, int],
-        view: View,
+        input_spec: InputSpec,
         graphs: GraphRecorder,
         gpu: Gpu,
     ) -> None:
-        super().__init__(module, head_sizes, view, graphs)
+        super().__init__(module, head_sizes, input_spec, graphs)
         self._gpu, log_std = gpu, module.log_std
         constants = None if log_std is None or log_std.requires_grad else log_std.detach()
-        tensors = (self.parameters, constants, *(view.scaler or (None, None, None)))
+        tensors = (self.parameters, constants, *(input_spec.scaler or (None, None, None)))
         self.compiled = gpu.module.FusedMlp(
-            view.size,
+            input_spec.size,
             *layer_tree(module),
             *(None if tensor is None else tensor[None] for tensor in tensors),
-            row_layout(view, head_sizes),
+            row_layout(input_spec, head_sizes),
         )
         self._coefficients = self.parameters.new_zeros(_COEFFICIENTS, dtype=torch.float64)
         self._keys: dict[int, Tensor] = {}
 
-    def _like(self, module: ActorCritic, view: View) -> Network:
-        return FusedNetwork(module, self.head_sizes, view, self._graphs, self._gpu)
+    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+        return FusedNetwork(module, self.head_sizes, input_spec, self._graphs, self._gpu)
 
     def require_connected(self) -> None:
         """No caller has the module, so nobody can have moved it."""
@@ -99,11 +99,11 @@ class FusedNetwork(GraphedNetwork):
         self, plan: UpdatePlan, optimizer: Adam, shuffle_key: int, first_shuffle: int
     ) -> int | None:
         objective, batch, batch_size, epochs = plan
-        if not isinstance(objective, PpoObjective) or objective.anchor or objective.own_loss:
+        if not isinstance(objective, PpoLoss) or objective.reference or objective.custom_loss:
             return None
         gpu, comm = self._gpu, optimizer.comm
-        most_rows = comm.largest(len(batch.rows))
-        cut = (len(batch.rows), most_rows, min(batch_size or most_rows, most_rows))
+        most_rows = comm.largest(len(batch.indices))
+        cut = (len(batch.indices), most_rows, min(batch_size or most_rows, most_rows))
         shapes = gpu.module.workspace_shapes(self.compiled, cut, len(objective.stat_names))
         workspace = [
             self.parameters.new_empty(shape, dtype=dtype)
@@ -121,7 +121,7 @@ class FusedNetwork(GraphedNetwork):
             self.compiled,
             self._tables(objective, plan),
             objective.normalize_advantage,
-            batch.rows,
+            batch.indices,
             cut,
             self.keys(shuffle_key),
             optimizer.tensors,
@@ -135,7 +135,7 @@ class FusedNetwork(GraphedNetwork):
         is_shuffled = cut[2] < most_rows
         return epochs_begun if is_shuffled else 0
 
-    def _tables(self, objective: PpoObjective, plan: UpdatePlan) -> list[Tensor | None]:
+    def _tables(self, objective: PpoLoss, plan: UpdatePlan) -> list[Tensor | None]:
         """`PpoTables` of csrc/ops/ppo_update. None leaves a term out of the loss."""
         o, buffer = objective, plan.batch.buffer
         names = ("observations", *o.fields)

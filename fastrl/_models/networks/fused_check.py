@@ -11,9 +11,9 @@ from torch import nn
 
 from fastrl._buffers.rollout import CPU, Batch, RolloutBuffer
 from fastrl._models.distributions import Distribution
-from fastrl._models.inputs import View
-from fastrl._models.losses.ppo import PpoObjective
-from fastrl._models.modules.actor_critic import ActorCritic, Mlp, Parts
+from fastrl._models.inputs import InputSpec
+from fastrl._models.losses.ppo import PpoLoss
+from fastrl._models.modules.actor_critic import ActorCritic, CustomModules, Mlp
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.optim import Adam, StepRule
@@ -41,9 +41,9 @@ def example_network(gpu: Gpu, inputs: int, distribution: Distribution) -> FusedN
         for outputs in (distribution.size, 1)
     )
     log_std = nn.Parameter(torch.zeros(distribution.size)) if distribution.gaussian else None
-    module = ActorCritic(inputs, Parts(None, actor, critic), log_std=log_std)
-    heads, view = distribution.head_sizes | {"value": 1}, View(inputs, slice(0, inputs))
-    return FusedNetwork(module, heads, view, GraphRecorder(None, gpu.device), gpu)
+    module = ActorCritic(inputs, CustomModules(None, actor, critic), log_std=log_std)
+    heads, input_spec = distribution.head_sizes | {"value": 1}, InputSpec(inputs, slice(0, inputs))
+    return FusedNetwork(module, heads, input_spec, GraphRecorder(None, gpu.device), gpu)
 
 
 def check_fused_network(gpu: Gpu) -> None:
@@ -67,12 +67,12 @@ def _check(gpu: Gpu, distribution: Distribution) -> None:
     drawn = [buffer["actions"][0], buffer["log_probs"][0]]
     network.act(buffer["observations"][0], _NOISE, *drawn)
     actions, log_probs = (torch.empty_like(tensor, device=CPU) for tensor in drawn)
-    SAMPLE.twin(found["policy"], found.get("log_std"), _NOISE, actions, log_probs)
+    SAMPLE.reference(found["policy"], found.get("log_std"), _NOISE, actions, log_probs)
     require_close(drawn, [actions, log_probs])
 
     # After one step from rest, Adam's first moment is a tenth of the gradient.
     optimizer = Adam(network.parameters, network.gradients, 1)
-    objective = PpoObjective(distribution=distribution, **_COEFFICIENTS)
+    objective = PpoLoss(distribution=distribution, **_COEFFICIENTS)
     plan = UpdatePlan(objective, Batch(buffer, torch.arange(_ROWS, device=gpu.device)), None, 1)
     optimizer.begin(StepRule(0.0, math.inf))
     network.run_fused_update(plan, optimizer, 0, 0)

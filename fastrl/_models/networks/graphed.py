@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fastrl._models.distributions import Tensors
-from fastrl._models.inputs import View
+from fastrl._models.inputs import InputSpec
 from fastrl._models.modules.actor_critic import ActorCritic
-from fastrl._models.networks.base import Network, Pullback, Tape
+from fastrl._models.networks.base import Backward, Network, SavedForward
 from fastrl._models.networks.torch_network import TorchNetwork
 from fastrl.ops._graph import GraphRecorder
 
@@ -24,7 +24,7 @@ _MOST_GRAPHED_ROWS = 1 << 15
 _MOST_SHAPES, _CALLS_TO_RECUR, _MOST_COUNTED_SHAPES = 4, 3, 64
 
 
-class _GraphedTape(NamedTuple):
+class _GraphedSavedForward(NamedTuple):
     forward: Callable[[], None]
     backward: Callable[[], None]
 
@@ -39,7 +39,7 @@ class _StaticPass:
         self._outputs = {h: inputs.new_empty((len(inputs), network.head_sizes[h])) for h in heads}
         if has_backward:
             self._gradients = {head: torch.zeros_like(out) for head, out in self._outputs.items()}
-            tape = network.bind_tape(self._inputs, self._outputs, self._gradients)
+            tape = network.bind_saved_forward(self._inputs, self._outputs, self._gradients)
             self._forward, self._backward = tape.forward, tape.backward
         else:
             self._forward = network.bind_forward(self._inputs, self._outputs)
@@ -63,15 +63,19 @@ class GraphedNetwork(TorchNetwork):
     """Passes over sequences stay eager, since their shapes depend on where episodes end."""
 
     def __init__(
-        self, module: ActorCritic, head_sizes: Mapping[str, int], view: View, graphs: GraphRecorder
+        self,
+        module: ActorCritic,
+        head_sizes: Mapping[str, int],
+        input_spec: InputSpec,
+        graphs: GraphRecorder,
     ) -> None:
-        super().__init__(module, head_sizes, view, graphs.device)
+        super().__init__(module, head_sizes, input_spec, graphs.device)
         self._graphs = graphs
         self._passes: dict[tuple[object, ...], _StaticPass] = {}
         self._calls: Counter[tuple[object, ...]] = Counter()
 
-    def _like(self, module: ActorCritic, view: View) -> Network:
-        return GraphedNetwork(module, self.head_sizes, view, self._graphs)
+    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+        return GraphedNetwork(module, self.head_sizes, input_spec, self._graphs)
 
     def _can_graph(self, inputs: Tensor) -> bool:
         is_here = inputs.device == self.parameters.device
@@ -97,29 +101,33 @@ class GraphedNetwork(TorchNetwork):
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         return self._graphed(inputs, super().bind_forward(inputs, outputs))
 
-    def bind_slopes(
+    def bind_input_gradients(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
     ) -> Callable[[], None]:
-        run = super().bind_slopes(inputs, outputs, output_gradients, input_gradients)
+        run = super().bind_input_gradients(inputs, outputs, output_gradients, input_gradients)
         return self._graphed(inputs, run)
 
-    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
-        tape = super().bind_tape(inputs, outputs, output_gradients)
+    def bind_saved_forward(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
+    ) -> SavedForward:
+        tape = super().bind_saved_forward(inputs, outputs, output_gradients)
         if not self._can_graph(inputs):
             return tape
-        return _GraphedTape(*self._graphs.graphed(tape.forward, tape.backward, module=self.module))
+        return _GraphedSavedForward(
+            *self._graphs.graphed(tape.forward, tape.backward, module=self.module)
+        )
 
     def forward(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
         if (static := self._static_pass(inputs, heads, has_backward=False)) is None:
             return super().forward(inputs, heads)
         return {head: output.clone() for head, output in static.forward(inputs).items()}
 
-    def linearize(
+    def vjp(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
-    ) -> tuple[Tensors, Pullback]:
+    ) -> tuple[Tensors, Backward]:
         static = None
-        if not (to_inputs or self.view.memories):
+        if not (to_inputs or self.input_spec.hidden_states):
             static = self._static_pass(inputs, heads, has_backward=True)
         if static is None:
-            return super().linearize(inputs, heads, to_inputs=to_inputs)
+            return super().vjp(inputs, heads, to_inputs=to_inputs)
         return static.forward(inputs), static.backward

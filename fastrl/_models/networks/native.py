@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from fastrl._buffers.rollout import CPU, RolloutBuffer
 from fastrl._envs.spaces.step_codec import width
 from fastrl._models.distributions import Distribution, Tensors
-from fastrl._models.inputs import View
-from fastrl._models.losses.ppo import Objective
+from fastrl._models.inputs import InputSpec
+from fastrl._models.losses.ppo import Loss
 from fastrl._models.modules.actor_critic import ActorCritic, Mlp
-from fastrl._models.networks.base import Network, Pullback, Tape
-from fastrl._models.optim import Accumulate
+from fastrl._models.networks.base import Backward, Network, SavedForward
+from fastrl._models.optim import ComputeGradients
 from fastrl._utils.extension import core
 from fastrl._utils.resources import require_memory
 from fastrl.ops._library import dense
@@ -43,9 +43,13 @@ def layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[st
     return layers, heads
 
 
-def row_layout(view: View, heads: Collection[str]) -> tuple[int, int, int]:
+def row_layout(input_spec: InputSpec, heads: Collection[str]) -> tuple[int, int, int]:
     """The size of an input row, and the start and the size of its action mask."""
-    return view.row_size, view.mask.start, width(view.mask) if "policy" in heads else 0
+    return (
+        input_spec.row_size,
+        input_spec.mask.start,
+        width(input_spec.mask) if "policy" in heads else 0,
+    )
 
 
 class NativeNetwork(Network):
@@ -53,17 +57,17 @@ class NativeNetwork(Network):
         self,
         module: ActorCritic,
         head_sizes: Mapping[str, int],
-        view: View,
+        input_spec: InputSpec,
         threads: int,
     ) -> None:
-        super().__init__(module, head_sizes, view, CPU)
+        super().__init__(module, head_sizes, input_spec, CPU)
         self._threads, self._fisher_rows = threads, 0
-        self._bound: tuple[Objective, RolloutBuffer, Tensor, core.MlpPpoLoss | None] | None = None
+        self._bound: tuple[Loss, RolloutBuffer, Tensor, core.MlpPpoLoss | None] | None = None
         """The latest. With small rollouts, binding anew would take longer than the step."""
         self._fisher: core.MlpFisher | None = None
-        log_std, (shift, scale, limit) = module.log_std, view.scaler or (None, None, None)
+        log_std, (shift, scale, limit) = module.log_std, input_spec.scaler or (None, None, None)
         self._mlp = core.Mlp(
-            view.size,
+            input_spec.size,
             *layer_tree(module),
             self.parameters,
             self.gradients,
@@ -71,12 +75,12 @@ class NativeNetwork(Network):
             shift,
             scale,
             limit,
-            row_layout(view, head_sizes),
+            row_layout(input_spec, head_sizes),
             threads,
         )
 
-    def _like(self, module: ActorCritic, view: View) -> Network:
-        return NativeNetwork(module, self.head_sizes, view, self._threads)
+    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+        return NativeNetwork(module, self.head_sizes, input_spec, self._threads)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         return self.compiled_forward(inputs, outputs).run
@@ -86,12 +90,14 @@ class NativeNetwork(Network):
     ) -> Callable[[int, int], None]:
         return partial(self.compiled_forward(inputs, outputs).run_on, order)
 
-    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
+    def bind_saved_forward(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
+    ) -> SavedForward:
         size = len(inputs) * self._mlp.tape_bytes_per_row()
         require_memory(size, f"the activations of {len(inputs):,} rows (batch_size)")
         return core.MlpTape(self._mlp, inputs, outputs, output_gradients)
 
-    def bind_slopes(
+    def bind_input_gradients(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
     ) -> Callable[[], None]:
         return core.MlpSlopes(self._mlp, inputs, outputs, output_gradients, input_gradients).run
@@ -110,25 +116,27 @@ class NativeNetwork(Network):
     def compiled_forward(self, inputs: Tensor, outputs: Tensors) -> core.MlpForward:
         return core.MlpForward(self._mlp, inputs, outputs)
 
-    def linearize(
+    def vjp(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
-    ) -> tuple[Tensors, Pullback]:
+    ) -> tuple[Tensors, Backward]:
         def backward(output_gradients: Tensors) -> Tensor | None:
-            input_gradients = inputs.new_empty((len(inputs), self.view.size)) if to_inputs else None
+            input_gradients = (
+                inputs.new_empty((len(inputs), self.input_spec.size)) if to_inputs else None
+            )
             tables = {head: dense(g) for head, g in output_gradients.items()}
             self._mlp.backward(inputs, tables, input_gradients)
             return input_gradients
 
         return self.forward(inputs, heads), backward
 
-    def bind_objective(
+    def bind_loss(
         self,
-        objective: Objective,
+        objective: Loss,
         rollout: RolloutBuffer,
         order: Tensor,
         *,
         differentiate: bool = True,
-    ) -> Accumulate:
+    ) -> ComputeGradients:
         bound = self._bound
         if not (bound and bound[1] is rollout and bound[2] is order and bound[0] == objective):
             inputs = rollout["observations"].flatten(0, 1)
@@ -138,5 +146,5 @@ class NativeNetwork(Network):
             )
             bound = self._bound = (objective, rollout, order, fused)
         if (fused := bound[3]) is None:
-            return super().bind_objective(objective, rollout, order, differentiate=differentiate)
+            return super().bind_loss(objective, rollout, order, differentiate=differentiate)
         return fused.differentiate if differentiate else fused.measure

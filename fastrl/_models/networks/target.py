@@ -14,7 +14,7 @@ def _untrained(network: Network) -> list[Tensor]:
     return list(chain(frozen, network.module.buffers()))
 
 
-class MovingAverage:
+class TargetNetwork:
     def __init__(self, source: Network) -> None:
         self._source, self.network = source, source.copy()
         self._has_untrained = bool(_untrained(source))

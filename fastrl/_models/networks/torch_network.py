@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastrl._envs.spaces.step_codec import width
 from fastrl._models.distributions import Distribution, Tensors, masked
-from fastrl._models.inputs import View
+from fastrl._models.inputs import InputSpec
 from fastrl._models.modules.actor_critic import ActorCritic
-from fastrl._models.networks.base import Network, Pullback, Tape
+from fastrl._models.networks.base import Backward, Network, SavedForward
 from fastrl._utils.errors import FastRLError
 
 # Bounds the activations held at once when a whole rollout is evaluated.
@@ -24,17 +24,17 @@ def _copy_outputs(found: Tensors, outputs: Tensors) -> None:
         outputs[head].copy_(output.detach())
 
 
-class _TorchTape:
+class _TorchSavedForward:
     def __init__(
         self,
-        linearize: Callable[[], tuple[Tensors, Pullback]],
+        vjp: Callable[[], tuple[Tensors, Backward]],
         outputs: Tensors,
         gradients: Tensors,
     ) -> None:
-        self._linearize, self._outputs, self._gradients = linearize, outputs, gradients
+        self._vjp, self._outputs, self._gradients = vjp, outputs, gradients
 
     def forward(self) -> None:
-        found, self._backward = self._linearize()
+        found, self._backward = self._vjp()
         _copy_outputs(found, self._outputs)
 
     def backward(self) -> None:
@@ -46,13 +46,13 @@ class _TorchTape:
 class TorchNetwork(Network):
     """Runs the module in training mode for gradients, and in evaluation mode otherwise."""
 
-    def _like(self, module: ActorCritic, view: View) -> Network:
-        return TorchNetwork(module, self.head_sizes, view, self.parameters.device)
+    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+        return TorchNetwork(module, self.head_sizes, input_spec, self.parameters.device)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
-        size = max(min(_ROWS_PER_FORWARD, _INPUTS_PER_FORWARD // self.view.size), 1)
+        size = max(min(_ROWS_PER_FORWARD, _INPUTS_PER_FORWARD // self.input_spec.size), 1)
         if not self.parameters.is_cpu:
-            size = max(size, min(_DEVICE_INPUTS // self.view.size, _DEVICE_ROWS))
+            size = max(size, min(_DEVICE_INPUTS // self.input_spec.size, _DEVICE_ROWS))
         pieces = [slice(at, at + size) for at in range(0, len(inputs), size)]
         views = [(inputs[rows], {h: out[rows] for h, out in outputs.items()}) for rows in pieces]
 
@@ -74,9 +74,11 @@ class TorchNetwork(Network):
         return run
 
     def forward_in_order(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
-        if (links := self.links(inputs)) is None or not len(inputs):
+        if (sequence_mask := self.sequence_mask(inputs)) is None or not len(inputs):
             return self.forward(inputs, heads)
-        cuts = (~links).nonzero()[_SEQUENCES_PER_FORWARD::_SEQUENCES_PER_FORWARD, 0].tolist()
+        cuts = (
+            (~sequence_mask).nonzero()[_SEQUENCES_PER_FORWARD::_SEQUENCES_PER_FORWARD, 0].tolist()
+        )
         found = [self.evaluate(rows, heads, in_order=True) for rows in inputs.tensor_split(cuts)]
         return {head: torch.cat([part[head] for part in found]).to(inputs.device) for head in heads}
 
@@ -88,21 +90,21 @@ class TorchNetwork(Network):
             self.module.eval()
         with torch.no_grad():
             rows = inputs.to(self.parameters.device)
-            outputs = self._run(rows, self.view.inputs(rows), heads, in_order=in_order)
+            outputs = self._run(rows, self.input_spec.inputs(rows), heads, in_order=in_order)
             return {head: output.detach().contiguous() for head, output in outputs.items()}
 
-    def linearize(
+    def vjp(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
-    ) -> tuple[Tensors, Pullback]:
-        return self._linearize_eagerly(inputs, heads, to_inputs=to_inputs)
+    ) -> tuple[Tensors, Backward]:
+        return self._eager_vjp(inputs, heads, to_inputs=to_inputs)
 
-    def _linearize_eagerly(
+    def _eager_vjp(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
-    ) -> tuple[Tensors, Pullback]:
+    ) -> tuple[Tensors, Backward]:
         if self.module.training != self.has_training_mode:
             self.module.train(self.has_training_mode)
         rows = inputs.to(self.parameters.device)
-        scaled = self.view.inputs(rows).requires_grad_(to_inputs)
+        scaled = self.input_spec.inputs(rows).requires_grad_(to_inputs)
         with torch.enable_grad():
             outputs = self._run(rows, scaled, heads, in_order=True)
 
@@ -123,17 +125,19 @@ class TorchNetwork(Network):
 
         return outputs, backward
 
-    def bind_tape(self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors) -> Tape:
-        return _TorchTape(
-            partial(self._linearize_eagerly, inputs, outputs), outputs, output_gradients
+    def bind_saved_forward(
+        self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
+    ) -> SavedForward:
+        return _TorchSavedForward(
+            partial(self._eager_vjp, inputs, outputs), outputs, output_gradients
         )
 
-    def bind_slopes(
+    def bind_input_gradients(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
     ) -> Callable[[], None]:
         def run() -> None:
             self.module.eval()
-            scaled = self.view.inputs(inputs).requires_grad_()
+            scaled = self.input_spec.inputs(inputs).requires_grad_()
             with torch.enable_grad():
                 found = self.module(scaled.clone(), outputs)
             live = [head for head in found if found[head].requires_grad]
@@ -154,7 +158,7 @@ class TorchNetwork(Network):
         self, distribution: Distribution, inputs: Tensor, rows: Tensor
     ) -> Callable[[Tensor], None]:
         """J^T u is linear in u, so its own backward pass gives J v."""
-        outputs, _ = self._linearize_eagerly(inputs[rows], distribution.heads)
+        outputs, _ = self._eager_vjp(inputs[rows], distribution.heads)
         point = {head: output.detach() for head, output in outputs.items()}
         zeros = {head: torch.zeros_like(output) for head, output in point.items()}
         live = [head for head, output in outputs.items() if output.requires_grad]
@@ -189,8 +193,8 @@ class TorchNetwork(Network):
 
     def require_connected(self) -> None:
         current = dict(self.module.named_parameters())
-        for name, view in self.by_name(self.parameters).items():
-            if name not in current or current[name].data_ptr() != view.data_ptr():
+        for name, input_spec in self.by_name(self.parameters).items():
+            if name not in current or current[name].data_ptr() != input_spec.data_ptr():
                 raise FastRLError(
                     f"the parameter {name} no longer lies in the agent's buffer, so training would"
                     " not reach it: its module was moved, cast or given to another agent"
@@ -199,8 +203,10 @@ class TorchNetwork(Network):
     def _run(
         self, rows: Tensor, inputs: Tensor, heads: Collection[str], *, in_order: bool
     ) -> dict[str, Tensor]:
-        view = self.view
-        outputs: dict[str, Tensor] = self.module(inputs, heads, view.past(rows, in_order=in_order))
-        if width(view.mask) and "policy" in outputs:
-            outputs["policy"] = masked(outputs["policy"], rows[:, view.mask])
+        input_spec = self.input_spec
+        outputs: dict[str, Tensor] = self.module(
+            inputs, heads, input_spec.rnn_state(rows, in_order=in_order)
+        )
+        if width(input_spec.mask) and "policy" in outputs:
+            outputs["policy"] = masked(outputs["policy"], rows[:, input_spec.mask])
         return outputs

@@ -10,12 +10,12 @@ from torch import nn
 
 from fastrl._config.base import MACHINE_SETTINGS, AgentSettings
 from fastrl._config.registry import parse_for
-from fastrl._envs.make import choose_source
+from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import resolve
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.serialization import space_from_json
-from fastrl._envs.spaces.task_spec import Traits
-from fastrl._models.modules.actor_critic import Parts
+from fastrl._envs.spaces.task_spec import TaskSpec
+from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._training.agent import Agent
 from fastrl._training.agents import AGENTS
 from fastrl._training.checkpoint.format import Snapshot, read_checkpoint, restore
@@ -25,7 +25,7 @@ from fastrl._training.runs.run_dir import find_checkpoint
 from fastrl._utils.errors import FastRLError, log
 
 _AUXILIARY = "aux_critic."
-_OF_TRAITS = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
+_FIXED_BY_TASK_SPEC = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
 
 
 @contextmanager
@@ -78,11 +78,13 @@ def load(
         settings: override the stored ones.
     """
     file = find_checkpoint(Path(path))
-    return from_snapshot(file, read_checkpoint(file), env, Parts(encoder, actor, critic), settings)
+    return from_snapshot(
+        file, read_checkpoint(file), env, CustomModules(encoder, actor, critic), settings
+    )
 
 
 def from_snapshot(
-    file: Path, snapshot: Snapshot, env: Any, own: Parts, settings: Mapping[str, Any]
+    file: Path, snapshot: Snapshot, env: Any, own: CustomModules, settings: Mapping[str, Any]
 ) -> Agent:
     record, tensors = snapshot
     with reading(file):
@@ -93,11 +95,11 @@ def from_snapshot(
             raise FastRLError(f"a checkpoint holds weights and no code; this one needs {wanted}")
         agent_type = AGENTS[record["algo"]]
         stored = recorded_settings(record)
-        spaces, traits = _recorded_spaces(record), Traits.from_json(record.get("traits", {}))
+        spaces, task_spec = _recorded_spaces(record), TaskSpec.from_json(record.get("traits", {}))
         recorded_id = record["env"]
 
     given = parse_for(agent_type._name, settings)
-    for name in _OF_TRAITS:
+    for name in _FIXED_BY_TASK_SPEC:
         if name in given and given[name] != stored.get(name, getattr(AgentSettings, name)):
             raise FastRLError(
                 f"{name} is settled when an agent is made: make a new one, and give it this one's"
@@ -107,12 +109,12 @@ def from_snapshot(
     values = portable_settings(stored, other_env=None if env == recorded_id else env) | given
     source = None
     if env is not None:
-        source = choose_source(env, values)
+        source = choose_env_factory(env, values)
         values |= source.count_setting(given.get("n_envs"))
 
     agent = agent_type.__new__(agent_type)
-    agent._assemble(spaces, traits, own, values, None if source is None else source.gpu)
-    require_fit(traits, agent._settings, "its environment")
+    agent._assemble(spaces, task_spec, own, values, None if source is None else source.gpu)
+    require_fit(task_spec, agent._settings, "its environment")
     with reading(file):
         agent._restore(record, tensors)
     if source is not None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm
-from fastrl._algos.common.replay_sampler import ReplayMemory
-from fastrl._collect.base import Collector, Experience
+from fastrl._algos.common.replay_sampler import ReplaySampler
+from fastrl._collect.base import Collector, RolloutCounters
 from fastrl._config.fields import NATURAL
 from fastrl._distributed.base import Communicator
 from fastrl._envs.spaces import Array
@@ -36,7 +36,7 @@ class ReplayState:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self.is_used = self.is_saved = False
-        self.memory: ReplayMemory | None = None
+        self.memory: ReplaySampler | None = None
         self._of_all_ranks: list[_Buffer] | None = []
         """From a checkpoint, or on rank 0 from `gather`, until training moves on."""
         self._is_gathered = True
@@ -54,7 +54,7 @@ class ReplayState:
             buffers.append({name.removeprefix(prefix): tensors.pop(name).numpy() for name in names})
         self._of_all_ranks, self._is_from_a_file = buffers, self.is_used and timesteps > 0
 
-    def follow_root(self) -> None:
+    def broadcast_from_root(self) -> None:
         """With another number of ranks, the stored buffers are dealt out in turn."""
         if not self.is_used:
             return
@@ -146,7 +146,7 @@ class TrainingState:
         self._algorithm, self._comm, self._continues = algorithm, comm, continues
         self._pool = pool
         """It is the same on every rank, so rank 0's stands for all."""
-        self.experience, self.replay = Experience(), ReplayState(comm)
+        self.experience, self.replay = RolloutCounters(), ReplayState(comm)
         self.updates = 0
         self.seconds = self.collect_seconds = self.communication_seconds = 0.0
         self.collector: Collector | None = None
@@ -213,10 +213,10 @@ class TrainingState:
         if self._of_all_ranks.ranks == self._comm.size:
             self._stored_episodes = self._of_all_ranks.of_rank(self._comm.rank, _EPISODES_PREFIX)
 
-    def follow_root(self) -> None:
+    def broadcast_from_root(self) -> None:
         """Takes rank 0's counters, and this rank's part of what it holds."""
         comm = self._comm
-        self.replay.follow_root()
+        self.replay.broadcast_from_root()
         if comm.size == 1 and self._of_all_ranks is None:
             return
 

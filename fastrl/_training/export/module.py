@@ -13,8 +13,8 @@ from fastrl._envs.spaces.observations import Leaf
 from fastrl._envs.spaces.step_codec import width
 from fastrl._envs.spaces.trees import Path
 from fastrl._models.distributions import masked
-from fastrl._models.inputs import Past
-from fastrl._models.modules.actor_critic import ACTOR_MEMORY
+from fastrl._models.inputs import RnnState
+from fastrl._models.modules.actor_critic import ACTOR_HIDDEN_STATE
 from fastrl._models.networks.base import Network
 from fastrl._models.normalizers import Scaling
 from fastrl._models.policy import Policy
@@ -26,21 +26,21 @@ def _name(root: str, path: Path) -> str:
     return ".".join([root, *map(str, path)])
 
 
-class Deployed(nn.Module):
+class ExportedPolicy(nn.Module):
     """A central critic is left out: what it reads is not there where a policy is deployed."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self._policy, self._has_value = policy, policy.signals.states is None
+        self._policy, self._has_value = policy, policy.step_codec.states is None
         self._networks = policy.networks if self._has_value else [policy.actor]
         self.parts = nn.ModuleList(copy.deepcopy(net.module) for net in self._networks).cpu()
         self.linear = policy.linear_baseline and copy.deepcopy(policy.linear_baseline).cpu()
-        scalers = (network.view.scaler for network in self._networks)
+        scalers = (network.input_spec.scaler for network in self._networks)
         self._scalings = [s and Scaling(*(x.cpu().clone() for x in s)) for s in scalers]
-        self._memories = {
+        self._hidden_states = {
             name: width(columns)
-            for name, columns in policy.layout.memories.items()
-            if self._has_value or name == ACTOR_MEMORY
+            for name, columns in policy.layout.hidden_states.items()
+            if self._has_value or name == ACTOR_HIDDEN_STATE
         }
         # The critic's output is turned into a value by an affine map.
         ends = torch.tensor([[0.0], [1.0]], dtype=torch.float64)
@@ -49,34 +49,34 @@ class Deployed(nn.Module):
 
     def examples(self) -> dict[str, Tensor]:
         """Of each input, by name."""
-        policy, depth, examples = self._policy, self._policy.history.depth, {}
+        policy, depth, examples = self._policy, self._policy.frame_stack.depth, {}
         for leaf in policy.observations.leaves:
             shape = (_EXAMPLE_ROWS, *[depth] * (depth > 1), *leaf.shape)
             examples[_name("observation", leaf.path)] = torch.zeros(
                 shape, dtype=torch.int64 if leaf.classes else torch.float32
             )
-        if policy.traits.masks:
+        if policy.task_spec.masks:
             examples[MASK_KEY] = torch.ones(_EXAMPLE_ROWS, policy.actions.logits, dtype=torch.bool)
-        if self._memories:
-            examples["state"] = torch.zeros(_EXAMPLE_ROWS, sum(self._memories.values()))
+        if self._hidden_states:
+            examples["state"] = torch.zeros(_EXAMPLE_ROWS, sum(self._hidden_states.values()))
         return examples
 
     def output_names(self) -> list[str]:
         actions = [_name("action", path) for path in self._policy.actions.leaves]
-        return actions + ["value"] * self._has_value + ["next_state"] * bool(self._memories)
+        return actions + ["value"] * self._has_value + ["next_state"] * bool(self._hidden_states)
 
     def forward(self, given: list[Tensor]) -> tuple[Tensor, ...]:
         policy, count = self._policy, len(self._policy.observations.leaves)
-        rows, memories = self._inputs(given[:count]), {}
-        if self._memories:
-            parts = given[-1].split(list(self._memories.values()), 1)
-            memories = dict(zip(self._memories, parts, strict=True))
-        past = Past(memories.copy())
+        rows, hidden_states = self._inputs(given[:count]), {}
+        if self._hidden_states:
+            parts = given[-1].split(list(self._hidden_states.values()), 1)
+            hidden_states = dict(zip(self._hidden_states, parts, strict=True))
+        rnn_state = RnnState(hidden_states.copy())
 
         def run(index: int, inputs: Tensor) -> Any:
             heads = [head for head in self._networks[index].head_sizes if head != "log_std"]
-            outputs = self.parts[index](self._scaled(index, inputs), heads, past)
-            memories.update({name: outputs[name] for name in memories if name in outputs})
+            outputs = self.parts[index](self._scaled(index, inputs), heads, rnn_state)
+            hidden_states.update({name: outputs[name] for name in hidden_states if name in outputs})
             return outputs
 
         def evaluate(network: Network, inputs: Tensor, heads: Collection[str]) -> Any:
@@ -84,16 +84,20 @@ class Deployed(nn.Module):
             return run(index, inputs) if index else of_actor
 
         of_actor = run(0, rows)
-        if policy.traits.masks:
+        if policy.task_spec.masks:
             of_actor["policy"] = masked(of_actor["policy"], given[count].float())
-        results = self._actions(policy.distribution.likeliest(of_actor["policy"]))
+        results = self._actions(policy.distribution.mode_of(of_actor["policy"]))
         if self._has_value:
             if self.linear is None:
                 value = policy.estimate(rows, evaluate)
             else:
                 value = self.linear(self._scaled(0, rows), torch.zeros_like(rows[:, 0]))
             results.append(value * self._value_scale + self._value_offset)
-        return (*results, torch.cat(list(memories.values()), 1)) if memories else tuple(results)
+        return (
+            (*results, torch.cat(list(hidden_states.values()), 1))
+            if hidden_states
+            else tuple(results)
+        )
 
     def _scaled(self, index: int, inputs: Tensor) -> Tensor:
         if (scaling := self._scalings[index]) is None:
@@ -104,7 +108,7 @@ class Deployed(nn.Module):
 
     def _frames(self, leaf: Leaf, values: Tensor) -> Tensor:
         """[rows, depth, the leaf's size]"""
-        depth = self._policy.history.depth
+        depth = self._policy.frame_stack.depth
         if leaf.classes is None:
             return values.float().reshape(-1, depth, leaf.size)
         firsts, counts = (x.tolist() for x in leaf.classes)
@@ -113,11 +117,13 @@ class Deployed(nn.Module):
         return torch.cat([(entries[:, :, i, None] == x).float() for i, x in enumerate(ranges)], 2)
 
     def _inputs(self, observations: Sequence[Tensor]) -> Tensor:
-        codec, history = self._policy.observations, self._policy.history
+        codec, frame_stack = self._policy.observations, self._policy.frame_stack
         orders = [torch.cat(list(map(self._frames, codec.leaves, observations)), 2)]
-        for _ in range(history.differences):
+        for _ in range(frame_stack.differences):
             orders.append(orders[-1][:, 1:] - orders[-1][:, :-1])
-        seen = torch.stack([order[:, -history.frames :] for order in orders], dim=2).flatten(1, 2)
+        seen = torch.stack([order[:, -frame_stack.frames :] for order in orders], dim=2).flatten(
+            1, 2
+        )
         if codec.pixels in (0, codec.size):
             return seen.flatten(1)
         return torch.cat(

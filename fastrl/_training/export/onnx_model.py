@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from fastrl._training.agent import Agent
-from fastrl._training.export.module import Deployed
+from fastrl._training.export.module import ExportedPolicy
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.optional import import_extra
 
@@ -35,7 +35,7 @@ def _without_chatter() -> Iterator[None]:
 def to_onnx(agent: Agent) -> bytes:
     onnx = import_extra("onnx", "onnx", "export", "ONNX export")
     import_extra("onnxscript", "onnxscript", "export", "ONNX export")
-    module = Deployed(agent._policy).eval()
+    module = ExportedPolicy(agent._policy).eval()
     examples = module.examples()
     batch = {0: "batch"}
     try:

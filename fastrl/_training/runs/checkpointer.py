@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     numbered: bool
 
 
-class Keeper:
+class CheckpointManager:
     def __init__(
         self,
         run: Path,

@@ -67,7 +67,7 @@ def _append(path: Path, line: str) -> None:
         raise cannot_write(path, error) from None
 
 
-class Logs:
+class MetricLogger:
     """They start from `timesteps`: whatever the folder has beyond that is dropped."""
 
     def __init__(self, run: Path, timesteps: int, *, as_csv: bool, as_events: bool) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from fastrl._config.fields import plain_settings
 from fastrl._config.run import RunSettings
-from fastrl._envs.spaces.task_spec import Traits
+from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.modules.actor_critic import Mlp
 from fastrl._models.modules.recurrent import Recurrent
 from fastrl._training.agent import Agent
@@ -41,20 +41,20 @@ def _shape_of(part: nn.Module) -> str:
     return "-".join(map(str, part.sizes)) + f" {activation}" * (activation != "none")
 
 
-def _traits_in_words(traits: Traits) -> Iterator[str]:
+def _describe_task(task_spec: TaskSpec) -> Iterator[str]:
     words = {
-        "action masks": traits.masks,
-        f"a privileged state of {traits.state_space}": traits.state_space is not None,
-        f"rewards of {traits.rewards} components": traits.rewards > 1,
-        f"{traits.agents} agents share the policy": traits.agents > 1,
-        "self-play, evaluated against random moves": traits.self_play,
-        "images, kept as bytes": traits.images,
+        "action masks": task_spec.masks,
+        f"a privileged state of {task_spec.state_space}": task_spec.state_space is not None,
+        f"rewards of {task_spec.rewards} components": task_spec.rewards > 1,
+        f"{task_spec.agents} agents share the policy": task_spec.agents > 1,
+        "self-play, evaluated against random moves": task_spec.self_play,
+        "images, kept as bytes": task_spec.images,
     }
     return (text for text, holds in words.items() if holds)
 
 
 def opening_lines(agent: Agent) -> Iterator[str]:
-    backend, envs = agent._backend, agent._env_source()
+    backend, envs = agent._backend, agent._get_env_factory()
     if backend.comm.size > 1:
         s = agent._settings
         yield f"{backend.comm.describe()}; each has {s.n_envs:,} environment{'s' * (s.n_envs > 1)}"
@@ -65,7 +65,7 @@ def opening_lines(agent: Agent) -> Iterator[str]:
     paths = agent.backend
     yield f"collector {paths['collector']}, update {paths['update']}"
     yield from paths["fallbacks"]
-    if found := list(_traits_in_words(agent._policy.traits)):
+    if found := list(_describe_task(agent._policy.task_spec)):
         yield f"task: {'; '.join(found)}"
     networks = agent._policy.networks
     parts = (f"{n} {_shape_of(p)}" for net in networks for n, p in net.module.named_children())
@@ -86,7 +86,7 @@ def resolved_config(agent: Agent, run: RunSettings, workers: int | None) -> dict
         # Not the GPU that this rank took, which every rank would then be given.
         "device": str(backend.device) if ":" in agent._settings.device else backend.device.type,
         "threads": backend.threads,
-        "env_backend": agent._env_source().backend,
+        "env_backend": agent._get_env_factory().backend,
         "net_backend": backend.net,
     }
 
@@ -99,7 +99,7 @@ def make_summary(
     evaluation: Evaluation | None,
 ) -> dict[str, Any]:
     """`counters` are those of the last checkpoint."""
-    backend, envs, seconds = agent._backend, agent._env_source(), counters["seconds"]
+    backend, envs, seconds = agent._backend, agent._get_env_factory(), counters["seconds"]
     return {
         "algo": agent._name,
         "env": envs.id or envs.name,

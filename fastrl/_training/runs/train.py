@@ -7,7 +7,7 @@ from typing import Any
 from fastrl._config.fields import names_of, parse_settings, require_functions
 from fastrl._config.run import RunSettings
 from fastrl._distributed.base import Communicator, require_agreement
-from fastrl._envs.factory import EnvSource
+from fastrl._envs.factory import EnvFactory
 from fastrl._training.agent import Agent, require_agent
 from fastrl._training.callbacks import Callback, Report, Run, as_callbacks
 from fastrl._training.checkpoint.load import load_weights
@@ -16,7 +16,7 @@ from fastrl._training.runs.logger import tensorboard_writer_type
 from fastrl._training.runs.progress import Display
 from fastrl._training.runs.run_dir import read_metrics, read_run_config
 from fastrl._training.runs.summary import opening_lines
-from fastrl._training.runs.writer import Records
+from fastrl._training.runs.writer import RunWriter
 from fastrl._utils.errors import FastRLError, log
 
 # The first few episodes to finish are the shortest, and say little.
@@ -33,7 +33,7 @@ class PeriodicEvaluation(Callback):
         earlier, self._timesteps = self._timesteps, report["timesteps"]
         if self._timesteps // self._period == earlier // self._period:
             return
-        agent, source = run.agent, run.agent._env_source()
+        agent, source = run.agent, run.agent._get_env_factory()
         side_by_side = self._episodes if source.backend == "native" else SIDE_BY_SIDE
         comm, seed = agent._backend.comm, agent._settings.seed
         result = evaluate_on(comm, agent, source, self._episodes, side_by_side, seed)
@@ -48,7 +48,7 @@ def meets_goal(settings: RunSettings, report: Report) -> bool:
     return bool(goal is not None and score is not None and score >= goal and is_telling)
 
 
-def watchers(settings: RunSettings, timesteps: int) -> list[Callback]:
+def evaluation_callbacks(settings: RunSettings, timesteps: int) -> list[Callback]:
     if settings.eval_freq is None:
         return []
     return [PeriodicEvaluation(settings.eval_freq, settings.periodic_eval_episodes, timesteps)]
@@ -112,86 +112,88 @@ def run_training(
         raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
     display = Display(comm, quiet=run.quiet)
     with comm.together(), ExitStack() as stack:
-        judge = _prepare(agent, run)
-        records = Records(stack, agent, run, total, workers) if comm.rank == 0 else None
-        if records:
-            display.say(f"{agent._name} on {agent._env_source().name} for {total}{origin}")
-            for line in (*opening_lines(agent), f"run folder: {records.path}"):
+        eval_factory = _prepare(agent, run)
+        writer = RunWriter(stack, agent, run, total, workers) if comm.rank == 0 else None
+        if writer:
+            display.say(f"{agent._name} on {agent._get_env_factory().name} for {total}{origin}")
+            for line in (*opening_lines(agent), f"run folder: {writer.path}"):
                 display.say(line)
         try:
-            ending = _learn(agent, run, callbacks, records, display)
+            ending = _learn(agent, run, callbacks, writer, display)
         except BaseException as error:
-            if records:
-                records.salvage(error)
+            if writer:
+                writer.salvage(error)
             raise
         summary = {}
-        if records:
-            summary = records.conclude(ending)
+        if writer:
+            summary = writer.conclude(ending)
             display.say(_TRAINED.format(**summary))
-        if judge is not None:
+        if eval_factory is not None:
             seed = agent._settings.seed
-            evaluation = evaluate_on(comm, agent, judge, run.eval_episodes, SIDE_BY_SIDE, seed)
-            display.say(f"evaluation on {judge.backend}: {describe(evaluation)}")
-            if records:
-                summary = records.conclude(ending, evaluation)
+            evaluation = evaluate_on(
+                comm, agent, eval_factory, run.eval_episodes, SIDE_BY_SIDE, seed
+            )
+            display.say(f"evaluation on {eval_factory.backend}: {describe(evaluation)}")
+            if writer:
+                summary = writer.conclude(ending, evaluation)
         return comm.broadcast(summary)
 
 
-def _prepare(agent: Agent, run: RunSettings) -> EnvSource | None:
+def _prepare(agent: Agent, run: RunSettings) -> EnvFactory | None:
     """Whatever is missing must show before anything is written. Returns what evaluates."""
     comm = agent._backend.comm
     require_functions(agent._settings)
-    envs = agent._env_source()
-    judge = envs.original if run.eval_episodes else None
+    envs = agent._get_env_factory()
+    eval_factory = envs.original if run.eval_episodes else None
     require_agreement(comm, {name: getattr(run, name) for name in _DECIDING})
     if comm.rank == 0:
         if run.tensorboard:
             tensorboard_writer_type()
         if run.init_from is not None and (run.resume is None or not agent.num_timesteps):
             load_weights(agent, Path(run.init_from))
-    agent._trainer.follow_root()
+    agent._trainer.broadcast_from_root()
     comm.vote(True)  # Rank 0 must write nothing until every rank has got this far.
-    return judge
+    return eval_factory
 
 
 def _learn(
     agent: Agent,
     run: RunSettings,
     callbacks: list[Callback],
-    records: Records | None,
+    writer: RunWriter | None,
     display: Display,
 ) -> str:
     """Returns what ended the training."""
     comm, state = agent._backend.comm, agent._trainer.state
     total, experience = agent._settings.budget, state.experience
     done = experience.counts
-    latest = read_metrics(records.path)[-1:] if records else []
+    latest = read_metrics(writer.path)[-1:] if writer else []
     reached = comm.broadcast(any(meets_goal(run, report) for report in latest))
     if limit := "stop_at_return" if reached else total.spent_by(*done):
         log.warning("the run has reached its %s: raise that to train on", limit)
     else:
-        reports = agent._run(total.less(*done), [*watchers(run, done[0]), *callbacks])
+        reports = agent._run(total.less(*done), [*evaluation_callbacks(run, done[0]), *callbacks])
         # A failure in here must be announced before the loop is closed, which is a vote to stop.
         unit, goal = total.shown
         progress = display.progress(unit, getattr(experience, unit), goal)
         with closing(reports), comm.together(), progress as show:
             for report in reports:
-                if records:
-                    records.logs.write(report)
-                if plan := comm.broadcast(records.keeper.plan(report) if records else None):
+                if writer:
+                    writer.logs.write(report)
+                if plan := comm.broadcast(writer.checkpoints.plan(report) if writer else None):
                     state.gather(for_all=False)
                     if plan.saves:
                         state.replay.gather()
-                    if records:
-                        records.keeper.keep(plan, records.logs.flush)
+                    if writer:
+                        writer.checkpoints.keep(plan, writer.logs.flush)
                 show(report)
                 if reached := meets_goal(run, report):
                     display.say(f"stopping: {run.score} has reached {run.stop_at_return:g}")
                     break
         state.gather(for_all=True)
         state.replay.gather()
-    if records:
-        records.save_the_present()
+    if writer:
+        writer.save_the_present()
     if reached:
         return "stop_at_return"
     return total.spent_by(*experience.counts) or "callback"

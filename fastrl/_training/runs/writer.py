@@ -10,8 +10,8 @@ from fastrl._config.schedules import Budget
 from fastrl._training.agent import Agent
 from fastrl._training.checkpoint.format import read_checkpoint
 from fastrl._training.evaluation import Evaluation
-from fastrl._training.runs.checkpointer import Keeper, timesteps_of
-from fastrl._training.runs.logger import Logs
+from fastrl._training.runs.checkpointer import CheckpointManager, timesteps_of
+from fastrl._training.runs.logger import MetricLogger
 from fastrl._training.runs.run_dir import SUMMARY, RunFolder, checkpoint_path
 from fastrl._training.runs.summary import make_summary, resolved_config
 from fastrl._utils.errors import FastRLError, log
@@ -20,7 +20,7 @@ from fastrl._utils.errors import FastRLError, log
 def _open_folder(agent: Agent, run: RunSettings) -> RunFolder:
     if run.resume is None:
         path = None if run.run_dir is None else Path(run.run_dir).expanduser()
-        return RunFolder.create(path, f"{agent._name}_{agent._env_source().name}")
+        return RunFolder.create(path, f"{agent._name}_{agent._get_env_factory().name}")
     folder = RunFolder(Path(run.resume).expanduser())
     last = checkpoint_path(folder.path, "last")
     try:
@@ -36,7 +36,7 @@ def _open_folder(agent: Agent, run: RunSettings) -> RunFolder:
     return folder
 
 
-class Records:
+class RunWriter:
     """`stack` closes what it opens."""
 
     def __init__(
@@ -47,17 +47,21 @@ class Records:
         self.path = self._folder.path
         self._folder.write_config(resolved_config(agent, run, workers))
         (self.path / SUMMARY).unlink(missing_ok=True)  # It would speak of an earlier end.
-        self.logs = Logs(self.path, agent.num_timesteps, as_csv=run.csv, as_events=run.tensorboard)
+        self.logs = MetricLogger(
+            self.path, agent.num_timesteps, as_csv=run.csv, as_events=run.tensorboard
+        )
         stack.callback(self.logs.close)
-        self.keeper = Keeper(self.path, run, total, agent._snapshot, agent._trainer.state.replay)
+        self.checkpoints = CheckpointManager(
+            self.path, run, total, agent._snapshot, agent._trainer.state.replay
+        )
 
     def save_the_present(self) -> None:
-        self.keeper.copy()
+        self.checkpoints.copy()
         self.logs.flush()
-        self.keeper.save()
+        self.checkpoints.save()
 
     def conclude(self, ending: str, evaluation: Evaluation | None = None) -> dict[str, Any]:
-        counters = self.keeper.latest.record["counters"]
+        counters = self.checkpoints.latest.record["counters"]
         seconds = time.perf_counter() - self._started
         summary = make_summary(self._agent, counters, ending, seconds, evaluation)
         self._folder.write_summary(summary)
@@ -67,11 +71,11 @@ class Records:
         """It needs nothing of the other ranks, which may be gone."""
         interrupted = isinstance(error, KeyboardInterrupt)
         try:
-            self.keeper.save()
+            self.checkpoints.save()
             self.conclude("interruption" if interrupted else "error")
             # After an error, the latest reports may be what explains it.
             if interrupted:
-                self.logs.rewind(saved := timesteps_of(self.keeper.latest))
+                self.logs.rewind(saved := timesteps_of(self.checkpoints.latest))
                 log.warning(f"saved at {saved:,} steps: fastrl train --resume {self.path}")
         except FastRLError as second:
             log.warning("the latest state could not be saved: %s", second)

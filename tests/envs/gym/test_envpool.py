@@ -23,9 +23,9 @@ def test_the_reset_step_is_no_transition(own_pool):
     else:
         agent = PPO("Pendulum-v1", max_episode_steps=3, **POOLED)
     rollout = collect(agent)
-    assert agent._source.backend == "envpool" and agent.num_timesteps == 18
+    assert agent._env_factory.backend == "envpool" and agent.num_timesteps == 18
     assert rollout.buffer["valid"][:, 0].tolist() == [True, True, True, False] * 3
-    assert rollout.truncated_rows.tolist() == [4, 5, 12, 13, 20, 21]
+    assert rollout.truncated_indices.tolist() == [4, 5, 12, 13, 20, 21]
     assert np.array_equal(rollout.final_observations[:2], rollout.buffer["observations"][3])
     assert {length for _, length in agent._trainer.experience.recent} == {3}
 

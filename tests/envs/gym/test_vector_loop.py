@@ -22,11 +22,11 @@ def counters():
 def transitions(rollout, env):
     """(observation, reward, terminated, truncated, bootstrap observation) of the valid steps."""
     buffer = rollout.buffer
-    finals = dict(zip(rollout.truncated_rows.tolist(), rollout.final_observations, strict=True))
+    finals = dict(zip(rollout.truncated_indices.tolist(), rollout.final_observations, strict=True))
     names = ("observations", "rewards", "terminated", "truncated")
     return [
         (*(buffer[name].flatten()[row].item() for name in names), float(finals.get(row, -1)))
-        for row in rollout.rows.tolist()
+        for row in rollout.indices.tolist()
         if row % buffer.n_envs == env
     ]
 
@@ -190,7 +190,7 @@ def test_runs_with_neighbouring_seeds_share_no_stream():
 @pytest.mark.parametrize("env", ["Pendulum-v1", lambda: Counter(100), Counter(100)])
 def test_the_episode_length_cap_truncates(env):
     rollout = collect(PPO(env, n_envs=1, n_steps=10, batch_size=None, max_episode_steps=4))
-    assert rollout.truncated_rows.tolist() == [3, 7]
+    assert rollout.truncated_indices.tolist() == [3, 7]
     assert not torch.any(rollout.buffer["terminated"])
 
 

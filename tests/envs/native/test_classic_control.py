@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import fastrl
-from fastrl._envs.native.registry import TWINS
+from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
-CLASSIC = [env_id for env_id in TWINS if "Lander" not in env_id]
+CLASSIC = [env_id for env_id in GYMNASIUM_EQUIVALENTS if "Lander" not in env_id]
 
 
 def swing(observations):

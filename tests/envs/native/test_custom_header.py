@@ -9,10 +9,10 @@ from gymnasium.utils.env_checker import check_env
 import fastrl
 from fastrl._cli.main import main
 from fastrl._envs.native.gym_api import NativeEnv
-from fastrl._envs.native.registry import KINDS
+from fastrl._envs.native.registry import NATIVE_ENVS
 
 pytestmark = pytest.mark.skipif(
-    "PointMass-v0" not in KINDS, reason="built without FASTRL_ENV_DIR=examples/envs"
+    "PointMass-v0" not in NATIVE_ENVS, reason="built without FASTRL_ENV_DIR=examples/envs"
 )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastrl
-from fastrl._envs.native.registry import KINDS
+from fastrl._envs.native.registry import NATIVE_ENVS
 from fastrl._utils.extension import core
 
 
@@ -20,7 +20,7 @@ def play(env_id, actions, first_seed=0, threads=1):
     return np.array([np.column_stack(envs.step(batch)[:4]) for batch in actions])
 
 
-@pytest.mark.parametrize("env_id", KINDS)
+@pytest.mark.parametrize("env_id", NATIVE_ENVS)
 def test_instruction_set_threads_and_neighbours_change_nothing(env_id, isa):
     actions = actions_for(env_id, 130, 70)
     found = play(env_id, actions, threads=3)

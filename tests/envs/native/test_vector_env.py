@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 import fastrl
 from fastrl import FastRLError
-from fastrl._envs.native.registry import KINDS, TWINS
+from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS, NATIVE_ENVS
 
 DATA = Path(__file__).parents[2] / "data"
 
@@ -173,7 +173,7 @@ def test_what_cannot_be_made_is_refused(arguments, message):
         fastrl.envs.make(**{"id": "LunarLander-v3", "backend": "native", **arguments})
 
 
-@pytest.mark.parametrize("env_id", KINDS)
+@pytest.mark.parametrize("env_id", NATIVE_ENVS)
 def test_a_state_brings_back_the_same_future(env_id):
     envs = started(env_id, 9, max_episode_steps=90)
     last = play(envs, 90)[-1]
@@ -185,7 +185,9 @@ def test_a_state_brings_back_the_same_future(env_id):
     assert all(np.array_equal(play(other, 120), future) for other in (envs, fresh, *twins))
 
 
-@pytest.mark.parametrize("env_id", [env_id for env_id in KINDS if env_id in TWINS])
+@pytest.mark.parametrize(
+    "env_id", [env_id for env_id in NATIVE_ENVS if env_id in GYMNASIUM_EQUIVALENTS]
+)
 def test_version_1_states_still_restore(env_id):
     with np.load(DATA / "env_states_v1.npz") as stored:
         state, actions, future = (stored[f"{env_id}/{n}"] for n in ("state", "actions", "future"))
@@ -220,7 +222,7 @@ def test_a_state_that_does_not_fit_changes_nothing(spoil, message):
     assert envs.get_state() == before
 
 
-@pytest.mark.parametrize("env_id", KINDS)
+@pytest.mark.parametrize("env_id", NATIVE_ENVS)
 def test_no_state_can_crash_or_hang_a_step(env_id):
     envs, rng = started(env_id, 40), np.random.default_rng(0)
     words = envs._envs.records.view(np.float32)

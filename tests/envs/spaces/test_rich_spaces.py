@@ -82,7 +82,7 @@ def test_images_take_a_byte_a_pixel_and_come_back_whole():
     stored = collect(agent).buffer["observations"][:, 0]
     assert stored[0].nbytes - np.prod(shape) < 4 and not stored.isfinite().all()
     np.testing.assert_array_equal(
-        agent._policy.actor.view.inputs(stored), np.reshape(shown[:3], (3, -1))
+        agent._policy.actor.input_spec.inputs(stored), np.reshape(shown[:3], (3, -1))
     )
     assert agent.state_dict()["encoder.towers.0.0.weight"].shape == (32, 3, 8, 8)
 
