@@ -10,6 +10,7 @@ import trainers
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import fastrl
+from fastrl._training.agent import internals_of
 
 ENVS, STEPS, BAR = 16, 256, 80
 UPDATES = {
@@ -54,7 +55,8 @@ def against_plain(title: str, update: dict[str, int]) -> None:
     }
     seconds = harness.race({name: partial(a.learn, ENVS * STEPS) for name, a in agents.items()})
     weights = {
-        name: sum(len(n.parameters) for n in a._policy.networks) for name, a in agents.items()
+        name: sum(len(n.parameters) for n in internals_of(a).policy.networks)
+        for name, a in agents.items()
     }
     print(f"\n{title}: a step's time, and the share of plain PPO's speed, as is and per flop")
     for name, own in seconds.items():

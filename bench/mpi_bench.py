@@ -19,6 +19,7 @@ import numpy as np
 import fastrl
 from fastrl._cli.mpi_launch import find_launcher
 from fastrl._distributed.world import world
+from fastrl._training.agent import internals_of
 
 ENV = "LunarLander-v3"
 SETTINGS = {"n_envs": 64, "n_steps": 64, "batch_size": 1024, "n_epochs": 4, "threads": 1}
@@ -66,7 +67,7 @@ def measure() -> None:
             timed(seconds[name], run)()
     sleep_until_all_are_here(everyone)
 
-    weights = together._policy.actor.parameters.numpy()
+    weights = internals_of(together).policy.actor.parameters.numpy()
     if any((other != weights).any() for other in everyone.allgather(weights)):
         raise SystemExit("the ranks' weights differ")
     message, idle = np.zeros_like(weights), []

@@ -20,8 +20,9 @@ from fastrl._config.ppo import PPOSettings
 from fastrl._models.backend import choose_backend
 from fastrl._models.losses.ppo import PpoLoss
 from fastrl._models.modules.actor_critic import CustomModules
-from fastrl._models.optim import Adam
-from fastrl._models.policy import Policy, workload_of
+from fastrl._models.optim import Adam, StepRule
+from fastrl._models.policy import StateValuePolicy
+from fastrl._models.preprocessing import workload_of
 
 OBSERVATIONS, ACTIONS, ROLLOUT_ROWS = 8, 4, 16384
 LEARNING_RATE, MAX_GRAD_NORM = 3e-4, 0.5
@@ -39,12 +40,9 @@ class NativeStep:
         settings = PPOSettings(net_arch=(width, width), threads=threads)
         box = gymnasium.spaces.Box(-np.inf, np.inf, (OBSERVATIONS,))
         spaces = box, gymnasium.spaces.Discrete(ACTIONS)
-        policy = Policy(
-            spaces,
-            CustomModules(),
-            settings,
-            choose_backend(settings, workload_of(spaces, settings)),
-        )
+        workload = workload_of(spaces, settings)
+        backend = choose_backend(settings, workload)
+        policy = StateValuePolicy(workload.layout, CustomModules(), settings, backend)
         self.network, self.rows = policy.actor, rows
         self.rollout = RolloutBuffer(ROLLOUT_ROWS, 1, {**collected_fields(policy), **TARGET_FIELDS})
         for name in ("observations", "advantages", "returns"):
@@ -60,17 +58,16 @@ class NativeStep:
             ent_coef=torch_ppo.ENT_COEF,
             normalize_advantage=True,
         )
-        self._accumulate = self.network.bind_loss(objective, self.rollout, self.order)
+        self._compute_gradients = self.network.bind_loss(objective, self.rollout, self.order)
         self._optimizer = Adam(self.network.parameters, self.network.gradients, threads)
-        self._optimizer.learning_rate, self._optimizer.max_grad_norm = LEARNING_RATE, MAX_GRAD_NORM
+        self._optimizer.begin(StepRule(LEARNING_RATE, MAX_GRAD_NORM))
         self._ranges = ranges(rows)
         # Two flops a weight forward and four backward, less the gradient of the observations.
         weights = sum(p.numel() for p in self.network.module.parameters() if p.ndim == 2)
         self.flops = rows * (6 * weights - 2 * 2 * OBSERVATIONS * width)
 
     def __call__(self) -> None:
-        self._accumulate(*next(self._ranges))
-        self._optimizer.step()
+        self._optimizer.step(self._compute_gradients(*next(self._ranges)))
 
 
 class EagerStep:

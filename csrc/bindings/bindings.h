@@ -8,7 +8,8 @@ namespace fastrl {
 void bind_scan(py::module_& module);
 void bind_ppo(py::module_& module);
 void bind_mlp(py::module_& module);
-void bind_mlp_objectives(py::module_& module);
+void bind_nn_losses(py::module_& module);
+void bind_nn_gradients(py::module_& module);
 void bind_adam(py::module_& module);
 void bind_moments(py::module_& module);
 void bind_ranks(py::module_& module);

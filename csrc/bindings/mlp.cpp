@@ -81,7 +81,7 @@ void bind_mlp(py::module_& module) {
       .def(py::init<Index, const LayerTuples&, const std::map<std::string, int>&, py::handle,
                     py::handle, py::handle, py::handle, py::handle, py::handle,
                     const std::array<Index, 3>&, Index>())
-      .def("tape_bytes_per_row",
+      .def("activation_bytes_per_row",
            [](const BoundMlp& bound) {
              return bound.mlp->tile_size() * Index(sizeof(float)) / kTileRows;
            })

@@ -16,7 +16,8 @@ PYBIND11_MODULE(_core, module) {
   bind_scan(module);
   bind_ppo(module);
   bind_mlp(module);
-  bind_mlp_objectives(module);
+  bind_nn_losses(module);
+  bind_nn_gradients(module);
   bind_adam(module);
   bind_moments(module);
   bind_ranks(module);

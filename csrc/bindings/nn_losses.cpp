@@ -1,32 +1,68 @@
-// The native network's ways to a gradient: PPO's loss, Fisher products, a kept forward pass,
-// and the slopes of its outputs.
+// The compiled losses that the native network trains on. Each is a BoundLoss that checks its own
+// tensors, and makes its Loss for each minibatch.
 #include "bindings/mlp.h"
-#include "bindings/ppo.h"
-#include "nn/tape.h"
+#include "bindings/ppo_batch.h"
+#include "ops/ppo_loss/ppo_loss.h"
+#include "ops/value_loss/value_loss.h"
 
 namespace fastrl {
 namespace {
 
-struct BoundPpoLoss : BoundInputs {
-  const PpoBatch<float>* batch;
+// A network, its inputs, and the order in which minibatches take their samples.
+struct BoundLoss : BoundInputs {
   RowOrder order;
-  Penalties penalties;
-  const double* kl_coef = nullptr;  // The caller may change it between calls.
 
-  BoundPpoLoss(const BoundMlp& bound, py::handle table, const BoundPpoBatch& recorded,
-               py::handle row_order)
-      : BoundInputs(bound, table),
-        batch(std::get_if<PpoBatch<float>>(&recorded.batch)),
-        order(tensors, row_order) {
-    require(batch, "the native network needs a float32 batch");
-    require(recorded.rows == rows, "the batch has ", recorded.rows, " rows and the inputs ", rows);
-    if (batch->advantages) expect_policy();
-    if (batch->returns) expect_head(kValueHead, batch->value_size);
-  }
+  BoundLoss(const BoundMlp& bound, py::handle table, py::handle row_order)
+      : BoundInputs(bound, table), order(tensors, row_order) {}
+  virtual ~BoundLoss() = default;
+
+  virtual std::unique_ptr<Loss> make_loss() const = 0;
 
   void expect_head(int head, Index size) const {
     require(network.required_head_size(head) == size, "the ", kHeadNames[head], " head has ",
             network.mlp->head_size(head), " outputs where the batch needs ", size);
+  }
+
+  template <bool WithGradient>
+  std::vector<double> run(Index start, Index stop) const {
+    const std::unique_ptr<Loss> loss = make_loss();
+    const py::gil_scoped_release release;
+    return network.mlp->evaluate(inputs, order.part(start, stop, rows), *loss, WithGradient,
+                                 network.threads);
+  }
+};
+
+struct BoundValueLoss : BoundLoss {
+  ValueTargets<float> targets;
+
+  BoundValueLoss(const BoundMlp& bound, py::handle table, py::handle row_order, py::handle returns,
+                 py::handle old_values, std::optional<double> clip_range, double coefficient)
+      : BoundLoss(bound, table, row_order) {
+    require(clip_range.value_or(0) >= 0, "the clip range must not be negative");
+    require(!std::isnan(coefficient), "the coefficient must not be NaN");
+    const Index size = bound.required_head_size(kValueHead);
+    const Shape shape = values_shape(rows, size);
+    const float* old = tensors.read_optional<float>(old_values, "old_values", shape);
+    require(old || !clip_range, "a clip range needs old_values");
+    targets = {size, tensors.read<float>(returns, "returns", shape), clip_range ? old : nullptr,
+               clip_range.value_or(0), coefficient};
+  }
+
+  std::unique_ptr<Loss> make_loss() const override { return std::make_unique<ValueLoss>(targets); }
+};
+
+struct BoundPpoLoss : BoundLoss {
+  const PpoBatch<float>* batch;
+  Penalties penalties;
+  const double* kl_coef = nullptr;  // The caller may change it between calls.
+
+  BoundPpoLoss(const BoundMlp& bound, py::handle table, py::handle row_order,
+               const BoundPpoBatch& recorded)
+      : BoundLoss(bound, table, row_order), batch(std::get_if<PpoBatch<float>>(&recorded.batch)) {
+    require(batch, "the native network needs a float32 batch");
+    require(recorded.rows == rows, "the batch has ", recorded.rows, " rows and the inputs ", rows);
+    if (batch->advantages) expect_policy();
+    if (batch->returns) expect_head(kValueHead, batch->value_size);
   }
 
   void expect_policy() const {
@@ -41,7 +77,8 @@ struct BoundPpoLoss : BoundInputs {
     expect_policy();
   }
 
-  void add_anchor(py::handle policy, py::handle log_std, py::handle coefficient, bool is_proximal) {
+  void add_reference(py::handle policy, py::handle log_std, py::handle coefficient,
+                     bool is_proximal) {
     require(batch->advantages || !is_proximal, "a proximal policy needs a batch with actions");
     expect_penalty(!log_std.is_none());
     kl_coef = tensors.read<double>(coefficient, "kl_coef", {});
@@ -60,122 +97,29 @@ struct BoundPpoLoss : BoundInputs {
     penalties.bounds_coef = coefficient;
   }
 
-  // The penalties' statistics follow the loss's.
-  template <bool WithGradient>
-  std::vector<double> run(Index start, Index stop) const {
+  std::unique_ptr<Loss> make_loss() const override {
     Penalties now = penalties;
     if (kl_coef) now.kl_coef = *kl_coef;
-    const py::gil_scoped_release release;
-    const PpoResult result = network.mlp->ppo_loss(
-        inputs, *batch, now, order.part(start, stop, rows), WithGradient, network.threads);
-    const auto plain = flatten(result);
-    std::vector<double> stats(plain.begin(), plain.end());
-    if (now.anchor_policy) stats.push_back(result.stats.kl);
-    if (now.bounds_centre) stats.push_back(result.stats.bounds);
-    return stats;
-  }
-};
-
-struct BoundFisher {
-  const BoundMlp& network;
-  Index spreads;
-  BoundParts parts;
-  Tape tape;
-
-  BoundFisher(const BoundMlp& bound, const SegmentSizes& segments)
-      : network(bound),
-        spreads(bound.mlp->head_size(kLogStdHead)),
-        parts(bound.required_head_size(kPolicyHead), spreads > 0, segments),
-        tape(*bound.mlp, heads_of(PerHead<Index>{1, spreads, 0})) {
-    require(spreads == parts.dims, "the log_std head has ", spreads, " outputs for ", parts.dims,
-            " means");
-  }
-
-  void linearize(py::handle table, py::handle rows) {
-    BoundInputs bound(network, table);
-    const RowOrder order(bound.tensors, rows);
-    const py::gil_scoped_release release;
-    tape.forward(bound.inputs, order.part(0, order.size, bound.rows), {}, network.threads);
-  }
-
-  void multiply(py::handle vector) {
-    Arguments args = network.tensors;  // It must not be the gradients' memory.
-    const float* values = args.read<float>(vector, "vector", {network.mlp->parameter_count()});
-    const py::gil_scoped_release release;
-    tape.fisher_product(parts, values, network.threads);
-  }
-};
-
-struct BoundBothWays : BoundForward {
-  PerHead<float*> d_outputs;
-
-  BoundBothWays(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
-                const HeadTensors& output_gradients)
-      : BoundForward(bound, table, heads), d_outputs(hold_heads(output_gradients, false)) {
-    require(rows > 0, "inputs has no rows");
-    require(heads_of(outputs) == heads_of(d_outputs), "each output needs a gradient");
-  }
-};
-
-struct BoundTape : BoundBothWays {
-  using BoundBothWays::BoundBothWays;
-  Tape tape{*network.mlp, heads_of(outputs)};
-
-  void forward() {
-    const py::gil_scoped_release release;
-    tape.forward(inputs, {nullptr, 0, rows}, outputs, network.threads);
-  }
-
-  void backward() {
-    const py::gil_scoped_release release;
-    tape.backward(d_outputs, network.threads);
-  }
-};
-
-struct BoundSlopes : BoundBothWays {
-  Index width;
-  float* d_inputs;
-
-  BoundSlopes(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
-              const HeadTensors& output_gradients, py::handle input_gradients)
-      : BoundBothWays(bound, table, heads, output_gradients),
-        width(Tensor(input_gradients, "input_gradients").length(1, 2)),
-        d_inputs(tensors.write<float>(input_gradients, "input_gradients", {rows, width})) {
-    require(width >= 1 && width <= bound.mlp->input_size() &&
-                bound.mlp->reads_inputs(heads_of(outputs)),
-            "these outputs do not depend on ", width, " inputs");
-  }
-
-  void run() const {
-    const py::gil_scoped_release release;
-    network.mlp->slopes(inputs, rows, outputs, d_outputs, width, d_inputs, network.threads);
+    return std::make_unique<PpoLoss>(*batch, now);
   }
 };
 
 }  // namespace
 
-void bind_mlp_objectives(py::module_& module) {
-  py::class_<BoundPpoLoss>(module, "MlpPpoLoss")
-      .def(py::init<const BoundMlp&, py::handle, const BoundPpoBatch&, py::handle>(),
-           py::keep_alive<1, 2>(), py::keep_alive<1, 4>())
-      .def("add_anchor", &BoundPpoLoss::add_anchor)
-      .def("add_bounds", &BoundPpoLoss::add_bounds)
-      .def("differentiate", &BoundPpoLoss::run<true>)
-      .def("measure", &BoundPpoLoss::run<false>);
-  py::class_<BoundFisher>(module, "MlpFisher")
-      .def(py::init<const BoundMlp&, const SegmentSizes&>(), py::keep_alive<1, 2>())
-      .def("linearize", &BoundFisher::linearize)
-      .def("multiply", &BoundFisher::multiply);
-  py::class_<BoundSlopes>(module, "MlpSlopes")
-      .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&,
-                    py::handle>(),
-           py::keep_alive<1, 2>())
-      .def("run", &BoundSlopes::run);
-  py::class_<BoundTape>(module, "MlpTape")
-      .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&>(),
-           py::keep_alive<1, 2>())
-      .def("forward", &BoundTape::forward)
-      .def("backward", &BoundTape::backward);
+void bind_nn_losses(py::module_& module) {
+  using Object = py::handle;
+  py::class_<BoundLoss>(module, "MlpLoss")
+      .def("differentiate", &BoundLoss::run<true>)
+      .def("measure", &BoundLoss::run<false>);
+  py::class_<BoundValueLoss, BoundLoss>(module, "MlpValueLoss")
+      .def(py::init<const BoundMlp&, Object, Object, Object, Object, std::optional<double>,
+                    double>(),
+           py::keep_alive<1, 2>());
+  py::class_<BoundPpoLoss, BoundLoss>(module, "MlpPpoLoss")
+      .def(py::init<const BoundMlp&, Object, Object, const BoundPpoBatch&>(),
+           py::keep_alive<1, 2>(), py::keep_alive<1, 5>())
+      .def("add_reference", &BoundPpoLoss::add_reference)
+      .def("add_bounds", &BoundPpoLoss::add_bounds);
 }
 
 }  // namespace fastrl

@@ -1,8 +1,8 @@
-#include "bindings/ppo.h"
-
 #include <algorithm>
 
 #include "bindings/bindings.h"
+#include "bindings/ppo_batch.h"
+#include "ops/ppo_loss/ppo_loss.h"
 
 namespace fastrl {
 namespace {
@@ -16,7 +16,7 @@ void run_loss(const PpoBatch<T>& batch, Index rows, const std::array<py::handle,
   T *loss_out = args.write<T>(loss, "loss", {}), *stats_out = args.write<T>(stats, "stats", {5});
 
   const py::gil_scoped_release release;
-  const auto result = flatten(ppo_loss(batch, out, rows, threads));
+  const PpoResult result = ppo_loss(batch, out, rows, threads);
   *loss_out = T(result[0]);
   std::copy(result.begin() + 1, result.end(), stats_out);
 }

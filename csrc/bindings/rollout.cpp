@@ -165,7 +165,7 @@ void BoundRecorder::record(Index step) {
   recorder.record_outcome(step, all_envs(recorder.buffers()), endings);
 }
 
-py::tuple BoundRecorder::take_endings() {
+py::tuple BoundRecorder::take_episodes() {
   py::list episodes, truncated_rows;
   std::vector<float> last;
   for (const Ending& ending : std::exchange(endings, {})) {
@@ -203,11 +203,11 @@ void bind_rollout(py::module_& module) {
                     Object>(),
            py::keep_alive<1, 2>())
       .def("keep_next_observations", &BoundRecorder::keep_next_observations)
-      .def("count_endings", [](const BoundRecorder& bound) { return bound.endings.size(); })
+      .def("count_episodes", [](const BoundRecorder& bound) { return bound.endings.size(); })
       .def("places", &BoundRecorder::places)
       .def("begin", &BoundRecorder::begin)
       .def("record", &BoundRecorder::record)
-      .def("take_endings", &BoundRecorder::take_endings);
+      .def("take_episodes", &BoundRecorder::take_episodes);
   module.def("record", &record);
   module.def("gather", &gather_rows);
   module.def("shuffle", &shuffle_rows);

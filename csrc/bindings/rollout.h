@@ -52,7 +52,7 @@ struct BoundRecorder {
   void record(Index step);
   // The environment of each ending, and whether it terminated.
   std::vector<std::pair<Index, bool>> places() const;
-  py::tuple take_endings();
+  py::tuple take_episodes();
 };
 
 }  // namespace fastrl

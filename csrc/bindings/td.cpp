@@ -68,13 +68,13 @@ struct BoundSquash {
   }
 };
 
-struct BoundLerp {
+struct BoundPolyakUpdate {
   Arguments tensors;
   Shape flat;
   float* target;
   const float* source;
 
-  BoundLerp(Object average, Object original)
+  BoundPolyakUpdate(Object average, Object original)
       : flat{Tensor(average, "average").length(0, 1)},
         target(tensors.write<float>(average, "average", flat)),
         source(tensors.read<float>(original, "original", flat)) {}
@@ -94,7 +94,7 @@ void bind_q_learning(py::module_& module) {
   py::class_<BoundTdTargets>(module, "TdTargets")
       .def(py::init<Object, Object, Object, Object, Object, Object>())
       .def("run", [](const BoundTdTargets& bound) { bound.targets.run(); });
-  py::class_<BoundSquash>(module, "Squash")
+  py::class_<BoundSquash>(module, "TanhGaussianActions")
       .def(py::init<Object, Object, Object, Object, std::uint64_t>())
       .def("bind_loss", &BoundSquash::bind_loss)
       .def("draw",
@@ -105,7 +105,9 @@ void bind_q_learning(py::module_& module) {
         require(bound.loss.critics > 0, "differentiate needs bind_loss first");
         return bound.actions->differentiate(bound.loss);
       });
-  py::class_<BoundLerp>(module, "Lerp").def(py::init<Object, Object>()).def("run", &BoundLerp::run);
+  py::class_<BoundPolyakUpdate>(module, "PolyakUpdate")
+      .def(py::init<Object, Object>())
+      .def("run", &BoundPolyakUpdate::run);
   module.def("draw_normals", [](Object out, std::uint64_t key, std::uint64_t step) {
     const Tensor table(out, "out");
     draw_normals(key, step, table.data<float>(table.shape()), table.numel());

@@ -133,6 +133,8 @@ struct Kernels {
   void (*penalized_ppo_tile)(const PpoBatch<float>& batch, const Penalties& penalties,
                              const PpoScale& scale, Rows rows, const PpoTiles<float>& tiles,
                              PpoSums& sums);
+  void (*value_tile)(const ValueTargets<float>& targets, double sample_weight, Rows rows,
+                     const float* values, float* d_values, double& error_sum);
   void (*metric_tile)(const MetricTile& tile);
   // `draws` arrives as a uniform for each class and a normal for each mean, and leaves as the
   // actions. `scratch` is two tiles of the policy's width.

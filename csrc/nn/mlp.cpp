@@ -12,8 +12,6 @@ constexpr Index kMaxWidth = Index(1) << 24;
 constexpr Index kMaxGradientParts = 32;
 constexpr Index kPartialGradientBudget = Index(1) << 26;  // floats
 constexpr Index kForwardRowsPerTask = 2 * kTileRows;
-// A loss borrows this many tiles of the policy's width.
-constexpr Index kLossScratchTiles = 2 + kPenaltyScratchTiles;
 
 }  // namespace
 
@@ -118,38 +116,28 @@ void Mlp::slopes(const float* inputs, Index count, PerHead<float*> outputs,
   });
 }
 
-PpoResult Mlp::ppo_loss(const float* inputs, const PpoBatch<float>& batch,
-                        const Penalties& penalties, Rows rows, bool with_gradient, int threads) {
-  const PpoScale scale = ppo_scale(batch, rows);
-  const bool has_policy = batch.advantages || penalties.any();
-  const bool gaussian = has_policy && batch.parts.dims;
-  const unsigned heads = heads_of(PerHead<bool>{has_policy, gaussian, bool(batch.returns)});
-  const bool shared_log_std = gaussian && layers_[heads_[kLogStdHead]].inputs == 0;
-  std::vector<PpoSums> sums(gradient_parts(rows.count, parameter_count_));
+std::vector<double> Mlp::evaluate(const float* inputs, Rows rows, Loss& loss, bool with_gradient,
+                                  int threads) {
+  const unsigned heads = loss.heads();
+  const bool shared_log_std =
+      (heads & 1u << kLogStdHead) && layers_[heads_[kLogStdHead]].inputs == 0;
+  loss.begin(rows, gradient_parts(rows.count, parameter_count_));
   const auto visit = [&](Pass& pass, const Tile& tile) {
     pass.forward(inputs, tile.rows);
-    const PpoTiles<float> tiles{pass.output(kPolicyHead),
-                                pass.output(kLogStdHead),
-                                pass.output(kValueHead),
-                                pass.output_gradient(kPolicyHead),
-                                pass.output_gradient(kLogStdHead),
-                                pass.output_gradient(kValueHead),
-                                pass.scratch(),
-                                shared_log_std};
-    if (penalties.any()) {
-      pass.simd().penalized_ppo_tile(batch, penalties, scale, tile.rows, tiles, sums[tile.part]);
-    } else {
-      pass.simd().f32.ppo_tile(batch, scale, tile.rows, tiles, sums[tile.part]);
+    PerHead<float*> outputs, d_outputs;
+    for (int head = 0; head < kHeadCount; ++head) {
+      outputs[head] = pass.output(head);
+      d_outputs[head] = pass.output_gradient(head);
     }
+    loss.add_tile(
+        {pass.simd(), tile.part, tile.rows, outputs, d_outputs, pass.scratch(), shared_log_std});
   };
   if (with_gradient) {
     differentiate(rows, heads, nullptr, threads, visit);
   } else {
     for_each_tile(rows, heads, threads, visit);
   }
-  PpoResult result = ppo_result(batch, rows, sums);
-  result.loss += penalties.kl_coef * result.stats.kl + penalties.bounds_coef * result.stats.bounds;
-  return result;
+  return loss.finish(rows);
 }
 
 }  // namespace fastrl

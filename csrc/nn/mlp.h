@@ -8,8 +8,8 @@
 
 #include "core/aligned_buffer.h"
 #include "core/kernels.h"
+#include "nn/loss.h"
 #include "nn/mlp_spec.h"
-#include "ops/ppo_loss/ppo_loss.h"
 
 namespace fastrl {
 
@@ -44,9 +44,9 @@ class Mlp {
   void slopes(const float* inputs, Index count, PerHead<float*> outputs, PerHead<float*> d_outputs,
               Index width, float* d_inputs, int threads) const;
 
-  // PPO's loss on the given rows. If asked, it sets the gradients to the loss's.
-  PpoResult ppo_loss(const float* inputs, const PpoBatch<float>& batch, const Penalties& penalties,
-                     Rows rows, bool with_gradient, int threads);
+  // Returns the loss on the given rows, and its statistics. If asked, it also sets the gradients.
+  std::vector<double> evaluate(const float* inputs, Rows rows, Loss& loss, bool with_gradient,
+                               int threads);
 
  private:
   friend class Tape;

@@ -1,55 +1,64 @@
-"""What an agent asks of an algorithm."""
+"""What a trainer needs of an algorithm."""
 
-from collections.abc import Mapping
-from typing import Protocol
-
-from torch import Tensor
+from abc import abstractmethod
+from typing import Any, ClassVar
 
 from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._buffers.rollout import Fields, Rollout
+from fastrl._models.backend import Backend
+from fastrl._models.policy import Policy, StateValuePolicy
+from fastrl._utils.state_dict import StatefulGroup
 
 Metrics = dict[str, float | None]
 
 
-class Algorithm(Protocol):
-    @property
-    def fields(self) -> Fields:
-        """What it adds to the collected steps."""
+class Algorithm(StatefulGroup):
+    """Its `stateful_parts` are what a checkpoint holds besides the policy: optimisers, target
+    networks, and whatever else one update hands to the next.
+    """
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Its live state by name, beyond the policy's."""
+    policy_class: ClassVar[type[Policy]]
+    """The kind of policy that the algorithm trains, which decides the networks that are built."""
+    fields: Fields
+    """The fields that the algorithm needs in the buffer, besides those that a collector fills."""
 
-    def carried(self) -> dict[str, Tensor]:
-        """What else one update hands to the next. Unlike `tensors`, it varies with the settings."""
+    @abstractmethod
+    def __init__(self, policy: Any, settings: Any, backend: Backend) -> None:
+        """`policy` is an instance of `policy_class`, and `settings` are the algorithm's own."""
 
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        """Takes what applies to the present settings from a stored `carried`."""
-
-    def forget_weights(self) -> None:
-        """Drops what it has derived from the policy's weights, which have been replaced."""
+    def on_weights_replaced(self) -> None:
+        """The user has loaded other weights, so anything derived from the old ones is stale."""
 
 
-class OnPolicyAlgorithm(Algorithm, Protocol):
-    @property
-    def kept_bytes_per_row(self) -> int:
-        """The memory that it takes beyond `fields`, for each row of one rollout."""
+class OnPolicyAlgorithm(Algorithm):
+    policy_class = StateValuePolicy
+    extra_bytes_per_sample: int
+    """The memory that the algorithm takes beyond `fields`, for each sample of one rollout."""
 
+    @abstractmethod
     def update(self, rollout: Rollout, progress: float) -> Metrics:
-        """Learns from one rollout. `progress`, from 0 to 1, is where the schedules stand."""
+        """Learns from one rollout. `progress` runs from 0 to 1, and decides the schedules."""
 
 
-class OffPolicyAlgorithm(Algorithm, Protocol):
-    """It learns in rounds, of which a report has many."""
+class OffPolicyAlgorithm(Algorithm):
+    """It runs many short iterations in each logging interval, and reports their means."""
 
-    def attach(self, memory: ReplaySampler) -> None: ...
+    @abstractmethod
+    def attach(self, replay: ReplaySampler) -> None:
+        """Comes once, before the first update."""
 
-    def begin_report(self, progress: float, rows: int) -> None:
-        """`rows` is how many transitions a rank collects in a round, on average."""
+    @abstractmethod
+    def begin_interval(self, progress: float, samples: int) -> None:
+        """`samples` is how many transitions a rank collects in an iteration, on average."""
 
-    def schedule(self, progress: float) -> None: ...
+    @abstractmethod
+    def apply_schedules(self, progress: float) -> None:
+        """Comes before an interval's first update, and before each update if there are schedules."""
 
+    @abstractmethod
     def update(self, may_replay: bool) -> None:
-        """Stores the memory's latest steps, and learns."""
+        """Stores the latest steps, and learns. `may_replay` is false before `learning_starts`."""
 
-    def end_report(self) -> Metrics:
-        """Raises if the critic has diverged."""
+    @abstractmethod
+    def end_interval(self) -> Metrics:
+        """Returns the interval's metrics, or raises if the critic has diverged."""

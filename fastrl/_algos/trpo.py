@@ -1,17 +1,23 @@
-"""Trust region policy optimisation (Schulman et al. 2015), and without its line search, the
-natural policy gradient (Kakade 2001). For the surrogate's gradient g and the Fisher matrix F,
+"""Trust region policy optimisation (Schulman et al. 2015), and the natural policy gradient (Kakade
+2001). An update computes advantages A by GAE, as PPO does, and then takes one step of the actor:
 
-    x = (F + damping)^-1 g,    step = x * sqrt(2 target_kl / x . (F + damping) x)
+    surrogate    L = mean(pi(a | s) / pi_old(a | s) * A) + ent_coef * entropy,   g = grad L
+    direction    x = (F + damping * I)^-1 g by conjugate gradients, where F is the Fisher matrix
+    full step    x * sqrt(2 * target_kl / (x . (F + damping * I) x))
+    line search  shrink the step until L improves and KL(pi_old || pi) <= target_kl
+
+NPG takes the full step without a line search. The critic is fitted separately, by SGD.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastrl._algos.base import Metrics
+from fastrl._algos.base import Metrics, OnPolicyAlgorithm
+from fastrl._algos.common.fused_advantages import advantage_estimator
 from fastrl._algos.common.on_policy import (
     ValueFunctionUpdate,
     penalized_bounds,
@@ -23,6 +29,7 @@ from fastrl._buffers.rollout import Rollout
 from fastrl._config.schedules import value_at
 from fastrl._config.trpo import TRPOSettings
 from fastrl._distributed.base import Communicator
+from fastrl._models.backend import Backend
 from fastrl._models.losses.ppo import PpoLoss, ReferencePolicy
 from fastrl._models.normalizers import MinibatchStandardizer
 from fastrl._models.optim import diverged, mean_over_ranks
@@ -68,41 +75,56 @@ def conjugate_gradient(
     return Solution(x, curvature, most)
 
 
-class TRPOAlgorithm:
-    def __init__(self, policy: Policy, settings: TRPOSettings) -> None:
-        self._policy, self._settings = policy, settings
-        self._minibatches = Minibatches(settings.seed, policy.comm)
-        self._baseline = ValueFunctionUpdate(policy, settings, self._minibatches)
-        self._reference = ReferencePolicy(policy.distribution, policy.device)
+class TRPOAlgorithm(OnPolicyAlgorithm):
+    def __init__(self, policy: Policy, settings: TRPOSettings, backend: Backend) -> None:
+        self._policy, self._settings, self._backend = policy, settings, backend
+        self._comm = backend.comm
+        self._minibatches = Minibatches(settings.seed, backend.comm)
+        self._gae = advantage_estimator(policy, settings, backend)
+        self._critic = ValueFunctionUpdate(policy, settings, backend, self._minibatches)
+        self._old_policy = ReferencePolicy(policy.distribution, policy.device)
         self._bounds = penalized_bounds(policy, settings)
-        self.fields = {**self._baseline.fields, **self._reference.fields}
-        self.kept_bytes_per_row = self._baseline.kept_bytes_per_row
+        self.fields = {**self._gae.fields, **self._old_policy.fields}
+        self.extra_bytes_per_sample = self._critic.extra_bytes_per_sample
+        self.stateful_parts = [self._minibatches, self._critic, self._gae]
         self._announced_skips: set[str] = set()
-        # The solver and the search need one function of the weights.
+        # The solver and the line search need the same function each time, so dropout is off.
         policy.actor.has_training_mode = False
 
     def update(self, rollout: Rollout, progress: float) -> Metrics:
         s, policy = self._settings, self._policy
-        rate = value_at(s.learning_rate, progress)
-        critic_before = self._baseline.before_actor(rollout, rate, progress)
+        gamma, gae_lambda = value_at(s.gamma, progress), value_at(s.gae_lambda, progress)
+        critic_rate = value_at(s.learning_rate, progress)
+
+        pending = [self._gae.compute(rollout, gamma, gae_lambda)]
+        if self._critic.comes_before_actor:
+            pending.append(self._critic.fit_rollout(rollout, critic_rate, progress))
+            self._gae.revise_advantages(rollout, gamma, gae_lambda)
         if s.normalize_advantage:
-            advantages, rows = rollout.buffer["advantages"].view(-1), rollout.indices
-            MinibatchStandardizer(advantages, rows, [0, len(rows)], policy.comm).apply()
-        record_reference(policy, self._reference, rollout)
+            advantages, indices = rollout.buffer["advantages"].view(-1), rollout.indices
+            MinibatchStandardizer(advantages, indices, [0, len(indices)], self._comm).apply()
+
+        # Without clipping, PPO's policy term is -L. The reference has weight 0, and gives the KL.
+        record_reference(policy, self._old_policy, rollout)
         objective = PpoLoss(
             distribution=policy.distribution,
-            trains_critic=False,
+            has_value_term=False,
             ent_coef=value_at(s.ent_coef, progress),
-            reference=self._reference,
+            reference=self._old_policy,
             bounds=self._bounds,
             bounds_coef=value_at(s.bounds_loss_coef, progress),
         )
         metrics = self._step(objective, rollout, value_at(s.target_kl, progress))
-        critic_after, std = self._baseline.after_actor(rollout, rate, progress), std_metric(policy)
-        return {**metrics, **critic_before(), **critic_after(), **std(metrics["entropy"])}
+
+        if self._critic.comes_after_actor:
+            pending.append(self._critic.fit_rollout(rollout, critic_rate, progress))
+        std = std_metric(policy, self._backend)
+        for more_metrics in pending:
+            metrics |= more_metrics()
+        return {**metrics, **std(metrics["entropy"])}
 
     def _step(self, objective: PpoLoss, rollout: Rollout, target_kl: float) -> dict[str, float]:
-        actor, comm = self._policy.actor, self._policy.comm
+        actor, comm = self._policy.actor, self._comm
         before = measure(actor, objective, rollout, comm, differentiate=True)()
         gradient = -actor.gradients.double()
         if not math.isfinite(norm := math.sqrt(dot(gradient, gradient))):
@@ -119,10 +141,10 @@ class TRPOAlgorithm:
             reason = "the curvature along the gradient is not positive; cg_damping adds to it"
             if iterations:
                 step = x * math.sqrt(2 * target_kl / curvature)
-                after, backtracks = self._search(
+                after, backtracks = self._line_search(
                     objective, rollout, step, before["loss"], target_kl
                 )
-                reason = "no length of it that was tried is acceptable"
+                reason = "the line search found no acceptable step length"
         if after is None and reason not in self._announced_skips:
             self._announced_skips.add(reason)
             log.warning(
@@ -139,30 +161,33 @@ class TRPOAlgorithm:
         }
 
     def _damped_fisher(self, rollout: Rollout) -> Callable[[Tensor], Tensor]:
-        s, policy, rows = self._settings, self._policy, rollout.indices
+        """Returns the function v -> (F + damping * I) v, with F a mean over all ranks' samples."""
+        s, actor, indices = self._settings, self._policy.actor, rollout.indices
         if s.sub_sampling_factor > 1:
-            # At random: every k-th row would often be the same few environments.
-            self._minibatches.shuffle(rows := rows.clone(), policy.actor, rollout)
-            rows = rows[: -(-len(rows) // s.sub_sampling_factor)]
-        actor, observations = policy.actor, rollout.buffer["observations"].flatten(0, 1)
-        vector = torch.empty_like(actor.parameters)
-        own = actor.bind_fisher(policy.distribution, observations, rows) if len(rows) else None
+            # The subset is random, since every k-th sample would often be of the same environments.
+            indices = indices.clone()
+            self._minibatches.shuffle(indices, actor, rollout)
+            indices = indices[: math.ceil(len(indices) / s.sub_sampling_factor)]
+        observations = rollout.buffer["observations"].flatten(0, 1)
+        vector, fisher_product = torch.empty_like(actor.parameters), None
+        if len(indices):  # One of several ranks may have no samples.
+            fisher_product = actor.bind_fisher(self._policy.distribution, observations, indices)
 
-        def compute_gradients(start: int, stop: int) -> tuple[()]:
-            assert own is not None
-            own(vector)
+        def on_this_rank(start: int, stop: int) -> tuple[()]:
+            assert fisher_product is not None
+            fisher_product(vector)
             return ()
 
-        mean = mean_over_ranks(compute_gradients, actor.gradients, 0, policy.comm)
+        on_all_ranks = mean_over_ranks(on_this_rank, actor.gradients, 0, self._comm)
 
         def multiply(direction: Tensor) -> Tensor:
             vector.copy_(direction)
-            mean(0, len(rows))
+            on_all_ranks(0, len(indices))
             return torch.add(actor.gradients, direction, alpha=s.cg_damping)
 
         return multiply
 
-    def _search(
+    def _line_search(
         self, objective: PpoLoss, rollout: Rollout, step: Tensor, loss: float, target_kl: float
     ) -> tuple[dict[str, float] | None, int]:
         """Takes the longest step that lowers the loss within the limit. Returns the statistics
@@ -176,7 +201,7 @@ class TRPOAlgorithm:
                 parameters.copy_(
                     torch.add(start, step, alpha=s.line_search_shrinking_factor**refused)
                 )
-                found = measure(policy.actor, objective, rollout, policy.comm)()
+                found = measure(policy.actor, objective, rollout, self._comm)()
                 kept = math.isfinite(found["loss"]) and math.isfinite(found["kl"])
                 if s.line_search_max_iter:
                     kept = kept and found["kl"] <= target_kl and found["loss"] < loss
@@ -186,15 +211,3 @@ class TRPOAlgorithm:
         finally:
             if not kept:
                 parameters.copy_(start)
-
-    def tensors(self) -> dict[str, Tensor]:
-        return self._baseline.tensors()
-
-    def carried(self) -> dict[str, Tensor]:
-        return self._baseline.carried()
-
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self._baseline.resume(carried)
-
-    def forget_weights(self) -> None:
-        pass

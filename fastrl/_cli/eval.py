@@ -5,12 +5,13 @@ from pathlib import Path
 
 from fastrl._cli.commands import EvalSettings
 from fastrl._cli.load_agent import load_with_env
+from fastrl._training.agent import internals_of
 from fastrl._training.evaluation import describe, evaluate
 
 
 def run(source: str, settings: EvalSettings) -> None:
     agent = load_with_env(Path(source), settings)
-    envs = agent._get_env_factory().original
+    envs = internals_of(agent).require_env_factory().original
     result = evaluate(
         agent,
         envs,

@@ -18,6 +18,7 @@ from fastrl._cli.load_agent import load_with_env
 from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import find_spec, is_known, make_pettingzoo_env, make_registered
 from fastrl._envs.spaces import Array
+from fastrl._training.agent import internals_of
 from fastrl._training.evaluation import evaluate
 from fastrl._utils.errors import FastRLError, RunError
 from fastrl._utils.files import write_atomically
@@ -129,19 +130,22 @@ def run(source: str, settings: PlaySettings) -> None:
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     agent = load_with_env(Path(source), settings)
     envs, mode = (
-        agent._get_env_factory().original,
+        internals_of(agent).require_env_factory().original,
         "human" if settings.video is None else "rgb_array",
     )
     if envs.backend not in ("gymnasium", "pettingzoo") or not is_known(envs.name):
         raise FastRLError(
             f"only Gymnasium's and PettingZoo's environments render, and this is {envs.backend}'s"
         )
-    metadata = envs._unwrapped.metadata
+    metadata = envs.unwrapped.metadata
     if not {mode, "rgb_array"} & set(metadata.get("render_modes", ())):
         raise FastRLError(f"{envs.name} has no {mode} render mode")
 
-    kwargs = {**agent._settings.env_kwargs, "render_mode": mode}
-    is_pettingzoo_env, limit = envs.backend == "pettingzoo", agent._settings.max_episode_steps
+    kwargs = {**internals_of(agent).settings.env_kwargs, "render_mode": mode}
+    is_pettingzoo_env, limit = (
+        envs.backend == "pettingzoo",
+        internals_of(agent).settings.max_episode_steps,
+    )
     fps = metadata.get("render_fps") or _DEFAULT_FPS
     film = nullcontext() if settings.video is None else filming(Path(settings.video), fps)
     with film as add_frame:

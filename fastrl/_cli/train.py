@@ -15,7 +15,7 @@ from fastrl._distributed.world import world
 from fastrl._envs.registry import resolve
 from fastrl._models.device_choice import asks_for_usable_gpu
 from fastrl._models.modules.actor_critic import CustomModules
-from fastrl._training.agent import Agent
+from fastrl._training.agent import Agent, internals_of
 from fastrl._training.agents import AGENTS
 from fastrl._training.checkpoint.format import read_checkpoint
 from fastrl._training.checkpoint.load import (
@@ -113,6 +113,11 @@ def _resumed(run: Path, request: Request, comm: Communicator) -> tuple[Agent, st
     agent = from_snapshot(
         last, snapshot, allow_local_modules(stored.task["env"]), CustomModules(), changes
     )
-    if any(changes.get(name) != had[name] for name in _BUDGET) and agent._trainer.scheduled:
-        log.warning("schedules now span the new total: %s", ", ".join(agent._trainer.scheduled))
+    if (
+        any(changes.get(name) != had[name] for name in _BUDGET)
+        and internals_of(agent).trainer.scheduled
+    ):
+        log.warning(
+            "schedules now span the new total: %s", ", ".join(internals_of(agent).trainer.scheduled)
+        )
     return agent, f"resuming at {agent.num_timesteps:,}"

@@ -1,8 +1,8 @@
-"""What collecting has in common, on the host and on a device."""
+"""What the CPU's and the GPU's collectors share: resets, the episodes in progress, and counting."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +11,15 @@ from torch import Tensor
 
 from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer, allocate
 from fastrl._collect.device_envs import HostToDeviceEnvs
+from fastrl._collect.exploration import Exploration
+from fastrl._config.fields import NATURAL
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import Info, VecEnv
+from fastrl._models.backend import Backend
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.seeding import RngStream, first_env_seed, stream_key
+from fastrl._utils.state_dict import StateDict, Stateful
 
 RECENT_EPISODES = 100
 Totals = tuple[float, int]
@@ -24,181 +28,255 @@ Totals = tuple[float, int]
 
 @dataclass(frozen=True)
 class Episode:
+    """A finished episode, as `Callback.on_episode_end` receives it."""
+
     env_index: int
+    """Which of this rank's environments played it."""
     total_reward: float
-    """Raw and undiscounted."""
+    """The undiscounted sum of the environment's own rewards, before any shaping."""
     length: int
+    """The number of steps."""
     terminated: bool
-    """Otherwise a time limit ended it."""
+    """True if the task ended the episode, and false if a time limit truncated it."""
     info: dict[str, Any]
-    """What its last step returned."""
+    """The `info` that its last step returned."""
 
 
 def collected_fields(policy: Policy) -> Fields:
-    return {
-        "observations": ((policy.input_size,), torch.float32),
+    fields = {
+        "observations": ((policy.layout.size,), torch.float32),
         "rewards": ((), torch.float32),
         **dict.fromkeys(("terminated", "truncated", "valid"), ((), torch.bool)),
         **policy.distribution.fields,
-        **({"reward_parts": (policy.value_shape, torch.float32)} if policy.value_shape else {}),
     }
+    if policy.task_spec.value_shape:
+        fields["reward_parts"] = (policy.task_spec.value_shape, torch.float32)
+    return fields
 
 
-class RolloutCounters:
-    """What all ranks have collected, and how the latest episodes went. It outlives a collector."""
+class RolloutCounters(Stateful):
+    """How much all ranks have collected, and the latest episodes. They outlive a collector."""
 
     def __init__(self) -> None:
-        self.timesteps = 0
+        self.timesteps = self.episodes = 0
         self.vector_steps = 0
-        self.episodes = 0
+        """How often the environments have been stepped together. It seeds the actions' noise."""
         self.recent: deque[Totals] = deque(maxlen=RECENT_EPISODES)
 
     @property
     def counts(self) -> tuple[int, int]:
-        """What a budget goes by."""
+        """The timesteps and the episodes, in the order of a `Budget`."""
         return self.timesteps, self.episodes
 
-    def report(self) -> dict[str, float | None]:
+    def metrics(self) -> dict[str, float | None]:
         means = [sum(column) / len(column) for column in zip(*self.recent, strict=True)]
         total, length = means or (None, None)
         return {"episode_return": total, "episode_length": length, "episodes": self.episodes}
 
+    def state_dict(self) -> StateDict:
+        return StateDict(
+            counters={
+                "timesteps": self.timesteps,
+                "vector_steps": self.vector_steps,
+                "episodes": self.episodes,
+                "recent_episodes": list(self.recent),
+            }
+        )
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.timesteps, self.vector_steps, self.episodes = (
+            NATURAL.parse(name, state.counters[name])
+            for name in ("timesteps", "vector_steps", "episodes")
+        )
+        self.recent.clear()
+        self.recent.extend((float(r), int(n)) for r, n in state.counters["recent_episodes"])
+
 
 class FinishedEpisodes(NamedTuple):
-    """The episodes that ended in a rollout, or the latest of them, in the order of their rows."""
+    """The episodes that ended while collecting, in order of step and then of environment."""
 
-    of_all: int
+    number: int
     totals: list[Totals]
-    places: Callable[[], tuple[Array, Array]]
-    """Their rows, and whether each terminated."""
+    """A GPU lists only the latest ones, unless a callback wants them all."""
+    details: Callable[[], tuple[Array, Array]]
+    """Gives the index of each one's last sample, and whether it terminated. Few callers ask."""
 
 
 class _RankEpisodes(NamedTuple):
-    rows: int
+    samples: int
     episodes: int
     latest: list[tuple[int, int, Totals]]
     """The step, the environment and the totals of the last episodes to end."""
 
     def merged(self, other: "_RankEpisodes") -> "_RankEpisodes":
         latest = sorted(self.latest + other.latest)[-RECENT_EPISODES:]
-        return _RankEpisodes(self.rows + other.rows, self.episodes + other.episodes, latest)
+        return _RankEpisodes(self.samples + other.samples, self.episodes + other.episodes, latest)
 
 
-class Collector(ABC):
+class ReplayOptions(NamedTuple):
+    """A collector that is given these fills a replay buffer, and records `next_observations`."""
+
+    interval_steps: int
+    """The most steps that each environment takes between `begin` and `finish`."""
+    exploration: Exploration | None
+    """Without one, the actions are samples of the policy."""
+
+
+class Collector(Stateful):
+    """Runs the policy in the environments, and writes the steps to `buffer`.
+
+    An on-policy trainer calls `collect`, which fills the buffer once. An off-policy trainer calls
+    `begin`, then `step` many times, and then `take_episodes` and `finish`. The collector's state
+    is that of the episodes in progress.
+    """
+
     def __init__(
         self,
         policy: Policy,
         envs: VecEnv | HostToDeviceEnvs,
         buffer: RolloutBuffer,
         counters: RolloutCounters,
+        backend: Backend,
         seed: int,
+        replay: ReplayOptions | None = None,
     ) -> None:
-        self._source, self._buffer, self.counters = envs, buffer, counters
-        self.n_envs = envs.count
+        self._envs, self.buffer, self.counters = envs, buffer, counters
+        self.n_envs, self._fills_replay = envs.count, replay is not None
+        self.exploration = replay.exploration if replay else None
         self._seed, self._noise_key = seed, stream_key(seed, RngStream.TRAINING_ACTIONS)
-        self._comm, self._first_env = policy.comm, 0
-        self._reward_columns = policy.layout.rewards if policy.value_shape else None
+        self._comm, self._first_env = backend.comm, 0
+        self._reward_columns = policy.layout.rewards if policy.task_spec.value_shape else None
+        self.has_episodes = False
+        """Whether there are episodes in progress, which the next steps continue."""
+
         device = buffer["rewards"].device
-        self._running = {
+        self.running = {
             "returns": allocate((envs.count,), torch.float64, device),
             "lengths": allocate((envs.count,), torch.int64, device),
         }
-        """Of the episodes in progress. A reset zeroes it, and a checkpoint holds it."""
-        self.has_episodes = False
+        """What is kept for each episode in progress. A reset sets all of it to zero."""
+        if self.exploration:
+            self.running["noise"] = self.exploration.noise
+        if replay:  # The trainer keeps these up to date, for normalising rewards.
+            self.running["discounted_returns"] = allocate((envs.count,), torch.float64, device)
 
-    def follow(self, envs_before: int) -> None:
-        """Takes the seeds and the noise that come after those of the lower ranks' environments."""
-        self._first_env = envs_before
+    def set_first_env(self, index: int) -> None:
+        """Numbers this rank's environments from `index`, which decides their seeds and noise."""
+        self._first_env = index
 
     def restart_episodes(self) -> None:
-        """The next rollout begins with a reset."""
+        """Makes the next steps begin with a reset."""
         self.has_episodes = False
 
-    def state(self) -> dict[str, Tensor]:
-        """The episodes in progress, or nothing if they cannot be stored."""
-        state = self._source.state() if self.has_episodes else None
-        if state is None:
-            return {}
-        return {name: torch.from_numpy(array) for name, array in state.items()} | self._running
+    def collect(self, ended: list[Episode] | None = None) -> Rollout:
+        """Returns the next rollout. If `ended` is given, it gains the episodes that end."""
+        rollout, finished = self.fill_rollout(self.counters.vector_steps, ended)
+        self.count(len(rollout.indices), finished)
+        self.counters.vector_steps += self.buffer.n_steps
+        return rollout
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
+    def fill_rollout(
+        self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
+    ) -> tuple[Rollout, FinishedEpisodes]:
+        """Collects a rollout without counting it. `first_step` seeds its noise, and any reset."""
+        continues = self.begin(first_step, ended, one_episode=one_episode)
+        earlier_lengths = self.running["lengths"].clone() if continues else None
+        self._take_steps(first_step)
+        rollout, finished = self._take_rollout(earlier_lengths)
+        if (columns := self._reward_columns) is not None:
+            # A reward's components arrive as a part of the next input vector.
+            parts = self.buffer["reward_parts"]
+            parts[:-1] = self.buffer["observations"][1:, :, columns]
+            parts[-1] = rollout.last_observations[:, columns]
+            parts *= self.buffer["valid"][..., None]
+        self.finish(finished, ended)
+        return rollout, finished
+
+    def begin(
+        self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
+    ) -> bool:
+        """Resets the environments if needed. Returns whether their episodes continue instead."""
+        # If a step fails, the environments are in no known state, so the next call resets them.
+        continues, self.has_episodes = self.has_episodes, False
+        if not continues:
+            seed = first_env_seed(self._seed, RngStream.TRAINING_ENVS, first_step)
+            for tensor in self.running.values():
+                tensor.zero_()
+            self._start_episodes(seed + self._first_env, one_episode=one_episode)
+        self._infos: list[Info] = []
+        self._envs.keep_final_infos(None if ended is None else self._infos)
+        return continues
+
+    def step(self) -> None:
+        """Overwrites the buffer with the next steps."""
+        self._take_steps(self.counters.vector_steps)
+        self.counters.vector_steps += self.buffer.n_steps
+
+    def finish(self, finished: FinishedEpisodes, ended: list[Episode] | None) -> None:
+        self.has_episodes = True
+        if self.exploration:
+            self.exploration.clear_ended()
+        if ended is not None:
+            infos = self._infos or [{} for _ in finished.totals]
+            for totals, index, terminated, info in zip(
+                finished.totals, *finished.details(), infos, strict=True
+            ):
+                ended.append(Episode(int(index % self.n_envs), *totals, bool(terminated), info))
+
+    def count(self, samples: int, finished: FinishedEpisodes) -> None:
+        """Updates the counters as a single process would that had all ranks' environments."""
+        episodes, totals = finished.number, finished.totals[-RECENT_EPISODES:]
+        if self._comm.size > 1:
+            steps, envs = divmod(finished.details()[0][-RECENT_EPISODES:], self.n_envs)
+            own = list(zip(steps.tolist(), (envs + self._first_env).tolist(), totals, strict=True))
+            samples, episodes, latest = self._comm.reduce(
+                _RankEpisodes(samples, episodes, own), _RankEpisodes.merged
+            )
+            totals = [entry[-1] for entry in latest]
+        self.counters.timesteps += samples
+        self.counters.episodes += episodes
+        self.counters.recent.extend(totals)
+
+    def state_dict(self) -> StateDict:
+        """It is empty unless there are episodes in progress whose environments can be stored."""
+        arrays = self._envs.state_dict() if self.has_episodes else None
+        if arrays is None:
+            return StateDict()
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return StateDict(per_rank=tensors | self.running)
+
+    def load_state_dict(self, state: StateDict) -> None:
         try:
-            self._source.restore({name: tensor.cpu().numpy() for name, tensor in state.items()})
-            for name, tensor in self._running.items():
-                tensor.copy_(state[name])
+            self._envs.load_state_dict({n: t.cpu().numpy() for n, t in state.per_rank.items()})
+            for name, tensor in self.running.items():
+                tensor.copy_(state.per_rank[name])
         except FastRLError:
             raise
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise FastRLError(f"it is damaged: {error!r}") from None
-        self._begin(None)
+        self._start_episodes(None)
         self.has_episodes = True
 
-    def collect(self, ended: list[Episode] | None = None) -> Rollout:
-        """Adds the episodes that end to `ended`, if that is given."""
-        rollout, endings = self.advance(self.counters.vector_steps, ended)
-        self.count(len(rollout.indices), endings)
-        self.counters.vector_steps += self._buffer.n_steps
-        return rollout
-
-    def advance(
-        self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
-    ) -> tuple[Rollout, FinishedEpisodes]:
-        """Fills the buffer and counts nothing. `first_step` decides the noise, and any reset."""
-        continues = self._start(first_step, ended, one_episode=one_episode)
-        earlier_lengths = self._running["lengths"].clone() if continues else None
-        rollout, endings = self._fill(first_step, earlier_lengths, every_ending=ended is not None)
-        if (columns := self._reward_columns) is not None:  # They come with the next observation.
-            parts = self._buffer["reward_parts"]
-            parts[:-1] = self._buffer["observations"][1:, :, columns]
-            parts[-1] = rollout.last_observations[:, columns]
-            parts *= self._buffer["valid"][..., None]
-        self._finish(endings, ended)
-        return rollout, endings
-
-    def _start(
-        self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
-    ) -> bool:
-        """Returns whether the episodes carry on."""
-        # If what follows fails, the environments are in no known state, and the next start resets.
-        continues, self.has_episodes = self.has_episodes, False
-        if not continues:
-            seed = first_env_seed(self._seed, RngStream.TRAINING_ENVS, first_step)
-            for tensor in self._running.values():
-                tensor.zero_()
-            self._begin(seed + self._first_env, one_episode=one_episode)
-        self._infos: list[Info] = []
-        self._source.keep_final_infos(None if ended is None else self._infos)
-        return continues
-
-    def _finish(self, endings: FinishedEpisodes, ended: list[Episode] | None) -> None:
-        self.has_episodes = True
-        if ended is not None:
-            infos = self._infos or [{} for _ in endings.totals]
-            for totals, row, terminated, info in zip(
-                endings.totals, *endings.places(), infos, strict=True
-            ):
-                ended.append(Episode(int(row % self.n_envs), *totals, bool(terminated), info))
+    @abstractmethod
+    def _start_episodes(self, seed: int | None, *, one_episode: bool = False) -> None:
+        """Resets the environments. Without a seed, it takes them as they have been loaded."""
 
     @abstractmethod
-    def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
-        """Resets the environments, or without a seed, takes them as they have been restored."""
+    def _take_steps(self, first_step: int) -> None:
+        """Fills the buffer."""
 
     @abstractmethod
-    def _fill(
-        self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
-    ) -> tuple[Rollout, FinishedEpisodes]: ...
+    def _take_rollout(self, earlier_lengths: Tensor | None) -> tuple[Rollout, FinishedEpisodes]:
+        """Returns the steps in the buffer as a rollout, with the episodes that ended in them."""
 
-    def count(self, rows: int, endings: FinishedEpisodes) -> None:
-        """As one process would, that had the environments of all ranks."""
-        episodes, totals = endings.of_all, endings.totals[-RECENT_EPISODES:]
-        if self._comm.size > 1:
-            steps, envs = divmod(endings.places()[0][-RECENT_EPISODES:], self.n_envs)
-            own = list(zip(steps.tolist(), (envs + self._first_env).tolist(), totals, strict=True))
-            rows, episodes, latest = self._comm.reduce(
-                _RankEpisodes(rows, episodes, own), _RankEpisodes.merged
-            )
-            totals = [entry[-1] for entry in latest]
-        counters = self.counters
-        counters.timesteps += rows
-        counters.episodes += episodes
-        counters.recent.extend(totals)
+    @abstractmethod
+    def valid_indices(self) -> Tensor:
+        """The indices of the samples in the buffer that are transitions."""
+
+    @abstractmethod
+    def count_episodes(self) -> int:
+        """How many episodes have ended since `begin`."""
+
+    @abstractmethod
+    def take_episodes(self) -> FinishedEpisodes:
+        """Returns those episodes. A GPU raises only here if a step was not finite."""

@@ -1,19 +1,21 @@
-"""Collecting on the CPU, in one compiled call or with Python driving the same routines."""
+"""The collector for environments that step on the CPU.
 
-from collections.abc import Callable
-from functools import partial
+A native network on native environments takes all of its steps in one compiled call. Otherwise
+Python drives the loop, over the same compiled sampler and recorder.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
-from fastrl._collect.base import Collector, FinishedEpisodes, RolloutCounters
+from fastrl._collect.base import Collector, FinishedEpisodes, ReplayOptions, RolloutCounters
 from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import VecEnv
-from fastrl._models.distributions import POLICY_NOT_FINITE, Distribution, Tensors
+from fastrl._models.backend import Backend
+from fastrl._models.distributions import POLICY_NOT_FINITE
 from fastrl._models.networks.native import NativeNetwork
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
@@ -23,7 +25,7 @@ _RECORDED = ("observations", "rewards", "terminated", "truncated", "valid")
 
 
 class CpuCollector(Collector):
-    """Every buffer is bound once, so that a step costs a few calls and no allocation."""
+    """Every tensor is bound once, so that a step costs a few calls and no allocation."""
 
     def __init__(
         self,
@@ -31,65 +33,60 @@ class CpuCollector(Collector):
         envs: VecEnv,
         buffer: RolloutBuffer,
         counters: RolloutCounters,
+        backend: Backend,
         seed: int,
+        replay: ReplayOptions | None = None,
     ) -> None:
-        super().__init__(policy, envs, buffer, counters, seed)
-        self._envs, self._decode = FiniteCheckedEnvs(envs), policy.actions.decode
-        distribution = policy.distribution
-        outputs = {h: allocate((envs.count, n)) for h, n in distribution.head_sizes.items()}
-        self._sampler = self._make_sampler(distribution, outputs, policy.backend.threads)
-        actor, observations = policy.actor, self._envs.observations
+        super().__init__(policy, envs, buffer, counters, backend, seed, replay)
+        self._checked, self._decode = FiniteCheckedEnvs(envs), policy.actions.decode
         self._actions = list(buffer["actions"].numpy())
         self._valid = buffer["valid"].numpy().reshape(-1)
-        self._no_cuts = (observations.new_empty(0, dtype=torch.int64), observations[:0])
+        actor, distribution = policy.actor, policy.distribution
+        observations = self._checked.observations
+        self._no_truncations = (observations.new_empty(0, dtype=torch.int64), observations[:0])
+
+        outputs = {h: allocate((envs.count, n)) for h, n in distribution.head_sizes.items()}
+        exploring = None
+        if self.exploration:
+            flags = envs.buffers.terminated, envs.buffers.truncated
+            exploring = self.exploration.bind(*map(torch.from_numpy, flags))
+        sampled = buffer["actions"], buffer["log_probs"]
+        self._sampler = distribution.sampler(
+            outputs, *sampled, self._noise_key, backend.threads, exploring
+        )
+        self._compiled: tuple[core.MlpForward, core.Envs] | None = None
         if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
-            forward = actor.compiled_forward(observations, outputs)
-            self._drive = partial(CpuCollector._drive_natively, forward=forward, envs=envs.compiled)
+            self._compiled = actor.compiled_forward(observations, outputs), envs.compiled
         else:
-            bound = actor.bind_forward(observations, outputs)
-            self._drive = partial(CpuCollector._drive_from_python, forward=bound)
+            self._forward = actor.bind_forward(observations, outputs)
 
-    def _make_sampler(
-        self, distribution: Distribution, outputs: Tensors, threads: int
-    ) -> core.Sampler:
-        sampled = self._buffer["actions"], self._buffer["log_probs"]
-        return distribution.sampler(outputs, *sampled, self._noise_key, threads)
+    def set_first_env(self, index: int) -> None:
+        super().set_first_env(index)
+        self._sampler.start_streams_at(index)
 
-    def follow(self, envs_before: int) -> None:
-        super().follow(envs_before)
-        self._sampler.start_streams_at(envs_before)
-
-    def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
+    def _start_episodes(self, seed: int | None, *, one_episode: bool = False) -> None:
         if seed is None:
-            self._envs.steps = self.counters.vector_steps
+            self._checked.steps = self.counters.vector_steps
         else:
-            self._envs.reset(seed, one_episode=one_episode)
-        fields = (self._buffer[name] for name in _RECORDED)
-        totals = (self._running[name] for name in ("returns", "lengths"))
-        self._recorder = core.Recorder(self._envs.compiled, *fields, *totals)
+            self._checked.reset(seed, one_episode=one_episode)
+        fields = (self.buffer[name] for name in _RECORDED)
+        totals = (self.running[name] for name in ("returns", "lengths"))
+        self._recorder = core.Recorder(self._checked.compiled, *fields, *totals)
+        if self._fills_replay:
+            self._recorder.keep_next_observations(self.buffer["next_observations"])
 
-    def _fill(
-        self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
-    ) -> tuple[Rollout, FinishedEpisodes]:
-        self._drive(self, first_step)
-        totals, truncated_indices, final_bytes = self._recorder.take_endings()
-        observations, (cut, finals) = self._envs.observations, self._no_cuts
-        if truncated_indices:
-            cut = torch.from_numpy(np.array(truncated_indices, np.int64))
-            finals = torch.frombuffer(final_bytes, dtype=torch.float32).view(len(cut), -1)
-        rows = torch.from_numpy(self._valid.nonzero()[0])
-        rollout = Rollout(self._buffer, rows, observations, cut, finals, earlier_lengths)
-        return rollout, FinishedEpisodes(len(totals), totals, self._places_of_endings)
+    def _take_steps(self, first_step: int) -> None:
+        if self.exploration:
+            self._sampler.explore_with(*self.exploration.rule)
+        if self._compiled is None:
+            self._step_from_python(first_step)
+        else:
+            self._step_natively(first_step, *self._compiled)
 
-    def _places_of_endings(self) -> tuple[Array, Array]:
-        terminated, truncated, valid = (self._buffer[name].numpy() for name in _RECORDED[2:])
-        rows = np.flatnonzero((terminated | truncated) & valid)
-        return rows, terminated.reshape(-1)[rows]
-
-    def _drive_from_python(self, first_step: int, forward: Callable[[], None]) -> None:
-        envs, recorder = self._envs, self._recorder
-        sample, decode, record = self._sampler.sample, self._decode, recorder.record
-        recorder.begin()
+    def _step_from_python(self, first_step: int) -> None:
+        envs, forward, decode = self._checked, self._forward, self._decode
+        sample, record = self._sampler.sample, self._recorder.record
+        self._recorder.begin()
         for step, actions in enumerate(self._actions):
             forward()
             if not sample(step, first_step + step):
@@ -97,11 +94,39 @@ class CpuCollector(Collector):
             envs.step(decode(actions))
             record(step)
 
-    def _drive_natively(self, first_step: int, forward: core.MlpForward, envs: core.Envs) -> None:
+    def _step_natively(self, first_step: int, forward: core.MlpForward, envs: core.Envs) -> None:
         fault = core.collect(forward, self._sampler, envs, self._recorder, first_step)
         if fault is None:
-            self._envs.steps += self._buffer.n_steps
+            self._checked.steps += self.buffer.n_steps
             return
         step, in_envs = fault
-        self._envs.steps += step + 1
-        raise RunError(POLICY_NOT_FINITE) if in_envs is None else self._envs.fault(in_envs)
+        self._checked.steps += step + 1
+        raise RunError(POLICY_NOT_FINITE) if in_envs is None else self._checked.fault(in_envs)
+
+    def _take_rollout(self, earlier_lengths: Tensor | None) -> tuple[Rollout, FinishedEpisodes]:
+        totals, truncated_list, final_bytes = self._recorder.take_episodes()
+        truncated, finals = self._no_truncations
+        if truncated_list:
+            truncated = torch.from_numpy(np.array(truncated_list, np.int64))
+            finals = torch.frombuffer(final_bytes, dtype=torch.float32).view(len(truncated), -1)
+        indices, last = self.valid_indices(), self._checked.observations
+        rollout = Rollout(self.buffer, indices, last, truncated, finals, earlier_lengths)
+        return rollout, FinishedEpisodes(len(totals), totals, self._episode_ends_in_buffer)
+
+    def _episode_ends_in_buffer(self) -> tuple[Array, Array]:
+        terminated, truncated, valid = (self.buffer[name].numpy() for name in _RECORDED[2:])
+        indices = np.flatnonzero((terminated | truncated) & valid)
+        return indices, terminated.reshape(-1)[indices]
+
+    def valid_indices(self) -> Tensor:
+        return torch.from_numpy(self._valid.nonzero()[0])
+
+    def count_episodes(self) -> int:
+        return self._recorder.count_episodes()
+
+    def take_episodes(self) -> FinishedEpisodes:
+        envs, terminated = np.array(self._recorder.places(), np.int64).reshape(-1, 2).T
+        totals = self._recorder.take_episodes()[0]
+        # The buffer has since been overwritten, so each episode's number stands for its step.
+        indices = np.arange(len(envs)) * self.n_envs + envs
+        return FinishedEpisodes(len(totals), totals, lambda: (indices, terminated))

@@ -1,7 +1,6 @@
-"""Collecting on a GPU. Steps only enqueue work, and the host reads one summary at the end."""
+"""The collector for a GPU. Steps only enqueue work, and the host reads one summary at the end."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +8,17 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
-from fastrl._collect.base import RECENT_EPISODES, Collector, FinishedEpisodes, RolloutCounters
+from fastrl._collect.base import (
+    RECENT_EPISODES,
+    Collector,
+    Episode,
+    FinishedEpisodes,
+    ReplayOptions,
+    RolloutCounters,
+)
 from fastrl._collect.device_envs import HostToDeviceEnvs
 from fastrl._collect.native_on_gpu import NativeOnGpu
+from fastrl._models.backend import Backend
 from fastrl._models.distributions import POLICY_NOT_FINITE
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.policy import Policy
@@ -19,24 +26,33 @@ from fastrl._utils.errors import RunError
 from fastrl.ops._rollout import (
     ENTRIES_PER_EPISODE,
     RECORD,
-    RECORDED,
     SUMMARIZE,
     SUMMARIZED,
     SUMMARY_COUNTS,
+    recording_fields,
 )
-from fastrl.ops._sample import SAMPLE, Noise
+from fastrl.ops._sample import EXPLORE, SAMPLE, Noise
+
+_OUTCOME = ("rewards", "terminated", "truncated", "valid")
+_LOGGED = ("log_probs", "episode_returns", "episode_lengths", "faults")
+_MOST_CACHED_LOG_STEPS = 4096
 
 
-class Summary(NamedTuple):
-    valid_rows: Tensor
+class _Summary(NamedTuple):
+    valid_indices: Tensor
     truncated_indices: Tensor
-    endings: FinishedEpisodes
+    finished: FinishedEpisodes
 
 
 class GpuCollector(Collector):
-    """Python drives the steps. A fused network takes one launch for each, and any other a graph."""
+    """Python drives the steps, except that a fused network takes a whole rollout of a native
+    environment in one launch.
 
-    _source: HostToDeviceEnvs
+    What the host will need of each step goes to a log on the device. For a rollout the log is the
+    buffer itself. For replay, whose buffer is overwritten, it spans a whole logging interval.
+    """
+
+    _envs: HostToDeviceEnvs
 
     def __init__(
         self,
@@ -44,88 +60,115 @@ class GpuCollector(Collector):
         envs: HostToDeviceEnvs,
         buffer: RolloutBuffer,
         counters: RolloutCounters,
+        backend: Backend,
         seed: int,
+        replay: ReplayOptions | None = None,
+        *,
+        is_fused: bool = False,
     ) -> None:
-        super().__init__(policy, envs, buffer, counters, seed)
+        super().__init__(policy, envs, buffer, counters, backend, seed, replay)
         self._gpu, self._actor, self._distribution = envs.gpu, policy.actor, policy.distribution
-        self._last_observations = torch.zeros_like(envs.latest.observations)
-        self._episode_totals = (self._running["returns"], self._running["lengths"])
+        self._is_fused, device, latest = is_fused, envs.gpu.device, envs.latest.observations
+        self._last_observations = latest if is_fused else torch.zeros_like(latest)
+        self._episode_totals = (self.running["returns"], self.running["lengths"])
         self._steps_since_reset = 0
+
         # A CUDA graph reads and writes fixed tensors.
-        self._inputs = torch.zeros_like(self._last_observations)
+        self._inputs = torch.zeros_like(latest)
         self._outputs = {
-            head: allocate((envs.count, size), device=self._gpu.device)
+            head: allocate((envs.count, size), device=device)
             for head, size in self._distribution.head_sizes.items()
         }
         self._forward = self._actor.bind_forward(self._inputs, self._outputs)
+        if self.exploration:
+            self._exploring = self.exploration.bind(envs.latest.terminated, envs.latest.truncated)
 
-    def _begin(self, seed: int | None, *, one_episode: bool = False) -> None:
-        self._steps_since_reset = self.counters.vector_steps if seed is None else 0
-        if seed is None:
-            self._source.checked.steps = self._steps_since_reset
-        else:
-            self._source.reset(seed, one_episode=one_episode)
-        self._last_observations.copy_(self._source.latest.observations)
-
-    def _fill(
-        self, first_step: int, earlier_lengths: Tensor | None, *, every_ending: bool
-    ) -> tuple[Rollout, FinishedEpisodes]:
-        buffer = self._buffer
-        self._drive(first_step)
-        fields = {name: buffer[name] for name in SUMMARIZED}
-        rows, truncated_indices, endings = self._summarize(fields, every_ending=every_ending)
-        finals = buffer["final_observations"].flatten(0, 1)[truncated_indices]
-        last = self._last_observations
-        return Rollout(buffer, rows, last, truncated_indices, finals, earlier_lengths), endings
+        log = buffer
+        if replay:
+            fields = {**recording_fields(policy.layout.size), **policy.distribution.fields}
+            fields = {name: fields[name] for name in SUMMARIZED}
+            log = RolloutBuffer(replay.interval_steps, envs.count, fields, device=device)
+            self._all_indices = torch.arange(buffer.n_steps * envs.count, device=device)
+        self._log = log
+        # Indexing the tensors anew at each step would take longer than the launches.
+        self._log_at = lru_cache(_MOST_CACHED_LOG_STEPS)(lambda at: [log[n][at] for n in _LOGGED])
 
     @cached_property
-    def _steps(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor, list[Tensor]]]:
-        """Each step's part of the buffer. Indexing it anew would take longer than the launches."""
-        buffer = self._buffer
+    def _buffer_steps(self) -> list[tuple[Tensor, Tensor, Tensor, list[Tensor]]]:
+        """Each step's observations, actions, following observations and outcome in the buffer."""
+        buffer = self.buffer
         observations = [*buffer["observations"], self._last_observations]
+        outcome = ("next_observations" if self._fills_replay else "final_observations", *_OUTCOME)
         return [
             (
-                observations[step],
-                buffer["actions"][step],
-                buffer["log_probs"][step],
-                observations[step + 1],
-                [*(buffer[name][step] for name in RECORDED), *self._episode_totals],
+                observations[t],
+                buffer["actions"][t],
+                observations[t + 1],
+                [buffer[n][t] for n in outcome],
             )
-            for step in range(buffer.n_steps)
+            for t in range(buffer.n_steps)
         ]
 
-    def _drive(self, first_step: int) -> None:
-        envs = self._source
-        self._buffer["observations"][0].copy_(self._last_observations)
-        self._buffer["faults"].zero_()
-        for step, views in enumerate(self._steps, first_step):
-            observations, actions, log_probs, next_observations, fields = views
-            self._act(observations, (self._noise_key, self._first_env, step), actions, log_probs)
-            RECORD(self._gpu, envs.step(actions), next_observations, fields, envs.packed, False)
+    def begin(
+        self, first_step: int, ended: list[Episode] | None, *, one_episode: bool = False
+    ) -> bool:
+        self._logged_steps, self._lists_every_episode = 0, ended is not None
+        if not self._is_fused:
+            self._log["faults"].zero_()
+        return super().begin(first_step, ended, one_episode=one_episode)
 
-    def _act(self, observations: Tensor, noise: Noise, actions: Tensor, log_probs: Tensor) -> None:
-        if isinstance(self._actor, FusedNetwork):
-            self._actor.act(observations, noise, actions, log_probs)
-            return
-        outputs = self._evaluate(observations)
-        if self._distribution.segments:
-            self._sample_parts(outputs, noise, actions, log_probs)
+    def _start_episodes(self, seed: int | None, *, one_episode: bool = False) -> None:
+        self._steps_since_reset = self.counters.vector_steps if seed is None else 0
+        if seed is None:
+            self._envs.checked.steps = self._steps_since_reset
         else:
-            SAMPLE(self._gpu, outputs["policy"], outputs.get("log_std"), noise, actions, log_probs)
+            self._envs.reset(seed, one_episode=one_episode)
+        self._last_observations.copy_(self._envs.latest.observations)
 
-    def _evaluate(self, observations: Tensor) -> dict[str, Tensor]:
+    def _take_steps(self, first_step: int) -> None:
+        envs, first_logged = self._envs, self._logged_steps
+        self._logged_steps += self.buffer.n_steps
+        if self._is_fused:
+            assert isinstance(envs, NativeOnGpu) and isinstance(self._actor, FusedNetwork)
+            noise = (self._noise_key, self._first_env, first_step)
+            envs.collect(self._actor, noise, self.buffer, self._episode_totals)
+            return
+        self._buffer_steps[0][0].copy_(self._last_observations)
+        for t, (observations, actions, following, outcome) in enumerate(self._buffer_steps):
+            log_probs, *logged = self._log_at(first_logged + t)
+            noise = (self._noise_key, self._first_env, first_step + t)
+            step = envs.step(self._act(observations, noise, actions, log_probs))
+            fields = [*outcome, *logged, *self._episode_totals]
+            RECORD(self._gpu, step, following, fields, envs.packed, self._fills_replay)
+        if self._fills_replay and self._lists_every_episode:
+            self._log["terminated"][first_logged : self._logged_steps] = self.buffer["terminated"]
+
+    def _act(
+        self, observations: Tensor, noise: Noise, actions: Tensor, log_probs: Tensor
+    ) -> Tensor:
+        """Samples into `actions` and `log_probs`. Returns the actions for the environments."""
+        if isinstance(self._actor, FusedNetwork) and not self.exploration:
+            self._actor.act(observations, noise, actions, log_probs)
+            return actions
         self._inputs.copy_(observations)
         self._forward()
-        return self._outputs
+        heads = self._outputs["policy"], self._outputs.get("log_std")
+        if self.exploration:
+            rule = self.exploration.rule
+            EXPLORE(self._gpu, *heads, noise, rule, self._exploring, actions, log_probs)
+            return self.exploration.env_actions
+        if self._distribution.segments:
+            self._sample_parts(noise, actions, log_probs)
+        else:
+            SAMPLE(self._gpu, *heads, noise, actions, log_probs)
+        return actions
 
-    def _sample_parts(
-        self, outputs: dict[str, Tensor], noise: Noise, actions: Tensor, log_probs: Tensor
-    ) -> None:
-        """The kernel takes one part of an action at a time, each with the CPU's noise for it."""
+    def _sample_parts(self, noise: Noise, actions: Tensor, log_probs: Tensor) -> None:
+        """The kernel samples one part of an action at a time, with the CPU's noise for that part."""
         key, first_env, step = noise
         part_log_probs = torch.empty_like(log_probs)
         log_probs.zero_()
-        for index, part in enumerate(self._distribution.parts(outputs)):
+        for index, part in enumerate(self._distribution.parts(self._outputs)):
             policy, log_std = part["policy"].contiguous(), part.get("log_std")
             if log_std is None:
                 drawn = torch.empty_like(log_probs, dtype=torch.int64)
@@ -137,16 +180,34 @@ class GpuCollector(Collector):
             actions[:, index : index + columns.shape[1]] = columns
             log_probs += part_log_probs
 
-    def _summarize(self, fields: Mapping[str, Tensor], *, every_ending: bool) -> Summary:
-        """Waits for the steps in `fields`, and raises if any of them was not finite."""
+    def _take_rollout(self, earlier_lengths: Tensor | None) -> tuple[Rollout, FinishedEpisodes]:
+        indices, truncated, finished = self._summarize()
+        finals = self.buffer["final_observations"].flatten(0, 1)[truncated]
+        last = self._last_observations
+        return Rollout(self.buffer, indices, last, truncated, finals, earlier_lengths), finished
+
+    def valid_indices(self) -> Tensor:
+        """Only native environments fill replay from a GPU, and each of their steps is valid."""
+        return self._all_indices
+
+    def count_episodes(self) -> int:
+        lengths = self._log["episode_lengths"][: self._logged_steps]
+        return int(self._gpu.read(lengths.count_nonzero()))
+
+    def take_episodes(self) -> FinishedEpisodes:
+        return self._summarize().finished
+
+    def _summarize(self) -> _Summary:
+        """Waits for the logged steps, and raises if any of them was not finite."""
+        fields = {name: self._log[name][: self._logged_steps] for name in SUMMARIZED}
         log_probs = fields["log_probs"]
         size = log_probs.numel()
-        most_episodes = size if every_ending else min(size, RECENT_EPISODES)
+        most_episodes = size if self._lists_every_episode else min(size, RECENT_EPISODES)
         length = SUMMARY_COUNTS + ENTRIES_PER_EPISODE * most_episodes
         summary = log_probs.new_empty((1, length), dtype=torch.float64)
-        valid_rows, truncated_indices = log_probs.new_empty((2, 1, size), dtype=torch.int64)
+        valid_indices, truncated_indices = log_probs.new_empty((2, 1, size), dtype=torch.int64)
         flat = [fields[name].flatten(0, 1)[None] for name in SUMMARIZED]
-        SUMMARIZE(self._gpu, flat, valid_rows, truncated_indices, summary)
+        SUMMARIZE(self._gpu, flat, valid_indices, truncated_indices, summary)
 
         numbers = self._gpu.read(summary)[0]
         faulty, valid, truncated, ended = numbers[:SUMMARY_COUNTS].astype(np.int64).tolist()
@@ -154,10 +215,10 @@ class GpuCollector(Collector):
             raise self._first_fault(fields["faults"], log_probs)
         self._steps_since_reset += len(log_probs)
         episodes = numbers[SUMMARY_COUNTS:].reshape(-1, ENTRIES_PER_EPISODE)[:ended]
-        rows, returns, lengths, terminated = episodes.T
+        indices, returns, lengths, terminated = episodes.T
         totals = list(zip(returns.tolist(), lengths.astype(np.int64).tolist(), strict=True))
-        endings = FinishedEpisodes(ended, totals, lambda: (rows.astype(np.int64), terminated))
-        return Summary(valid_rows[0, :valid], truncated_indices[0, :truncated], endings)
+        finished = FinishedEpisodes(ended, totals, lambda: (indices.astype(np.int64), terminated))
+        return _Summary(valid_indices[0, :valid], truncated_indices[0, :truncated], finished)
 
     def _first_fault(self, faults: Tensor, log_probs: Tensor) -> Exception:
         values = self._gpu.read(faults)
@@ -167,26 +228,4 @@ class GpuCollector(Collector):
             return RunError(POLICY_NOT_FINITE)
         step, env, field = of_envs[0].tolist()
         found = (env, ("reward", "observation")[field], float(values[step, env, field]))
-        return self._source.explain(self._steps_since_reset + step + 1, found)
-
-
-class FusedCollector(GpuCollector):
-    """A fused network on a native environment: the whole rollout is one launch."""
-
-    _source: NativeOnGpu
-    _actor: FusedNetwork
-
-    def __init__(
-        self,
-        policy: Policy,
-        envs: NativeOnGpu,
-        buffer: RolloutBuffer,
-        counters: RolloutCounters,
-        seed: int,
-    ) -> None:
-        super().__init__(policy, envs, buffer, counters, seed)
-        self._last_observations = envs.latest.observations
-
-    def _drive(self, first_step: int) -> None:
-        noise = (self._noise_key, self._first_env, first_step)
-        self._source.collect(self._actor, noise, self._buffer, self._episode_totals)
+        return self._envs.explain(self._steps_since_reset + step + 1, found)

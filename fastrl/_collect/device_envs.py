@@ -98,11 +98,11 @@ class HostToDeviceEnvs:
     def keep_final_infos(self, infos: list[Info] | None) -> None:
         self._host.keep_final_infos(infos)
 
-    def state(self) -> dict[str, Array] | None:
-        return self._host.state()
+    def state_dict(self) -> dict[str, Array] | None:
+        return self._host.state_dict()
 
-    def restore(self, state: Mapping[str, Array]) -> None:
-        self._host.restore(state)
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        self._host.load_state_dict(state)
         self._upload(wait=True)
 
     def explain(self, step: int, found: tuple[int, str, float]) -> Exception:

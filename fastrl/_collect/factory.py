@@ -5,12 +5,11 @@ from functools import partial
 import torch
 
 from fastrl._buffers.rollout import CPU, RolloutBuffer
-from fastrl._collect.base import Collector, RolloutCounters
+from fastrl._collect.base import Collector, ReplayOptions, RolloutCounters
 from fastrl._collect.cpu import CpuCollector
-from fastrl._collect.cuda import FusedCollector, GpuCollector
+from fastrl._collect.cuda import GpuCollector
 from fastrl._collect.device_envs import HostToDeviceEnvs, TensorEnvs
 from fastrl._collect.native_on_gpu import NativeOnGpu, check_rollout, check_steps
-from fastrl._collect.off_policy import DeviceReplayCollector, HostReplayCollector, ReplayCollector
 from fastrl._config.base import AgentSettings
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._envs.factory import EnvFactory
@@ -18,6 +17,7 @@ from fastrl._envs.gym.vector import GymVectorAdapter
 from fastrl._envs.native.factory import NativeFactory
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.vec_env import VecEnv
+from fastrl._models.backend import Backend
 from fastrl._models.fast_paths import Obstacle
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import log
@@ -28,14 +28,16 @@ from fastrl.ops._registry import OFF_POLICY_KERNELS, ON_POLICY_KERNELS
 class CollectorFactory:
     """It checks a GPU's kernels when it is made, so that `strict` refuses before training."""
 
-    def __init__(self, policy: Policy, settings: AgentSettings, env_factory: EnvFactory) -> None:
-        self._policy, self._settings, self._gpu = policy, settings, policy.backend.gpu
+    def __init__(
+        self, policy: Policy, settings: AgentSettings, backend: Backend, env_factory: EnvFactory
+    ) -> None:
+        self._policy, self._settings, self._backend = policy, settings, backend
         self.obstacles = _settings_obstacles(settings, env_factory)
         """What keeps the environments out of a compiled loop, whatever the network."""
         self._steps_on_gpu = False
-        if self._gpu is not None:
-            with policy.backend.for_torch():
-                self._check_kernels(self._gpu, env_factory)
+        if backend.gpu is not None:
+            with backend.for_torch():
+                self._check_kernels(backend.gpu, env_factory)
 
     def _check_kernels(self, gpu: Gpu, env_factory: EnvFactory) -> None:
         strict, is_off_policy = self._settings.strict, isinstance(self._settings, OffPolicySettings)
@@ -57,49 +59,40 @@ class CollectorFactory:
             self._steps_on_gpu = True
             name, check = f"a rollout of {task.descriptor.id}", partial(check_rollout, task)
             if self.is_fused and not gpu.passes_check(
-                name, check, "a launch a step", strict=strict
+                name, check, "a launch for each step", strict=strict
             ):
                 self.obstacles.append(Obstacle(device, "the rollout's kernel failed its check"))
 
     @property
     def is_fused(self) -> bool:
-        return self._policy.backend.net == "native" and not self.obstacles
+        return self._backend.net == "native" and not self.obstacles
 
     @property
     def replay_steps_device(self) -> torch.device:
         """Where the buffer of `for_replay` must be."""
         return self._policy.device if self._steps_on_gpu else CPU
 
-    def for_rollouts(
-        self, envs: VecEnv, buffer: RolloutBuffer, counters: RolloutCounters
+    def make(
+        self,
+        envs: VecEnv,
+        buffer: RolloutBuffer,
+        counters: RolloutCounters,
+        replay: ReplayOptions | None = None,
     ) -> Collector:
-        policy, gpu, seed = self._policy, self._gpu, self._settings.seed
-        if gpu is None:
-            return CpuCollector(policy, envs, buffer, counters, seed)
-        if self.is_fused:
-            return FusedCollector(policy, self._native_on_gpu(envs), buffer, counters, seed)
+        policy, gpu = self._policy, self._backend.gpu
+        arguments = (buffer, counters, self._backend, self._settings.seed, replay)
+        # A replay buffer takes its steps from wherever the environments are.
+        if gpu is None or (replay and not self._steps_on_gpu):
+            return CpuCollector(policy, envs, *arguments)
         on_device: HostToDeviceEnvs
         if self._steps_on_gpu:
-            on_device = self._native_on_gpu(envs)
+            assert isinstance(envs, NativeEnvs)
+            on_device = NativeOnGpu(envs, policy.actions, gpu)
         elif isinstance(envs, GymVectorAdapter) and envs.is_plain:
             on_device = TensorEnvs(envs, policy.actions, gpu)
         else:
             on_device = HostToDeviceEnvs(envs, policy.actions, gpu)
-        return GpuCollector(policy, on_device, buffer, counters, seed)
-
-    def for_replay(
-        self, envs: VecEnv, buffer: RolloutBuffer, counters: RolloutCounters
-    ) -> ReplayCollector:
-        policy, settings = self._policy, self._settings
-        assert isinstance(settings, OffPolicySettings)
-        if self._steps_on_gpu:
-            on_gpu = self._native_on_gpu(envs)
-            return DeviceReplayCollector(policy, on_gpu, buffer, counters, settings)
-        return HostReplayCollector(policy, envs, buffer, counters, settings)
-
-    def _native_on_gpu(self, envs: VecEnv) -> NativeOnGpu:
-        assert isinstance(envs, NativeEnvs) and self._gpu is not None
-        return NativeOnGpu(envs, self._policy.actions, self._gpu)
+        return GpuCollector(policy, on_device, *arguments, is_fused=self.is_fused)
 
 
 def _settings_obstacles(settings: AgentSettings, env_factory: EnvFactory) -> list[Obstacle]:

@@ -63,11 +63,11 @@ class NativeOnGpu(HostToDeviceEnvs):
             actor.compiled, keys, first_env, first_step, *sampled, fields, stream
         )
 
-    def state(self) -> dict[str, Array] | None:
+    def state_dict(self) -> dict[str, Array] | None:
         records, observations = map(self.gpu.read_later, (self._records, self.latest.observations))
         self._host.records[:] = records()
         self._host.buffers.observations[:] = observations()
-        return super().state()
+        return super().state_dict()
 
     def _upload(self, *, wait: bool) -> None:
         super()._upload(wait=wait)

@@ -41,7 +41,7 @@ def _round(collector: Collector, names: Collection[str], count: int, step: int) 
     collector.restart_episodes()
     while running.any():
         ended: list[Episode] = []
-        rollout, _ = collector.advance(step, ended, one_episode=True)
+        rollout, _ = collector.fill_rollout(step, ended, one_episode=True)
         buffer, device = rollout.buffer, rollout.indices.device
         valid = read(buffer["valid"])
         ends = read(buffer["terminated"] | buffer["truncated"]) & valid
@@ -49,7 +49,8 @@ def _round(collector: Collector, names: Collection[str], count: int, step: int) 
         rows = np.flatnonzero(kept)
         firsts = []
         for episode in ended:
-            firsts += [episode] * bool(running[episode.env_index])
+            if running[episode.env_index]:
+                firsts.append(episode)
             running[episode.env_index] = False
         cuts = torch.from_numpy(np.flatnonzero(kept[read(rollout.truncated_indices)])).to(device)
         fields = buffer.gather(torch.from_numpy(rows), names)

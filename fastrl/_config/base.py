@@ -47,16 +47,11 @@ class NetworkSpec(NamedTuple):
     """Such a critic gets its own, where otherwise an encoder would be refused."""
     linear_baseline: bool = False
     auxiliary_head: bool = False
-    action_values: bool = False
-    """The critic has an output for each action."""
-    vector_values: bool = False
-    """It may have one for each component of the reward."""
     other_actions: bool = False
     rnn: str | None = None
     rnn_size: int = 0
     recurrent_actor: bool = False
     recurrent_critic: bool = False
-    whole_episodes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

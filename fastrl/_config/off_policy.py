@@ -211,10 +211,6 @@ class ACERSettings(OffPolicySettings):
         return super().unused(continuous=continuous) | reasons
 
     @property
-    def network_spec(self) -> NetworkSpec:
-        return NetworkSpec(action_values=True)
-
-    @property
     def rms_prop_epsilon(self) -> float | None:
         return self.rms_prop_eps if self.use_rms_prop else None
 

@@ -155,21 +155,22 @@ class OnPolicySettings(AgentSettings):
     @property
     def network_spec(self) -> NetworkSpec:
         has_rnn, is_linear = self.rnn is not None, self.baseline == "linear"
-        warms_up = self.warmup_episodes and self.normalizes_inputs
         return NetworkSpec(
             std_mode=self.std_mode,
             separate_critic=self.separate_critic,
             copies_encoder=self.critic_is_always_separate,
             linear_baseline=is_linear,
             auxiliary_head=self.actor_value_head,
-            vector_values=not is_linear,
             other_actions=self.critic_sees_actions,
             rnn=self.rnn,
             rnn_size=self.rnn_size,
             recurrent_actor=has_rnn and self.rnn_for != "critic",
             recurrent_critic=has_rnn and self.rnn_for != "actor" and not is_linear,
-            whole_episodes=bool(self.batch_episodes or warms_up),
         )
+
+    @property
+    def collects_whole_episodes(self) -> bool:
+        return bool(self.batch_episodes or (self.warmup_episodes and self.normalizes_inputs))
 
     def resolved(self) -> dict[str, Any]:
         return {} if self.batch_episodes else {"n_steps": self.rollout_steps}

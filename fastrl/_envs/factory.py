@@ -43,13 +43,13 @@ class EnvFactory(ABC):
     n_agents = 1
     """How many agents each environment has."""
     is_turn_based = False
-    _unwrapped: Any = None
+    unwrapped: Any = None
 
     @property
     def gpu(self) -> str | None:
         """The CUDA device that a caller's VectorEnv says it is on."""
         is_vector = isinstance(self.instance, VectorEnv)
-        holders = (self.instance, self._unwrapped) if is_vector else ()
+        holders = (self.instance, self.unwrapped) if is_vector else ()
         devices = (str(getattr(holder, "device", None)) for holder in holders)
         return next((device for device in devices if device.startswith("cuda")), None)
 
@@ -86,7 +86,7 @@ class EnvFactory(ABC):
         """Whether stepping this one's environments would disturb the other's."""
         if self is other:
             return self.instance is not None
-        return self._unwrapped is not None and self._unwrapped is other._unwrapped
+        return self.unwrapped is not None and self.unwrapped is other.unwrapped
 
     def count_setting(self, asked: int | None) -> dict[str, int]:
         """The n_envs that it dictates, if any. It must agree with one that was asked for."""
@@ -103,7 +103,7 @@ class PythonEnvFactory(EnvFactory):
     """Python environments. `sample` is the caller's own, or the first that `make_one` has made."""
 
     def __init__(self, sample: Any, make_one: Callable[[], Any] | None) -> None:
-        self._make_one, self._unwrapped = make_one, getattr(sample, "unwrapped", sample)
+        self._make_one, self.unwrapped = make_one, getattr(sample, "unwrapped", sample)
         self.instance = sample if make_one is None else None
         self._spare = [] if make_one is None else [sample]
         """It becomes the first of those that are opened."""

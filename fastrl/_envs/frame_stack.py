@@ -60,14 +60,14 @@ class _PolicyInputEnvs(VecEnv):
         hidden_state = self.buffers.observations[:, self._layout.hidden_state]
         return {"window": self._stack} | ({"memory": hidden_state} if hidden_state.size else {})
 
-    def state(self) -> dict[str, Array] | None:
-        inner = self._envs.state()
+    def state_dict(self) -> dict[str, Array] | None:
+        inner = self._envs.state_dict()
         return None if inner is None else inner | self._own_state()
 
-    def restore(self, state: Mapping[str, Array]) -> None:
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
         if any(n not in state or state[n].shape != a.shape for n, a in self._own_state().items()):
             raise FastRLError("the stored history has another shape")
-        self._envs.restore(state)
+        self._envs.load_state_dict(state)
         self._show(state["window"].astype(np.float32), state.get("memory", 0))
 
     def close(self) -> None:

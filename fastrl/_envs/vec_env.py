@@ -103,11 +103,11 @@ class VecEnv(ABC):
         """Has each ended episode's last info appended to `infos`, unless there never are any."""
         self._final_infos = infos
 
-    def state(self) -> dict[str, Array] | None:
+    def state_dict(self) -> dict[str, Array] | None:
         """What `restore` needs in order to go on exactly from here, if that can be had."""
         return None
 
-    def restore(self, state: Mapping[str, Array]) -> None:
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
         raise FastRLError("only native environments can take it")
 
     def close(self) -> None:  # noqa: B027

@@ -62,6 +62,11 @@ class Backend:
         return gpu_of(self.device)
 
     @cached_property
+    def tensor_device(self) -> torch.device:
+        """The device that the agent's tensors report. Unlike `device`, a GPU's has its index."""
+        return self.device if self.gpu is None else self.gpu.device
+
+    @cached_property
     def graphs(self) -> GraphRecorder:
         gpu = self.gpu
         return GraphRecorder(None, CPU) if gpu is None else GraphRecorder(gpu.graph_api, gpu.device)

@@ -15,7 +15,7 @@ from fastrl._models.fast_paths import (
     Workload,
     autograd_obstacle,
 )
-from fastrl._utils.errors import fall_back, log
+from fastrl._utils.errors import counted, fall_back, log
 from fastrl._utils.resources import usable_cpus
 
 # For `auto`. The CPU's rate is near what a thread of the native network reaches. The GPU's times
@@ -44,7 +44,7 @@ def why_no_gpu(index: int = 0) -> str | None:
     if not torch.cuda.is_available():
         return "torch finds no CUDA device or driver"
     if index >= (count := torch.cuda.device_count()):
-        return f"torch finds only {count} CUDA device{'s' * (count != 1)}"
+        return f"torch finds only {counted(count, 'CUDA device')}"
     return None
 
 

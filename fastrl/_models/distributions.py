@@ -1,7 +1,7 @@
 """Action distributions: which network outputs they read, their samples and their geometry."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,7 +47,7 @@ class Distribution:
 
     @property
     def dims(self) -> int:
-        return (self.size - sum(self.segments)) * self.gaussian
+        return self.size - sum(self.segments) if self.gaussian else 0
 
     @property
     def heads(self) -> tuple[str, ...]:
@@ -81,13 +81,16 @@ class Distribution:
         log_probs: Tensor,
         key: int,
         threads: int,
+        exploring: Sequence[Tensor] | None = None,
     ) -> core.Sampler:
         """Its sample(step, noise_step) draws from what `outputs` then hold, into time-major fields.
 
         Row i's noise depends on (key, noise_step, i) alone. It returns whether all were finite.
         """
         policy, log_std = outputs["policy"], outputs.get("log_std")
-        return core.Sampler(policy, log_std, actions, log_probs, key, threads, None, self.segments)
+        return core.Sampler(
+            policy, log_std, actions, log_probs, key, threads, exploring, self.segments
+        )
 
     def sample(self, outputs: Tensors, key: int, noise_step: int) -> Tensor:
         rows = len(outputs["policy"])
@@ -99,14 +102,14 @@ class Distribution:
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
         return policy_terms(outputs["policy"], outputs.get("log_std"), actions, self.segments)[0]
 
-    def divergence(self, reference: Tensors, outputs: Tensors) -> Tensor:
+    def kl_divergence(self, reference: Tensors, outputs: Tensors) -> Tensor:
         """KL(anchor || outputs) of each row."""
         first, *rest = map(_divergence, self.parts(reference), self.parts(outputs))
         return sum(rest, first)
 
-    def metric(self, outputs: Tensors, changes: Tensors) -> dict[str, Tensor]:
+    def fisher_product(self, outputs: Tensors, changes: Tensors) -> dict[str, Tensor]:
         """The divergence's Hessian at `outputs`, times a change of them, for each row."""
-        found = list(map(_metric, self.parts(outputs), self.parts(changes)))
+        found = list(map(_fisher_product, self.parts(outputs), self.parts(changes)))
         return found[-1] | {"policy": torch.cat([part["policy"] for part in found], 1)}
 
     def mode_of(self, policy: Tensor) -> Tensor:
@@ -123,13 +126,36 @@ class Distribution:
 
     def as_inputs(self, actions: Tensor) -> Tensor:
         """Rows of `size` numbers, with classes one-hot."""
-        counts = self.segments or (self.size,) * (not self.gaussian)
+        counts = self.segments or (() if self.gaussian else (self.size,))
         entries = actions.reshape(len(actions), -1 if len(actions) else len(counts) + self.dims)
         hot = (
             entries[:, i, None] == torch.arange(n, device=actions.device)
             for i, n in enumerate(counts)
         )
         return torch.cat([*(part.float() for part in hot), entries[:, len(counts) :].float()], 1)
+
+
+@dataclass(frozen=True)
+class TanhGaussian(Distribution):
+    """a = tanh(x). If it is `stochastic`, x is Gaussian, and otherwise x is the policy's output."""
+
+    stochastic: bool = False
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return ("policy", "log_std") if self.stochastic else ("policy",)
+
+    def sample(self, outputs: Tensors, key: int, noise_step: int) -> Tensor:
+        mean, log_std = outputs["policy"], outputs.get("log_std")
+        actions, log_probs = torch.empty_like(mean), allocate(mean.shape[:1])
+        if len(actions):
+            sampler = core.TanhGaussianActions(mean, log_std, actions, log_probs, key)
+            if not sampler.draw(noise_step, 0, 0):
+                raise RunError(POLICY_NOT_FINITE)
+        return actions
+
+    def mode_of(self, policy: Tensor) -> Tensor:
+        return policy.tanh()
 
 
 def _divergence(reference: Tensors, outputs: Tensors) -> Tensor:
@@ -141,7 +167,7 @@ def _divergence(reference: Tensors, outputs: Tensors) -> Tensor:
     return (theirs.exp() * (theirs - ours).masked_fill(theirs.isneginf(), 0)).sum(1)
 
 
-def _metric(outputs: Tensors, changes: Tensors) -> dict[str, Tensor]:
+def _fisher_product(outputs: Tensors, changes: Tensors) -> dict[str, Tensor]:
     if "log_std" in outputs:
         precision = (-2 * outputs["log_std"]).exp()
         return {"policy": precision * changes["policy"], "log_std": 2 * changes["log_std"]}

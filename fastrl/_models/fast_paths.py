@@ -32,7 +32,7 @@ class Workload(NamedTuple):
 
     layout: InputLayout
     actions: ActionCodec
-    own_modules: tuple[str, ...] = ()
+    custom_modules: tuple[str, ...] = ()
     """The names of the arguments that the user gave modules for."""
     envs_gpu: str | None = None
     """The GPU that the user's environments say they are on."""
@@ -48,8 +48,8 @@ def _algo(settings: AgentSettings) -> str:
 
 def autograd_obstacle(settings: AgentSettings, workload: Workload) -> Obstacle | None:
     """What keeps the networks on torch's layers, on any device."""
-    if workload.own_modules:
-        given = " with ".join(f"{name}=" for name in workload.own_modules)
+    if workload.custom_modules:
+        given = " with ".join(f"{name}=" for name in workload.custom_modules)
         return Obstacle(given, "your own modules need autograd")
     if settings.network_spec.rnn:
         return Obstacle(f"rnn={settings.network_spec.rnn}", "recurrent layers need autograd")

@@ -82,9 +82,6 @@ class RunningMoments:
     def refresh(self) -> None:
         """Brings whatever a subclass derives from the moments up to date."""
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {"count": self.count, "mean": self.mean, "variance": self.variance}
-
 
 class Scaling(NamedTuple):
     """Networks read these in place, so observations are stored and passed raw."""

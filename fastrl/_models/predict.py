@@ -5,41 +5,49 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fastrl._config.fields import NATURAL
 from fastrl._envs.spaces import Array
 from fastrl._envs.spaces.masks import MASK_KEY
 from fastrl._envs.spaces.trees import pick, take
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.seeding import RngStream, stream_key
+from fastrl._utils.state_dict import StateDict, Stateful
 
 _STATELESS_CALLS_TO_WARN = 10
 
 
-class Predictor:
+class Predictor(Stateful):
     def __init__(self, policy: Policy, seed: int) -> None:
         self._policy, self._key = policy, stream_key(seed, RngStream.PREDICTED_ACTIONS)
-        self.samples = 0
+        self._samples = 0
         """The position of its generator."""
         self._stateless_calls = 0
         self._has_missed_masks = False
 
+    def state_dict(self) -> StateDict:
+        return StateDict(counters={"predictions": self._samples})
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._samples = NATURAL.parse("predictions", state.counters["predictions"])
+
     def predict(
         self, observation: Any, state: Any, episode_start: Any, deterministic: bool, masks: Any
     ) -> tuple[Any, Any]:
-        rows, batched, stack = self._policy.encode(observation, state, episode_start)
+        rows, batched, stack = self._policy.preprocessor.encode(observation, state, episode_start)
         masks = self._masks(observation, rows, masks, batched=batched)
         if (next_state := self._policy.next_state(rows, stack)) is not None:
             self._watch_for_dropped_state(state is None and episode_start is None)
         noise = None
         if not deterministic:
-            noise = (self._key, self.samples)
-            self.samples += 1
+            noise = (self._key, self._samples)
+            self._samples += 1
         actions = self._policy.act(rows, noise, masks)
         return actions if batched else take(actions, 0), next_state
 
     def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:
         """Those that were given, with the observation's own."""
-        policy, codec = self._policy, self._policy.step_codec.masks
+        policy, codec = self._policy, self._policy.layout.codec.masks
         if given is None and not policy.task_spec.masks:
             return None
         if not codec.size:
@@ -49,7 +57,7 @@ class Predictor:
         masks = rows.numpy()[:, policy.layout.mask] if policy.task_spec.masks else 1
         if given is not None:
             masks = masks * codec.rows(given, len(rows)).astype(np.float32)
-        elif policy.step_codec.mask_key:
+        elif policy.layout.codec.mask_key:
             pick(observation, (MASK_KEY,), "the observation")
         elif not self._has_missed_masks:
             self._has_missed_masks = True
@@ -61,7 +69,8 @@ class Predictor:
         if np.isnan(masks).any():
             raise FastRLError("the action mask holds NaN")
         if (closed := codec.first_closed(masks)) is not None:
-            raise FastRLError(f"observation {closed[0]}: " * batched + closed[1])
+            index, problem = closed
+            raise FastRLError(f"observation {index}: {problem}" if batched else problem)
         return masks
 
     def _watch_for_dropped_state(self, stateless: bool) -> None:
@@ -74,11 +83,13 @@ class Predictor:
 
     def value(self, observation: Any, state: Any, episode_start: Any, privileged_state: Any) -> Any:
         policy, layout = self._policy, self._policy.layout
-        if privileged_state is not None and policy.step_codec.states is None:
+        if privileged_state is not None and policy.layout.codec.states is None:
             raise FastRLError("privileged_state is for a central critic, and this agent has none")
-        if policy.task_spec.agents > 1 and policy.step_codec.states is not None:
+        if policy.task_spec.agents > 1 and policy.layout.codec.states is not None:
             raise FastRLError("a central critic of several agents serves only their training")
-        rows, batched, _ = policy.encode(observation, state, episode_start, privileged_state)
+        rows, batched, _ = policy.preprocessor.encode(
+            observation, state, episode_start, privileged_state
+        )
         if not rows[:, layout.state].isfinite().all():
             raise FastRLError("the central critic needs a finite privileged_state")
         if not rows[:, layout.hidden_state].isfinite().all():

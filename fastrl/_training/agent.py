@@ -1,64 +1,46 @@
-"""What every agent offers, whatever its algorithm."""
+"""The public methods that every agent has, whatever its algorithm."""
 
-import json
 import os
-from collections.abc import Callable, Generator, Mapping
-from functools import cached_property
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
-from fastrl._algos.base import Algorithm
 from fastrl._buffers.rollout import require_tensors
-from fastrl._config.fields import (
-    BOOLEAN,
-    COUNT,
-    NATURAL,
-    optional,
-    plain_settings,
-    require_functions,
-)
-from fastrl._config.presets import NO_PRESET
-from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
+from fastrl._config.fields import BOOLEAN, COUNT, optional
 from fastrl._config.schedules import Budget
-from fastrl._distributed.world import world
-from fastrl._envs.factory import EnvFactory
-from fastrl._envs.make import choose_env_factory
-from fastrl._envs.registry import require_registered, resolve
 from fastrl._envs.spaces import Space
-from fastrl._envs.spaces.serialization import space_to_json
-from fastrl._envs.spaces.task_spec import TaskSpec
-from fastrl._models.backend import choose_backend
 from fastrl._models.modules.actor_critic import CustomModules
-from fastrl._models.policy import Policy, workload_of
-from fastrl._models.predict import Predictor
 from fastrl._training.callbacks import Hooks, Report
-from fastrl._training.checkpoint.format import Snapshot, cpu_copies, restore
-from fastrl._training.infer_task import infer_task_spec
-from fastrl._training.preset_choice import PresetChoice, choose_preset
-from fastrl._training.trainer import Trainer
+from fastrl._training.checkpoint.format import cpu_copies
+from fastrl._training.internals import AgentInternals, AgentSpec
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.files import write_atomically
-from fastrl._version import __version__
 
 AgentT = TypeVar("AgentT", bound="Agent")
 
 
 def _budget(timesteps: Any, episodes: Any) -> Budget:
     episodes = optional(COUNT).parse("total_episodes", episodes)
-    kind = COUNT if episodes is None else optional(COUNT)
-    return Budget(kind.parse("total_timesteps", timesteps), episodes)
+    field_type = COUNT if episodes is None else optional(COUNT)
+    return Budget(field_type.parse("total_timesteps", timesteps), episodes)
 
 
 class Agent:
-    _name: ClassVar[str]
-    _algorithm_type: ClassVar[Callable[..., Algorithm]]
-    _trainer_type: ClassVar[Callable[..., Trainer]]
-    _policy_type: ClassVar[type[Policy]] = Policy
-    _preset = PresetChoice(NO_PRESET, is_for_gpu=False)
-    """A loaded agent has none."""
+    """Every algorithm's class takes these arguments, and has these methods.
+
+    Args:
+        env: a Gymnasium id (or `module:Id`), a function that returns a `gymnasium.Env`, one `Env`,
+            or a `gymnasium.vector.VectorEnv`; or a PettingZoo id, function or environment.
+        encoder, actor, critic: your own `torch.nn.Module`s in place of the built-in networks. They
+            are trained in place.
+        settings: those that `fastrl train --algo NAME --help` lists, with underscores. They
+            override the environment's preset, which overrides the defaults.
+    """
+
+    _spec: ClassVar[AgentSpec]
 
     def __init__(
         self,
@@ -69,70 +51,18 @@ class Agent:
         critic: nn.Module | None = None,
         **settings: Any,
     ) -> None:
-        comm = world()
-        comm.join()  # First, so that what is wrong on every rank is said by one.
-        given = parse_for(self._name, settings)
         custom = CustomModules(encoder, actor, critic)
-        env = resolve(env, given)
-        self._preset = choose_preset(self._name, env, given, comm.size)
-        values = {**parse_for(self._name, self._preset.preset.settings), **given}
-        env_factory = choose_env_factory(env, values)
-        values |= env_factory.count_setting(given.get("n_envs"))
-        task_spec = infer_task_spec(
-            env_factory, ALGORITHM_SETTINGS[self._name](**values), custom, comm.rank
-        )
-        self._assemble(env_factory.spaces, task_spec, custom, values, env_factory.gpu)
-        self._warn_of_unused(given, custom)
-        self._env_factory: EnvFactory | None = env_factory
-        self._env_id = env_factory.id
-        with self._backend.on_device():
-            self._trainer.open(env_factory)
-
-    def _assemble(
-        self,
-        spaces: tuple[Space, Space],
-        task_spec: TaskSpec,
-        custom: CustomModules,
-        values: Mapping[str, Any],
-        envs_gpu: str | None,
-    ) -> None:
-        self._settings = ALGORITHM_SETTINGS[self._name](**values)
-        self._own_modules = list(custom.present())
-        workload = workload_of(spaces, self._settings, task_spec)._replace(
-            own_modules=tuple(self._own_modules), envs_gpu=envs_gpu
-        )
-        self._backend = choose_backend(self._settings, workload)
-        kind, settings, backend = type(self), self._settings, self._backend
-        with backend.on_device():
-            self._policy = kind._policy_type(spaces, custom, settings, backend, task_spec)
-            algorithm = kind._algorithm_type(self._policy, settings)
-            self._trainer = kind._trainer_type(self._policy, algorithm, settings, backend)
-        self._predictor = Predictor(self._policy, self._settings.seed)
-
-    def _warn_of_unused(self, given: Mapping[str, Any], custom: CustomModules) -> None:
-        reasons = self._settings.unused(continuous=self._policy.distribution.gaussian)
-        if not self._policy.task_spec.self_play:
-            of_the_pool = ("pool_size", "promotion_games", "promotion_score")
-            reasons |= dict.fromkeys(of_the_pool, "there is no self_play")
-        if not self._policy.obs_groups.scalers:
-            reasons["normalize_obs"] = "there are only images, which are not normalised"
-        if custom.critic is not None:
-            reasons["critic_net_arch"] = "the critic is your own module"
-        if custom.actor is not None and (custom.critic is not None or self._policy.critic is None):
-            reasons |= dict.fromkeys(
-                ("net_arch", "activation", "ortho_init"), "the networks are your own modules"
-            )
-        for name, reason in reasons.items():
-            if name in given and given[name] != getattr(type(self._settings), name):
-                log.warning("%s has no effect, since %s", name, reason)
+        self._internals = AgentInternals.for_env(self._spec, env, custom, settings)
 
     @property
     def observation_space(self) -> Space:
-        return self._policy.observations.space
+        """The observation space of one environment."""
+        return self._internals.spaces[0]
 
     @property
     def action_space(self) -> Space:
-        return self._policy.actions.space
+        """The action space of one environment."""
+        return self._internals.spaces[1]
 
     @property
     def backend(self) -> Mapping[str, Any]:
@@ -143,12 +73,13 @@ class Agent:
         `fallbacks` has a sentence for each setting that rules out a faster path. A loaded agent has
         None for `env_backend` and `collector` until it has an environment.
         """
-        return MappingProxyType(self._trainer.describe_backend(self._env_factory))
+        internals = self._internals
+        return MappingProxyType(internals.trainer.describe_backend(internals.env_factory))
 
     @property
     def num_timesteps(self) -> int:
-        """The environment steps collected so far, by all ranks."""
-        return self._trainer.experience.timesteps
+        """The number of environment steps that have been collected so far, by all ranks."""
+        return self._internals.trainer.counters.timesteps
 
     def learn(
         self: AgentT,
@@ -157,11 +88,15 @@ class Agent:
         *,
         total_episodes: float | None = None,
     ) -> AgentT:
-        """Trains for that many more steps or episodes, in whole rollouts. Returns the agent.
+        """Trains for that many more steps or episodes, in whole rollouts, and returns the agent.
 
-        `callback` is a `fastrl.Callback`, a function of (run, report), or a list of those.
+        Args:
+            total_timesteps: environment steps, counted over all environments and ranks.
+            callback: a `fastrl.Callback`, a function of `(run, report)`, or a list of those.
+            total_episodes: a budget in episodes. With both budgets, the first to run out counts.
         """
-        for _ in self._run(_budget(total_timesteps, total_episodes), callback):
+        budget = _budget(total_timesteps, total_episodes)
+        for _ in self._internals.run(budget, Hooks(self, callback)):
             pass
         return self
 
@@ -172,17 +107,9 @@ class Agent:
         *,
         total_episodes: float | None = None,
     ) -> Generator[Report, None, None]:
-        """`learn` as a generator, which yields a dict of metrics after each update."""
-        return self._run(_budget(total_timesteps, total_episodes), callback, iterated=True)
-
-    def _run(
-        self, budget: Budget, callback: Any, *, iterated: bool = False
-    ) -> Generator[Report, None, None]:
-        require_functions(self._settings)
-        if not self.num_timesteps and not self._settings.budget.is_set:
-            self._preset.warn_if_too_short(budget.timesteps)
-        env_factory, hooks = self._get_env_factory(), Hooks(self, callback)
-        return self._trainer.run(env_factory, budget, hooks, iterated=iterated)
+        """Trains as `learn` does, and yields a dict of metrics after each update."""
+        budget = _budget(total_timesteps, total_episodes)
+        return self._internals.run(budget, Hooks(self, callback), iterated=True)
 
     def predict(
         self,
@@ -192,13 +119,19 @@ class Agent:
         deterministic: bool = True,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        """(action, state) for one observation, or (actions, state) for a batch.
+        """Returns `(action, state)` for one observation, or `(actions, state)` for a batch.
 
-        Actions are NumPy values in the action space. The state is None unless the policy has a
-        memory. Then pass it to the next call, and flag new episodes in `episode_start`.
-        `action_masks` are the environment's, unless they are in the observation.
+        The actions are NumPy values in the action space. The state is None unless the policy is
+        recurrent or stacks frames.
+
+        Args:
+            observation: as the environment gives it. The agent applies its own normalisation.
+            state: what the previous call returned. None starts new episodes.
+            episode_start: a flag for each observation, true where it begins a new episode.
+            deterministic: take the most likely action. Otherwise the action is sampled.
+            action_masks: the environment's masks, unless they are a part of the observation.
         """
-        return self._predictor.predict(
+        return self._internals.predictor.predict(
             observation, state, episode_start, deterministic, action_masks
         )
 
@@ -210,105 +143,62 @@ class Agent:
         *,
         privileged_state: Any = None,
     ) -> Any:
-        """The critic's estimate in the environment's reward units: a NumPy scalar, or an array.
+        """Returns the critic's estimate in the environment's reward units, as NumPy values.
 
-        For vector rewards, it has a last axis of their components. A central critic needs the
-        `privileged_state`, unless that is in the observation.
+        It takes one observation or a batch, as `predict` does. For vector rewards, the result has a
+        last axis for their components. A central critic needs the `privileged_state`, unless that
+        is a part of the observation.
         """
-        return self._predictor.value(observation, state, episode_start, privileged_state)
+        return self._internals.predictor.value(observation, state, episode_start, privileged_state)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Copies of the weights and the normalisers' statistics, on the CPU."""
-        return cpu_copies(self._policy.tensors())
+        """Returns copies of the weights and of the normalisers' statistics, on the CPU."""
+        return cpu_copies(self._internals.policy.state_dict().shared)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Takes a like agent's `state_dict`. The optimiser and the counters stay as they are."""
-        require_tensors(state_dict)
-        restore(self._policy.tensors(), state_dict, "state_dict")
-        self._take_new_weights()
+        """Loads the `state_dict` of an agent with the same networks and normalisers.
 
-    def _take_new_weights(self) -> None:
-        self._policy.refresh()
-        self._trainer.algorithm.forget_weights()
+        The optimiser and the counters stay as they are.
+        """
+        require_tensors(state_dict)
+        self._internals.load_weights(state_dict, "state_dict")
 
     def save(self, path: str | os.PathLike[str], *, replay: bool | None = None) -> None:
-        """Writes all that `fastrl.load` needs to act or to train on, atomically.
+        """Writes a checkpoint, with all that `fastrl.load` needs to act or to go on training.
 
-        `replay` says whether that includes a replay buffer. None goes by `save_replay`.
+        Args:
+            path: the file to write. It is replaced atomically.
+            replay: whether to include the replay buffer. None follows the setting `save_replay`.
         """
         wanted = optional(BOOLEAN).parse("replay", replay)
-        if (buffers := self._trainer.state.replay.frozen(wanted=wanted)) is None:
+        buffers = self._internals.trainer.state.replay.snapshot(wanted=wanted)
+        snapshot = self._internals.snapshot()
+        if buffers is None:
             log.warning(
                 "the replay buffers are left out: only rank 0 has them all, once learn has ended"
             )
-        write_atomically(Path(path), self._snapshot().with_tensors((buffers or dict)()).to_bytes())
-
-    def _snapshot(self) -> Snapshot:
-        """A run takes several a second, so what cannot change is worked out once."""
-        counters = {**self._trainer.state.counters(), "predictions": self._predictor.samples}
-        record = {**self._fixed_record, "counters": counters}
-        record["env"] = self._env_id if self._kwargs_are_json else None
-        # A caller's module may replace its buffers.
-        tensors = self._trainer.tensors() if self._own_modules else self._fixed_tensors
-        return Snapshot(record, cpu_copies(tensors | self._trainer.state.own_tensors()))
-
-    @cached_property
-    def _kwargs_are_json(self) -> bool:
-        try:
-            json.dumps(self._settings.env_kwargs)
-        except (TypeError, ValueError):
-            log.warning("env_kwargs are not JSON values, so its files will need env= to train")
-            return False
-        return True
-
-    @cached_property
-    def _fixed_record(self) -> dict[str, Any]:
-        settings = plain_settings(self._settings)
-        return {
-            "version": __version__,
-            "algo": self._name,
-            "observation_space": space_to_json(self.observation_space),
-            "action_space": space_to_json(self.action_space),
-            "traits": self._policy.task_spec.to_json(),
-            "own_modules": self._own_modules,
-            "settings": settings if self._kwargs_are_json else {**settings, "env_kwargs": {}},
-        }
-
-    @cached_property
-    def _fixed_tensors(self) -> dict[str, Tensor]:
-        return self._trainer.tensors()
+        else:
+            snapshot = snapshot.with_tensors(buffers())
+        write_atomically(Path(path), snapshot.to_bytes())
 
     def close(self) -> None:
-        """Closes the environments that the agent made. Training again makes new ones."""
-        self._trainer.close()
-
-    def _restore(self, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        """The inverse of `save`, for an agent that is assembled from the same record."""
-        tensors = dict(tensors)
-        same_seed = self._settings.seed == record["settings"]["seed"]  # Seeds share no stream.
-        self._trainer.state.restore(record["counters"], tensors, episodes=same_seed)
-        restore(self._trainer.tensors(), tensors)
-        self._policy.refresh()
-        self._predictor.samples = NATURAL.parse("predictions", record["counters"]["predictions"])
-        self._env_factory = None
-        self._env_id = None if record["env"] is None else str(record["env"])
-
-    def _attach(self, env_factory: EnvFactory) -> EnvFactory:
-        self._policy.step_codec.require_spaces(env_factory.name, env_factory.spaces)
-        self._env_factory, self._env_id = env_factory, env_factory.id
-        return env_factory
-
-    def _get_env_factory(self) -> EnvFactory:
-        """A loaded agent makes its recorded environment here, when it first needs one."""
-        if self._env_factory is not None:
-            return self._env_factory
-        if self._env_id is None:
-            raise FastRLError("the checkpoint names no environment id: pass env= to fastrl.load")
-        if self._settings.env_backend != "envpool":
-            require_registered(self._env_id)
-        return self._attach(choose_env_factory(self._env_id, vars(self._settings)))
+        """Closes the environments that the agent has made. Training again makes new ones."""
+        self._internals.trainer.close()
 
 
-def require_agent(agent: Any) -> None:
+def internals_of(agent: Any) -> AgentInternals:
+    """Raises for anything but an agent, since public functions pass on what they were given."""
     if not isinstance(agent, Agent):
         raise FastRLError(f"agent must be a fastrl agent, not {type(agent).__name__}")
+    return agent._internals
+
+
+def spec_of(agent_class: type[Agent]) -> AgentSpec:
+    return agent_class._spec
+
+
+def agent_around(agent_class: type[Agent], internals: AgentInternals) -> Agent:
+    """Makes an agent from internals that are already built, as loading a checkpoint does."""
+    agent = agent_class.__new__(agent_class)
+    agent._internals = internals
+    return agent

@@ -16,9 +16,10 @@ from fastrl._envs.make import own_implementation
 from fastrl._envs.registry import resolve
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import VecEnv
-from fastrl._training.agent import Agent, require_agent
+from fastrl._training.agent import Agent, internals_of
+from fastrl._training.internals import AgentInternals
 from fastrl._training.opponent_pool import RandomOpponents
-from fastrl._utils.errors import log
+from fastrl._utils.errors import counted, log
 from fastrl._utils.seeding import RngStream, first_env_seed, stream_key
 
 _CONFIDENCE = 0.95
@@ -83,10 +84,9 @@ class Evaluation:
 def describe(evaluation: Evaluation) -> str:
     interval = evaluation.confidence_interval
     bounds = f" (95% interval {interval[0]:.1f} to {interval[1]:.1f})" if interval else ""
-    count = len(evaluation.returns)
     return (
         f"mean return {evaluation.mean:.1f}{bounds}, std {evaluation.std:.1f},"
-        f" over {count} episode{'s' * (count != 1)}"
+        f" over {counted(len(evaluation.returns), 'episode')}"
     )
 
 
@@ -102,7 +102,7 @@ def evaluate(
 ) -> Evaluation:
     """Plays `episodes` episodes, and changes nothing that the agent has learnt.
 
-    Episodes run in rounds, each from a seed of its own and each to its end, so that short ones are
+    Episodes run in batches, each from a seed of its own and each to its end, so that short ones are
     not favoured. In a game, an episode's return is the mean of its agents'; an agent that learnt
     by self-play takes one seat, against players who move at random.
 
@@ -113,18 +113,18 @@ def evaluate(
         max_episode_steps: cuts episodes at this length. Without it, an environment that declares
             no time limit is cut at 10,000 steps, with a warning.
     """
-    require_agent(agent)
+    internals = internals_of(agent)
     episodes, n_envs = COUNT.parse("episodes", episodes), COUNT.parse("n_envs", n_envs)
     seed, deterministic = NATURAL.parse("seed", seed), BOOLEAN.parse("deterministic", deterministic)
     asked_limit = optional(COUNT).parse("max_episode_steps", max_episode_steps)
     return evaluate_on(
-        SINGLE_PROCESS, agent, env, episodes, n_envs, seed, deterministic, asked_limit
+        SINGLE_PROCESS, internals, env, episodes, n_envs, seed, deterministic, asked_limit
     )
 
 
 def evaluate_on(
     comm: Communicator,
-    agent: Agent,
+    agent: AgentInternals,
     env: Any,
     episodes: int,
     n_envs: int,
@@ -133,21 +133,21 @@ def evaluate_on(
     asked_limit: int | None = None,
 ) -> Evaluation:
     """Each rank plays its share of the episodes, and all get the whole result."""
-    env_factory = _source_for(agent, env)
+    env_factory = _env_factory_for(agent, env)
     limit = asked_limit or (None if env_factory.has_time_limit else _UNLIMITED_EPISODE_STEPS)
     start, stop = (episodes * rank // comm.size for rank in (comm.rank, comm.rank + 1))
     first_seed = first_env_seed(seed, RngStream.EVALUATION_ENVS)
-    rounds = []
+    batches = []
     if start < stop:
-        policy = agent._policy
+        policy = agent.policy
         plays_one_agent = policy.task_spec.self_play or env_factory.is_turn_based
         request = EnvRequest(
-            policy.step_codec.without_privileged_state(),
+            policy.layout.codec.without_privileged_state(),
             opponents=RandomOpponents(policy) if plays_one_agent else None,
         )
         with (
             closing(env_factory.make(min(n_envs, stop - start), request)) as opened,
-            agent._backend.for_torch(),
+            agent.backend.for_torch(),
         ):
             envs = with_input_layout(opened, policy.layout, policy.bind_hidden_state)
             for first in range(start, stop, width := envs.count // envs.agents):
@@ -155,9 +155,9 @@ def evaluate_on(
                     None if deterministic else stream_key(seed, RngStream.EVALUATION_ACTIONS, first)
                 )
                 own_seed, count = first_seed + first * envs.agents, min(width, stop - first)
-                rounds.append(_play(agent, envs, own_seed, count, key, limit))
-    rounds = comm.reduce(rounds, list.__add__)
-    returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*rounds, strict=True))
+                batches.append(_play(agent, envs, own_seed, count, key, limit))
+    batches = comm.reduce(batches, list.__add__)
+    returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*batches, strict=True))
     if asked_limit is None and unfinished.any():
         log.warning(
             f"{env_factory.name} declares no time limit, so {unfinished.sum()} of {episodes}"
@@ -167,21 +167,26 @@ def evaluate_on(
     return Evaluation(returns, lengths)
 
 
-def _source_for(agent: Agent, env: Any) -> EnvFactory:
+def _env_factory_for(agent: AgentInternals, env: Any) -> EnvFactory:
     if isinstance(env, EnvFactory):
         env_factory = env
     elif env is None:
-        env_factory = agent._get_env_factory().original
+        env_factory = agent.require_env_factory().original
     else:
-        env_factory = own_implementation(resolve(env, {"strict": agent._settings.strict}))
-    agent._policy.step_codec.require_spaces(env_factory.name, env_factory.spaces)
-    if agent._env_factory is not None and env_factory.shares_object_with(agent._env_factory):
-        agent._trainer.restart_episodes()
+        env_factory = own_implementation(resolve(env, {"strict": agent.settings.strict}))
+    agent.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
+    if agent.env_factory is not None and env_factory.shares_object_with(agent.env_factory):
+        agent.trainer.restart_episodes()
     return env_factory
 
 
 def _play(
-    agent: Agent, envs: VecEnv, seed: int, count: int, noise_key: int | None, limit: int | None
+    agent: AgentInternals,
+    envs: VecEnv,
+    seed: int,
+    count: int,
+    noise_key: int | None,
+    limit: int | None,
 ) -> tuple[Array, Array, Array]:
     """An episode in each of the first `count` environments: returns, lengths, which were cut."""
     checked = FiniteCheckedEnvs(envs)
@@ -194,7 +199,7 @@ def _play(
     lengths, running, step = np.zeros(count, np.int64), np.ones(count, bool), 0
     while running.any() and step != limit:
         noise = None if noise_key is None else (noise_key, step)
-        checked.step(agent._policy.act(checked.observations, noise))
+        checked.step(agent.policy.act(checked.observations, noise))
         returns += rewards * running[:, None]
         took_part |= valid
         lengths += running

@@ -1,6 +1,7 @@
 """The one place that decides what an agent makes of its environment."""
 
 from fastrl._config.base import AgentSettings
+from fastrl._config.on_policy import OnPolicySettings
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.observations import is_image
@@ -30,7 +31,7 @@ def infer_task_spec(
                 f" {env_factory.backend} has none"
             )
         state_space = probe.state_space(s.state_key)
-    hidden = [s.state_key] * s.central_critic
+    hidden = [s.state_key] if s.central_critic else []
     images, cnn = _of_images(env_factory.spaces[0], hidden, s, custom)
     task_spec = TaskSpec(
         masks=s.use_masks and probe is not None and probe.has_masks(),
@@ -71,18 +72,19 @@ def _of_images(
 
 def require_fit(task_spec: TaskSpec, settings: AgentSettings, name: str) -> None:
     """Refuses what the algorithm cannot do with these settings."""
-    layout = settings.network_spec
-    if task_spec.rewards > 1 and not layout.vector_values:
-        fit = "baseline mlp" if layout.linear_baseline else f"one of {ON_POLICY}"
+    spec, is_on_policy = settings.network_spec, isinstance(settings, OnPolicySettings)
+    if task_spec.rewards > 1 and (spec.linear_baseline or not is_on_policy):
+        fit = "baseline mlp" if spec.linear_baseline else f"one of {ON_POLICY}"
         raise FastRLError(
             f"{name}'s rewards have {task_spec.rewards} components, and this critic has one value:"
             f" take {fit}, or sum them in a wrapper"
         )
-    if layout.other_actions and task_spec.agents == 1:
+    if spec.other_actions and task_spec.agents == 1:
         raise FastRLError(
             f"critic_sees_actions needs agents that share the policy, unlike {name}'s"
         )
-    if layout.whole_episodes and task_spec.agents > 1:
+    whole_episodes = isinstance(settings, OnPolicySettings) and settings.collects_whole_episodes
+    if whole_episodes and task_spec.agents > 1:
         raise FastRLError(
             f"batch_episodes and warmup_episodes need one agent in each environment, and {name}"
             f" has {task_spec.agents}"
@@ -96,5 +98,6 @@ def require_trainable(task_spec: TaskSpec, env_factory: EnvFactory) -> None:
     if not task_spec.self_play and env_factory.n_agents != task_spec.agents:
         raise FastRLError(
             f"the agent has trained with {task_spec.agents} in each environment, and"
-            f" {env_factory.name} has {env_factory.n_agents} agents: start a new one from its weights"
+            f" {env_factory.name} has {env_factory.n_agents} agents: start a new one from its"
+            " weights"
         )

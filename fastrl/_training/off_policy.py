@@ -1,4 +1,8 @@
-"""The loop of an off-policy agent: many rounds of a few steps and some learning for each report."""
+"""The loop of an off-policy agent.
+
+An iteration takes a few steps, stores them and learns from the replay buffer. It is too short to
+report on, so metrics come once in a logging interval of about `report_steps` timesteps.
+"""
 
 import math
 import time
@@ -8,13 +12,12 @@ import numpy as np
 from fastrl._algos.base import Metrics, OffPolicyAlgorithm
 from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._buffers.rollout import RolloutBuffer
-from fastrl._collect.base import Episode, collected_fields
-from fastrl._collect.off_policy import ReplayCollector
-from fastrl._config.off_policy import OffPolicySettings
+from fastrl._collect.base import Collector, Episode, ReplayOptions, collected_fields
+from fastrl._collect.exploration import Exploration
+from fastrl._config.off_policy import OffPolicyActorCriticSettings, OffPolicySettings
 from fastrl._config.schedules import value_at
 from fastrl._envs.factory import EnvFactory
-from fastrl._models.backend import Backend
-from fastrl._models.policy import Policy
+from fastrl._envs.spaces import ScaledActionCodec
 from fastrl._training.ranks import RankInfo
 from fastrl._training.trainer import Progress, Trainer
 from fastrl._utils.resources import require_memory
@@ -25,94 +28,94 @@ class OffPolicyTrainer(Trainer):
     algorithm: OffPolicyAlgorithm
     _settings: OffPolicySettings
 
-    def __init__(
-        self,
-        policy: Policy,
-        algorithm: OffPolicyAlgorithm,
-        settings: OffPolicySettings,
-        backend: Backend,
-    ) -> None:
-        super().__init__(policy, algorithm, settings, backend)
-        self.state.replay.is_used, self.state.replay.is_saved = True, settings.save_replay
-
-    def open(self, env_factory: EnvFactory) -> ReplayCollector:
-        if isinstance(collector := self.state.collector, ReplayCollector):
-            return collector
-        s, ranks = self._settings, self._comm.local_size
+    def _make_collector(self, env_factory: EnvFactory) -> Collector:
+        s, policy = self._settings, self._policy
         require_memory(
-            ranks * env_factory.bytes_needed(s.n_envs, s.env_workers),
+            self._comm.local_size * env_factory.bytes_needed(s.n_envs, s.env_workers),
             f"{s.n_envs:,} environments (n_envs)",
         )
-        latest, collectors = self._memory(env_factory).latest, self.collectors(env_factory)
-        collector = collectors.for_replay(self._open_envs(env_factory), latest, self.experience)
-        self.state.attach(collector)
-        return collector
+        replay, exploration = self._replay_sampler(env_factory), None
+        if isinstance(s, OffPolicyActorCriticSettings):
+            assert isinstance(policy.actions, ScaledActionCodec)
+            device = replay.latest["actions"].device
+            exploration = Exploration(s, policy.actions, self._samples_per_step, device)
+        options = ReplayOptions(replay.interval_steps, exploration)
+        collectors = self.collectors(env_factory)
+        return collectors.make(self._make_envs(env_factory), replay.latest, self.counters, options)
 
-    def _memory(self, env_factory: EnvFactory) -> ReplaySampler:
-        """Not made before training needs it, so that a loaded agent acts on any machine."""
-        replay, s, policy = self.state.replay, self._settings, self._policy
-        if replay.memory is None:
+    def _replay_sampler(self, env_factory: EnvFactory) -> ReplaySampler:
+        """It is not made until training needs it, so that a loaded agent acts on any machine."""
+        stored, s, policy = self.state.replay, self._settings, self._policy
+        if stored.sampler is None:
             device = self.collectors(env_factory).replay_steps_device
             fields = {**collected_fields(policy), **self.algorithm.fields}
             fields["next_observations"] = fields["observations"]
-            latest = RolloutBuffer(s.rollout_steps, self._width, fields, device=device)
+            latest = RolloutBuffer(s.rollout_steps, self._samples_per_step, fields, device=device)
             kept = {"actions": fields["actions"], **self.algorithm.fields}
-            memory = ReplaySampler(policy, s, latest, kept)
-            self.algorithm.attach(memory)
-            replay.memory = memory
-        return replay.memory
+            sampler = ReplaySampler(policy, s, self._comm, latest, kept)
+            self.algorithm.attach(sampler)
+            stored.sampler = sampler
+        return stored.sampler
 
-    def _advance(
-        self, env_factory: EnvFactory, ranks: RankInfo, pace: Progress, ended: list[Episode] | None
+    def _collect_and_learn(
+        self,
+        env_factory: EnvFactory,
+        ranks: RankInfo,
+        progress: Progress,
+        ended: list[Episode] | None,
     ) -> tuple[Metrics, float]:
-        s, comm, algorithm = self._settings, self._comm, self.algorithm
-        collector, memory, left = self.open(env_factory), self._memory(env_factory), pace.left
-        rows = s.rollout_steps * ranks.envs
-        per_report = math.ceil(s.report_steps / rows)
-        # Reports fall on the same steps however training is cut up.
-        rounds = per_report - self.experience.vector_steps // s.rollout_steps % per_report
-        rounds = min(rounds, math.ceil((left.timesteps or rounds * rows) / rows))
-        warm_steps = math.ceil(s.learning_starts / ranks.envs)
-        filling = comm.largest((warm_steps - memory.steps_added) // s.rollout_steps)
+        s, comm, algorithm, left = self._settings, self._comm, self.algorithm, progress.left
+        collector, replay = self.open(env_factory), self._replay_sampler(env_factory)
+        samples = s.rollout_steps * ranks.envs  # In one iteration, on all ranks.
+        per_interval = math.ceil(s.report_steps / samples)
+        # Intervals end on the same steps however the user divides training into calls.
+        iterations = per_interval - self.counters.vector_steps // s.rollout_steps % per_interval
+        if left.timesteps:
+            iterations = min(iterations, math.ceil(left.timesteps / samples))
+        warmup_steps = math.ceil(s.learning_starts / ranks.envs)
+        warmup_iterations = comm.largest((warmup_steps - replay.steps_added) // s.rollout_steps)
 
-        def schedule(progress: float) -> None:
-            algorithm.schedule(progress)
-            self._gamma = value_at(s.gamma, progress)
-            collector.explore(warm_steps, progress)
-
-        collector.begin_report(ended)
-        algorithm.begin_report(pace.progress(), math.ceil(rows / comm.size))
-        memory.rescale_rewards()
-        stored, collecting = int(read(memory.ring.counts.sum())), 0.0
-        is_scheduled = bool(self.scheduled)
-        normalizes = self._policy.obs_groups.scalers or s.normalize_reward
-        for index in range(rounds):
-            if is_scheduled or index == 0:
-                schedule(pace.progress(index * rows))
+        collector.begin(self.counters.vector_steps, ended)
+        algorithm.begin_interval(progress.fraction(), math.ceil(samples / comm.size))
+        replay.rescale_rewards()
+        stored_before, collect_seconds = int(read(replay.ring.counts.sum())), 0.0
+        has_schedules = bool(self.scheduled)
+        normalizes = self._policy.preprocessor.obs_groups.scalers or s.normalize_reward
+        for index in range(iterations):
+            if has_schedules or index == 0:
+                fraction = progress.fraction(index * samples)
+                algorithm.apply_schedules(fraction)
+                gamma = value_at(s.gamma, fraction)
+                if collector.exploration:
+                    collector.exploration.apply_schedules(warmup_steps, fraction)
             started = time.perf_counter()
             collector.step()
-            collecting += time.perf_counter() - started
-            algorithm.update(index >= filling)
+            collect_seconds += time.perf_counter() - started
+            algorithm.update(index >= warmup_iterations)
             if normalizes:
-                self._observe(collector, memory)
-            if left.episodes and self._episodes_in_report(collector) >= left.episodes:
+                self._update_normalizers(collector, replay, gamma)
+            if left.episodes and self._episodes_in_interval(collector) >= left.episodes:
                 break
-        endings = collector.take_endings()
-        metrics = algorithm.end_report()
-        collector.end_report(int(read(memory.ring.counts.sum())) - stored, endings, ended)
-        return metrics, collecting
+        finished = collector.take_episodes()
+        metrics = algorithm.end_interval()
+        collector.finish(finished, ended)
+        collector.count(int(read(replay.ring.counts.sum())) - stored_before, finished)
+        return metrics, collect_seconds
 
-    def _episodes_in_report(self, collector: ReplayCollector) -> int:
-        self._comm.sum(count := np.array([collector.count_endings()]))
+    def _episodes_in_interval(self, collector: Collector) -> int:
+        count = np.array([collector.count_episodes()])
+        self._comm.sum(count)
         return int(count[0])
 
-    def _observe(self, collector: ReplayCollector, memory: ReplaySampler) -> None:
-        policy, latest, device = self._policy, memory.latest, self._policy.device
-        rows = collector.valid_rows().to(device)
-        policy.obs_groups.observe(latest["observations"].flatten(0, 1).to(device), rows)
-        if policy.reward_scaler is not None:
-            rewards = policy.reward_shaping.before_normalizing(latest["rewards"]).to(device)
+    def _update_normalizers(
+        self, collector: Collector, replay: ReplaySampler, gamma: float
+    ) -> None:
+        preprocessor, latest, device = self._policy.preprocessor, replay.latest, self._policy.device
+        indices = collector.valid_indices().to(device)
+        preprocessor.obs_groups.observe(latest["observations"].flatten(0, 1).to(device), indices)
+        if preprocessor.reward_scaler is not None:
+            rewards = preprocessor.reward_shaping.before_normalizing(latest["rewards"]).to(device)
             ends = (latest["terminated"] | latest["truncated"]).to(device)
-            sums = collector.discounted_returns
-            sums.copy_(policy.reward_scaler.observe(rewards, ends, rows, self._gamma, sums))
-            memory.rescale_rewards()
+            sums = collector.running["discounted_returns"]
+            sums.copy_(preprocessor.reward_scaler.observe(rewards, ends, indices, gamma, sums))
+            replay.rescale_rewards()

@@ -18,8 +18,8 @@ from fastrl._utils.resources import require_memory
 from fastrl._utils.seeding import RngStream, stream_key
 from fastrl.ops._rollout import recording_fields
 
-# Row orders and the temporaries of computing targets.
-_WORKING_BYTES_PER_ROW = 64
+# This covers the shuffled indices, and the temporary tensors of computing the advantages.
+_WORKING_BYTES_PER_SAMPLE = 64
 
 
 class OnPolicyTrainer(Trainer):
@@ -34,90 +34,89 @@ class OnPolicyTrainer(Trainer):
         backend: Backend,
     ) -> None:
         super().__init__(
-            policy, algorithm, settings, backend, continues=not settings.batch_episodes
+            policy, algorithm, settings, backend, continues_episodes=not settings.batch_episodes
         )
         self._fields = {**collected_fields(policy), **algorithm.fields}
-        size, rows = settings.batch_size or 0, settings.rollout_steps * self._width
-        if (
-            size > rows
-            and not settings.batch_episodes
-            and "batch_size" not in settings.unused(continuous=True)
-        ):
+        size, samples = settings.batch_size or 0, settings.rollout_steps * self._samples_per_step
+        uses_batch_size = "batch_size" not in settings.unused(continuous=True)
+        if size > samples and uses_batch_size and not settings.batch_episodes:
             log.warning(
-                "batch_size %d is more than a rollout's %d rows, so a minibatch is all of them",
+                "batch_size %d is more than a rollout's %d samples, so a minibatch is all of them",
                 size,
-                rows,
+                samples,
             )
 
-    def open(self, env_factory: EnvFactory) -> Collector:
-        if self.state.collector is not None:
-            return self.state.collector
-        s, policy, gpu = self._settings, self._policy, self._backend.gpu
-        fields = {**self._fields, **(recording_fields(policy.input_size) if gpu else {})}
-        self._require_memory(env_factory, row_bytes(fields))
-        buffer = RolloutBuffer(s.rollout_steps, self._width, fields, device=policy.device)
-        collectors = self.collectors(env_factory)
-        collector = collectors.for_rollouts(self._open_envs(env_factory), buffer, self.experience)
-        self.state.attach(collector)
-        return collector
-
-    def _require_memory(self, env_factory: EnvFactory, bytes_per_row: int) -> None:
-        s, steps, ranks = self._settings, self._settings.rollout_steps, self._comm.local_size
-        bytes_per_row += _WORKING_BYTES_PER_ROW + self.algorithm.kept_bytes_per_row
-        rollout = steps * self._width * bytes_per_row
-        what = f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
-        what += ", with what the algorithm keeps of it," * (self.algorithm.kept_bytes_per_row > 0)
-        if (gpu := self._backend.gpu) is not None:
-            gpu.require_memory(rollout, what)
-        on_host = env_factory.bytes_needed(s.n_envs, s.env_workers) + (0 if gpu else rollout)
-        require_memory(ranks * on_host, what + f" on each of {ranks} ranks" * (ranks > 1))
-
-    @property
-    def _warms_up(self) -> bool:
-        s = self._settings
-        return bool(
-            s.warmup_episodes and self._policy.obs_groups.scalers and not self.experience.timesteps
-        )
-
-    @property
-    def _has_even_rounds(self) -> bool:
-        return not (self._settings.batch_episodes or self._warms_up)
-
-    def _advance(
-        self, env_factory: EnvFactory, ranks: RankInfo, pace: Progress, ended: list[Episode] | None
+    def _collect_and_learn(
+        self,
+        env_factory: EnvFactory,
+        ranks: RankInfo,
+        progress: Progress,
+        ended: list[Episode] | None,
     ) -> tuple[Metrics, float]:
-        progress, started = pace.progress(), time.perf_counter()
-        if self._warms_up:
-            self._observe(self._collect(env_factory, self._settings.warmup_episodes, ended))
-        earlier = self.experience.timesteps
-        rollout = self._collect(env_factory, self._settings.batch_episodes, ended)
-        rollout = self._completed(rollout)
-        collecting = time.perf_counter() - started
-        has_rows = self.experience.timesteps > earlier
-        metrics = self.algorithm.update(rollout, progress) if has_rows else {}
-        # Only now: the update must see the observations as the policy saw them.
-        self._observe(rollout)
-        return metrics, collecting
+        s, fraction, started = self._settings, progress.fraction(), time.perf_counter()
+        if self._needs_warmup:
+            self._update_normalizers(self._collect(env_factory, s.warmup_episodes, ended))
+        timesteps_before = self.counters.timesteps
+        rollout = self._postprocess(self._collect(env_factory, s.batch_episodes, ended))
+        collect_seconds = time.perf_counter() - started
+        has_samples = self.counters.timesteps > timesteps_before
+        metrics = self.algorithm.update(rollout, fraction) if has_samples else {}
+        # This comes last, since the update must see the observations as the policy saw them.
+        self._update_normalizers(rollout)
+        return metrics, collect_seconds
 
     def _collect(
         self, env_factory: EnvFactory, episodes: int | None, ended: list[Episode] | None
     ) -> Rollout:
+        """Collects that many whole episodes, or without a number, `n_steps` of each environment."""
         collector = self.open(env_factory)
         if episodes is None:
             return collector.collect(ended)
         return whole_episodes(collector, self._policy, self._fields, episodes, env_factory, ended)
 
-    def _completed(self, rollout: Rollout) -> Rollout:
-        """With the columns of its rows that are known only afterwards."""
-        s, policy = self._settings, self._policy
+    def _postprocess(self, rollout: Rollout) -> Rollout:
+        """Fills the parts of the input vectors that are known only after collecting."""
+        s, layout = self._settings, self._policy.layout
         if s.critic_sees_actions:
             key = stream_key(s.seed, RngStream.OTHERS_ACTIONS, self._comm.rank)
-            fill_other_actions(policy, rollout, key, self.experience.vector_steps)
-        if policy.layout.hidden_states:
-            return in_sequences(rollout, policy.layout.continues_sequence.start, s.sequence_length)
+            fill_other_actions(self._policy, rollout, key, self.counters.vector_steps)
+        if layout.hidden_states:
+            return in_sequences(rollout, layout.continues_sequence.start, s.sequence_length)
         return rollout
 
-    def _observe(self, rollout: Rollout) -> None:
-        self._policy.obs_groups.observe(
-            rollout.buffer["observations"].flatten(0, 1), rollout.indices
+    def _update_normalizers(self, rollout: Rollout) -> None:
+        observations = rollout.buffer["observations"].flatten(0, 1)
+        self._policy.preprocessor.obs_groups.observe(observations, rollout.indices)
+
+    @property
+    def _needs_warmup(self) -> bool:
+        normalizes = bool(self._policy.preprocessor.obs_groups.scalers)
+        return normalizes and self._settings.warmup_episodes > 0 and not self.counters.timesteps
+
+    @property
+    def _has_fixed_rollouts(self) -> bool:
+        return not (self._settings.batch_episodes or self._needs_warmup)
+
+    def _make_collector(self, env_factory: EnvFactory) -> Collector:
+        fields, steps = dict(self._fields), self._settings.rollout_steps
+        if self._backend.gpu:
+            fields |= recording_fields(self._policy.layout.size)
+        self._require_memory(env_factory, row_bytes(fields))
+        buffer = RolloutBuffer(steps, self._samples_per_step, fields, device=self._policy.device)
+        return self.collectors(env_factory).make(
+            self._make_envs(env_factory), buffer, self.counters
         )
+
+    def _require_memory(self, env_factory: EnvFactory, bytes_per_sample: int) -> None:
+        s, steps, ranks = self._settings, self._settings.rollout_steps, self._comm.local_size
+        bytes_per_sample += _WORKING_BYTES_PER_SAMPLE + self.algorithm.extra_bytes_per_sample
+        rollout = steps * self._samples_per_step * bytes_per_sample
+        what = f"a rollout of {steps:,} steps (n_steps) by {s.n_envs:,} environments (n_envs)"
+        if self.algorithm.extra_bytes_per_sample:
+            what += ", with what the algorithm keeps of it,"
+        if (gpu := self._backend.gpu) is not None:
+            gpu.require_memory(rollout, what)
+        if ranks > 1:
+            what += f" on each of {ranks} ranks"
+        on_host = env_factory.bytes_needed(s.n_envs, s.env_workers) + (0 if gpu else rollout)
+        require_memory(ranks * on_host, what)

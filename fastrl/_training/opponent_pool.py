@@ -1,18 +1,18 @@
 """Whom self-play plays against: frozen snapshots of the policy, or for evaluation, chance."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fastrl._config.base import AgentSettings
 from fastrl._config.fields import NATURAL
+from fastrl._distributed.base import Communicator
 from fastrl._envs.spaces import Array
 from fastrl._models.distributions import masked
 from fastrl._models.policy import Policy
-from fastrl._training.checkpoint.format import restore
+from fastrl._utils.state_dict import StateDict, Stateful, require_matching
 
 _PREFIX = "opponents."
 _SHARE_OF_THE_NEWEST = 0.5
@@ -36,41 +36,43 @@ class RandomOpponents:
         policy, sizes = self._policy, self._policy.distribution.head_sizes.items()
         outputs = {head: torch.zeros(len(encoded), size, device="cpu") for head, size in sizes}
         if policy.task_spec.masks:
-            masks = torch.from_numpy(encoded[:, policy.step_codec.mask])
+            masks = torch.from_numpy(encoded[:, policy.layout.codec.mask])
             outputs["policy"] = masked(outputs["policy"], masks)
         return policy.actions.decode(policy.distribution.sample(outputs, *noise).numpy()), states
 
 
-class FrozenOpponent:
+class FrozenOpponent(Stateful):
     """`number` counts the promotions before it."""
 
     def __init__(self, policy: Policy, number: int) -> None:
-        self._policy, self.number = policy.frozen(), number
+        self._policy, self.number = policy.snapshot(), number
 
     def act(
         self, encoded: Array, states: Sequence[Array | None], noise: tuple[int, int]
     ) -> tuple[Any, Sequence[Array | None]]:
         policy, known = self._policy, next((s for s in states if s is not None), None)
         state = None if known is None else np.stack([known if s is None else s for s in states])
-        rows, window = policy.policy_inputs(encoded, state, [s is None for s in states])
+        rows, window = policy.preprocessor.policy_inputs(
+            encoded, state, [s is None for s in states]
+        )
         later = policy.next_state(rows, window)
         return policy.act(rows, noise), states if later is None else list(later)
 
-    def tensors(self) -> dict[str, Tensor]:
+    def state_dict(self) -> StateDict:
         actor, prefix = self._policy.actor, f"{_PREFIX}{self.number}."
         tensors = actor.module.state_dict(prefix=prefix)
         if (scaler := actor.input_spec.scaler) is not None:
             tensors |= {f"{prefix}obs_shift": scaler.shift, f"{prefix}obs_scale": scaler.scale}
-        return tensors
+        return StateDict(shared=tensors)
 
 
-class OpponentPool:
+class OpponentPool(Stateful):
     """It starts with the policy as it first plays. That one stays when the pool is full, and the
     next oldest leaves, since a policy that meets only strong play forgets how to punish the weak.
     """
 
-    def __init__(self, policy: Policy, settings: AgentSettings) -> None:
-        self._policy, self._settings = policy, settings
+    def __init__(self, policy: Policy, settings: AgentSettings, comm: Communicator) -> None:
+        self._policy, self._settings, self._comm = policy, settings, comm
         self._members: list[FrozenOpponent] = []
         self._own, self._tally = np.zeros(2), np.zeros(2)
         """The count and the sum of the scores against the newest: of this rank's latest games,
@@ -89,7 +91,7 @@ class OpponentPool:
     def after_update(self) -> dict[str, float | None]:
         """Promotes the policy if it has earned that. Every rank decides alike."""
         s, members = self._settings, self._members
-        self._policy.comm.sum(self._own)
+        self._comm.sum(self._own)
         games, total = self._tally = self._tally + self._own
         self._own.fill(0)
         if games >= s.promotion_games:
@@ -109,22 +111,27 @@ class OpponentPool:
         first = int(size > 1)
         del self._members[first : first + max(len(self._members) - size, 0)]
 
-    def carried(self) -> dict[str, Tensor]:
+    def state_dict(self) -> StateDict:
+        """The entries are per rank, because a checkpoint from before the first game lacks them."""
         numbers = [member.number for member in self._members]
         tensors = {
             f"{_PREFIX}numbers": torch.tensor(numbers, dtype=torch.int64, device="cpu"),
             f"{_PREFIX}tally": torch.from_numpy(self._tally),
         }
-        return tensors | {n: t for member in self._members for n, t in member.tensors().items()}
+        for member in self._members:
+            tensors |= member.state_dict().shared
+        return StateDict(per_rank=tensors)
 
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        if (numbers := carried.get(f"{_PREFIX}numbers")) is None:
+    def load_state_dict(self, state: StateDict) -> None:
+        stored = state.per_rank
+        if (numbers := stored.get(f"{_PREFIX}numbers")) is None:
             return
-        self._tally = carried[f"{_PREFIX}tally"].double().numpy().reshape(2).copy()
+        self._tally = stored[f"{_PREFIX}tally"].double().numpy().reshape(2).copy()
         self._members = []
         for number in numbers.tolist():
             member = FrozenOpponent(self._policy, NATURAL.parse("an opponent's number", number))
-            prefix = f"{_PREFIX}{number}."
-            restore(member.tensors(), {n: t for n, t in carried.items() if n.startswith(prefix)})
+            weights = {n: t for n, t in stored.items() if n.startswith(f"{_PREFIX}{number}.")}
+            require_matching(member.state_dict().shared, weights)
+            member.load_state_dict(StateDict(shared=weights))
             self._members.append(member)
         self._trim()

@@ -21,10 +21,10 @@ class RankInfo(NamedTuple):
     envs_before: int
     """Those of the lower ranks."""
     envs: int
-    rounds_alike: bool
+    round_alike: bool
     """Whether one gradient gives every rank the same step, to the bit."""
     has_callbacks: bool
-    is_watched: bool
+    runs_user_code: bool
     """Whether a caller's code runs between updates on any rank."""
 
 
@@ -42,9 +42,13 @@ def all_gather_rank_info(
             SWITCH,
         )
     comm.all_on_gpus = not any(on_cpu for on_cpu, *_ in machines)
-    watched = any(has_callbacks + is_iterated)
+    runs_user_code = any(has_callbacks + is_iterated)
     return RankInfo(
-        sum(counts[: comm.rank]), sum(counts), len(set(machines)) == 1, any(has_callbacks), watched
+        sum(counts[: comm.rank]),
+        sum(counts),
+        len(set(machines)) == 1,
+        any(has_callbacks),
+        runs_user_code,
     )
 
 

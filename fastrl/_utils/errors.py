@@ -48,3 +48,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 episode" or "2,000 episodes"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

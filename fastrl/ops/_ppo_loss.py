@@ -120,6 +120,7 @@ def gpu_ppo_loss(gpu: Gpu, a: PpoArguments) -> tuple[Tensor, Tensor]:
 
 
 _TENSOR_COUNT = PpoArguments._fields.index("clip_range")
+_VALUE_TERM_ALONE = PpoArguments._make([*[None] * _TENSOR_COUNT, 0.0, None, 0.0, 0.0, False])
 # empty_like is the quickest of torch's ways to allocate.
 _LOSS_LIKE = {t: torch.empty((), dtype=t, device="cpu") for t in (torch.float32, torch.float64)}
 _STATS_LIKE = {dtype: like.new_empty(len(STAT_NAMES)) for dtype, like in _LOSS_LIKE.items()}
@@ -245,6 +246,33 @@ def run_kernel(batch: core.PpoBatch, a: PpoArguments) -> tuple[Tensor, Tensor, l
     loss, stats, *gradients = _empty_results(*a)
     _run_kernel(batch, a, gradients, loss, stats)
     return loss, stats, gradients
+
+
+def value_loss_with_gradient(
+    values: Tensor,
+    returns: Tensor,
+    old_values: Tensor | None,
+    clip_range: float | None,
+    coefficient: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns coefficient * error, the mean squared error, and the first one's gradient.
+
+    The kernels share the value loss with PPO's, and run it alone when they are given no policy.
+    """
+    size = 1 if values.ndim == 1 else values.shape[1]
+    given = _VALUE_TERM_ALONE._replace(
+        values=dense(values),
+        returns=returns,
+        old_values=old_values,
+        clip_range_vf=clip_range,
+        vf_coef=coefficient,
+    )
+    if (gpu := gpu_holding(values)) is None:
+        batch = bind_batch(given, 0, gaussian=False, value_size=size)
+        loss, stats, gradients = run_kernel(batch, given)
+    else:
+        loss, stats, gradients = PPO_LOSS(gpu, given, (), size)
+    return loss, stats[STAT_NAMES.index("value_loss")], gradients[-1]
 
 
 def _run_fused(*given: Any) -> tuple[Tensor, ...]:

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from support import references
+from support.internals import algorithm_of, minibatch_of, policy_of, settings_of
 from support.off_policy import make
 from support.references import assert_close
 
@@ -71,9 +72,9 @@ def test_each_gradient_is_the_papers(backend, settings, monkeypatch):
         gamma=0.9,
         **settings,
     )
-    algorithm, network, seen = agent._trainer.algorithm, agent._policy.actor, []
+    algorithm, network, seen = algorithm_of(agent), policy_of(agent).actor, []
     differentiate, average = (
-        algorithm._accumulate,
+        algorithm._compute_gradients,
         {n: w.double() for n, w in agent.state_dict().items()},
     )
 
@@ -83,13 +84,13 @@ def test_each_gradient_is_the_papers(backend, settings, monkeypatch):
             average.update({n: 0.99 * average[n] + 0.01 * w.detach() for n, w in weights.items()})
         stats = differentiate(*rows)
         expected, *branches = gradient_by_the_paper(
-            weights, average, algorithm._batch, agent._settings
+            weights, average, minibatch_of(agent), settings_of(agent)
         )
         assert_close(network.gradients, expected, 1e-4)
-        seen.append([*branches, not algorithm._batch["valid"].all()])
+        seen.append([*branches, not minibatch_of(agent)["valid"].all()])
         return stats
 
-    monkeypatch.setattr(algorithm, "_accumulate", checked)
+    monkeypatch.setattr(algorithm, "_compute_gradients", checked)
     agent.learn(80)
     projected, corrected, padded = np.any(seen, axis=0)
     assert padded and (projected and corrected) >= ("importance_clip" in settings)

@@ -15,6 +15,7 @@ from fastrl import FastRLError
 from fastrl._config.presets import find_preset
 
 from support.commands import untimed
+from support.internals import counters_of, minibatch_of, policy_of, replay_sampler_of, snapshot_of
 from support.off_policy import CONTINUOUS, MEMBERS, make, replay_of, whole_state
 from support.on_policy import Listener
 from support.references import assert_close
@@ -131,7 +132,7 @@ def test_the_buffer_holds_true_transitions_under_each_autoreset_mode(member, mod
     following[stored["breaks"]] = stored["final_observations"][:, 0]
     assert len(seen) == 14 and (following == seen + 1).all() and (stored["rewards"] == 1).all()
     assert stored["truncated"].equal(seen == 2) and stored["terminated"][7:].equal(seen[7:] == 1)
-    assert agent._trainer.experience.report()["episode_length"] == pytest.approx(2.4, abs=0.1)
+    assert counters_of(agent).metrics()["episode_length"] == pytest.approx(2.4, abs=0.1)
 
 
 @everyone
@@ -166,12 +167,12 @@ def test_observations_are_kept_small_and_reach_the_networks_whole(space, dtype, 
     env = partial(Spaces, space, actions_for("sac"))
     agent, shown = make("sac", env, frame_stack=2, buffer_size=400, report_steps=2), set()
     for _ in agent.iterate(30):
-        latest = agent._trainer.state.replay.memory.latest
+        latest = replay_sampler_of(agent).latest
         pairs = torch.cat([latest["observations"][0], latest["next_observations"][0]], 1)
         shown |= {tuple(row) for row in pairs.tolist()}
-    stored, batch = replay_of(agent)["observations"], agent._trainer.algorithm._batch
+    stored, batch = replay_of(agent)["observations"], minibatch_of(agent)
     assert (stored.dtype, stored.shape[1]) == (dtype, width)
-    pairs = torch.cat([batch.inputs[:, :-1], batch.next_observations], 1)
+    pairs = torch.cat([batch.critic_inputs[:, :-1], batch.next_observations], 1)
     assert {tuple(row) for row in pairs.tolist()} <= shown
 
 
@@ -275,7 +276,7 @@ def test_own_modules_train_and_load(member, parts, tmp_path):
     start = agent.state_dict()
     agent.learn(40).save(tmp_path / "agent")
     assert all(not value.equal(start[name]) for name, value in agent.state_dict().items())
-    twins = [network.parameters[-2:] for network in agent._policy.critics]
+    twins = [network.parameters[-2:] for network in policy_of(agent).critics]
     assert member == "ddpg" or not twins[0].equal(twins[1])
     loaded = fastrl.load(tmp_path / "agent", **modules())
     assert same_tensors(whole_state(loaded.learn(20)), whole_state(agent.learn(20)))
@@ -286,7 +287,7 @@ def test_new_weights_reach_the_targets(member):
     agent = make(member).learn(20)
     agent.load_state_dict(weights := {n: w + 1 for n, w in agent.state_dict().items()})
     name = "algorithm." + ("average" if member == "acer" else "target") + ".critic.layers.0.weight"
-    assert agent._snapshot().tensors[name].equal(weights["critic.layers.0.weight"])
+    assert snapshot_of(agent).tensors[name].equal(weights["critic.layers.0.weight"])
 
 
 @pytest.mark.parametrize(
@@ -347,4 +348,4 @@ def test_a_buffer_that_memory_cannot_hold_twice_is_left_out_aloud(tmp_path, monk
     agent.save(tmp_path / "agent")
     (line,) = caplog.messages
     assert line.startswith("saving the replay buffer would need") and "left out" in line
-    assert same_tensors(load_file(tmp_path / "agent"), agent._snapshot().tensors)
+    assert same_tensors(load_file(tmp_path / "agent"), snapshot_of(agent).tensors)

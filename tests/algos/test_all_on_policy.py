@@ -12,6 +12,7 @@ from fastrl import FastRLError
 from fastrl._config.presets import find_preset
 
 from support.commands import untimed
+from support.internals import policy_of, snapshot_of
 from support.on_policy import ENVS, MEMBERS, NORMALIZED, ROWS, make, updates
 from support.references import assert_close
 from support.toy_envs import Counter, Endless, Spaces, same_tensors
@@ -63,7 +64,7 @@ def test_resuming_is_exact_on_any_thread_count(member, options, tmp_path, caplog
     resumed = fastrl.load(tmp_path / "agent", threads=2)
     assert type(resumed) is type(whole)
     assert [*map(untimed, updates(resumed, 3))] == [*map(untimed, updates(whole, 3))]
-    assert same_tensors(resumed._snapshot().tensors, whole._snapshot().tensors)
+    assert same_tensors(snapshot_of(resumed).tensors, snapshot_of(whole).tensors)
     assert not caplog.messages
 
 
@@ -115,7 +116,7 @@ def test_each_kind_of_spread_does_what_it_says(member, backend):
     def spreads(mode):
         agent = make(member, "Pendulum-v1", std_mode=mode, log_std_init=-0.5, net_backend=backend)
         report = updates(agent, 2)[-1]
-        found = agent._policy.actor.forward(torch.randn(50, 3), ["log_std"])["log_std"]
+        found = policy_of(agent).actor.forward(torch.randn(50, 3), ["log_std"])["log_std"]
         assert report["std"] == pytest.approx(found.mean().exp().item(), rel=0.1)
         return found.unique().tolist()
 
@@ -201,6 +202,6 @@ def test_a_setting_without_effect_is_announced(member, settings, caplog):
 def test_presets_solve_their_tasks(member, env, solved, caplog):
     kind, own = MEMBERS[member]
     given = {"variant": own["variant"]} if "variant" in own else {}
-    agent = kind(env, **given).learn(find_preset(kind._name, env, given).timesteps)
+    agent = kind(env, **given).learn(find_preset(kind.__name__.lower(), env, given).timesteps)
     assert fastrl.evaluate(agent, fastrl.envs.make(env, 100, "native")).mean > solved
     assert all("skipped" in line for line in caplog.messages)

@@ -7,9 +7,10 @@ from fastrl import PPO, FastRLError
 from fastrl._config.presets import find_preset
 
 from support import references
+from support.internals import collect
 from support.on_policy import NORMALIZED
 from support.references import assert_close
-from support.toy_envs import Counter, Endless, collect, in_turn, same_tensors
+from support.toy_envs import Counter, Endless, in_turn, same_tensors
 
 SMALL = {"preset": False, "n_envs": 4, "n_steps": 32, "batch_size": 48, "n_epochs": 2}
 APART = {"critic_learning_rate": 1e-3, "n_critic_updates": 3}

@@ -6,9 +6,10 @@ import torch
 import fastrl
 
 from support import references
+from support.internals import collect, collector_of, policy_of, snapshot_of
 from support.on_policy import ENVS, ROWS, in_float64, make, rows_of, updates
 from support.references import assert_close
-from support.toy_envs import collect, same_tensors
+from support.toy_envs import same_tensors
 
 FULL_BATCH = {"batch_size": None, "n_epochs": 6, "learning_rate": 0.01}
 
@@ -121,7 +122,7 @@ def test_ewma_clips_about_the_bias_corrected_average(env, decay):
         paper.step(-((proximal - paper.old).exp() * clipped).mean())
         history.append(references.frozen(paper.weights))
     assert paper.check()["clip_fraction"] > 0
-    stored = paper.agent._snapshot().tensors
+    stored = snapshot_of(paper.agent).tensors
     for name, value in average().items():
         assert_close(stored[f"carried.proximal.{name}"], value, 1e-3)
 
@@ -178,8 +179,8 @@ def test_ppgs_auxiliary_phase(env, clone_coef):
     twin, tables = make("ppg", env, **settings, n_policy_updates=3), []
     for _ in range(2):
         updates(twin)
-        buffer = twin._trainer.state.collector._buffer
-        returns = twin._policy.to_returns(buffer["returns"])
+        buffer = collector_of(twin).buffer
+        returns = policy_of(twin).preprocessor.to_returns(buffer["returns"])
         tables.append([x.flatten(0, 1).double() for x in (buffer["observations"], returns)])
     weights = in_float64(twin)
     start, (inputs, returns) = references.frozen(weights), map(torch.cat, zip(*tables, strict=True))
@@ -202,7 +203,7 @@ def test_ppgs_auxiliary_phase(env, clone_coef):
             assert (value - start[name]).abs().max() > 1e-3
         else:
             assert_close(value - start[name], weights[name] - start[name], 5e-3)
-    assert not any(name.startswith("carried.phase") for name in agent._snapshot().tensors)
+    assert not any(name.startswith("carried.phase") for name in snapshot_of(agent).tensors)
 
 
 def test_ppgs_auxiliary_minibatches_have_their_own_size():
@@ -210,7 +211,7 @@ def test_ppgs_auxiliary_minibatches_have_their_own_size():
 
 
 def test_stored_rollouts_that_are_damaged_are_named(tmp_path):
-    snapshot = make("ppg").learn(ROWS)._snapshot()
+    snapshot = snapshot_of(make("ppg").learn(ROWS))
     snapshot.tensors["carried.phase.0.observations"] = torch.zeros(3, 4)
     (tmp_path / "agent").write_bytes(snapshot.to_bytes())
     with pytest.raises(fastrl.FastRLError, match=r"phase\.0\.observations"):

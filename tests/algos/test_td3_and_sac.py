@@ -8,6 +8,7 @@ import torch
 from fastrl._utils.seeding import RngStream, stream_key
 
 from support import references
+from support.internals import algorithm_of, minibatch_of, settings_of, snapshot_of
 from support.off_policy import make
 from support.references import assert_close
 from support.td_checks import normals
@@ -42,21 +43,16 @@ def part(weights, *prefixes):
 def test_updates_equal_the_papers(member, settings, backend):
     shape = {"learning_starts": 20, "gradient_steps": STEPS, "learning_rate": RATE, "tau": TAU}
     agent = make(member, gamma=0.9, net_backend=backend, **shape, **settings)
-    s, start, batches = agent._settings, agent.state_dict(), []
-    tables = agent._trainer.algorithm._batch
-    draw = tables.draw
+    s, start, batches = settings_of(agent), agent.state_dict(), []
+    algorithm, batch = algorithm_of(agent), minibatch_of(agent)
+    draw = algorithm._draw
 
     def recording(*arguments):
         draw(*arguments)
-        kept = (
-            tables.inputs,
-            tables.next_observations,
-            tables.drawn.rewards[0],
-            tables.drawn.discounts[0],
-        )
-        batches.append([table.double() for table in kept])
+        kept = batch.critic_inputs, batch.next_observations, batch.rewards, batch.discounts
+        batches.append([tensor.double() for tensor in kept])
 
-    tables.draw = recording
+    algorithm._draw = recording
     agent.learn(22)
     assert len(batches) == STEPS
 
@@ -122,7 +118,7 @@ def test_updates_equal_the_papers(member, settings, backend):
         if step % (s.target_update_interval if is_sac else s.policy_delay) == 0:
             targets = {n: (1 - TAU) * targets[n] + TAU * w.detach() for n, w in weights.items()}
 
-    stored = agent._snapshot().tensors
+    stored = snapshot_of(agent).tensors
     for name, value in start.items():
         assert_close(stored[name] - value, weights[name] - value, 2e-3)
         twin = name[:6] * name.startswith("twin")

@@ -10,13 +10,14 @@ from fastrl._algos.trpo import conjugate_gradient
 from fastrl._distributed.base import SINGLE_PROCESS
 
 from support import references
+from support.internals import collect, collector_of, policy_of
 from support.on_policy import ENVS, in_float64, make, rows_of, updates
 from support.references import assert_close
-from support.toy_envs import Counter, collect
+from support.toy_envs import Counter
 
 
 def actor_of(agent):
-    return agent._policy.actor.parameters.clone()
+    return policy_of(agent).actor.parameters.clone()
 
 
 def written_out(env, **settings):
@@ -67,7 +68,7 @@ def test_an_accepted_step_keeps_the_limit_and_improves(env, backend):
     backtracks = 0
     for _ in range(10):
         before, (report,) = in_float64(agent), updates(agent)
-        inputs = agent._trainer.state.collector._buffer["observations"].flatten(0, 1)
+        inputs = collector_of(agent).buffer["observations"].flatten(0, 1)
         assert references.mean_kl(before, in_float64(agent), inputs) <= 0.3 + 1e-6
         assert report["surrogate"] > 0 or report["step_skipped"]
         backtracks += report["backtracks"]
@@ -114,13 +115,13 @@ def test_curvature_that_is_not_positive_skips_the_step(member, factor, caplog, m
 
 def test_a_search_that_fails_leaves_the_policy(caplog):
     agent = make("trpo", "Pendulum-v1", line_search_max_iter=2, **OVERSHOOTING | {"target_kl": 1e4})
-    assert assert_skipped(agent, caplog, "no length")["backtracks"] == 2
+    assert assert_skipped(agent, caplog, "line search found no")["backtracks"] == 2
 
 
 def test_npg_refuses_a_step_whose_divergence_overflows(caplog):
     agent = make("npg", actor=nn.Linear(4, 2), target_kl=3e38, cg_damping=1e-30)
-    agent._policy.actor.module.actor.register_forward_hook(lambda _, x, logits: logits**3)
-    assert_skipped(agent, caplog, "no length")
+    policy_of(agent).actor.module.actor.register_forward_hook(lambda _, x, logits: logits**3)
+    assert_skipped(agent, caplog, "line search found no")
 
 
 def test_an_interrupted_search_leaves_the_policy(monkeypatch):
@@ -141,9 +142,9 @@ def test_an_interrupted_search_leaves_the_policy(monkeypatch):
 
 def test_fisher_products_take_a_subsample_and_one_forward_pass(monkeypatch):
     agent, seen = make("trpo", sub_sampling_factor=5, cg_max_steps=3), []
-    bind = agent._policy.actor.bind_fisher
+    bind = policy_of(agent).actor.bind_fisher
     monkeypatch.setattr(
-        agent._policy.actor, "bind_fisher", lambda *a: seen.append(a[2]) or bind(*a)
+        policy_of(agent).actor, "bind_fisher", lambda *a: seen.append(a[2]) or bind(*a)
     )
     reports = updates(agent, 2)
     assert [len(rows.unique()) for rows in seen] == [26, 26] and not seen[0].equal(seen[1])

@@ -5,6 +5,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import fastrl
 
+from support.internals import advantage_buffer_of, policy_of
 from support.on_policy import ROWS, make, updates
 from support.references import assert_close
 from support.toy_envs import Counter, Endless
@@ -13,7 +14,7 @@ MONTE_CARLO = {"gamma": 1, "gae_lambda": 1, "normalize_advantage": False}
 
 
 def latest(agent, *names):
-    buffer = agent._trainer.algorithm._baseline._targets._tables.buffer
+    buffer = advantage_buffer_of(agent)
     return [buffer[name].flatten(0, 1).double().numpy() for name in names]
 
 
@@ -68,7 +69,7 @@ def test_a_linear_baseline_bootstraps_at_a_time_limit():
 
 
 def test_times_beyond_the_fit_count_as_its_last():
-    policy = make("npg", baseline="linear").learn(ROWS)._policy
+    policy = policy_of(make("npg", baseline="linear").learn(ROWS))
     steps = torch.tensor([0, policy.linear_baseline.last_step, 1e6])
     first, last, far = policy.critic_outputs(torch.zeros(3, 4), steps).tolist()
     assert first != last == far

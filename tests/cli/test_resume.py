@@ -13,6 +13,7 @@ import fastrl
 from fastrl._config.files import format_config, read_config
 
 from support.commands import COMMAND, assert_same_run, read_json, read_rows, refusal, train
+from support.internals import shared_tensors_of
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = Path(__file__).parents[1] / "data"
@@ -175,6 +176,6 @@ def test_fine_tuning_takes_weights_and_settings_and_starts_its_own_counters(caps
     before, after = source.state_dict(), tuned.state_dict()
     assert all(after[name].equal(before[name]) for name in after if "normalizer" not in name)
     assert tuned.num_timesteps == 128 and after["obs_normalizer.count"] == 512 + 128
-    assert tuned._trainer.tensors()["algorithm.optimizer.steps"] == 4
+    assert shared_tensors_of(tuned)["algorithm.optimizer.steps"] == 4
     assert train("--resume b --total-timesteps 256") == 0
     assert fastrl.load("b").state_dict()["obs_normalizer.count"] == 512 + 256

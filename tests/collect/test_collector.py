@@ -7,16 +7,16 @@ import torch
 
 import fastrl
 from fastrl import PPO, FastRLError
-from fastrl._collect.cpu import CpuCollector
 from fastrl._envs.native.registry import NATIVE_ENVS
 
-from support.toy_envs import collect, same_tensors
+from support.internals import collect, collector_of, collects_in_one_call, counters_of, policy_of
+from support.toy_envs import same_tensors
 
 SETTINGS = {"preset": False, "n_steps": 140, "max_episode_steps": 75, "net_arch": [16, 9]}
 
 
 def drives_natively(agent):
-    return agent._trainer.open(agent._get_env_factory())._drive.func is CpuCollector._drive_natively
+    return collects_in_one_call(agent)
 
 
 def contents(rollout):
@@ -35,8 +35,8 @@ def test_it_yields_the_python_drivers_rollout(env_id, isa, monkeypatch):
     for agent in (native, driven):
         agent.learn(19 * 140)
     assert same_tensors(contents(collect(native)), contents(collect(driven)))
-    assert native._trainer.experience.recent == driven._trainer.experience.recent
-    assert native._trainer.experience.episodes >= 3 * 19
+    assert counters_of(native).recent == counters_of(driven).recent
+    assert counters_of(native).episodes >= 3 * 19
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "MountainCarContinuous-v0"])
@@ -55,7 +55,7 @@ def test_any_thread_count_gives_the_same_bits():
     )
     for other in others:
         assert same_tensors(first.state_dict(), other.state_dict())
-        assert first._trainer.experience.recent == other._trainer.experience.recent
+        assert counters_of(first).recent == counters_of(other).recent
 
 
 def test_a_native_vector_env_gets_it_too():
@@ -73,7 +73,7 @@ def test_values_that_are_not_finite_are_named():
         agent.learn(1)
     assert same_tensors(before, agent.state_dict())
     agent = PPO("CartPole-v1")
-    agent._policy.actor.parameters.fill_(torch.nan)
+    policy_of(agent).actor.parameters.fill_(torch.nan)
     with pytest.raises(FastRLError, match="policy's outputs hold NaN"):
         agent.learn(1)
 
@@ -87,7 +87,7 @@ def test_other_threads_run_during_a_rollout_and_ctrl_c_ends_it(threads):
     refusals = []
 
     def interrupt():
-        valid = agent._trainer.state.collector._buffer["valid"]
+        valid = collector_of(agent).buffer["valid"]
         while not valid[0, 0]:
             pass
         try:
@@ -106,6 +106,4 @@ def test_other_threads_run_during_a_rollout_and_ctrl_c_ends_it(threads):
         other.join()
         signal.signal(signal.SIGINT, before)
     assert refusals == ["these environments are in use by another thread"]
-    assert (
-        agent.num_timesteps == 0 and not agent._trainer.state.collector._buffer["valid"][-1].any()
-    )
+    assert agent.num_timesteps == 0 and not collector_of(agent).buffer["valid"][-1].any()

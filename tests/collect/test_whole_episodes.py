@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from fastrl import FastRLError
 from fastrl._collect import whole_episodes
 
+from support.internals import algorithm_of, collect_episodes, counters_of
 from support.on_policy import ROWS, Listener, make, updates
 from support.toy_envs import Counter, Faulty, Telling, explode, in_turn, same_tensors
 
@@ -17,7 +18,7 @@ UNLIMITED = {"max_episode_steps": None}
 
 
 def whole(agent, count):
-    return agent._trainer._collect(agent._get_env_factory(), count, None)
+    return collect_episodes(agent, count)
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
@@ -44,7 +45,7 @@ def test_a_rollout_is_those_episodes_and_nothing_else(mode):
     )
     assert finals == {ends[0]: 150_150, ends[3]: 3003, ends[4]: 150_150}
     assert agent.num_timesteps == len(rollout.indices) == ends[-1] + 1
-    assert agent._trainer.experience.report()["episode_length"] == (ends[-1] + 1) / 6
+    assert counters_of(agent).metrics()["episode_length"] == (ends[-1] + 1) / 6
 
 
 def test_python_environments_take_no_step_that_is_not_learnt_from():
@@ -102,7 +103,7 @@ def test_warm_up_episodes_reach_the_normaliser_before_the_first_rollout(shape, m
         batch_size=8,
         **shape,
     )
-    algorithm, seen, rows = agent._trainer.algorithm, [], 10 if shape else ROWS
+    algorithm, seen, rows = algorithm_of(agent), [], 10 if shape else ROWS
     update = algorithm.update
     monkeypatch.setattr(
         algorithm, "update", lambda *a: seen.append(agent.state_dict()) or update(*a)

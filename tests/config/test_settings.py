@@ -12,6 +12,7 @@ from fastrl._config.schedules import Linear
 from fastrl._models.device_choice import default_threads
 from fastrl._utils import resources
 
+from support.internals import backend_of, settings_of
 from support.toy_envs import Counter
 
 
@@ -105,9 +106,9 @@ def test_a_bad_budget_is_refused_at_once(steps):
 
 
 def test_arguments_override_the_preset_which_overrides_the_defaults():
-    settings = PPO("Pendulum-v1", n_envs=3)._settings
+    settings = settings_of(PPO("Pendulum-v1", n_envs=3))
     assert settings.n_envs == 3 and settings.gamma != PPOSettings.gamma
-    assert PPO("Pendulum-v1", preset=False)._settings == PPOSettings(preset=False)
+    assert settings_of(PPO("Pendulum-v1", preset=False)) == PPOSettings(preset=False)
 
 
 def test_settings_without_effect_are_announced(caplog):
@@ -126,7 +127,7 @@ def test_all_settings_survive_a_config_file(tmp_path):
 
 def test_a_missing_gpu_is_announced_or_refused(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    backend = PPO(Counter, device="cuda")._backend
+    backend = backend_of(PPO(Counter, device="cuda"))
     assert (backend.device.type, backend.net) == ("cpu", "native")
     (line,) = caplog.messages
     assert "no usable GPU (torch" in line and "using the CPU" in line

@@ -14,6 +14,7 @@ from fastrl._training.preset_choice import choose_preset
 
 from support.commands import fastrl_command
 from support.cuda_emulator import CPU, standing_in
+from support.internals import settings_of
 from support.networks import backend_for
 from support.toy_envs import same_tensors
 
@@ -33,7 +34,7 @@ def a_gpu_is_there(monkeypatch):
         ({"n_envs": 16384, "batch_size": 64}, {}, "cpu", "small network"),
         ({"n_envs": 16384, "batch_size": 65536}, {}, "cuda", "faster than the CPU"),
         ({"net_arch": (1024, 1024), "batch_size": 512}, {}, "cuda", "faster than the CPU"),
-        ({}, {"own_modules": ("actor",)}, "cuda", "torch"),
+        ({}, {"custom_modules": ("actor",)}, "cuda", "torch"),
         ({}, {"envs_gpu": "cuda:1"}, "cuda:1", "environments are there"),
     ],
 )
@@ -87,8 +88,8 @@ def emulated_as_cuda(emulated_gpu, monkeypatch):
 
 def test_a_budget_too_short_for_the_gpu_preset_gets_a_warning(emulated_as_cuda, caplog):
     agent = fastrl.A2C("CartPole-v1", device="cuda", net_arch=[4])
-    agent.learn(agent._settings.n_envs * agent._settings.n_steps)
-    assert agent._settings.n_envs == GPU_PRESETS["a2c"]["CartPole-v1"].settings["n_envs"]
+    agent.learn(settings_of(agent).n_envs * settings_of(agent).n_steps)
+    assert settings_of(agent).n_envs == GPU_PRESETS["a2c"]["CartPole-v1"].settings["n_envs"]
     (warning,) = caplog.messages
     assert "GPU preset is tuned for" in warning and "total_timesteps=" in warning
 

@@ -21,6 +21,7 @@ from fastrl.ops._rollout import GATHER
 from support import cases, references
 from support.commands import fastrl_command
 from support.cuda_emulator import CPU, standing_in, take_launches
+from support.internals import collector_envs_of
 
 SMALL = {"n_envs": 2, "n_steps": 8, "batch_size": 16, "n_epochs": 1, "net_arch": [4]}
 
@@ -82,7 +83,7 @@ def test_a_wrong_environment_runs_on_the_cpu(emulated, caplog):
     module = with_spoiled_envs(emulated, "step", lambda step, _: step.rewards.add_(1))
     with standing_in(Gpu(CPU, module)):
         agent = fastrl.PPO("CartPole-v1", **SMALL).learn(16)
-    assert not isinstance(agent._trainer.state.collector._source, NativeOnGpu)
+    assert not isinstance(collector_envs_of(agent), NativeOnGpu)
     (line,) = caplog.messages
     assert "CartPole-v1 FAILED" in line and "the CPU's" in line
     assert (agent.backend["collector"], agent.backend["update"]) == ("python", "fused")

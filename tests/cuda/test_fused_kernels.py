@@ -8,7 +8,8 @@ import torch
 
 import fastrl
 from fastrl._buffers.rollout import Batch
-from fastrl._models.losses.ppo import Bounds, PpoLoss
+from fastrl._models.losses.ppo import ActionBounds, PpoLoss
+from fastrl._models.losses.value import ValueLoss
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.optim import Adam, StepRule
@@ -50,7 +51,7 @@ class RandomNetwork:
             self.on_host = make_policy(**settings, device="cpu")
         self.network = self.policy.actor
         assert isinstance(self.network, FusedNetwork)
-        self._scaler = self.policy.obs_groups.scalers.get("obs_normalizer")
+        self._scaler = self.policy.preprocessor.obs_groups.scalers.get("obs_normalizer")
         if self._scaler:
             self._scaler.update((0.1 * torch.randn(50, self.inputs) + 0.5).to(gpu.device))
         self.weights = float64_weights(self.on_host.actor)
@@ -107,15 +108,16 @@ def check_gradient(rng, gpu, case, rows):
     distribution, bounds = case.policy.distribution, None
     if actor and distribution.gaussian and rng.integers(2):
         centre, scale = torch.full((2, distribution.size), 0.1), 20
-        bounds = Bounds(centre[0].to(gpu.device), (scale * centre[1]).to(gpu.device))
+        bounds = ActionBounds(centre[0].to(gpu.device), (scale * centre[1]).to(gpu.device))
     objective = PpoLoss(
         distribution=distribution,
-        trains_actor=actor,
-        trains_critic=critic,
+        has_value_term=critic,
         bounds=bounds,
         bounds_coef=0.3,
         **options,
     )
+    if not actor:
+        objective = ValueLoss(options["vf_coef"], options["clip_range_vf"])
     optimizer = Adam(case.network.parameters, case.network.gradients, 1)
     optimizer.begin(StepRule(0.0))
     plan = UpdatePlan(objective, Batch(on_device, chosen.to(gpu.device)), None, 1)
@@ -138,6 +140,8 @@ def check_gradient(rng, gpu, case, rows):
         excess = ((outputs["policy"] - 0.1).abs() * 2 - 1.1).relu()
         terms["bounds_loss"] = excess.square().sum(1).mean()
         loss = loss + 0.3 * terms["bounds_loss"]
+    if not actor:
+        terms = {"value_loss": terms["value_loss"]}
     metrics = optimizer.metrics(objective.stat_names)()
     found = [metrics[name] for name in ("loss", *terms)]
     assert_close(found, torch.stack([loss, *terms.values()]), 3e-5)

@@ -15,6 +15,7 @@ from fastrl.ops._device import Gpu
 
 from support.commands import untimed
 from support.cuda_emulator import CPU, on_the_host, standing_in, take_launches
+from support.internals import collector_of, shared_tensors_of, snapshot_of
 from support.on_device import make
 from support.on_policy import NORMALIZED
 from support.toy_envs import same_tensors
@@ -44,9 +45,9 @@ def recording_orders(module, orders):
 
 def one_iteration(agent):
     report = untimed(next(agent.iterate(1e9)))
-    buffer = agent._trainer.state.collector._buffer
+    buffer = collector_of(agent).buffer
     rollout = {name: buffer[name].cpu() for name in (*ROLLOUT, "advantages", "returns")}
-    return report, rollout, agent._snapshot().tensors
+    return report, rollout, snapshot_of(agent).tensors
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_both_thread_orders_give_the_same_bits(emulated_gpu):
         emulated_gpu.module.controls.set_reversed(is_reversed)
         with standing_in(emulated_gpu):
             agent = make(emulated_gpu, "Pendulum-v1", n_envs=20, batch_size=150, **NORMALIZED)
-            results.append(agent.learn(640)._snapshot().tensors)
+            results.append(snapshot_of(agent.learn(640)).tensors)
     assert same_tensors(*results)
 
 
@@ -221,7 +222,7 @@ def test_each_native_environment_has_a_gpu_preset_that_fits_a_t4(emulated_gpu, a
 def test_a_nan_weight_is_an_error_and_spreads_no_further(kernels, name):
     agent = make(kernels, "CartPole-v1", n_envs=2)
     weights = agent.state_dict()
-    agent._policy.tensors()[name].fill_(math.nan)
+    shared_tensors_of(agent)[name].fill_(math.nan)
     with pytest.raises(
         fastrl.FastRLError, match="policy's outputs" if "actor" in name else "diverged"
     ):

@@ -10,6 +10,7 @@ from fastrl.ops._graph import SWITCH
 
 from support import off_policy, on_policy, rich_envs
 from support.cuda_graphs import ImitatedGraphs
+from support.internals import snapshot_of
 from support.on_device import make
 from support.toy_envs import same_tensors
 
@@ -40,7 +41,7 @@ def graphed_and_eager(monkeypatch, make_agent, train=lambda agent: agent.learn(2
     torch.manual_seed(0)
     eager = train(make_agent())
     assert f"{SWITCH}=0 rules out CUDA graphs." in eager.backend["fallbacks"]
-    tensors = graphed._snapshot().tensors, eager._snapshot().tensors
+    tensors = snapshot_of(graphed).tensors, snapshot_of(eager).tensors
     if graphed.backend["device"] == "cpu":
         assert same_tensors(*tensors)
     torch.testing.assert_close(*tensors, rtol=1e-3, atol=1e-4)

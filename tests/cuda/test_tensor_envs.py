@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 import fastrl
 
+from support.internals import collector_envs_of
 from support.on_device import assert_same_outcome, make, on_host, outcome
 from support.on_policy import NORMALIZED
 from support.toy_envs import Counter, Faulty, Telling, in_turn, replacing, same_tensors
@@ -57,7 +58,7 @@ def test_environments_that_take_and_return_tensors(trainer_gpu, kind, mode, monk
     assert_same_outcome(outcome(agent), on_host(of_kind(kind, mode)))
     assert fastrl.evaluate(agent, env, episodes=2).lengths.max() <= 7
     if kind == "box actions" and mode is AutoresetMode.NEXT_STEP:
-        step = agent._trainer.state.collector._source.step(torch.zeros(2, 1, device=env.device))
+        step = collector_envs_of(agent).step(torch.zeros(2, 1, device=env.device))
         assert step.observations.data_ptr() == env.returned[0].data_ptr()
 
 

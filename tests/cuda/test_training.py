@@ -16,6 +16,7 @@ from fastrl._collect.native_on_gpu import NativeOnGpu
 
 from support import off_policy, on_policy, rich_envs
 from support.cuda_emulator import on_the_host, standing_in
+from support.internals import backend_of, collector_envs_of, collector_of, snapshot_of
 from support.on_device import SMALL, assert_same_outcome, make, on_host, outcome
 from support.on_policy import NORMALIZED
 from support.toy_envs import Counter, same_tensors
@@ -66,10 +67,12 @@ CASES = {
 def test_it_learns_what_the_native_path_does(trainer_gpu, case):
     env, settings = CASES[case]
     agent = make(trainer_gpu, env(), **settings)
-    found, collector = outcome(agent), agent._trainer.state.collector
+    found, collector = outcome(agent), collector_of(agent)
     assert isinstance(collector, GpuCollector)
     is_native = isinstance(env(), str) and case != "host environments"
-    assert isinstance(collector._source, NativeOnGpu) == (is_native and bool(trainer_gpu.module))
+    assert isinstance(collector_envs_of(agent), NativeOnGpu) == (
+        is_native and bool(trainer_gpu.module)
+    )
     assert_same_outcome(found, on_host(env(), **settings))
     if "fused" in case and trainer_gpu.module:
         assert agent.backend["update"] == "fused"
@@ -137,13 +140,13 @@ def test_checkpoints_resume_exactly_and_move_between_devices(trainer_gpu, tmp_pa
     whole = make(trainer_gpu, "Pendulum-v1", **settings).learn(128)
     whole.save(file)
     resumed = fastrl.load(file, device=device).learn(128)
-    assert same_tensors(resumed._snapshot().tensors, whole.learn(128)._snapshot().tensors)
+    assert same_tensors(snapshot_of(resumed).tensors, snapshot_of(whole.learn(128)).tensors)
 
     whole.save(file)
     observations = np.ones((2, 3))
     with on_the_host():
         moved = fastrl.load(file, device="cpu")
-        assert moved._backend.net == "native"
+        assert backend_of(moved).net == "native"
         answers = moved.predict(observations)[0], moved.value(observations)
         moved.learn(128).save(file)
     np.testing.assert_allclose(answers[0], whole.predict(observations)[0], atol=1e-5)

@@ -181,4 +181,4 @@ def test_environments_step_and_reset_as_on_the_cpu(kernels, env_id):
             np.testing.assert_allclose(found.cpu()[rows], wanted[rows], tolerance, tolerance)
         endings += ended.sum()
     assert endings >= 67
-    assert tolerance or np.array_equal(envs.state()["state"], host.state()["state"])
+    assert tolerance or np.array_equal(envs.state_dict()["state"], host.state_dict()["state"])

@@ -9,6 +9,7 @@ from fastrl.ops._device import Gpu
 from support import off_policy, on_policy
 from support.cuda_emulator import take_launches
 from support.device_memory import distant_gpu
+from support.internals import collector_of, policy_of, shared_tensors_of
 from support.on_device import SMALL, make
 from support.on_policy import NORMALIZED
 
@@ -49,8 +50,7 @@ def test_the_imitated_device_finds_misplaced_tensors_and_waits(distant):
 def test_a_fused_update_waits_twice_however_long_it_is(distant, env):
     agent = fastrl.PPO(env, **SMALL, **EVERYTHING, n_envs=2, max_episode_steps=9, device="cuda")
     assert waits_of_a_report(distant, agent) == {"read": 2}
-    trainer = agent._trainer
-    tensors = trainer.tensors() | trainer.state.collector._buffer._fields
+    tensors = shared_tensors_of(agent) | collector_of(agent).buffer._fields
     assert {name for name, tensor in tensors.items() if tensor.is_cpu} == {"algorithm.shuffles"}
 
 
@@ -89,7 +89,7 @@ def test_a_checkpoint_moves_to_the_device_and_back(distant, tmp_path):
     settings = {**NORMALIZED, "batch_size": None, "n_envs": 2}
     fastrl.PPO("Pendulum-v1", **SMALL, **settings, device="cpu").learn(32).save(tmp_path / "first")
     there = fastrl.load(tmp_path / "first", device="cuda").learn(32)
-    assert there.backend["update"] == "fused" and there._policy.actor.parameters.is_meta
+    assert there.backend["update"] == "fused" and policy_of(there).actor.parameters.is_meta
     there.save(tmp_path / "second")
     back = fastrl.load(tmp_path / "second", device="cpu").learn(32)
     stayed = fastrl.load(tmp_path / "first", device="cpu").learn(64)

@@ -13,6 +13,7 @@ from fastrl._cli.plot import group_runs
 from fastrl._config.files import read_config
 
 from support.commands import COMMAND, assert_same_run, read_json, read_rows, train
+from support.internals import shared_tensors_of
 from support.launchers import (
     Launcher,
     finished,
@@ -111,7 +112,7 @@ def test_a_run_goes_on_with_another_number_of_ranks(capsys):
     assert "ranks goes from 3 to 1" in capsys.readouterr().err
     assert all("workers=" in group.label for group in group_runs([Path("run"), Path("of_three")]))
     assert [row["timesteps"] for row in read_rows("run")] == [64, 128, 320, 512, 576]
-    tensors = fastrl.load("run")._trainer.tensors()
+    tensors = shared_tensors_of(fastrl.load("run"))
     assert (tensors["obs_normalizer.count"], tensors["algorithm.optimizer.steps"]) == (576, 20)
 
     on_separate_disks(

@@ -57,7 +57,9 @@ def jobs(tmp_path_factory):
         if name not in done:
             (launcher, ranks), folder = JOBS[name], tmp_path_factory.mktemp("job")
             names = OF_ANY_SIZE + OF_TWO * (ranks == 2)
+            done[name] = None  # A job that fails must not run again for each test.
             done[name] = run_scenarios(launcher(), ranks, folder, *names) | {"folder": folder}
+        assert done[name] is not None, "the job failed in an earlier test"
         return done[name]
 
     return job

@@ -10,6 +10,7 @@ from fastrl._cli.main import main
 from fastrl._envs.factory import EnvRequest
 from fastrl._envs.gym.sync import SyncVecEnv
 
+from support.internals import env_factory_of, policy_of
 from support.toy_envs import Counter
 
 
@@ -29,7 +30,7 @@ from support.toy_envs import Counter
 def test_what_is_chosen_and_why(env, settings, backend, reason):
     agent = PPO(env, n_envs=2, n_steps=32, batch_size=64, **settings).learn(64)
     agent.close()
-    assert agent._env_factory.backend == backend and reason in agent._env_factory.reason
+    assert env_factory_of(agent).backend == backend and reason in env_factory_of(agent).reason
 
 
 def test_an_id_that_now_means_something_else_is_not_native(monkeypatch):
@@ -60,7 +61,8 @@ def test_evaluation_runs_on_gymnasiums_with_the_same_arguments():
     kwargs = {"g": 2, "max_torque": 5, "max_episode_steps": 7}
     agent = PPO("Pendulum-v1", env_kwargs=kwargs)
     assert isinstance(
-        agent._env_factory.original.make(1, EnvRequest(agent._policy.step_codec)), SyncVecEnv
+        env_factory_of(agent).original.make(1, EnvRequest(policy_of(agent).layout.codec)),
+        SyncVecEnv,
     )
     on_gymnasium = fastrl.evaluate(agent, episodes=8, deterministic=False)
     natively = fastrl.evaluate(
@@ -84,4 +86,4 @@ def test_the_native_lander_needs_no_box2d_until_it_is_evaluated(monkeypatch, tmp
 def test_a_stored_backend_does_not_bind_another_environment(tmp_path):
     PPO("CartPole-v1", env_backend="native").save(tmp_path / "agent")
     agent = fastrl.load(tmp_path / "agent", lambda: gymnasium.make("CartPole-v1"))
-    assert agent._env_factory.backend == "gymnasium"
+    assert env_factory_of(agent).backend == "gymnasium"

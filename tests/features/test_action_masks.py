@@ -9,6 +9,7 @@ import fastrl
 from fastrl import PPO, FastRLError
 
 from support import off_policy, on_policy
+from support.internals import backend_of
 from support.rich_envs import MIXED, SMALL, VECTOR, Rich
 from support.toy_envs import Counter, same_tensors
 
@@ -33,7 +34,7 @@ def test_no_action_is_illegal_in_training_or_evaluation(way, mode):
     make = partial(Rich, actions=MIXED, masks=way)
     env = make if mode is None else SyncVectorEnv([make] * 2, autoreset_mode=mode)
     agent = PPO(env, learning_rate=0.05, **SMALL).learn(48)
-    assert agent._backend.net == "native"
+    assert backend_of(agent).net == "native"
     for deterministic in (True, False):
         result = fastrl.evaluate(agent, episodes=6, deterministic=deterministic)
         assert set(result.lengths) == {3, 5}

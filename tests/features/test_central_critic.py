@@ -13,9 +13,10 @@ import fastrl
 from fastrl import PPO, FastRLError
 
 from support import off_policy, on_policy, references
+from support.internals import algorithm_of, backend_of, collect, policy_of
 from support.references import assert_close
 from support.rich_envs import IMAGE, SMALL, VECTOR, Rich
-from support.toy_envs import Endless, collect, same_tensors
+from support.toy_envs import Endless, same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -27,7 +28,7 @@ def central(way="key", seen=VECTOR, **settings):
 def test_the_state_is_the_same_by_key_info_or_method_and_a_cut_episode_bootstraps_from_its_last():
     agents = [central(way) for way in ("key", "info", "method")]
     rollout = collect(agents[0])
-    assert agents[0]._backend.net == "native" and len(rollout.truncated_indices)
+    assert backend_of(agents[0]).net == "native" and len(rollout.truncated_indices)
     assert rollout.final_observations[:, 3:].unique(dim=0).tolist() == [[5, 50]]
     for agent in agents[1:]:
         assert collect(agent).buffer["observations"].equal(rollout.buffer["observations"])
@@ -37,7 +38,10 @@ def test_the_state_is_the_same_by_key_info_or_method_and_a_cut_episode_bootstrap
 def test_the_actor_never_sees_the_state(settings):
     agent, seen = central(normalize_obs=True, **settings).learn(48), np.float32([0.1, 0.2, 0.3])
     given = [{"seen": seen, "state": state} for state in ([0, 50], [4, 50])]
-    logits = [agent._policy.actor.forward(agent._policy.encode(x)[0], ["policy"]) for x in given]
+    logits = [
+        policy_of(agent).actor.forward(policy_of(agent).preprocessor.encode(x)[0], ["policy"])
+        for x in given
+    ]
     assert same_tensors(*logits) and agent.value(given[0]) != agent.value(given[1])
     assert agent.predict({"seen": seen})[0] == agent.predict(given[0])[0]
     assert agent.value({"seen": seen}, privileged_state=[4, 50]) == agent.value(given[1])
@@ -99,7 +103,7 @@ def test_each_component_has_its_own_gae_and_the_advantages_add_up(backend):
         partial(Rich, rewards=3), learning_rate=0, net_backend=backend, reward_shift=6, **SMALL
     )
     rollout = collect(agent)
-    agent._trainer.algorithm.update(rollout, 0)
+    algorithm_of(agent).update(rollout, 0)
     buffer, weights = rollout.buffer, on_policy.in_float64(agent)
     following = torch.cat([buffer["observations"][1:], rollout.last_observations[None]])
     following.flatten(0, 1)[rollout.truncated_indices] = rollout.final_observations

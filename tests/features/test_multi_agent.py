@@ -11,9 +11,16 @@ import fastrl
 from fastrl import PPO, FastRLError
 
 from support import off_policy, on_policy
+from support.internals import (
+    collect,
+    collect_and_postprocess,
+    env_factory_of,
+    opponent_pool_of,
+    policy_of,
+)
 from support.on_policy import Listener
 from support.rich_envs import MIXED, SMALL, VECTOR, Race, Rich
-from support.toy_envs import collect, in_turn, same_tensors
+from support.toy_envs import in_turn, same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 pettingzoo = pytest.importorskip("pettingzoo")
@@ -50,15 +57,15 @@ def test_the_central_critic_reads_the_state_and_fits_every_agents_return():
     rollout = collect(agent)
     rows = rollout.buffer.gather(rollout.indices, ["observations"])["observations"]
     assert rows[:, 2].equal(10 + rows[:, 1]) and rows[:, 3:].argmax(1).equal(rows[:, 0].long())
-    np.testing.assert_allclose(agent._policy.values(rows), rows[:, 0] + 1, atol=0.1)
+    np.testing.assert_allclose(policy_of(agent).values(rows), rows[:, 0] + 1, atol=0.1)
 
 
 @pytest.mark.parametrize("lengths", [(2, 4, 5), (5, 2, 3)])
 def test_the_critic_may_read_what_the_others_do_but_never_its_own_action(lengths):
     env, settings = Race(lengths), {"central_critic": True, "critic_sees_actions": True}
     agent = PPO(env, n_steps=7, batch_size=8, **settings)
-    rollout = agent._trainer._completed(collect(agent))
-    columns, table = agent._policy.layout.other_actions, rollout.buffer["observations"]
+    rollout = collect_and_postprocess(agent)
+    columns, table = policy_of(agent).layout.other_actions, rollout.buffer["observations"]
     for step, moves in enumerate(env.moves):
         for own in moves:
             expected = torch.zeros(3, 3)
@@ -121,7 +128,7 @@ def test_in_turns_a_step_lasts_until_the_next_turn_and_a_loss_reaches_the_last_m
 
 
 def pool_of(agent):
-    return {n: t.clone() for n, t in agent._trainer._pool.carried().items()}
+    return {n: t.clone() for n, t in opponent_pool_of(agent).items()}
 
 
 def test_promotion_needs_enough_games_and_a_high_enough_score():
@@ -163,8 +170,10 @@ def test_a_recurrent_opponent_remembers_as_the_policy_does():
         n_steps=9,
         batch_size=9,
     )
-    agent._policy.actor.parameters[3:] += 0.3 * torch.randn(len(agent._policy.actor.parameters) - 3)
-    env = agent._env_factory.instance
+    policy_of(agent).actor.parameters[3:] += 0.3 * torch.randn(
+        len(policy_of(agent).actor.parameters) - 3
+    )
+    env = env_factory_of(agent).instance
     collect(agent)
     for seat, name in enumerate(env.possible_agents):
         for step, moves in enumerate(env.moves):

@@ -12,7 +12,8 @@ from torch import nn
 import fastrl
 from fastrl import PPO, FastRLError
 
-from support.toy_envs import Counter, Spaces, Squares, collect
+from support.internals import collect, collector_of
+from support.toy_envs import Counter, Spaces, Squares
 
 
 def test_a_function_gets_the_progress_that_remains():
@@ -57,7 +58,7 @@ def test_training_sees_shaped_rewards_and_reports_stay_raw(shaping, seen, value)
     agent = PPO(partial(Counter, 1, reward=4.0), n_steps=8, learning_rate=3e-3, **shaping)
     *_, report = agent.iterate(1280)
     assert report["episode_return"] == 4
-    np.testing.assert_allclose(agent._trainer.state.collector._buffer["returns"], seen, rtol=1e-5)
+    np.testing.assert_allclose(collector_of(agent).buffer["returns"], seen, rtol=1e-5)
     assert agent.value([0]) == pytest.approx(value, rel=0.02)
 
 

@@ -12,10 +12,11 @@ from fastrl._distributed.base import SINGLE_PROCESS
 from fastrl._models.losses.ppo import PpoLoss
 
 from support import on_policy, references
+from support.internals import collect, collect_and_postprocess, collector_of, policy_of
 from support.networks import assert_gradients, float64_weights
 from support.references import assert_close
 from support.rich_envs import IMAGE, MIXED, SMALL, Rich
-from support.toy_envs import Counter, collect, in_turn, same_tensors
+from support.toy_envs import Counter, in_turn, same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 KINDS = ("lstm", "gru")
@@ -28,7 +29,7 @@ def uneven(kind, **settings):
 
 
 def in_sequences(agent):
-    return agent._trainer._completed(collect(agent))
+    return collect_and_postprocess(agent)
 
 
 def heads(weights, x, hidden_states):
@@ -49,13 +50,13 @@ def heads(weights, x, hidden_states):
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_a_finished_episodes_state_clears_and_a_bootstrap_does_not_advance_it(kind):
     agent = uneven(kind, learning_rate=0, gamma=0.5, gae_lambda=0)
-    weights, columns = float64_weights(agent._policy.actor), agent._policy.layout.hidden_state
+    weights, columns = float64_weights(policy_of(agent).actor), policy_of(agent).layout.hidden_state
     blank = torch.zeros(2, (columns.stop - columns.start) // 2, dtype=torch.float64)
     hidden_states = [blank, blank]
     for _ in range(3):
         (report,) = agent.iterate(8)
         assert report["approx_kl"] < 1e-12
-        buffer = agent._trainer.state.collector._buffer
+        buffer = collector_of(agent).buffer
         for step, env in np.ndindex(4, 2):
             row = buffer["observations"][step, env]
             assert_close(row[columns], torch.cat(list(hidden_states[env])), 1e-5)
@@ -71,11 +72,11 @@ def test_only_a_finished_episodes_state_clears_and_a_bootstrap_does_not_advance_
 def test_gradients_go_back_to_a_sequences_or_an_episodes_start_and_no_further(kind, length):
     agent = uneven(kind, n_steps=9, sequence_length=length)
     collect(agent)
-    rollout, network = in_sequences(agent), agent._policy.actor
-    buffer, columns = rollout.buffer, agent._policy.layout.hidden_state
+    rollout, network = in_sequences(agent), policy_of(agent).actor
+    buffer, columns = rollout.buffer, policy_of(agent).layout.hidden_state
     network.parameters += 0.05 * torch.randn_like(network.parameters)
     buffer["advantages"].normal_(), buffer["returns"].normal_()
-    objective = PpoLoss(distribution=agent._policy.distribution, vf_coef=0.5, clip_range=0.2)
+    objective = PpoLoss(distribution=policy_of(agent).distribution, vf_coef=0.5, clip_range=0.2)
     Minibatches(0, SINGLE_PROCESS).shuffle(order := rollout.indices.clone(), network, rollout)
     assert not order.equal(rollout.indices)
     stats = network.bind_loss(objective, buffer, order)(0, 18)
@@ -98,7 +99,7 @@ def test_gradients_go_back_to_a_sequences_or_an_episodes_start_and_no_further(ki
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_loop_that_a_gpu_takes_equals_the_fused_layer(kind):
-    layer = uneven(kind)._policy.actor.module.actor_rnn
+    layer = policy_of(uneven(kind)).actor.module.actor_rnn
     given = torch.randn(6, 3, 1), torch.randn(3, 10 if kind == "lstm" else 5)
     assert_close(layer._looped(*given), layer._fused(*given), 1e-6)
 
@@ -107,9 +108,9 @@ def test_the_loop_that_a_gpu_takes_equals_the_fused_layer(kind):
 def test_predict_and_value_carry_the_state_that_training_does(history):
     agent = uneven("lstm", n_steps=12, learning_rate=0, **history)
     list(agent.iterate(24))
-    buffer, state, starts = agent._trainer.state.collector._buffer, None, None
+    buffer, state, starts = collector_of(agent).buffer, None, None
     for step, rows in enumerate(buffer["observations"]):
-        seen = rows[:, agent._policy.layout.features][:, -1:].numpy()
+        seen = rows[:, policy_of(agent).layout.features][:, -1:].numpy()
         np.testing.assert_allclose(
             agent.value(seen, state, starts), buffer["values"][step], atol=1e-6
         )
@@ -152,14 +153,14 @@ def test_every_on_policy_algorithm_trains_it_and_resumes_exactly(member, tmp_pat
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_fisher_product_goes_through_time(kind):
     agent = uneven(kind, n_steps=3)
-    rollout, network = in_sequences(agent), agent._policy.actor
+    rollout, network = in_sequences(agent), policy_of(agent).actor
     network.parameters += 0.3 * torch.randn_like(network.parameters)
     table, vector = rollout.buffer["observations"], torch.randn_like(network.parameters)
-    network.bind_fisher(agent._policy.distribution, table.flatten(0, 1), rollout.indices)(vector)
+    network.bind_fisher(policy_of(agent).distribution, table.flatten(0, 1), rollout.indices)(vector)
     weights, logits = float64_weights(network), []
     for env, step in np.ndindex(2, 3):
         if step == 0:
-            hidden_states = table[0, env, agent._policy.layout.hidden_state].double().chunk(2)
+            hidden_states = table[0, env, policy_of(agent).layout.hidden_state].double().chunk(2)
         own, _, hidden_states = heads(weights, table[step, env, :1], hidden_states)
         logits.append(own)
     fixed, now = (

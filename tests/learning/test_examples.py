@@ -5,6 +5,8 @@ import pytest
 
 import fastrl
 
+from support.internals import backend_of
+
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 
@@ -28,7 +30,7 @@ def test_the_custom_loss_changes_the_policy():
         fastrl.PPO("CartPole-v1", loss=loss).learn(8192)
         for loss in (None, custom_loss.shy_of_the_left)
     )
-    assert shy._backend.net == "native"
+    assert backend_of(shy).net == "native"
     assert (
         custom_loss.share_of_left_pushes(shy) == 0 < custom_loss.share_of_left_pushes(plain) - 0.2
     )

@@ -7,7 +7,8 @@ from torch import nn
 import fastrl
 from fastrl import PPO, FastRLError
 
-from support.toy_envs import Spaces, collect, same_tensors
+from support.internals import collect
+from support.toy_envs import Spaces, same_tensors
 
 
 def mlp(outputs):

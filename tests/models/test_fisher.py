@@ -11,9 +11,9 @@ def check_against_the_kl_hessian(rng, backend):
     policy, activation = random_policy(
         rng, net_backend=backend, normalize_obs=bool(rng.integers(2))
     )
-    if scaler := policy.obs_groups.scalers.get("obs_normalizer"):
-        scaler.update(torch.randn(50, policy.input_size) + 0.5)
-    network, inputs = policy.actor, torch.randn(400, policy.input_size)
+    if scaler := policy.preprocessor.obs_groups.scalers.get("obs_normalizer"):
+        scaler.update(torch.randn(50, policy.layout.size) + 0.5)
+    network, inputs = policy.actor, torch.randn(400, policy.layout.size)
     rows = torch.randperm(400)[: int(rng.choice([*cases.ODD_SIZES, 350]))]
     multiply = network.bind_fisher(policy.distribution, inputs, rows)
     weights, scaled = float64_weights(network), policy.actor.input_spec.inputs(inputs[rows])
@@ -51,7 +51,7 @@ def test_in_float64_the_metric_gives_that_product_to_rounding(gaussian):
     point, changes = torch.func.jvp(
         heads, (references.frozen(weights),), (policy.actor.by_name(vector),)
     )
-    seeds = policy.distribution.metric(point, changes)
+    seeds = policy.distribution.fisher_product(point, changes)
     product = references.flat_gradient(
         sum((heads(weights)[h] * seeds[h]).sum() / 9 for h in seeds), weights
     )

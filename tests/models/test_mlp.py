@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastrl._models.losses.ppo import Loss, PpoLoss
+from fastrl._models.losses.base import Loss
+from fastrl._models.losses.ppo import PpoLoss
 
 from support import cases, references
 from support.networks import (
@@ -31,7 +32,9 @@ def fused_gradient(policy, rollout):
 def check_forward_and_backward(rng, backend):
     policy, activation = random_policy(rng, net_backend=backend)
     network = policy.actor
-    inputs = torch.randn(int(rng.choice([*cases.ODD_SIZES, 300])), policy.observations.size)
+    inputs = torch.randn(
+        int(rng.choice([*cases.ODD_SIZES, 300])), policy.layout.codec.observations.size
+    )
     heads = [head for head in network.head_sizes if rng.integers(2)] or ["value"]
     weights, wide_inputs = float64_weights(network), inputs.double().requires_grad_()
     expected = references.mlp_outputs(weights, wide_inputs, activation)
@@ -52,16 +55,16 @@ def check_ppo_gradient(rng, backend):
     policy, activation = random_policy(
         rng, net_backend=backend, normalize_obs=bool(rng.integers(2))
     )
-    if scaler := policy.obs_groups.scalers.get("obs_normalizer"):
-        scaler.update(0.1 * torch.randn(50, policy.observations.size) + 0.5)
+    if scaler := policy.preprocessor.obs_groups.scalers.get("obs_normalizer"):
+        scaler.update(0.1 * torch.randn(50, policy.layout.codec.observations.size) + 0.5)
     rollout, order = random_rollout(policy, 400), torch.randperm(400)
     start, count = int(rng.integers(50)), int(rng.choice([*cases.ODD_SIZES, 350]))
     actor, critic = [(True, True), (True, False), (False, True)][rng.integers(3)]
     clip_range_vf = [None, 0.4][rng.integers(2)]
     objective = PpoLoss(
         distribution=policy.distribution,
-        trains_actor=actor,
-        trains_critic=critic,
+        has_policy_term=actor,
+        has_value_term=critic,
         clip_range_vf=clip_range_vf,
         **OPTIONS,
     )
@@ -121,7 +124,7 @@ def test_a_loss_written_in_torch_trains_the_native_network():
     class Huber(Loss):
         stat_names, heads, fields = ("loss",), ("value",), ("returns",)
 
-        def loss(self, outputs, batch):
+        def evaluate(self, outputs, batch):
             loss = torch.nn.functional.huber_loss(outputs["value"][:, 0], batch["returns"])
             return loss, torch.zeros(0)
 
@@ -129,7 +132,7 @@ def test_a_loss_written_in_torch_trains_the_native_network():
     rollout, weights = random_rollout(policy, 70), float64_weights(policy.actor)
     stats = policy.actor.bind_loss(Huber(), rollout, torch.arange(70))(0, 70)
     outputs = references.mlp_outputs(weights, rollout["observations"][:, 0].double(), "tanh")
-    loss, _ = Huber().loss(outputs, {"returns": rollout["returns"][:, 0].double()})
+    loss, _ = Huber().evaluate(outputs, {"returns": rollout["returns"][:, 0].double()})
     assert_close(stats, [loss.item()], 1e-5)
     assert_gradients(policy.actor, loss, weights)
 

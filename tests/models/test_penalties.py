@@ -8,7 +8,7 @@ from torch.distributions import kl_divergence
 
 from fastrl._buffers.rollout import CPU
 from fastrl._envs.spaces import ActionCodec
-from fastrl._models.losses.ppo import Bounds, PpoLoss, ReferencePolicy
+from fastrl._models.losses.ppo import ActionBounds, PpoLoss, ReferencePolicy
 
 from support import cases, references
 from support.networks import assert_gradients, float64_weights, random_policy, random_rollout
@@ -29,12 +29,12 @@ def decoupled_loss(now, proximal, batch):
 def check_penalized_gradient(rng, backend):
     policy, activation = random_policy(rng, net_backend=backend)
     network, actions = policy.actor, policy.distribution
-    trains_actor = bool(rng.integers(4))
-    anchor = ReferencePolicy(actions, CPU, is_proximal=trains_actor and bool(rng.integers(2)))
-    anchor.set_coefficient(kl_coef := float(rng.choice([0, 0.7])))
+    has_policy_term = bool(rng.integers(4))
+    anchor = ReferencePolicy(actions, CPU, is_proximal=has_policy_term and bool(rng.integers(2)))
+    anchor.kl_coef.fill_(kl_coef := float(rng.choice([0, 0.7])))
     bounds = None
     if actions.gaussian and rng.integers(2):
-        bounds = Bounds(0.1 * torch.randn(actions.size), 10 * torch.rand(actions.size))
+        bounds = ActionBounds(0.1 * torch.randn(actions.size), 10 * torch.rand(actions.size))
     rollout, order = random_rollout(policy, 400, anchor.fields), torch.randperm(400)
     rollout["log_probs"][::7] -= 6 * anchor.is_proximal
     outputs = network.forward(rollout["observations"][:, 0], actions.heads)
@@ -43,7 +43,7 @@ def check_penalized_gradient(rng, backend):
     options = {"clip_range": 0.2, "vf_coef": 0.6, "ent_coef": 0.05, "normalize_advantage": True}
     objective = PpoLoss(
         distribution=actions,
-        trains_actor=trains_actor,
+        has_policy_term=has_policy_term,
         reference=anchor,
         bounds=bounds,
         bounds_coef=0.3,
@@ -62,7 +62,7 @@ def check_penalized_gradient(rng, backend):
     if anchor.is_proximal:
         expected["policy_loss"] = decoupled_loss(now, other, batch)
         del expected["clip_fraction"]
-    if not trains_actor:
+    if not has_policy_term:
         expected = {"value_loss": expected["value_loss"], "policy_loss": 0, "entropy": 0}
     expected["kl"] = kl_divergence(other, now).mean()
     if bounds:
@@ -115,6 +115,6 @@ def test_a_forward_pass_on_some_rows_writes_those_alone(backend):
 def test_bounds_are_measured_in_half_ranges_and_open_ones_cost_nothing(dtype):
     most = np.inf if dtype is np.float16 else 3.4e38
     low, high = np.array([[-1, 2, -np.inf, 0, 3, -most], [1, 6, np.inf, np.inf, 3, most]], dtype)
-    bounds = Bounds.of(ActionCodec(spaces.Box(low, high, dtype=dtype)), CPU)
+    bounds = ActionBounds.of(ActionCodec(spaces.Box(low, high, dtype=dtype)), CPU)
     assert bounds.loss(torch.tensor([[1.1, 1.8, 1e9, -1e9, 0, 1e9]])) == pytest.approx(0, abs=1e-12)
     assert bounds.loss(torch.tensor([[-2.1, 8, 0, 0, 0, 0]])) == pytest.approx(1 + 0.9**2)

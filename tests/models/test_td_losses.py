@@ -36,14 +36,14 @@ def test_nan_from_either_critic_reaches_the_target():
 def test_lerp(isa, share):
     average, original = torch.randn(2, 101)
     expected = (1 - share) * average.double() + share * original.double()
-    core.Lerp(average, original).run(share)
+    core.PolyakUpdate(average, original).run(share)
     assert_close(average, expected, 0 if share in (0, 1) else 2e-7)
 
 
 def check_tape(rng, backend):
     policy, activation = random_policy(rng, net_backend=backend)
     network, rows = policy.actor, int(rng.choice([*cases.ODD_SIZES, 300]))
-    inputs, width = torch.zeros(rows, policy.input_size), int(rng.integers(policy.input_size)) + 1
+    inputs, width = torch.zeros(rows, policy.layout.size), int(rng.integers(policy.layout.size)) + 1
     outputs, seeds = (
         {h: torch.randn(rows, n) for h, n in network.head_sizes.items()} for _ in range(2)
     )

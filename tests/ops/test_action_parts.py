@@ -13,9 +13,10 @@ from fastrl._config.ppo import PPOSettings
 from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.backend import choose_backend
 from fastrl._models.distributions import Distribution
-from fastrl._models.losses.ppo import Bounds, PpoLoss, ReferencePolicy
+from fastrl._models.losses.ppo import ActionBounds, PpoLoss, ReferencePolicy
 from fastrl._models.modules.actor_critic import CustomModules
-from fastrl._models.policy import Policy, workload_of
+from fastrl._models.policy import StateValuePolicy
+from fastrl._models.preprocessing import workload_of
 from fastrl._utils.extension import core
 
 from support import cases, references
@@ -39,11 +40,12 @@ class Case:
         )
         task_spec = TaskSpec(masks=bool(rng.integers(3)), rewards=int(rng.choice([1, 2, 5])))
         spaces = (Box(-9, 9, (self.inputs,)), actions)
-        backend = choose_backend(settings, workload_of(spaces, settings))
-        policy = self.policy = Policy(spaces, CustomModules(), settings, backend, task_spec)
+        workload = workload_of(spaces, settings, task_spec)
+        backend = choose_backend(settings, workload)
+        policy = self.policy = StateValuePolicy(workload.layout, CustomModules(), settings, backend)
         policy.actor.parameters += 0.1 * torch.randn_like(policy.actor.parameters)
         self.anchor = ReferencePolicy(policy.distribution, CPU, is_proximal=bool(rng.integers(2)))
-        targets = AdvantageEstimator(policy, reward_to_go=False).fields
+        targets = AdvantageEstimator(policy, backend, reward_to_go=False).fields
         self.rollout = RolloutBuffer(
             ROWS, 1, {**collected_fields(policy), **targets, **self.anchor.fields}
         )
@@ -84,10 +86,10 @@ def check_gradient(rng, backend):
     case.record()
     policy, anchor = case.policy, case.anchor if rng.integers(2) else None
     dims = policy.distribution.dims
-    bounds = Bounds(torch.zeros(dims), torch.full((dims,), 9.0)) if dims and anchor else None
+    bounds = ActionBounds(torch.zeros(dims), torch.full((dims,), 9.0)) if dims and anchor else None
     options = {"clip_range": 0.2, "vf_coef": 0.6, "ent_coef": 0.05, "normalize_advantage": True}
     options["clip_range_vf"] = 0.3 if rng.integers(2) else None
-    case.anchor.set_coefficient(0.7)
+    case.anchor.kl_coef.fill_(0.7)
     own = {"value_size": policy.task_spec.rewards, "reference": anchor, "bounds": bounds}
     objective = PpoLoss(distribution=policy.distribution, bounds_coef=0.3, **own, **options)
     order, count = torch.randperm(ROWS), int(rng.choice([*cases.ODD_SIZES, 190]))

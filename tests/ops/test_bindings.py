@@ -76,7 +76,7 @@ def pendulum_arguments():
 def valid_calls():
     mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
     outputs = [[floats(6, 2), floats(2), floats(6)] for _ in range(2)]
-    fused, fisher = core.MlpPpoLoss(mlp, floats(6, 3), batch, longs(4)), core.MlpFisher(mlp, ())
+    fused, fisher = core.MlpPpoLoss(mlp, floats(6, 3), longs(4), batch), core.MlpFisher(mlp, ())
     fisher.linearize(floats(6, 3), longs(4))
     forward = core.MlpForward(mlp, floats(6, 3), {"policy": floats(6, 2)})
     return {
@@ -98,8 +98,12 @@ def valid_calls():
             [floats(6, 3), floats(6, 2), floats(6, 3)],
         ),
         "fused gradient": (
-            lambda x, order: core.MlpPpoLoss(mlp, x, batch, order).differentiate(0, 4),
+            lambda x, order: core.MlpPpoLoss(mlp, x, order, batch).differentiate(0, 4),
             [floats(6, 3), longs(4)],
+        ),
+        "value loss": (
+            lambda *given: core.MlpValueLoss(mlp, *given).differentiate(0, 4),
+            [floats(6, 3), longs(4), floats(6), floats(6), 0.2, 0.5],
         ),
         "constants": (
             lambda x: core.Mlp(
@@ -113,16 +117,18 @@ def valid_calls():
             [floats(2)],
         ),
         "forward on rows": (lambda order: forward.run_on(order, 0, 4), [longs(4)]),
-        "anchor": (fused.add_anchor, [*floats(2, 6, 2), doubles(), True]),
+        "anchor": (fused.add_reference, [*floats(2, 6, 2), doubles(), True]),
         "bounds": (fused.add_bounds, [*floats(2, 2), 1.0]),
         "linearize": (lambda x: fisher.linearize(x, longs(4)), [floats(6, 3)]),
         "fisher product": (fisher.multiply, [floats(33)]),
         "tape": (
-            lambda x, y, d_y: core.MlpTape(mlp, x, {"policy": y}, {"policy": d_y}),
+            lambda x, y, d_y: core.MlpSavedForward(mlp, x, {"policy": y}, {"policy": d_y}),
             [floats(6, 3), *floats(2, 6, 2)],
         ),
         "slopes": (
-            lambda x, y, d_y: core.MlpSlopes(mlp, x, {"policy": y}, {"policy": d_y}, floats(6, 2)),
+            lambda x, y, d_y: core.MlpInputGradients(
+                mlp, x, {"policy": y}, {"policy": d_y}, floats(6, 2)
+            ),
             [floats(6, 3), *floats(2, 6, 2)],
         ),
         "weighted_cumsum": (core.weighted_cumsum, [*floats(3, 5, 3), 1]),
@@ -130,14 +136,14 @@ def valid_calls():
             lambda *tables: core.TdTargets(*tables[:4], floats(1), tables[4]),
             [*floats(2, 4), floats(2, 4), *floats(2, 4)],
         ),
-        "squash": (core.Squash, [*floats(3, 4, 2), floats(4), 0]),
+        "squash": (core.TanhGaussianActions, [*floats(3, 4, 2), floats(4), 0]),
         "squash's loss": (
-            lambda *t: core.Squash(*floats(3, 4, 2), floats(4), 0).bind_loss(
+            lambda *t: core.TanhGaussianActions(*floats(3, 4, 2), floats(4), 0).bind_loss(
                 *t[:2], floats(1), *t[2:]
             ),
             [floats(2, 4), floats(2, 4, 2), *floats(2, 4, 2)],
         ),
-        "lerp": (core.Lerp, [*floats(2, 5)]),
+        "lerp": (core.PolyakUpdate, [*floats(2, 5)]),
         "explorer": (
             lambda *tables: core.Sampler(*sampler_arguments()[:-2], tables, ()),
             [floats(4, 2), *flags(2, 4), *doubles(2, 2), floats(4, 2)],
@@ -238,8 +244,8 @@ def test_indices_are_checked(index):
     for call in (
         lambda: core.gather(floats(6, 3), rows, floats(2, 3), 1),
         lambda: core.update_moments(doubles(), doubles(3), doubles(3), floats(6, 3), rows),
-        lambda: core.MlpPpoLoss(mlp, floats(6, 3), batch, rows).differentiate(0, 2),
-        lambda: core.MlpPpoLoss(mlp, floats(6, 3), batch, longs(4)).differentiate(0, index),
+        lambda: core.MlpPpoLoss(mlp, floats(6, 3), rows, batch).differentiate(0, 2),
+        lambda: core.MlpPpoLoss(mlp, floats(6, 3), longs(4), batch).differentiate(0, index),
         lambda: core.MlpForward(mlp, floats(6, 3), {"value": floats(6, 1)}).run_on(rows, 0, 2),
         lambda: core.MlpFisher(mlp, ()).linearize(floats(6, 3), rows),
         lambda: core.record(floats(6, 3), index, floats(3), "x"),
@@ -255,18 +261,18 @@ def test_indices_are_checked(index):
 def test_a_batch_must_fit_the_network():
     no_value = core.Mlp(3, LAYERS, {"log_std": 0, "policy": 2}, *mlp_arguments()[3:])
     with pytest.raises(FastRLError, match="no value head"):
-        core.MlpPpoLoss(no_value, floats(6, 3), core.PpoBatch(*batch_arguments(True)), longs(4))
+        core.MlpPpoLoss(no_value, floats(6, 3), longs(4), core.PpoBatch(*batch_arguments(True)))
     wide = core.PpoBatch(5, False, longs(6), *floats(4, 6), None, None, *COEFFICIENTS)
     with pytest.raises(FastRLError, match="2 outputs where the batch needs 5"):
-        core.MlpPpoLoss(core.Mlp(*mlp_arguments()), floats(6, 3), wide, longs(4))
+        core.MlpPpoLoss(core.Mlp(*mlp_arguments()), floats(6, 3), longs(4), wide)
 
 
 def test_penalties_and_fisher_products_refuse_what_they_cannot_use():
     arguments = mlp_arguments()
     mlp = core.Mlp(*arguments)
-    fused = core.MlpPpoLoss(mlp, floats(6, 3), core.PpoBatch(*batch_arguments(True)), longs(4))
+    fused = core.MlpPpoLoss(mlp, floats(6, 3), longs(4), core.PpoBatch(*batch_arguments(True)))
     with pytest.raises(FastRLError, match="different kinds of action"):
-        fused.add_anchor(floats(6, 2), None, doubles(), False)
+        fused.add_reference(floats(6, 2), None, doubles(), False)
     with pytest.raises(FastRLError, match="no policy head"):
         core.MlpFisher(core.Mlp(3, LAYERS, {"value": 3}, *arguments[3:]), ())
     with pytest.raises(FastRLError, match="needs a forward pass first"):

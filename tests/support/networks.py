@@ -7,20 +7,23 @@ from fastrl import RolloutBuffer
 from fastrl._algos.common.advantages import TARGET_FIELDS
 from fastrl._collect.base import collected_fields
 from fastrl._config.ppo import PPOSettings
+from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.backend import choose_backend
 from fastrl._models.modules.actor_critic import CustomModules
-from fastrl._models.policy import Policy, workload_of
+from fastrl._models.policy import StateValuePolicy
+from fastrl._models.preprocessing import workload_of
 
 from support import cases, references
 from support.references import assert_close
 
 
-def make_policy(inputs=5, actions=3, gaussian=False, **settings):
+def make_policy(inputs=5, actions=3, gaussian=False, rewards=1, **settings):
     settings = PPOSettings(**{"threads": 2, **settings})
     action_space = spaces.Box(-1, 1, (actions,)) if gaussian else spaces.Discrete(actions)
     both_spaces = (spaces.Box(-9, 9, (inputs,)), action_space)
-    backend = choose_backend(settings, workload_of(both_spaces, settings))
-    policy = Policy(both_spaces, CustomModules(), settings, backend)
+    workload = workload_of(both_spaces, settings, TaskSpec(rewards=rewards))
+    backend = choose_backend(settings, workload)
+    policy = StateValuePolicy(workload.layout, CustomModules(), settings, backend)
     noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
     policy.actor.parameters += 0.1 * noise.to(policy.device)
     if policy.actor.module.log_std_head is not None:  # Or ratios would overflow.

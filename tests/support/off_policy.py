@@ -2,6 +2,8 @@
 
 import fastrl
 
+from support.internals import replay_sampler_of, snapshot_of
+
 SMALL = {
     "preset": False,
     "n_envs": 2,
@@ -27,8 +29,8 @@ def make(member, env=None, **settings):
 
 
 def replay_of(agent):
-    return agent._trainer.state.replay.memory.frozen()()
+    return replay_sampler_of(agent).state_dict().per_rank
 
 
 def whole_state(agent):
-    return agent._snapshot().tensors | replay_of(agent)
+    return snapshot_of(agent).tensors | replay_of(agent)

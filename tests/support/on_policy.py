@@ -4,6 +4,8 @@ from itertools import islice
 
 import fastrl
 
+from support.internals import policy_of
+
 SMALL = {"preset": False, "n_envs": 4, "n_steps": 32, "net_arch": [8], "max_episode_steps": 25}
 ROWS = 128
 ENVS = ("CartPole-v1", "Pendulum-v1")
@@ -48,7 +50,7 @@ def updates(agent, count=1):
 
 def in_float64(agent):
     """Its weights, as the leaves of a reference."""
-    trained = {n for net in agent._policy.networks for n in net.by_name(net.parameters)}
+    trained = {n for net in policy_of(agent).networks for n in net.by_name(net.parameters)}
     return {n: w.double().requires_grad_(n in trained) for n, w in agent.state_dict().items()}
 
 

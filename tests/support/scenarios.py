@@ -22,6 +22,7 @@ from fastrl.ops._device import Gpu
 
 from support import cuda_emulator, off_policy, on_policy, rich_envs
 from support.commands import untimed
+from support.internals import backend_of, opponent_pool_of, shared_tensors_of, snapshot_of
 from support.on_policy import NORMALIZED
 from support.toy_envs import Counter, Faulty, explode, replacing, same_tensors
 
@@ -42,7 +43,7 @@ def outcome(agent, timesteps, callback=None):
     reports, states = [], []
     for report in agent.iterate(timesteps, callback):
         reports.append(report)
-        states.append({n: t.clone() for n, t in agent._trainer.tensors().items()})
+        states.append({n: t.clone() for n, t in shared_tensors_of(agent).items()})
     return reports, states
 
 
@@ -100,7 +101,7 @@ def family_resuming():
         ).learn(1)
         whole.save(path := f"own{world().rank}/{member}")
         results.append(
-            [a.learn(1).learn(1)._snapshot().tensors for a in (fastrl.load(path), whole)]
+            [snapshot_of(a.learn(1).learn(1)).tensors for a in (fastrl.load(path), whole)]
         )
     return results
 
@@ -194,7 +195,7 @@ def moments():
         running = RunningMoments(1, world())
         for _ in range(3):
             running.update(torch.full((4, 1), offset + 10 * world().rank, dtype=torch.float64))
-        results.append([tensor.item() for tensor in running.tensors().values()])
+        results.append([tensor.item() for tensor in (running.count, running.mean, running.variance)])
     return results
 
 
@@ -241,7 +242,7 @@ def self_play():
     agent = fastrl.PPO(partial(rich_envs.Race, (1, 2)), n_envs=2 + world().rank, **pool, **SMALL)
     reports, _ = outcome(agent, 400)
     agent.save(path := f"pool{world().rank}.safetensors")
-    return reports, *(a._trainer._pool.carried() for a in (agent, fastrl.load(path)))
+    return reports, *(opponent_pool_of(a) for a in (agent, fastrl.load(path)))
 
 
 def on_devices(gpu=None, **given):
@@ -309,14 +310,16 @@ def resuming():
         fastrl.load(path) if rank == 0 else make(),
         fastrl.load(f"own{world().size - 1}/within.safetensors"),
     ]
-    return [agent._snapshot().tensors for agent in (whole, *(a.learn(2 * rollout) for a in others))]
+    return [
+        snapshot_of(agent).tensors for agent in (whole, *(a.learn(2 * rollout) for a in others))
+    ]
 
 
 def whole_run():
     agent = fastrl.PPO("CartPole-v1", **SMALL, n_envs=2, batch_size=16, total_timesteps=1e4)
     stop = {"eval_freq": 128, "periodic_eval_episodes": 3, "stop_at_return": 0}
     summary = fastrl.train(agent, run_dir="run", eval_episodes=5, quiet=True, **stop)
-    return summary, fastrl.evaluate(agent, episodes=5).mean, agent._snapshot().tensors
+    return summary, fastrl.evaluate(agent, episodes=5).mean, snapshot_of(agent).tensors
 
 
 def caught_failures():
@@ -364,7 +367,7 @@ def env_workers():
 
 
 def threads():
-    return fastrl.PPO(Counter())._backend.threads, len(os.sched_getaffinity(0))
+    return backend_of(fastrl.PPO(Counter())).threads, len(os.sched_getaffinity(0))
 
 
 def staging():

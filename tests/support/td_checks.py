@@ -2,10 +2,10 @@
 
 import torch
 
-from fastrl._models.losses.td import bind_squash, bind_td_targets
 from fastrl._utils.extension import core
 from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._scan import weighted_cumsum
+from fastrl.ops._td import bind_tanh_gaussian, bind_td_targets
 
 from support import cases
 from support.references import assert_close, squashed
@@ -39,7 +39,7 @@ def check_squashing(rng, device="cpu"):
     gradients = {head: torch.zeros(rows, size, device=device) for head in outputs}
     no_graphs = GraphRecorder(None, torch.device(device))
     alpha = log_alpha.to(device) if stochastic else None
-    squash = bind_squash(
+    squash = bind_tanh_gaussian(
         {head: x.to(device) for head, x in outputs.items()}, table, log_probs, 5, no_graphs
     )
     squash.bind_loss(
@@ -66,7 +66,15 @@ def check_squashing(rng, device="cpu"):
         assert_close(gradients[head].cpu(), wanted, 3e-5, 0.1 / rows)
 
     rewards, discounts, returns = torch.randn(3, rows, device=device)
-    bind_td_targets(rewards, discounts, values.to(device), log_probs, alpha, returns, no_graphs)()
+    bind_td_targets(
+        rewards,
+        discounts,
+        values.to(device),
+        None if alpha is None else log_probs,
+        alpha,
+        out=returns,
+        graphs=no_graphs,
+    )()
     assert_close(returns.cpu(), rewards.cpu() + discounts.cpu() * (least + bonus), 1e-5)
 
 

@@ -109,11 +109,6 @@ def in_turn(*envs):
     return iter(envs).__next__
 
 
-def collect(agent):
-    """One rollout, without an update."""
-    return agent._trainer.open(agent._get_env_factory()).collect()
-
-
 def same_tensors(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
 

@@ -14,8 +14,9 @@ import fastrl
 from fastrl import PPO, FastRLError
 from fastrl._training.checkpoint.format import read_checkpoint
 
+from support.internals import collect, shared_tensors_of, snapshot_of
 from support.on_policy import NORMALIZED
-from support.toy_envs import Counter, collect, same_tensors
+from support.toy_envs import Counter, same_tensors
 
 DATA = Path(__file__).parents[1] / "data"
 EVERYTHING = {
@@ -54,7 +55,7 @@ def test_training_goes_on_exactly_where_episodes_end_with_the_rollout(saved, cap
     straight = PPO("Counter-v0", env_kwargs={"offset": 1000, "length": 4}, **EVERYTHING).learn(256)
     resumed = fastrl.load(saved).learn(128)
     assert "episodes restart" in caplog.text
-    assert same_tensors(resumed._trainer.tensors(), straight._trainer.tensors())
+    assert same_tensors(shared_tensors_of(resumed), shared_tensors_of(straight))
     assert resumed.num_timesteps == 256
 
 
@@ -136,7 +137,7 @@ def test_format_version_1_opens_whole():
     """Later releases must keep this test, and the run that it reads, as they are."""
     path = DATA / "run_v1/checkpoints/last.safetensors"
     agent = fastrl.load(DATA / "run_v1")
-    assert same_tensors(agent._trainer.tensors(), safetensors.torch.load_file(path))
+    assert same_tensors(shared_tensors_of(agent), safetensors.torch.load_file(path))
     expected = json.loads((DATA / "run_v1_outputs.json").read_text())
     observations = expected["observations"]
     np.testing.assert_allclose(agent.predict(observations)[0], expected["actions"], atol=1e-5)
@@ -149,7 +150,7 @@ def test_format_version_1_opens_whole_with_episodes_in_progress(caplog):
     stored = safetensors.torch.load_file(DATA / "run_v1_native/checkpoints/last.safetensors")
     assert {"episodes.state", "episodes.window", "carried.adaptive_rate"} <= stored.keys()
     agent = fastrl.load(DATA / "run_v1_native")
-    assert same_tensors(agent._snapshot().tensors, stored)
+    assert same_tensors(snapshot_of(agent).tensors, stored)
     first_inputs = collect(agent).buffer["observations"][0]
     assert first_inputs.equal(stored["episodes.window"].flatten(1)) and not caplog.messages
 

@@ -4,6 +4,7 @@ import torch
 import fastrl
 from fastrl import PPO, FastRLError
 
+from support.internals import snapshot_of
 from support.on_policy import NORMALIZED
 from support.toy_envs import same_tensors
 
@@ -22,7 +23,7 @@ SETTINGS = {
 
 
 def untimed(agent):
-    return {k: v for k, v in agent._snapshot().record["counters"].items() if "seconds" not in k}
+    return {k: v for k, v in snapshot_of(agent).record["counters"].items() if "seconds" not in k}
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_four_updates_equal_two_and_two(env_id, settings, tmp_path, caplog):
     resumed = fastrl.load(path, threads=1).learn(900)
     resumed.close()
     resumed.learn(900)
-    assert same_tensors(resumed._snapshot().tensors, straight._snapshot().tensors)
+    assert same_tensors(snapshot_of(resumed).tensors, snapshot_of(straight).tensors)
     assert untimed(resumed) == untimed(straight) and not caplog.messages
 
 

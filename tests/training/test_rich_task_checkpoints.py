@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import fastrl
 
+from support.internals import policy_of
 from support.rich_envs import IMAGE, Rich
 from support.toy_envs import same_tensors
 
@@ -32,11 +33,11 @@ ENVS = {
 
 
 def outputs(agent):
-    codec = agent._policy.step_codec
+    codec = policy_of(agent).layout.codec
     row = np.ones((1, codec.size), np.float32)
-    rows, _ = agent._policy.policy_inputs(row, None, None)
-    logits = agent._policy.actor.forward(rows, ["policy"])["policy"]
-    return [*logits[0].tolist(), *agent._policy.values(rows).flatten().tolist()]
+    rows, _ = policy_of(agent).preprocessor.policy_inputs(row, None, None)
+    logits = policy_of(agent).actor.forward(rows, ["policy"])["policy"]
+    return [*logits[0].tolist(), *policy_of(agent).values(rows).flatten().tolist()]
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("*.safetensors")), ids=lambda path: path.stem)

@@ -1,7 +1,8 @@
 // The Fisher metric of a tile's distributions, applied to a change of their parameters.
 #pragma once
 
-#include "ops/ppo_loss/ppo_loss_simd.h"
+#include "core/columns.h"
+#include "ops/distributions/policy_simd.h"
 
 namespace fastrl::FASTRL_ISA {
 

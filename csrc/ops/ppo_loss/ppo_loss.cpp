@@ -29,8 +29,6 @@ template <class T>
   fail("actions changed while the loss was being computed");
 }
 
-}  // namespace
-
 template <class T>
 PpoScale ppo_scale(const PpoBatch<T>& batch, Rows rows) {
   double total = rows.count;
@@ -58,8 +56,9 @@ PpoScale ppo_scale(const PpoBatch<T>& batch, Rows rows) {
   return scale;
 }
 
+// Adds the parts in order, so that the sums do not depend on the threads.
 template <class T>
-PpoResult ppo_result(const PpoBatch<T>& batch, Rows rows, const std::vector<PpoSums>& parts) {
+PpoSums add_parts(const PpoBatch<T>& batch, Rows rows, const std::vector<PpoSums>& parts) {
   PpoSums sums;
   for (const PpoSums& part : parts) {
     if (part.illegal_action) explain_illegal_action(batch, rows);
@@ -71,7 +70,51 @@ PpoResult ppo_result(const PpoBatch<T>& batch, Rows rows, const std::vector<PpoS
     sums.kl += part.kl;
     sums.bounds += part.bounds;
   }
-  return {sums.policy_loss + batch.vf_coef * sums.value_loss - batch.ent_coef * sums.entropy, sums};
+  return sums;
+}
+
+template <class T>
+PpoResult ppo_result(const PpoBatch<T>& batch, const PpoSums& s) {
+  const double loss = s.policy_loss + batch.vf_coef * s.value_loss - batch.ent_coef * s.entropy;
+  return {loss, s.policy_loss, s.value_loss, s.entropy, s.approx_kl, s.clip_fraction};
+}
+
+}  // namespace
+
+unsigned PpoLoss::heads() const {
+  const bool has_policy = batch_.advantages || penalties_.any();
+  return heads_of(PerHead<bool>{has_policy, has_policy && batch_.parts.dims, bool(batch_.returns)});
+}
+
+void PpoLoss::begin(Rows rows, Index parts) {
+  scale_ = ppo_scale(batch_, rows);
+  parts_.assign(parts, {});
+}
+
+void PpoLoss::add_tile(const LossTile& tile) {
+  const PpoTiles<float> tiles{tile.outputs[kPolicyHead],
+                              tile.outputs[kLogStdHead],
+                              tile.outputs[kValueHead],
+                              tile.d_outputs[kPolicyHead],
+                              tile.d_outputs[kLogStdHead],
+                              tile.d_outputs[kValueHead],
+                              tile.scratch,
+                              tile.shared_log_std};
+  if (penalties_.any()) {
+    tile.simd.penalized_ppo_tile(batch_, penalties_, scale_, tile.rows, tiles, parts_[tile.part]);
+  } else {
+    tile.simd.f32.ppo_tile(batch_, scale_, tile.rows, tiles, parts_[tile.part]);
+  }
+}
+
+std::vector<double> PpoLoss::finish(Rows rows) {
+  const PpoSums sums = add_parts(batch_, rows, parts_);
+  const PpoResult plain = ppo_result(batch_, sums);
+  std::vector<double> results(plain.begin(), plain.end());
+  results[0] += penalties_.kl_coef * sums.kl + penalties_.bounds_coef * sums.bounds;
+  if (penalties_.anchor_policy) results.push_back(sums.kl);
+  if (penalties_.bounds_centre) results.push_back(sums.bounds);
+  return results;
 }
 
 template <class T>
@@ -121,11 +164,9 @@ PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& out, Index cou
     for (Index task = 0; task < tasks; ++task) total += d_shared[task * dims + i];
     out.d_log_std[i] = T(total);
   }
-  return ppo_result(batch, all, parts);
+  return ppo_result(batch, add_parts(batch, all, parts));
 }
 
-template PpoScale ppo_scale(const PpoBatch<float>&, Rows);
-template PpoResult ppo_result(const PpoBatch<float>&, Rows, const std::vector<PpoSums>&);
 template PpoResult ppo_loss(const PpoBatch<float>&, const PpoOutputs<float>&, Index, int);
 template PpoResult ppo_loss(const PpoBatch<double>&, const PpoOutputs<double>&, Index, int);
 

@@ -1,26 +1,37 @@
-// PPO's loss over a minibatch: the steps before and after its tiles, and the whole of it for
-// network outputs that are already in memory.
+// PPO's loss over a minibatch: for a native network to train on, and for network outputs that are
+// already in memory.
 #pragma once
 
+#include <array>
 #include <vector>
 
-#include "core/kernels.h"
+#include "nn/loss.h"
 
 namespace fastrl {
 
-struct PpoResult {
-  double loss;
-  PpoSums stats;
-};
+// The loss, and then the statistics in the order of STAT_NAMES in fastrl/ops/_checks.py.
+using PpoResult = std::array<double, 6>;
 
-template <class T>
-PpoScale ppo_scale(const PpoBatch<T>& batch, Rows rows);
-
-// Adds the parts in order. Throws if any of them met an illegal action.
-template <class T>
-PpoResult ppo_result(const PpoBatch<T>& batch, Rows rows, const std::vector<PpoSums>& parts);
-
+// Throws if an action is illegal.
 template <class T>
 PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& outputs, Index rows, int threads);
+
+// Its results are a PpoResult, and then the value of each penalty that is in use.
+class PpoLoss final : public Loss {
+ public:
+  PpoLoss(const PpoBatch<float>& batch, const Penalties& penalties)
+      : batch_(batch), penalties_(penalties) {}
+
+  unsigned heads() const override;
+  void begin(Rows rows, Index parts) override;
+  void add_tile(const LossTile& tile) override;
+  std::vector<double> finish(Rows rows) override;
+
+ private:
+  const PpoBatch<float>& batch_;
+  Penalties penalties_;
+  PpoScale scale_;
+  std::vector<PpoSums> parts_;
+};
 
 }  // namespace fastrl

@@ -4,6 +4,7 @@
 #include "math/elementary.h"
 #include "ops/distributions/action_parts.h"
 #include "ops/moments/standardize_math.h"
+#include "ops/value_loss/value_loss_math.h"
 
 namespace fastrl {
 
@@ -89,26 +90,6 @@ template <class V>
 FASTRL_INLINE V excess_over_bounds(V mean) {
   constexpr float kSoftBound = 1.1f;
   return mean - clamp(mean, -kSoftBound, kSoftBound);
-}
-
-template <class V>
-struct ValueError {
-  V loss, d_value;
-};
-
-template <class V>
-FASTRL_INLINE ValueError<V> squared_error(V value, V target) {
-  const V error = value - target;
-  return {error * error, error + error};
-}
-
-// The squared error of a value that is held within clip_range of the old one.
-template <class V>
-FASTRL_INLINE ValueError<V> clipped_squared_error(V value, V target, V old_value, V clip_range) {
-  const V change = value - old_value;
-  const V bounded = at_most(at_least(change, -clip_range), clip_range);
-  const ValueError<V> error = squared_error(old_value + bounded, target);
-  return {error.loss, ((change < bounded) | (change > bounded)) ? V{} : error.d_value};
 }
 
 }  // namespace fastrl::math

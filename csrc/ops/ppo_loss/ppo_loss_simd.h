@@ -2,54 +2,12 @@
 // advantage normalisation, clipping, value loss, entropy, the statistics and every gradient.
 #pragma once
 
+#include "core/columns.h"
 #include "ops/distributions/policy_simd.h"
 #include "ops/ppo_loss/ppo_loss_math.h"
+#include "ops/value_loss/value_loss_simd.h"
 
 namespace fastrl::FASTRL_ISA {
-
-// One number for each row of a tile.
-template <class T>
-struct alignas(64) Column {
-  T values[kTileRows];
-  FASTRL_INLINE Vec<T> operator[](Index row) const { return load(values + row); }
-  FASTRL_INLINE void set(Index row, Vec<T> value) { store(values + row, value); }
-};
-
-// A recorded field's rows: in place where they fill a tile in order, and otherwise gathered.
-template <class T>
-class Field {
- public:
-  FASTRL_INLINE Field(const T* field, Rows rows, Index stride = 1) : values_(gathered_.values) {
-    if (!rows.indices && rows.count == kTileRows && stride == 1) {
-      values_ = field + rows.first;
-    } else {
-      rows_to_tile(field, stride, 1, rows, gathered_.values);
-    }
-  }
-  FASTRL_INLINE Vec<T> operator[](Index row) const { return load(values_ + row); }
-
- private:
-  Column<T> gathered_;
-  const T* values_;
-};
-
-// Weighted sums over a tile's rows. A row of weight zero adds nothing, whatever it holds.
-template <class T>
-struct WeightedTotal {
-  Vec<T> lanes{};
-  FASTRL_INLINE void add(Vec<T> weight, Vec<T> value) {
-    lanes += weight > T(0) ? weight * value : Vec<T>{};
-  }
-  FASTRL_INLINE double total() const { return sum_lanes<T>(lanes); }
-};
-
-template <class T>
-void clear_unweighted_rows(T* tile, Index width, Index count, const Column<T>& weights) {
-  for (Index row = 0; row < count; row += kLanesOf<T>) {
-    const auto x = features(tile, row);
-    for (Index i = 0; i < width; ++i) x[i] = weights[row] > T(0) ? x[i] : Vec<T>{};
-  }
-}
 
 // Gathers the classes and applies the masks. Returns whether all weighted rows' actions are legal.
 template <class T>
@@ -182,30 +140,6 @@ void policy_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
   }
 }
 
-template <class T>
-void value_loss(const PpoBatch<T>& batch, Index component, Rows rows, const PpoTiles<T> tiles,
-                const Column<T>& weights, PpoSums& sums) {
-  const bool clip = batch.old_values;
-  const Index size = batch.value_size;
-  const Field<T> returns(batch.returns + component, rows, size);
-  const Field<T> old_values(clip ? batch.old_values + component : nullptr, clip ? rows : Rows{},
-                            size);
-  const Vec<T> clip_range = broadcast(T(batch.clip_range_vf));
-  const T vf_coef = T(batch.vf_coef / size);
-  const T* values = tiles.value + component * kTileStride;
-  T* d_values = tiles.d_value + component * kTileStride;
-  WeightedTotal<T> loss;
-  for (Index row = 0; row < rows.count; row += kLanesOf<T>) {
-    const Vec<T> weight = weights[row], value = load(values + row);
-    const auto error =
-        clip ? math::clipped_squared_error(value, returns[row], old_values[row], clip_range)
-             : math::squared_error(value, returns[row]);
-    loss.add(weight, error.loss);
-    store(d_values + row, weight > T(0) ? vf_coef * weight * error.d_value : Vec<T>{});
-  }
-  sums.value_loss += loss.total() / size;
-}
-
 // Each row's share of the minibatch.
 template <class T>
 FASTRL_INLINE void row_shares(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
@@ -214,8 +148,7 @@ FASTRL_INLINE void row_shares(const PpoBatch<T>& batch, const PpoScale& scale, R
     rows_to_tile(batch.weights, 1, 1, rows, weights.values);
     for (Index r = 0; r < rows.count; ++r) weights.values[r] *= scale.inverse_weight;
   } else {
-    for (T& weight : weights.values) weight = T(scale.inverse_weight);
-    for (Index r = rows.count; r < kTileRows; ++r) weights.values[r] = 0;
+    fill_weights(T(scale.inverse_weight), rows.count, weights);
   }
 }
 
@@ -224,8 +157,10 @@ void ppo_tile(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows, const 
               PpoSums& sums) {
   Column<T> weights;
   row_shares(batch, scale, rows, weights);
-  for (Index component = 0; batch.returns && component < batch.value_size; ++component) {
-    value_loss(batch, component, rows, tiles, weights, sums);
+  if (batch.returns) {
+    const ValueTargets<T> targets{batch.value_size, batch.returns, batch.old_values,
+                                  batch.clip_range_vf, batch.vf_coef};
+    value_loss(targets, rows, weights, tiles.value, tiles.d_value, sums.value_loss);
   }
   if (!batch.advantages) return;
   policy_loss(batch, scale, rows, tiles, weights, sums);

@@ -211,7 +211,9 @@ add_partial_gradients(const __grid_constant__ PpoUpdate u, const int towers, con
         add_own_terms(u.partial_gradients + member * parts * parameters + entry, parts, parameters);
   } else if (entry < size - 1) {
     const float* stats = u.partial_stats + member * parts * towers * kStats;
-    sum = add_own_terms(stats + (entry - parameters), parts * towers, kStats);
+    Index stat = entry - parameters;
+    if (u.tables.is_value_loss() && stat != kLoss) stat = kValueLoss;
+    sum = add_own_terms(stats + stat, parts * towers, kStats);
   }
   sum = merged_over_block(sum, Add{}, kSumsPerBlock);
   if (threadIdx.x < kSumsPerBlock && entry < size) {

@@ -31,9 +31,14 @@ struct PpoTables {
   const PpoCoefficients* coefficients;        // [members]
   bool normalize_advantage;
 
-  // The loss, policy_loss, value_loss, entropy, approx_kl, clip_fraction, and any bounds_loss.
+  // A critic that trains alone reports the loss and value_loss. PPO's loss reports the loss,
+  // policy_loss, value_loss, entropy, approx_kl, clip_fraction, and any bounds_loss.
   static constexpr int kMostStats = 7;
-  FASTRL_INLINE int stat_count() const { return bounds_centre ? kMostStats : kMostStats - 1; }
+  FASTRL_INLINE bool is_value_loss() const { return !advantages && !bounds_centre; }
+  FASTRL_INLINE int stat_count() const {
+    if (is_value_loss()) return 2;
+    return bounds_centre ? kMostStats : kMostStats - 1;
+  }
 };
 
 // How an epoch's rows divide into minibatches. The rank with the `most_rows` has minibatches of

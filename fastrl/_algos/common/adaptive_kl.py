@@ -1,12 +1,11 @@
-"""A number that adapts to keep the KL divergence near a target, and that a checkpoint keeps."""
-
-from collections.abc import Mapping
+"""A coefficient that adapts to keep the KL divergence of an update near a target."""
 
 import torch
-from torch import Tensor
+
+from fastrl._utils.state_dict import StateDict, Stateful
 
 
-class AdaptiveCoefficient:
+class AdaptiveCoefficient(Stateful):
     """A learning rate, or the weight of a KL penalty. `name` is its key in a checkpoint."""
 
     def __init__(self, name: str, start: float, low: float, high: float) -> None:
@@ -16,12 +15,13 @@ class AdaptiveCoefficient:
     def set(self, value: float) -> None:
         self.value = min(max(value, self._low), self._high)
 
-    def carried(self) -> dict[str, Tensor]:
-        pair = [self._start, self.value]
-        return {self._name: torch.tensor(pair, dtype=torch.float64, device="cpu")}
+    def state_dict(self) -> StateDict:
+        pair = torch.tensor([self._start, self.value], dtype=torch.float64, device="cpu")
+        return StateDict(per_rank={self._name: pair})
 
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        if self._name in carried:
-            start, value = carried[self._name].tolist()
-            if start == self._start:  # Another setting asks for a new start.
+    def load_state_dict(self, state: StateDict) -> None:
+        if self._name in state.per_rank:
+            start, value = state.per_rank[self._name].tolist()
+            # A user who has changed the starting value wants to start from the new one.
+            if start == self._start:
                 self.set(float(value))

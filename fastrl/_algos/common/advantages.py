@@ -1,4 +1,8 @@
-"""Advantages and value targets for a rollout."""
+"""Generalised advantage estimation for a rollout, with reward shaping and the normalisers.
+
+`ops/reference.py` has the recursion itself in torch. Tensors are [T, N], for T steps of N
+environments, with a last axis for the components of a vector reward.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,97 +11,135 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Fields, Rollout, allocate
+from fastrl._models.backend import Backend
 from fastrl._models.normalizers import RewardScaler, RunningMoments
 from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
+from fastrl._utils.state_dict import StateDict, Stateful
 from fastrl.ops._scan import forward_cumsum, unchecked_gae
 
-_A_NUMBER = ((), torch.float32)
-TARGET_FIELDS: Fields = dict.fromkeys(("values", "advantages", "returns"), _A_NUMBER)
+_SCALAR = ((), torch.float32)
+TARGET_FIELDS: Fields = dict.fromkeys(("values", "advantages", "returns"), _SCALAR)
 
 
 def critic_fields(policy: Policy) -> Fields:
-    """What fitting the critic takes, besides the observations."""
-    returns = {"returns": (policy.value_shape, torch.float32)}
-    return {**returns, "episode_steps": _A_NUMBER} if policy.critic is None else returns
+    """The fields that fitting the critic needs, besides the observations."""
+    returns = {"returns": (policy.task_spec.value_shape, torch.float32)}
+    return {**returns, "episode_steps": _SCALAR} if policy.critic is None else returns
 
 
-class _Tables:
+class _Workspace:
     """Views and memory for one buffer. Making them anew would dominate a small rollout's time."""
 
     def __init__(self, policy: Policy, rollout: Rollout) -> None:
         buffer = self.buffer = rollout.buffer
-        self.outputs = allocate(
-            (buffer.n_steps + 1, buffer.n_envs, *policy.value_shape), device=policy.device
-        )
-        """The critic's, for each step and for what the last one produced."""
-        self.now, self.next = self.outputs[:-1], self.outputs[1:]
-        self.pairs = allocate((buffer.n_steps * buffer.n_envs, 2), device=policy.device)
+        steps, envs = buffer.n_steps, buffer.n_envs
+        # The last row is for the observations that the rollout's last step produced.
+        outputs = allocate((steps + 1, envs, *policy.task_spec.value_shape), device=policy.device)
+        self.values, self.next_values, self.last_values = outputs[:-1], outputs[1:], outputs[-1]
+        self.returns_and_errors = allocate((steps * envs, 2), device=policy.device)
         self.returns, self.errors = (
-            column.view_as(buffer["rewards"]) for column in self.pairs.unbind(1)
+            column.view(steps, envs) for column in self.returns_and_errors.unbind(1)
         )
         self.observations = buffer["observations"].flatten(0, 1)
-        self.passes: list[Callable[[], None]] = []
+        self.critic_passes: list[Callable[[], None]] = []
         if (critic := policy.critic) is not None:
-            ends = ((self.observations, self.now), (rollout.last_observations, self.outputs[-1]))
-            self.passes = [critic.bind_forward(x, {"value": y.view(len(x), -1)}) for x, y in ends]
+            pairs = (self.observations, self.values), (rollout.last_observations, self.last_values)
+            self.critic_passes = [
+                critic.bind_forward(x, {"value": y.view(len(x), -1)}) for x, y in pairs
+            ]
 
 
-class AdvantageEstimator:
-    """Fills `fields`. `values` and `returns` are in the units that the critic outputs.
+class AdvantageEstimator(Stateful):
+    """Fills a rollout's `values`, `advantages` and `returns`.
 
-    Each component of a vector reward has its own, and the advantage is the sum of theirs.
+    `values` and `returns` are in the units that the critic outputs. Each component of a vector
+    reward has a value and a return, and the advantage is the sum of the components' advantages.
     """
 
-    def __init__(self, policy: Policy, *, reward_to_go: bool) -> None:
-        self._policy, self._reward_to_go = policy, reward_to_go
-        self.fields: Fields = {
-            **TARGET_FIELDS,
-            **(own := critic_fields(policy)),
-            "values": own["returns"],
-        }
-        self.running_returns: Tensor | None = None
+    def __init__(self, policy: Policy, backend: Backend, *, reward_to_go: bool) -> None:
+        """With `reward_to_go`, the returns are discounted rewards, and not advantages + values."""
+        self._policy, self._preprocessor, self._backend = policy, policy.preprocessor, backend
+        self._reward_to_go, self._has_components = reward_to_go, policy.task_spec.rewards > 1
+        targets = critic_fields(policy)
+        self.fields: Fields = {**TARGET_FIELDS, **targets, "values": targets["returns"]}
+        self._running_returns: Tensor | None = None
         """The discounted sum of each environment's episode so far, for normalising rewards."""
-        self._spreads = RunningMoments(2, policy.comm, policy.device)
-        self._tables: _Tables | None = None
+        self._variances = RunningMoments(2, backend.comm, policy.device)
+        self._workspace: _Workspace | None = None
 
     def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> PendingMetrics:
-        """Fills `fields`. Its metric is the share of the targets' variance that is explained."""
-        policy, buffer = self._policy, rollout.buffer
-        if self._tables is None or self._tables.buffer is not buffer:
-            self._tables = _Tables(policy, rollout)
-        tables, returns = self._tables, buffer["returns"]
-        rewards = policy.reward_shaping.before_normalizing(
-            buffer["reward_parts" if policy.value_shape else "rewards"]
-        )
-        if policy.reward_scaler is not None:
-            rewards = self._scale_rewards(policy.reward_scaler, rewards, rollout, gamma)
-        self._rewards = policy.reward_shaping.after_normalizing(rewards)
-        if policy.critic is None:
-            _count_steps(rollout)
+        """Fills the fields, and returns the metric `explained_variance`."""
+        preprocessor, buffer = self._preprocessor, rollout.buffer
+        if self._workspace is None or self._workspace.buffer is not buffer:
+            self._workspace = _Workspace(self._policy, rollout)
+        workspace, returns = self._workspace, buffer["returns"]
 
-        steps = self._steps(rollout, tables)
-        advantages = torch.empty_like(returns) if policy.value_shape else buffer["advantages"]
+        rewards = buffer["reward_parts" if self._has_components else "rewards"]
+        rewards = preprocessor.reward_shaping.before_normalizing(rewards)
+        if preprocessor.reward_scaler is not None:
+            rewards = self._normalize_rewards(preprocessor.reward_scaler, rewards, rollout, gamma)
+        self._rewards = preprocessor.reward_shaping.after_normalizing(rewards)
+        if self._policy.critic is None:
+            _count_episode_steps(rollout)
+
+        values, next_values = self._evaluate_critic(rollout, workspace)
+        steps = (self._rewards, values, next_values, buffer["terminated"], buffer["truncated"])
+        advantages = torch.empty_like(returns) if self._has_components else buffer["advantages"]
         unchecked_gae(*steps, gamma, gae_lambda, (advantages, returns))
-        if policy.value_shape:
+        if self._has_components:
             buffer["advantages"].copy_(_summed(advantages))
         self._require_finite(returns)
         if self._reward_to_go:
             returns.copy_(unchecked_gae(*steps, gamma, 1.0)[1])
             self._require_finite(returns)
 
-        tables.returns.copy_(_summed(returns))
-        torch.sub(tables.returns, _summed(steps[1]), out=tables.errors)
-        if policy.value_scaler is not None:
-            policy.value_scaler.update(returns.view(len(tables.pairs), -1), rollout.indices)
-            returns.copy_(policy.value_scaler.standardize(returns))
-        return self._explained_variance(tables.pairs, rollout)
+        workspace.returns.copy_(_summed(returns))
+        torch.sub(workspace.returns, _summed(values), out=workspace.errors)
+        if (scaler := preprocessor.value_scaler) is not None:
+            scaler.update(returns.view(len(workspace.observations), -1), rollout.indices)
+            returns.copy_(scaler.standardize(returns))
+        return self._explained_variance(workspace.returns_and_errors, rollout)
+
+    def revise_advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
+        """Computes the advantages of the latest rollout again, after the critic has been fitted."""
+        assert self._workspace is not None
+        buffer = rollout.buffer
+        values, next_values = self._evaluate_critic(rollout, self._workspace)
+        steps = (self._rewards, values, next_values, buffer["terminated"], buffer["truncated"])
+        advantages = unchecked_gae(*steps, gamma, gae_lambda)[0]
+        self._require_finite(advantages)
+        buffer["advantages"].copy_(_summed(advantages))
+
+    def _evaluate_critic(self, rollout: Rollout, workspace: _Workspace) -> tuple[Tensor, Tensor]:
+        """Returns V(s[t]) and V(s[t + 1]), in the units of the rewards that training sees."""
+        policy, buffer, truncated = self._policy, rollout.buffer, rollout.truncated_indices
+        for forward in workspace.critic_passes:
+            forward()
+        final_steps = None
+        if policy.critic is None:  # A linear baseline also reads the time.
+            steps = buffer["episode_steps"]
+            values = policy.critic_outputs(workspace.observations, steps.view(-1))
+            workspace.values.view(-1).copy_(values)
+            workspace.last_values[:] = policy.critic_outputs(
+                rollout.last_observations, steps[-1] + 1
+            )
+            final_steps = steps.view(-1)[truncated] + 1
+        buffer["values"].copy_(workspace.values)
+        next_values = workspace.next_values
+        if len(truncated):
+            # The next observation in the buffer begins a new episode, so it cannot serve here.
+            next_values = next_values.clone()
+            finals = policy.critic_outputs(rollout.final_observations, final_steps)
+            next_values.flatten(0, 1)[truncated] = finals
+        to_returns = self._preprocessor.to_returns
+        return to_returns(workspace.values), to_returns(next_values)
 
     def _explained_variance(self, returns_and_errors: Tensor, rollout: Rollout) -> PendingMetrics:
-        self._spreads.clear()
-        self._spreads.update(returns_and_errors, rollout.indices)
-        variances = self._policy.backend.read_later(self._spreads.variance)
+        self._variances.clear()
+        self._variances.update(returns_and_errors, rollout.indices)
+        variances = self._backend.read_later(self._variances.variance)
 
         def metrics() -> dict[str, float]:
             total, unexplained = variances().tolist()
@@ -105,71 +147,48 @@ class AdvantageEstimator:
 
         return metrics
 
-    def revise_advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
-        """For the rollout last computed, by a critic that has been fitted since."""
-        assert self._tables is not None
-        advantages = unchecked_gae(*self._steps(rollout, self._tables), gamma, gae_lambda)[0]
-        self._require_finite(advantages)
-        rollout.buffer["advantages"].copy_(_summed(advantages))
-
-    def _steps(
-        self, rollout: Rollout, tables: _Tables
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """GAE's tensors."""
-        policy, buffer, cut = self._policy, rollout.buffer, rollout.truncated_indices
-        for forward in tables.passes:
-            forward()
-        final_steps = None
-        if policy.critic is None:
-            steps = buffer["episode_steps"]
-            tables.now.view(-1).copy_(policy.critic_outputs(tables.observations, steps.view(-1)))
-            tables.outputs[-1] = policy.critic_outputs(rollout.last_observations, steps[-1] + 1)
-            final_steps = steps.view(-1)[cut] + 1
-        buffer["values"].copy_(tables.now)
-        following = tables.next
-        if len(cut):
-            following = following.clone()
-            following.flatten(0, 1)[cut] = policy.critic_outputs(
-                rollout.final_observations, final_steps
-            )
-        values, next_values = policy.to_returns(tables.now), policy.to_returns(following)
-        return self._rewards, values, next_values, buffer["terminated"], buffer["truncated"]
-
-    def _require_finite(self, table: Tensor) -> None:
-        if self._policy.backend.finds_not_finite(table):
+    def _require_finite(self, tensor: Tensor) -> None:
+        if self._backend.finds_not_finite(tensor):
             raise RunError(
                 "training diverged: the returns overflow float32 or the critic's outputs are NaN."
                 " Lower learning_rate, or scale large rewards with normalize_reward"
             )
 
     def _earlier_returns(self, rollout: Rollout) -> Tensor | None:
-        """`running_returns`, if the rollout's episodes carry on from them."""
-        earlier = self.running_returns
+        """The running returns, if this rollout continues the episodes that they belong to."""
+        earlier = self._running_returns
         if rollout.earlier_lengths is None or earlier is None:
             return None
         return earlier if earlier.shape == (rollout.buffer.n_envs,) else None
 
-    def _scale_rewards(
+    def _normalize_rewards(
         self, scaler: RewardScaler, rewards: Tensor, rollout: Rollout, gamma: float
     ) -> Tensor:
         ended = rollout.buffer["terminated"] | rollout.buffer["truncated"]
-        earlier = self._earlier_returns(rollout)
-        self.running_returns = scaler.observe(
-            _summed(rewards), ended, rollout.indices, gamma, earlier
+        self._running_returns = scaler.observe(
+            _summed(rewards), ended, rollout.indices, gamma, self._earlier_returns(rollout)
         )
         return torch.div(rewards, scaler.divisor_for(rewards))
 
+    def state_dict(self) -> StateDict:
+        if self._running_returns is None:
+            return StateDict()
+        return StateDict(per_rank={"discounted_returns": self._running_returns})
 
-def _summed(table: Tensor) -> Tensor:
-    """Over the components, if a time-major table has any."""
-    return table.sum(2) if table.ndim == 3 else table
+    def load_state_dict(self, state: StateDict) -> None:
+        self._running_returns = state.per_rank.get("discounted_returns")
 
 
-def _count_steps(rollout: Rollout) -> None:
-    """How many steps of its episode come before each row."""
+def _summed(tensor: Tensor) -> Tensor:
+    """Sums over the components of a vector reward, if there are any."""
+    return tensor.sum(2) if tensor.ndim == 3 else tensor
+
+
+def _count_episode_steps(rollout: Rollout) -> None:
+    """Fills `episode_steps` with how many steps of its episode come before each sample."""
     buffer = rollout.buffer
-    terms = torch.ones_like(buffer["rewards"], dtype=torch.float64)
+    ones = torch.ones_like(buffer["rewards"], dtype=torch.float64)
     if rollout.earlier_lengths is not None:
-        terms[0] += rollout.earlier_lengths
-    counts = forward_cumsum(terms, 1.0, buffer["terminated"] | buffer["truncated"])
+        ones[0] += rollout.earlier_lengths
+    counts = forward_cumsum(ones, 1.0, buffer["terminated"] | buffer["truncated"])
     buffer["episode_steps"].copy_(counts - 1)

@@ -1,38 +1,38 @@
 """What the off-policy algorithms share: their loop of gradient steps, and a divergence check."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
 
 import torch
-from torch import Tensor
 
-from fastrl._algos.base import Metrics
-from fastrl._algos.common.q_updates import Actor, Critics, Minibatch
+from fastrl._algos.base import Metrics, OffPolicyAlgorithm
+from fastrl._algos.common.q_updates import ActorUpdate, CriticUpdate, Transitions
 from fastrl._algos.common.replay_sampler import ReplaySampler
-from fastrl._buffers.rollout import Fields
 from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
-from fastrl._models.networks.target import TargetNetwork
-from fastrl._models.policy import QPolicy
+from fastrl._models.backend import Backend
+from fastrl._models.policy import ContinuousQPolicy
 from fastrl._utils.errors import RunError
+from fastrl._utils.state_dict import StateDict, Stateful
 
 _MARGIN = 100
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 100, 1e6
 
 
-class DivergenceCheck:
-    """No true value is larger than the largest reward over 1 - gamma."""
+class DivergenceCheck(Stateful):
+    """No true value exceeds the largest reward divided by 1 - gamma. A critic whose values are a
+    hundred times beyond that has diverged.
+    """
 
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._largest_reward = comm, 0.0
 
     def check(
-        self, metrics: Metrics, memory: ReplaySampler, gamma: float, bonus: float = 0
+        self, metrics: Metrics, replay: ReplaySampler, gamma: float, bonus: float = 0
     ) -> None:
-        """`bonus` is what each step earns besides its reward."""
+        """`bonus` is what each step earns besides its reward, such as SAC's entropy term."""
         value, loss = (metrics.get(name) or 0.0 for name in ("q_mean", "value_loss"))
         size = abs(value) + math.sqrt(loss)
         horizon = max(1 / max(1 - gamma, 1 / _LONGEST_HORIZON), _SHORTEST_HORIZON)
@@ -42,8 +42,9 @@ class DivergenceCheck:
 
         if size <= limit():
             return
-        own = max(self._largest_reward, memory.largest_reward())
-        self._largest_reward = self._comm.reduce(own, max)
+        # Searching the buffer takes time, so that is done only when the known reward is too small.
+        on_this_rank = max(self._largest_reward, replay.largest_reward())
+        self._largest_reward = self._comm.reduce(on_this_rank, max)
         if not size <= limit():
             raise RunError(
                 f"training diverged: the critic's values have reached {size:.3g}, which rewards of"
@@ -51,85 +52,86 @@ class DivergenceCheck:
                 " or scale large inputs with normalize_obs"
             )
 
-    def carried(self) -> dict[str, Tensor]:
-        return {
-            "largest_reward": torch.tensor(self._largest_reward, dtype=torch.float64, device="cpu")
-        }
+    def state_dict(self) -> StateDict:
+        reward = torch.tensor(self._largest_reward, dtype=torch.float64, device="cpu")
+        return StateDict(per_rank={"largest_reward": reward})
 
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self._largest_reward = float(carried.get("largest_reward", 0))
-
-
-class OffPolicyBase:
-    def __init__(self, comm: Communicator) -> None:
-        self._limit = DivergenceCheck(comm)
-        self._steps = 0
-        """It is also the position of the generators that draw minibatches and noise."""
-
-    def carried(self) -> dict[str, Tensor]:
-        return {"gradient_steps": torch.tensor(self._steps, device="cpu"), **self._limit.carried()}
-
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self._steps = NATURAL.parse("gradient_steps", carried.get("gradient_steps", 0))
-        self._limit.resume(carried)
+    def load_state_dict(self, state: StateDict) -> None:
+        self._largest_reward = float(state.per_rank.get("largest_reward", 0))
 
 
-class OffPolicyActorCritic(OffPolicyBase, ABC):
-    _critics: Critics
-    _actor: Actor
-    _targets: Sequence[TargetNetwork]
+class StepCounter(Stateful):
+    """Counts the gradient steps. The count also seeds each step's minibatch and noise."""
 
-    def __init__(self, policy: QPolicy, settings: OffPolicyActorCriticSettings) -> None:
-        super().__init__(policy.comm)
-        self._shared = settings
-        self._batch = Minibatch(policy, settings.batch_size)
-        self.fields: Fields = {}
+    def __init__(self) -> None:
+        self.count = 0
+
+    def state_dict(self) -> StateDict:
+        return StateDict(per_rank={"gradient_steps": torch.tensor(self.count, device="cpu")})
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.count = NATURAL.parse("gradient_steps", state.per_rank.get("gradient_steps", 0))
+
+
+class OffPolicyActorCritic(OffPolicyAlgorithm):
+    """The loop of DDPG, TD3 and SAC. A subclass makes `_actor`, and writes `_gradient_step`."""
+
+    policy_class = ContinuousQPolicy
+    _actor: ActorUpdate
+
+    def __init__(
+        self, policy: ContinuousQPolicy, settings: OffPolicyActorCriticSettings, backend: Backend
+    ) -> None:
+        self._settings, self.fields = settings, {}
+        self._batch = Transitions(policy, settings.batch_size)
+        self._critics = CriticUpdate(policy, settings, backend, self._batch)
+        self._target_networks = list(self._critics.target_networks)
+        self._steps, self._divergence = StepCounter(), DivergenceCheck(backend.comm)
+        self.stateful_parts = [self._steps, self._divergence, self._critics]
 
     @abstractmethod
-    def _learn(self, step: int) -> None:
-        """From the minibatch. Steps count from 1."""
+    def _gradient_step(self, step: int) -> None:
+        """Learns from the transitions that have just been drawn. Steps count from 1."""
 
     @abstractmethod
-    def _metrics(self) -> dict[str, float]: ...
+    def _actor_metrics(self) -> dict[str, float]: ...
 
-    def attach(self, memory: ReplaySampler) -> None:
-        self._memory = memory
-        self._batch.attach(memory, self._shared.n_steps)
+    def attach(self, replay: ReplaySampler) -> None:
+        self._replay = replay
+        self._draw = self._batch.bind_draw(replay, self._settings.n_steps)
 
-    def begin_report(self, progress: float, rows: int) -> None:
-        self._steps_a_round = (
-            rows if self._shared.gradient_steps < 0 else self._shared.gradient_steps
-        )
-        self._critics.begin_report(progress)
-        self._actor.begin_report(progress)
+    def begin_interval(self, progress: float, samples: int) -> None:
+        asked = self._settings.gradient_steps
+        self._steps_per_update = samples if asked < 0 else asked
+        self._critics.begin_interval(progress)
+        self._actor.begin_interval(progress)
 
-    def schedule(self, progress: float) -> None:
-        self._gamma, self._tau = (
-            value_at(x, progress) for x in (self._shared.gamma, self._shared.tau)
-        )
-        self._critics.schedule(progress)
-        self._actor.schedule(progress)
+    def apply_schedules(self, progress: float) -> None:
+        self._gamma = value_at(self._settings.gamma, progress)
+        self._tau = value_at(self._settings.tau, progress)
+        self._critics.apply_schedules(progress)
+        self._actor.apply_schedules(progress)
 
     def update(self, may_replay: bool) -> None:
-        self._memory.store()
-        for _ in range(self._steps_a_round * may_replay):
-            self._steps += 1
-            self._batch.draw(self._steps, self._gamma)
-            self._learn(self._steps)
+        self._replay.store()
+        if not may_replay:
+            return
+        steps = self._steps
+        for _ in range(self._steps_per_update):
+            steps.count += 1
+            self._draw(steps.count, self._gamma)
+            self._gradient_step(steps.count)
 
-    def _move_targets(self) -> None:
-        for target in self._targets:
-            target.move(self._tau)
+    def _polyak_update(self) -> None:
+        for target in self._target_networks:
+            target.polyak_update(self._tau)
 
-    def end_report(self) -> Metrics:
-        metrics: Metrics = {**self._critics.metrics(), **self._metrics()}
+    def end_interval(self) -> Metrics:
+        metrics: Metrics = {**self._critics.metrics(), **self._actor_metrics()}
         bonus = (metrics.get("ent_coef") or 0) * (1 + abs(metrics.get("entropy") or 0))
-        self._limit.check(metrics, self._memory, self._gamma, bonus)
+        self._divergence.check(metrics, self._replay, self._gamma, bonus)
         return metrics
 
-    def tensors(self) -> dict[str, Tensor]:
-        return self._actor.tensors() | self._critics.tensors()
-
-    def forget_weights(self) -> None:
-        for target in self._targets:
-            target.restart()
+    def on_weights_replaced(self) -> None:
+        for target in self._target_networks:
+            target.hard_update()

@@ -1,207 +1,188 @@
 """What the on-policy algorithms share: the value function's update, and helpers for the actor."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fastrl._algos.common.advantages import critic_fields
-from fastrl._algos.common.fused_advantages import advantage_estimator
 from fastrl._algos.common.sgd import Minibatches, TrainState
 from fastrl._buffers.rollout import Batch, Fields, Rollout, RolloutBuffer, row_bytes
 from fastrl._config.on_policy import OnPolicySettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.ppo import Bounds, PpoLoss, ReferencePolicy
+from fastrl._models.backend import Backend
+from fastrl._models.losses.ppo import ActionBounds, ReferencePolicy
+from fastrl._models.losses.value import ValueLoss
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError
+from fastrl._utils.state_dict import StateDict, Stateful, StatefulGroup
 
 _UNIT_NORMAL_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
+_LARGEST_EXPONENT = 700  # math.exp overflows a little above this.
 
 
-def penalized_bounds(policy: Policy, settings: OnPolicySettings) -> Bounds | None:
+def penalized_bounds(policy: Policy, settings: OnPolicySettings) -> ActionBounds | None:
     is_on = policy.distribution.gaussian and settings.bounds_loss_coef != 0
-    return Bounds.of(policy.actions, policy.device) if is_on else None
+    return ActionBounds.of(policy.actions, policy.device) if is_on else None
 
 
 def reference_tensors(reference: ReferencePolicy, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-    """The inputs and the outputs of a forward pass that fills the anchor's fields."""
-    tables = {
-        name: batch.buffer[name].flatten(0, 1) for name in ("observations", *reference.fields)
-    }
-    return tables["observations"], reference.outputs(tables)
+    """The inputs and the outputs of a forward pass that fills the reference policy's fields."""
+    fields = {name: batch.buffer[name].flatten(0, 1) for name in reference.fields}
+    return batch.buffer["observations"].flatten(0, 1), reference.outputs(fields)
 
 
 def record_reference(policy: Policy, reference: ReferencePolicy, batch: Batch) -> None:
+    """Makes the current policy the reference, by storing its outputs for each sample."""
     if count := len(batch.indices):
         policy.actor.bind_forward_on(*reference_tensors(reference, batch), batch.indices)(0, count)
 
 
-def std_metric(policy: Policy) -> Callable[[float], dict[str, float]]:
-    """From the mean entropy to the metric std. Where that depends on the state, it is the
-    geometric mean. Like `PendingMetrics`, the function may wait.
+def std_metric(policy: Policy, backend: Backend) -> Callable[[float], dict[str, float]]:
+    """Returns a function from the mean entropy to the metric `std`. It may wait for a GPU.
+
+    A state-dependent standard deviation is reported as its geometric mean.
     """
     log_std = policy.actor.module.log_std
-    values = None if log_std is None else policy.backend.read_later(log_std)
+    values = None if log_std is None else backend.read_later(log_std)
 
     def metric(entropy: float) -> dict[str, float]:
         if values is not None:
             return {"std": torch.from_numpy(values()).exp().mean().item()}
-        if policy.actions.segments:  # The entropy is not the Gaussian's alone.
+        if policy.actions.segments:  # The entropy includes that of the discrete actions.
             return {}
-        mean = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
-        return {"std": math.exp(min(mean, 700))}
+        mean_log_std = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
+        return {"std": math.exp(min(mean_log_std, _LARGEST_EXPONENT))}
 
     return metric
 
 
-class RolloutHistory:
-    """Targets are kept in reward units, since the value normaliser moves on."""
+class RolloutHistory(Stateful):
+    """The observations and value targets of earlier rollouts.
+
+    It keeps the targets in reward units, because the value normaliser changes in the meantime.
+    """
 
     def __init__(self, policy: Policy, name: str) -> None:
         self._policy, self._name = policy, name
         self._fields: Fields = {
-            "observations": ((policy.input_size,), torch.float32),
+            "observations": ((policy.layout.size,), torch.float32),
             **critic_fields(policy),
         }
-        self.row_bytes = row_bytes(self._fields)
+        self.bytes_per_sample = row_bytes(self._fields)
         self.rollouts: list[dict[str, Tensor]] = []
 
     def add(self, batch: Batch) -> None:
-        kept = batch.buffer.gather(batch.indices, self._fields)
-        self.rollouts.append(kept | {"returns": self._policy.to_returns(kept["returns"])})
+        samples = batch.buffer.gather(batch.indices, self._fields)
+        samples["returns"] = self._policy.preprocessor.to_returns(samples["returns"])
+        self.rollouts.append(samples)
 
-    def joined(self, more_fields: Fields) -> Batch:
-        policy, count = self._policy, sum(len(kept["returns"]) for kept in self.rollouts)
-        # A rank may have no rows, and a buffer has at least one.
+    def as_batch(self, more_fields: Fields) -> Batch:
+        """All of its samples in one new buffer, with the targets in the critic's current units."""
+        policy, count = self._policy, sum(len(samples["returns"]) for samples in self.rollouts)
+        # A rank may have no samples, but a buffer has at least one.
         buffer = RolloutBuffer(
             max(count, 1), 1, {**self._fields, **more_fields}, device=policy.device
         )
         for name in self._fields:
-            torch.cat([kept[name] for kept in self.rollouts], out=buffer[name][:count, 0])
-        if policy.value_scaler is not None:
-            buffer["returns"].copy_(policy.value_scaler.standardize(buffer["returns"]))
+            torch.cat([samples[name] for samples in self.rollouts], out=buffer[name][:count, 0])
+        if (scaler := policy.preprocessor.value_scaler) is not None:
+            buffer["returns"].copy_(scaler.standardize(buffer["returns"]))
         return Batch(buffer, torch.arange(count, device=policy.device))
 
-    def carried(self) -> dict[str, Tensor]:
-        return {
-            f"{self._name}.{index}.{name}": table
-            for index, kept in enumerate(self.rollouts)
-            for name, table in kept.items()
+    def state_dict(self) -> StateDict:
+        tensors = {
+            f"{self._name}.{index}.{name}": tensor
+            for index, samples in enumerate(self.rollouts)
+            for name, tensor in samples.items()
         }
+        return StateDict(per_rank=tensors)
 
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self.rollouts = []
-        while (rows := carried.get(f"{self._name}.{len(self.rollouts)}.returns")) is not None:
-            kept = {}
+    def load_state_dict(self, state: StateDict) -> None:
+        self.rollouts, stored = [], state.per_rank
+        while (returns := stored.get(f"{self._name}.{len(self.rollouts)}.returns")) is not None:
+            samples = {}
             for name, (shape, dtype) in self._fields.items():
                 key = f"{self._name}.{len(self.rollouts)}.{name}"
-                table = carried.get(key)
-                if table is None or (table.shape, table.dtype) != ((rows.numel(), *shape), dtype):
+                tensor, expected = (
+                    stored.get(key),
+                    ((len(torch.atleast_1d(returns)), *shape), dtype),
+                )
+                if tensor is None or (tensor.shape, tensor.dtype) != expected:
                     raise FastRLError(f"its stored rollouts do not fit the agent, at {key}")
-                kept[name] = table.to(self._policy.device)
-            self.rollouts.append(kept)
+                samples[name] = tensor.to(self._policy.device)
+            self.rollouts.append(samples)
 
 
-class ValueFunctionUpdate:
-    """`rate` is the actor's, which a critic takes unless it has its own."""
+class ValueFunctionUpdate(StatefulGroup):
+    """Fits a separate critic to the value targets: a network by SGD, or a linear baseline by least
+    squares. A critic that shares the actor's optimiser learns from PPO's loss instead.
+    """
 
     def __init__(
-        self, policy: Policy, settings: OnPolicySettings, minibatches: Minibatches
+        self, policy: Policy, settings: OnPolicySettings, backend: Backend, minibatches: Minibatches
     ) -> None:
         self._policy, self._settings, self._minibatches = policy, settings, minibatches
-        reward_to_go = settings.value_target == "reward_to_go"
-        self._targets = advantage_estimator(policy, reward_to_go=reward_to_go)
-        self.fields = self._targets.fields
-        self._learner = None
+        self._comm = backend.comm
+        self._critic = self._history = None
+        self.extra_bytes_per_sample = 0
         if policy.critic is not None and settings.separate_critic:
-            self._learner = TrainState(
-                policy.critic, settings, policy.backend, settings.critic_max_grad_norm
+            self._critic = TrainState(
+                policy.critic, "critic_optimizer", settings, backend, settings.critic_max_grad_norm
             )
-        self._previous = (
-            RolloutHistory(policy, "previous_rollout") if settings.baseline_fit == "both" else None
-        )
-        # Two rollouts, and their joined copy.
-        self.kept_bytes_per_row = 4 * self._previous.row_bytes if self._previous else 0
+        if settings.baseline_fit == "both":
+            self._history = RolloutHistory(policy, "previous_rollout")
+            # It holds two rollouts, and a joined copy of them.
+            self.extra_bytes_per_sample = 4 * self._history.bytes_per_sample
+        self.stateful_parts = [part for part in (self._critic, self._history) if part]
+        self.comes_before_actor = settings.baseline_fit != "previous"
+        self.comes_after_actor = settings.separate_critic and not self.comes_before_actor
 
-    def before_actor(self, rollout: Rollout, rate: float, progress: float) -> PendingMetrics:
-        """Fills `fields`."""
+    def fit_rollout(self, rollout: Rollout, actor_rate: float, progress: float) -> PendingMetrics:
+        """Fits the rollout, and with `baseline_fit="both"`, the one before it as well."""
         s = self._settings
-        discounts = value_at(s.gamma, progress), value_at(s.gae_lambda, progress)
-        explained_variance = self._targets.compute(rollout, *discounts)
-        if s.baseline_fit == "previous":
-            return explained_variance
         batch: Batch = rollout
-        if self._previous:
-            self._previous.add(rollout)
-            batch = self._previous.joined({})
-            del self._previous.rollouts[:-1]
-        fitted = self._fit_rollout(batch, rate, progress)
-        self._targets.revise_advantages(rollout, *discounts)
-        return lambda: explained_variance() | fitted()
-
-    def after_actor(self, rollout: Rollout, rate: float, progress: float) -> PendingMetrics:
-        is_due = self._settings.separate_critic and self._settings.baseline_fit == "previous"
-        return self._fit_rollout(rollout, rate, progress) if is_due else dict
-
-    def _fit_rollout(self, batch: Batch, rate: float, progress: float) -> PendingMetrics:
-        s = self._settings
-        epochs, clip_range = s.n_critic_updates or s.passes, value_at(s.clip_range_vf, progress)
-        return self.fit(
-            batch, s.critic_batch_size or s.batch_size, epochs, rate, progress, clip_range
-        )
+        if self._history:
+            self._history.add(rollout)
+            batch = self._history.as_batch({})
+            del self._history.rollouts[:-1]
+        size, epochs = s.critic_batch_size or s.batch_size, s.n_critic_updates or s.passes
+        clip_range = value_at(s.clip_range_vf, progress)
+        return self.fit(batch, size, epochs, actor_rate, progress, clip_range)
 
     def fit(
         self,
         batch: Batch,
-        size: int | None,
+        batch_size: int | None,
         epochs: int,
-        rate: float,
+        actor_rate: float,
         progress: float,
         clip_range: float | None = None,
     ) -> PendingMetrics:
-        policy, s = self._policy, self._settings
-        if self._learner is None:
-            assert policy.linear_baseline is not None
-            names = ("observations", "episode_steps", "returns")
-            rows, steps, returns = batch.buffer.gather(batch.indices, names).values()
-            inputs = policy.obs_groups.critic.inputs(rows)
-            loss = policy.linear_baseline.fit(inputs, steps, returns, policy.comm)
-            return lambda: {"value_loss": loss}
+        """The critic takes the actor's learning rate unless `critic_learning_rate` is set."""
+        if self._critic is None:
+            return self._fit_linear_baseline(batch)
+        s, rate = self._settings, actor_rate
         if s.critic_learning_rate is not None:
             rate = value_at(s.critic_learning_rate, progress)
-        objective = PpoLoss(
-            distribution=policy.distribution,
-            value_size=policy.task_spec.rewards,
-            trains_actor=False,
-            clip_range_vf=clip_range,
-            vf_coef=value_at(s.vf_coef, progress),
-        )
-        plan, rule = UpdatePlan(objective, batch, size, epochs), self._learner.rule(rate, progress)
-        fitted = self._learner.fit(self._minibatches, plan, rule)
+        loss = ValueLoss(value_at(s.vf_coef, progress), clip_range)
+        plan, rule = UpdatePlan(loss, batch, batch_size, epochs), self._critic.rule(rate, progress)
+        fitted = self._critic.fit(self._minibatches, plan, rule)
 
         def metrics() -> dict[str, float]:
             found = fitted()
-            own = {
-                f"critic_{n}": found[n] for n in ("learning_rate", "grad_norm", "gradient_steps")
-            }
-            return {"value_loss": found["value_loss"], **own}
+            names = ("learning_rate", "grad_norm", "gradient_steps")
+            return {"value_loss": found["value_loss"], **{f"critic_{n}": found[n] for n in names}}
 
         return metrics
 
-    def tensors(self) -> dict[str, Tensor]:
-        own = self._learner.tensors("critic_optimizer") if self._learner else {}
-        return {"shuffles": self._minibatches.shuffles, **own}
-
-    def carried(self) -> dict[str, Tensor]:
-        carried = self._previous.carried() if self._previous else {}
-        if self._targets.running_returns is not None:
-            carried["discounted_returns"] = self._targets.running_returns
-        return carried
-
-    def resume(self, carried: Mapping[str, Tensor]) -> None:
-        self._targets.running_returns = carried.get("discounted_returns")
-        if self._previous:
-            self._previous.resume(carried)
+    def _fit_linear_baseline(self, batch: Batch) -> PendingMetrics:
+        policy, names = self._policy, ("observations", "episode_steps", "returns")
+        assert policy.linear_baseline is not None
+        observations, steps, returns = batch.buffer.gather(batch.indices, names).values()
+        inputs = policy.preprocessor.obs_groups.critic.inputs(observations)
+        error = policy.linear_baseline.fit(inputs, steps, returns, self._comm)
+        return lambda: {"value_loss": error}

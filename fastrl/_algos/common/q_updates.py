@@ -1,6 +1,10 @@
-"""Critics of observation and action, their targets, and the actor's step up their values."""
+"""The parts of a gradient step of DDPG, TD3 and SAC.
 
-from collections.abc import Sequence
+Each part binds its tensors once, so that a step allocates nothing. In the shapes, B is the batch
+size, S the size of an input vector and A the number of action dimensions.
+"""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,212 +15,225 @@ from fastrl._buffers.ring import Copy, Drawn
 from fastrl._buffers.rollout import RolloutBuffer, allocate
 from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._config.schedules import value_at
-from fastrl._models.losses.ppo import PpoLoss
-from fastrl._models.losses.td import ACTOR_STATS, bind_squash, bind_td_targets
+from fastrl._models.backend import Backend
+from fastrl._models.losses.value import ValueLoss
 from fastrl._models.networks.base import Network
 from fastrl._models.networks.target import TargetNetwork
 from fastrl._models.optim import StepRule, mean_over_ranks
-from fastrl._models.policy import QPolicy
+from fastrl._models.policy import ContinuousQPolicy, critic_prefix
 from fastrl._utils.seeding import RngStream, stream_key
+from fastrl._utils.state_dict import StatefulGroup
 from fastrl.ops._adam import Stats
+from fastrl.ops._td import ACTOR_STATS, bind_tanh_gaussian
 
 
-class Minibatch:
-    """The tables that each gradient step fills again. `inputs` are observations, then actions."""
+class Transitions:
+    """The minibatch that each gradient step draws again from the replay buffer."""
 
-    def __init__(self, policy: QPolicy, size: int) -> None:
-        seen, actions = policy.input_size, policy.actions.size
-        widths = {
-            "observations": seen + actions,
-            "next_inputs": seen + actions,
-            "seen": seen,
-            "next_seen": seen,
-        }
-        fields = {name: ((width,), torch.float32) for name, width in widths.items()}
-        self.size, self.device = size, policy.device
-        self.buffer = RolloutBuffer(
-            1, size, fields | {"returns": ((), torch.float32)}, device=policy.device
-        )
-        self.inputs, self.next_inputs, self.observations, self.next_observations = (
-            self.buffer[name][0] for name in widths
-        )
-        self.drawn = Drawn.empty(1, size, policy.device)
+    def __init__(self, policy: ContinuousQPolicy, size: int) -> None:
+        self.size, self._device = size, policy.device
+        obs_size, critic_size = policy.layout.size, policy.layout.size + policy.actions.size
+        # A loss finds a network's inputs and targets under these two names.
+        fields = {"observations": ((critic_size,), torch.float32), "returns": ((), torch.float32)}
+        self.critic_buffer = RolloutBuffer(1, size, fields, device=policy.device)
+        self._drawn = Drawn.empty(1, size, policy.device)
 
-    def table(self, *shape: int) -> Tensor:
-        return allocate(shape, device=self.device)
+        self.observations = self.zeros(size, obs_size)  # s
+        self.next_observations = self.zeros(size, obs_size)  # s'
+        self.critic_inputs = self.critic_buffer["observations"][0]  # (s, a), [B, S + A]
+        self.next_critic_inputs = self.zeros(size, critic_size)  # (s', a')
+        self.rewards, self.discounts = self._drawn.rewards[0], self._drawn.discounts[0]  # [B]
+        self.targets = self.critic_buffer["returns"][0]  # y, [B]
 
-    def attach(self, memory: ReplaySampler, n_steps: int) -> None:
+    def zeros(self, *shape: int) -> Tensor:
+        return allocate(shape, device=self._device)
+
+    def bind_draw(self, replay: ReplaySampler, n_steps: int) -> Callable[[int, float], None]:
+        """Returns a function of the step and gamma that fills everything but a' and y."""
         copies = [
-            *(Copy("observations", table) for table in (self.observations, self.inputs)),
-            *(
-                Copy("next_observations", table)
-                for table in (self.next_observations, self.next_inputs)
-            ),
-            Copy("actions", self.inputs, self.observations.shape[1]),
+            Copy("observations", self.observations),
+            Copy("observations", self.critic_inputs),
+            Copy("next_observations", self.next_observations),
+            Copy("next_observations", self.next_critic_inputs),
+            Copy("actions", self.critic_inputs, self.observations.shape[1]),
         ]
-        self.draw = memory.bind_draw(self.drawn, copies, n_steps)
+        return replay.bind_draw(self._drawn, copies, n_steps)
 
 
-class Critics:
-    """Each descends (Q(s, a) - y)^2 / 2, where a' is `next_actor`'s action at s' and
-
-    y = r + discount * (the least of the target networks' Q(s', a') - alpha * log p(a')).
-    """
+class NextActions:
+    """Samples a' at s' from `actor`, into the minibatch's `next_critic_inputs`."""
 
     def __init__(
         self,
-        policy: QPolicy,
+        actor: Network,
+        policy: ContinuousQPolicy,
         settings: OffPolicyActorCriticSettings,
-        batch: Minibatch,
-        next_actor: Network,
-        log_alpha: Tensor | None,
+        backend: Backend,
+        batch: Transitions,
     ) -> None:
-        self._policy, self._settings, self._batch = policy, settings, batch
-        self._learners = [TrainState(critic, settings, policy.backend) for critic in policy.critics]
-        graphs = policy.backend.graphs
-        self.targets = [TargetNetwork(critic) for critic in policy.critics]
-        rows, key = (
-            batch.size,
-            stream_key(settings.seed, RngStream.TARGET_ACTIONS, policy.comm.rank),
+        shape = (batch.size, policy.actions.size)
+        outputs = {head: batch.zeros(*shape) for head in policy.distribution.heads}
+        self.log_probs = batch.zeros(batch.size)
+        self._forward = actor.bind_forward(batch.next_observations, outputs)
+        key = stream_key(settings.seed, RngStream.TARGET_ACTIONS, backend.comm.rank)
+        self._actions = bind_tanh_gaussian(
+            outputs, batch.next_critic_inputs, self.log_probs, key, backend.graphs
         )
-        outputs = {
-            head: batch.table(rows, policy.actions.size) for head in policy.distribution.heads
-        }
-        log_probs, next_values = batch.table(rows), batch.table(len(self.targets), rows)
-        self._next_outputs = next_actor.bind_forward(batch.next_observations, outputs)
-        self._next_actions = bind_squash(outputs, batch.next_inputs, log_probs, key, graphs)
-        self._next_values = [
-            target.network.bind_forward(batch.next_inputs, {"value": values[:, None]})
-            for target, values in zip(self.targets, next_values, strict=True)
-        ]
-        steps = batch.drawn.rewards[0], batch.drawn.discounts[0]
-        self._returns = bind_td_targets(
-            *steps, next_values, log_probs, log_alpha, batch.buffer["returns"][0], graphs
+
+    def sample(self, step: int, noise_std: float = 0, noise_clip: float = 0) -> None:
+        """The noise is added only to a deterministic actor's actions."""
+        self._forward()
+        self._actions.draw(step, noise_std, noise_clip)
+
+
+class CriticUpdate(StatefulGroup):
+    """The critics Q_i with their optimisers, and their target networks Q'_i."""
+
+    def __init__(
+        self,
+        policy: ContinuousQPolicy,
+        settings: OffPolicyActorCriticSettings,
+        backend: Backend,
+        batch: Transitions,
+    ) -> None:
+        self._settings, self._batch_size, self._loss = settings, batch.size, ValueLoss(0.5)
+        self.next_values = batch.zeros(len(policy.critics), batch.size)
+        self._critics: list[TrainState] = []
+        self.target_networks: list[TargetNetwork] = []
+        self._target_passes, self._steps = [], []
+        order, stat_count = (
+            torch.arange(batch.size, device=policy.device),
+            len(self._loss.stat_names),
         )
-        self._objective = PpoLoss(distribution=policy.distribution, trains_actor=False, vf_coef=0.5)
-        self._order = torch.arange(rows, device=policy.device)
+        for index, network in enumerate(policy.critics):
+            prefix = critic_prefix(index)
+            critic = TrainState(network, f"{prefix}critic_optimizer", settings, backend)
+            target = TargetNetwork(network, f"{prefix}target")
+            outputs = {"value": self.next_values[index, :, None]}
+            compute_gradients = mean_over_ranks(
+                network.bind_loss(self._loss, batch.critic_buffer, order),
+                network.gradients,
+                stat_count,
+                backend.comm,
+            )
+            self._critics.append(critic)
+            self.target_networks.append(target)
+            self._target_passes.append(
+                target.network.bind_forward(batch.next_critic_inputs, outputs)
+            )
+            self._steps.append((compute_gradients, critic.optimizer))
+        self.stateful_parts = [*self._critics, *self.target_networks]
+
+    def evaluate_target_networks(self) -> None:
+        """Sets `next_values` to Q'_i(s', a'), as [critics, B]."""
+        for forward in self._target_passes:
+            forward()
+
+    def step(self) -> None:
+        """Takes a step of each critic on mean((Q_i(s, a) - y)^2) / 2."""
+        for compute_gradients, optimizer in self._steps:
+            optimizer.step(compute_gradients(0, self._batch_size))
 
     def _rule(self, progress: float) -> StepRule:
         s = self._settings
         rate = s.learning_rate if s.critic_learning_rate is None else s.critic_learning_rate
-        return self._learners[0].rule(value_at(rate, progress), progress)
+        return self._critics[0].rule(value_at(rate, progress), progress)
 
-    def begin_report(self, progress: float) -> None:
-        self._fits, stats = [], len(self._objective.stat_names)
-        for learner in self._learners:
-            network = learner.network
-            compute_gradients = network.bind_loss(self._objective, self._batch.buffer, self._order)
-            compute_gradients = mean_over_ranks(
-                compute_gradients, network.gradients, stats, self._policy.comm
-            )
-            learner.optimizer.begin(self._rule(progress))
-            self._fits.append((compute_gradients, learner.optimizer))
+    def begin_interval(self, progress: float) -> None:
+        for critic in self._critics:
+            critic.optimizer.begin(self._rule(progress))
 
-    def schedule(self, progress: float) -> None:
+    def apply_schedules(self, progress: float) -> None:
         rule = self._rule(progress)
-        for learner in self._learners:
-            learner.optimizer.set_rates(rule)
-
-    def fit(self, step: int, noise_std: float = 0, noise_clip: float = 0) -> None:
-        """One step on the minibatch. The noise is for an actor that has none of its own."""
-        self._next_outputs()
-        self._next_actions.draw(step, noise_std, noise_clip)
-        for forward in self._next_values:
-            forward()
-        self._returns()
-        for compute_gradients, optimizer in self._fits:
-            optimizer.step(compute_gradients(0, self._batch.size))
+        for critic in self._critics:
+            critic.optimizer.set_rates(rule)
 
     def metrics(self) -> dict[str, float]:
-        found = [optimizer.metrics(self._objective.stat_names)() for _, optimizer in self._fits]
+        found = [critic.optimizer.metrics(self._loss.stat_names)() for critic in self._critics]
         if not found[0]["gradient_steps"]:
             return {"gradient_steps": 0}
-        loss, norm = (
-            sum(one[name] for one in found) / len(found) for name in ("value_loss", "grad_norm")
-        )
         return {
-            "value_loss": loss,
-            "critic_grad_norm": norm,
+            "value_loss": sum(one["value_loss"] for one in found) / len(found),
+            "critic_grad_norm": sum(one["grad_norm"] for one in found) / len(found),
             "critic_learning_rate": found[0]["learning_rate"],
             "gradient_steps": found[0]["gradient_steps"],
         }
 
-    def tensors(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for index, (learner, target) in enumerate(zip(self._learners, self.targets, strict=True)):
-            twin = f"twin{index}." * (index > 0)
-            tensors |= learner.tensors(f"{twin}critic_optimizer") | target.tensors(f"{twin}target")
-        return tensors
 
+class ActorUpdate(StatefulGroup):
+    """Trains the actor on mean(alpha * log pi(a | s) - min_i Q_i(s, a)), for its own actions a.
 
-class Actor:
-    """It descends alpha * log p(a) - the least of the `judges`' Q(s, a), for its own action a.
-
-    Each judge's backward pass gives dQ/da, and that feeds the actor's.
+    The chain rule is applied by hand: each of the `critics` gives dQ/da, the tanh-Gaussian turns
+    that into gradients of the actor's outputs, and the actor's backward pass does the rest.
+    Without `log_alpha` the policy is deterministic, and there is no entropy term.
     """
 
     def __init__(
         self,
-        policy: QPolicy,
+        policy: ContinuousQPolicy,
         settings: OffPolicyActorCriticSettings,
-        batch: Minibatch,
-        judges: Sequence[Network],
-        log_alpha: Tensor | None,
+        backend: Backend,
+        batch: Transitions,
+        critics: Sequence[Network],
+        log_alpha: Tensor | None = None,
     ) -> None:
-        self._settings, self._rows = settings, batch.size
-        self._learner = TrainState(policy.actor, settings, policy.backend)
+        self._settings, self._batch_size = settings, batch.size
+        self._actor = TrainState(policy.actor, "optimizer", settings, backend)
+        self.stateful_parts = [self._actor]
+
         shape = (batch.size, policy.actions.size)
-        key = stream_key(settings.seed, RngStream.ACTOR_ACTIONS, policy.comm.rank)
-        outputs, gradients = (
-            {head: batch.table(*shape) for head in policy.distribution.heads} for _ in range(2)
+        outputs = {head: batch.zeros(*shape) for head in policy.distribution.heads}
+        d_outputs = {head: batch.zeros(*shape) for head in policy.distribution.heads}
+        self._actor_pass = policy.actor.bind_saved_forward(batch.observations, outputs, d_outputs)
+
+        # These actions overwrite the stored ones, which the critics' step has already used.
+        key = stream_key(settings.seed, RngStream.ACTOR_ACTIONS, backend.comm.rank)
+        self._actions = bind_tanh_gaussian(
+            outputs, batch.critic_inputs, batch.zeros(batch.size), key, backend.graphs
         )
-        values, slopes = batch.table(len(judges), batch.size), batch.table(len(judges), *shape)
-        ones = {"value": batch.table(batch.size, 1).fill_(1)}
-        self._tape = policy.actor.bind_saved_forward(batch.observations, outputs, gradients)
-        self._judges = [
-            judge.bind_input_gradients(batch.inputs, {"value": value[:, None]}, ones, slope)
-            for judge, value, slope in zip(judges, values, slopes, strict=True)
+
+        values = batch.zeros(len(critics), batch.size)  # Q_i(s, a), [critics, B]
+        d_actions = batch.zeros(len(critics), *shape)  # dQ_i/da, [critics, B, A]
+        ones = {"value": batch.zeros(batch.size, 1).fill_(1)}
+        self._critic_passes = [
+            critic.bind_input_gradients(batch.critic_inputs, {"value": q[:, None]}, ones, dq_da)
+            for critic, q, dq_da in zip(critics, values, d_actions, strict=True)
         ]
-        # Its actions replace the stored ones, which the critics are done with.
-        log_probs, graphs = batch.table(batch.size), policy.backend.graphs
-        self._actions = bind_squash(outputs, batch.inputs, log_probs, key, graphs)
         self._actions.bind_loss(
-            values, slopes, log_alpha, gradients["policy"], gradients.get("log_std")
+            values, d_actions, log_alpha, d_outputs["policy"], d_outputs.get("log_std")
         )
-        self._accumulate = mean_over_ranks(
-            self._differentiate, policy.actor.gradients, len(ACTOR_STATS), policy.comm
+        self._compute_gradients = mean_over_ranks(
+            self._backward, policy.actor.gradients, len(ACTOR_STATS), backend.comm
         )
+
+    def step(self, step: int) -> Stats:
+        """Takes one step on the minibatch, and returns the values of `ACTOR_STATS`."""
+        self._actor_pass.forward()
+        self._actions.draw(step, 0, 0)
+        stats = self._compute_gradients(0, self._batch_size)
+        self._actor.optimizer.step(stats)
+        return stats
+
+    def _backward(self, start: int, stop: int) -> Stats:
+        for evaluate_critic in self._critic_passes:
+            evaluate_critic()
+        stats = self._actions.differentiate()
+        self._actor_pass.backward()
+        return stats
 
     def _rule(self, progress: float) -> StepRule:
-        return self._learner.rule(value_at(self._settings.learning_rate, progress), progress)
+        return self._actor.rule(value_at(self._settings.learning_rate, progress), progress)
 
-    def begin_report(self, progress: float) -> None:
-        self._learner.optimizer.begin(self._rule(progress))
+    def begin_interval(self, progress: float) -> None:
+        self._actor.optimizer.begin(self._rule(progress))
 
-    def schedule(self, progress: float) -> None:
-        self._learner.optimizer.set_rates(self._rule(progress))
-
-    def improve(self, step: int) -> Stats:
-        """One step on the minibatch. Returns ACTOR_STATS."""
-        self._tape.forward()
-        self._actions.draw(step, 0, 0)
-        self._learner.optimizer.step(stats := self._accumulate(0, self._rows))
-        return stats
-
-    def _differentiate(self, start: int, stop: int) -> Stats:
-        for judge in self._judges:
-            judge()
-        stats = self._actions.differentiate()
-        self._tape.backward()
-        return stats
+    def apply_schedules(self, progress: float) -> None:
+        self._actor.optimizer.set_rates(self._rule(progress))
 
     def metrics(self) -> dict[str, float]:
-        found = self._learner.optimizer.metrics(ACTOR_STATS)()
+        found = self._actor.optimizer.metrics(ACTOR_STATS)()
         if not found["gradient_steps"]:
             return {}
         return {
             ("actor_gradient_steps" if n == "gradient_steps" else n): v for n, v in found.items()
         }
-
-    def tensors(self) -> dict[str, Tensor]:
-        return self._learner.tensors("optimizer")

@@ -1,7 +1,7 @@
 """An agent's replay memory: between the ring and the float32 rows of collector and networks."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from fastrl._buffers.ring import Copy, Drawn, Ring, Steps
 from fastrl._buffers.rollout import Fields, RolloutBuffer, allocate
 from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicySettings
+from fastrl._distributed.base import Communicator
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
 from fastrl._utils.seeding import RngStream, stream_key
+from fastrl._utils.state_dict import StateDict, Stateful
 
 _OBSERVATIONS = ("observations", "next_observations")
 
@@ -24,14 +26,11 @@ class _Packing:
     """Observations are kept in their own dtype where that is smaller, and classes as numbers."""
 
     def __init__(self, policy: Policy) -> None:
-        space, frame_stack = policy.observations.space, policy.frame_stack
-        self.width, self.dtype, self._classes = policy.input_size, torch.float32, 0
-        is_alone = policy.input_size == frame_stack.parts * policy.observations.size
-        if (
-            frame_stack.differences
-            or policy.task_spec.images
-            or not (is_alone and policy.observations.is_bare)
-        ):
+        layout, codec = policy.layout, policy.layout.codec.observations
+        space, frame_stack = codec.space, layout.frame_stack
+        self.width, self.dtype, self._classes = layout.size, torch.float32, 0
+        is_only_the_observation = codec.is_bare and layout.size == frame_stack.parts * codec.size
+        if frame_stack.differences or policy.task_spec.images or not is_only_the_observation:
             return
         if isinstance(space, spaces.Discrete):
             self.width, self.dtype, self._classes = frame_stack.frames, torch.int32, int(space.n)
@@ -46,9 +45,9 @@ class _Packing:
         if self._classes:
             packed.copy_(rows.unflatten(-1, (self.width, self._classes)).argmax(-1))
         elif not packed.copy_(rows).float().equal(rows):
-            stranger = float(rows[packed.float() != rows][0])
+            value = float(rows[packed.float() != rows][0])
             raise RunError(
-                f"an observation holds {stranger:g}, which its space's dtype, {self.dtype}, cannot"
+                f"an observation holds {value:g}, which its space's dtype, {self.dtype}, cannot"
             )
 
     def unpack(self, packed: Tensor, rows: Tensor) -> None:
@@ -59,43 +58,50 @@ class _Packing:
         rows.copy_(packed)
 
 
-class ReplaySampler:
+class ReplaySampler(Stateful):
     """`latest` is the collector's buffer. `kept` are those of its fields that are
     stored, besides the observations and the outcome.
     """
 
     def __init__(
-        self, policy: Policy, settings: OffPolicySettings, latest: RolloutBuffer, kept: Fields
+        self,
+        policy: Policy,
+        settings: OffPolicySettings,
+        comm: Communicator,
+        latest: RolloutBuffer,
+        kept: Fields,
     ) -> None:
         self.latest, self._policy, self._packing = latest, policy, _Packing(policy)
         self.steps_added = 0
         """By each environment, since the memory was last empty."""
         shape, packing = (latest.n_steps, latest.n_envs), self._packing
-        slack = latest.n_steps * math.ceil(settings.report_steps / math.prod(shape))
+        self.interval_steps = latest.n_steps * math.ceil(settings.report_steps / math.prod(shape))
+        """The most steps that each environment takes in one logging interval."""
         fields = {"observations": ((packing.width,), packing.dtype), **kept}
         self.ring = Ring(
             settings.buffer_size,
             latest.n_envs,
             fields,
             policy.device,
-            slack,
-            policy.comm.local_size,
+            self.interval_steps,
+            comm.local_size,
         )
-        self._key = stream_key(settings.seed, RngStream.REPLAY, policy.comm.rank)
-        tables = {name: latest[name].view(*shape, -1) for name in (*_OBSERVATIONS, *kept)}
+        self._key = stream_key(settings.seed, RngStream.REPLAY, comm.rank)
+        tensors = {name: latest[name].view(*shape, -1) for name in (*_OBSERVATIONS, *kept)}
         self._packed = {}
         if packing.dtype != torch.float32:
             self._packed = {
                 n: allocate((*shape, packing.width), packing.dtype) for n in _OBSERVATIONS
             }
-        tables |= self._packed
+        tensors |= self._packed
         outcome = (latest[name] for name in Steps._fields[2:])
-        self._add = self.ring.bind_add(Steps(tables, tables["next_observations"], *outcome))
+        self._add = self.ring.bind_add(Steps(tensors, tensors["next_observations"], *outcome))
         self.rescale_rewards()
 
     def rescale_rewards(self) -> None:
         """Rewards are stored raw, and shaped as they are drawn."""
-        shaping, scaler = self._policy.reward_shaping, self._policy.reward_scaler
+        preprocessor = self._policy.preprocessor
+        shaping, scaler = preprocessor.reward_shaping, preprocessor.reward_scaler
         divisor = 1.0 if scaler is None else float(scaler.divisor_for(self.latest["rewards"]))
         self._shaping = (shaping.shift, shaping.scale / divisor, shaping.clip or math.inf)
 
@@ -116,7 +122,7 @@ class ReplaySampler:
         self, drawn: Drawn, copies: Sequence[Copy], n_steps: int = 1
     ) -> Callable[[int, float], None]:
         """A function of the generator's step and gamma. Observations arrive in float32."""
-        packing, size = self._packing, self._policy.input_size
+        packing, size = self._packing, self._policy.layout.size
         staged, unpacking = {}, []
         for name, target, column in copies:
             if self._packed and name in _OBSERVATIONS:
@@ -137,19 +143,28 @@ class ReplaySampler:
 
         return draw
 
-    def frozen(self) -> Callable[[], dict[str, Tensor]]:
-        """A function that gives the content as it is now, until the next report has been made."""
+    def snapshot(self) -> Callable[[], StateDict]:
+        """Returns a function that gives the state as it is now, without copying anything yet.
+
+        The ring keeps the transitions that it displaces for one more logging interval, so the
+        function may be called until the end of the next one.
+        """
         counts, steps = self.ring.counts.clone(), self.steps_added
 
-        def content() -> dict[str, Tensor]:
+        def state_dict() -> StateDict:
             assert self.steps_added - steps <= self.ring.slack
-            return export(self.ring, counts) | {"steps": torch.tensor(steps, device="cpu")}
+            tensors = export(self.ring, counts) | {"steps": torch.tensor(steps, device="cpu")}
+            return StateDict(per_rank=tensors)
 
-        return content
+        return state_dict
 
-    def restore(self, stored: Mapping[str, Tensor]) -> None:
-        restore(self.ring, {name: tensor for name, tensor in stored.items() if name != "steps"})
+    def state_dict(self) -> StateDict:
+        return self.snapshot()()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Unlike other parts of an agent, it must be given its own entries and no others."""
+        stored = dict(state.per_rank)
+        steps = NATURAL.parse("the replay buffer's steps", stored.pop("steps", 0))
+        restore(self.ring, stored)
         # With fewer environments, the same transitions stand for more steps of each.
-        envs = len(stored["lengths"])
-        steps = NATURAL.parse("the replay buffer's steps", stored.get("steps", 0))
-        self.steps_added = steps * envs // self.ring.envs
+        self.steps_added = steps * len(stored["lengths"]) // self.ring.envs

@@ -13,7 +13,7 @@ from fastrl._config.base import AgentSettings
 from fastrl._config.schedules import Coefficient, value_at
 from fastrl._distributed.base import Communicator
 from fastrl._models.backend import Backend
-from fastrl._models.losses.ppo import Loss
+from fastrl._models.losses.base import Loss
 from fastrl._models.networks.base import Network, UpdatePlan
 from fastrl._models.normalizers import MinibatchStandardizer
 from fastrl._models.optim import (
@@ -24,6 +24,7 @@ from fastrl._models.optim import (
     pending_stats,
 )
 from fastrl._utils.seeding import RngStream, stream_key
+from fastrl._utils.state_dict import StateDict, Stateful, with_prefix
 from fastrl.ops._adam import Stats
 
 Wrapper = Callable[[ComputeGradients, Tensor], ComputeGradients]
@@ -31,53 +32,56 @@ Wrapper = Callable[[ComputeGradients, Tensor], ComputeGradients]
 
 
 def measure(
-    network: Network,
-    objective: Loss,
-    batch: Batch,
-    comm: Communicator,
-    *,
-    differentiate: bool = False,
+    network: Network, loss: Loss, batch: Batch, comm: Communicator, *, differentiate: bool = False
 ) -> PendingMetrics:
-    """The objective's statistics over the whole batch. If asked, it sets the gradient too."""
-    names, gradients = objective.stat_names, network.gradients[: None if differentiate else 0]
-    own = network.bind_loss(objective, batch.buffer, batch.indices, differentiate=differentiate)
-    stats = mean_over_ranks(own, gradients, len(names), comm)(0, len(batch.indices))
-    return pending_stats(names, stats)
+    """The loss's statistics over the whole batch. With `differentiate`, it sets the gradient too."""
+    gradients = network.gradients if differentiate else network.gradients[:0]
+    on_this_rank = network.bind_loss(loss, batch.buffer, batch.indices, differentiate=differentiate)
+    on_all_ranks = mean_over_ranks(on_this_rank, gradients, len(loss.stat_names), comm)
+    return pending_stats(loss.stat_names, on_all_ranks(0, len(batch.indices)))
 
 
-class Minibatches:
+class Minibatches(Stateful):
+    """Cuts a batch into shuffled minibatches. The count of shuffles so far seeds the next one."""
+
     def __init__(self, seed: int, comm: Communicator) -> None:
         self.key, self._comm = stream_key(seed, RngStream.SHUFFLING, comm.rank), comm
         self.shuffles = torch.zeros((), dtype=torch.int64, device="cpu")
         self._order: Tensor | None = None
 
-    def shuffle(self, rows: Tensor, network: Network, batch: Batch) -> None:
-        """For a recurrent network, whole sequences move."""
+    def state_dict(self) -> StateDict:
+        return StateDict(shared={"shuffles": self.shuffles})
+
+    def shuffle(self, indices: Tensor, network: Network, batch: Batch) -> None:
+        """Shuffles sample indices in place. For a recurrent network, it moves whole sequences."""
         step = int(self.shuffles.add_(1))
-        if (
-            sequence_mask := network.sequence_mask(batch.buffer["observations"].flatten(0, 1))
-        ) is None:
-            shuffle(rows, self.key, step)
+        continues = network.sequence_mask(batch.buffer["observations"].flatten(0, 1))
+        if continues is None:
+            shuffle(indices, self.key, step)
             return
-        shuffle(places := torch.arange(len(rows) + 1, device=rows.device), self.key, step)
-        rows.copy_(rows[places[(~sequence_mask[rows]).cumsum(0)].argsort(stable=True)])
+        new_places = torch.arange(len(indices) + 1, device=indices.device)
+        shuffle(new_places, self.key, step)
+        sequence_numbers = (~continues[indices]).cumsum(0)
+        indices.copy_(indices[new_places[sequence_numbers].argsort(stable=True)])
 
     def gradients(
         self, network: Network, plan: UpdatePlan, wrapper: Wrapper | None = None
     ) -> Generator[tuple[Stats, bool], None, None]:
         """Sets the network's gradient for each minibatch in turn. The caller takes the step.
 
-        Yields the statistics, and whether the minibatch ends an epoch.
+        It yields the minibatch's statistics, and whether the minibatch ends an epoch.
         """
-        objective, batch, size, epochs = plan
+        loss, batch, size, epochs = plan
         comm, order = self._comm, self._copy_of(batch.indices)
         standardized: tuple[str, ...] = ()
         if comm.size > 1:
-            objective, standardized = objective.without_standardizing()
+            loss, standardized = loss.without_standardizing()
         bounds = self._bounds(len(order), size)
-        compute_gradients = network.bind_loss(objective, batch.buffer, order)
         compute_gradients = mean_over_ranks(
-            compute_gradients, network.gradients, len(objective.stat_names), comm
+            network.bind_loss(loss, batch.buffer, order),
+            network.gradients,
+            len(loss.stat_names),
+            comm,
         )
         if wrapper is not None:
             compute_gradients = wrapper(compute_gradients, order)
@@ -95,35 +99,47 @@ class Minibatches:
             for standardizer in standardizers:
                 standardizer.close()
 
-    def _copy_of(self, rows: Tensor) -> Tensor:
-        """In the same memory as the last time if it fits, so that a network can stay bound."""
-        if self._order is None or self._order.shape != rows.shape:
-            self._order = torch.empty_like(rows)
-        return self._order.copy_(rows)
+    def _copy_of(self, indices: Tensor) -> Tensor:
+        """It reuses the last copy's memory if that fits, so that a network can stay bound to it."""
+        if self._order is None or self._order.shape != indices.shape:
+            self._order = torch.empty_like(indices)
+        return self._order.copy_(indices)
 
-    def _bounds(self, rows: int, size: int | None) -> list[int]:
-        """A rank with fewer rows than another spreads them over as many minibatches."""
-        most = self._comm.largest(rows)
-        return [start * rows // most for start in (*range(0, most, size or most), most)]
+    def _bounds(self, samples: int, size: int | None) -> list[int]:
+        """Where each minibatch starts, and the last one ends.
+
+        All ranks must take as many steps, so a rank with fewer samples has smaller minibatches.
+        """
+        most = self._comm.largest(samples)
+        return [start * samples // most for start in (*range(0, most, size or most), most)]
 
 
-class TrainState:
-    """A network with its optimiser."""
+class TrainState(Stateful):
+    """A network with its optimiser. Its state is the optimiser's, under the prefix `name`."""
 
     def __init__(
         self,
         network: Network,
+        name: str,
         settings: AgentSettings,
         backend: Backend,
         max_grad_norm: Coefficient | None = None,
     ) -> None:
-        """A `max_grad_norm` replaces that of the settings."""
+        """`max_grad_norm`, if it is given, replaces that of the settings."""
         self._max_grad_norm = settings.max_grad_norm if max_grad_norm is None else max_grad_norm
         self.network, self._settings = network, settings
         self.optimizer = backend.optimizer(network.parameters, network.gradients, settings)
+        self._tensors = {
+            f"{name}.steps": self.optimizer.steps,
+            **with_prefix(f"{name}.mean.", network.by_name(self.optimizer.means)),
+            **with_prefix(f"{name}.square.", network.by_name(self.optimizer.squares)),
+        }
+
+    def state_dict(self) -> StateDict:
+        return StateDict(shared=dict(self._tensors))
 
     def rule(self, learning_rate: float, progress: float) -> StepRule:
-        """That learning rate, with the settings' clipping and weight decay at `progress`."""
+        """A rule with that learning rate, and the clipping and weight decay at `progress`."""
         max_grad_norm = value_at(self._max_grad_norm, progress)
         weight_decay = value_at(self._settings.weight_decay, progress)
         return StepRule(
@@ -138,7 +154,7 @@ class TrainState:
         wrapper: Wrapper | None = None,
         after_step: Callable[[], None] | None = None,
     ) -> PendingMetrics:
-        """Takes a step on each minibatch, until the epochs are done or the rule stops it."""
+        """Takes a step on each minibatch, until the epochs are done or the rule stops the update."""
         self.optimizer.begin(rule)
         if wrapper or after_step or not self._fit_fused(minibatches, plan):
             with closing(minibatches.gradients(self.network, plan, wrapper)) as gradients:
@@ -147,19 +163,12 @@ class TrainState:
                         break
                     if after_step:
                         after_step()
-        return self.optimizer.metrics(plan.objective.stat_names)
+        return self.optimizer.metrics(plan.loss.stat_names)
 
     def _fit_fused(self, minibatches: Minibatches, plan: UpdatePlan) -> bool:
-        """Returns whether the network could run the loop above by itself."""
+        """Has the network run the whole loop in compiled code. Returns whether it could."""
         first = int(minibatches.shuffles) + 1
         shuffles = self.network.run_fused_update(plan, self.optimizer, minibatches.key, first)
         if shuffles:
             minibatches.shuffles += shuffles
         return shuffles is not None
-
-    def tensors(self, prefix: str) -> dict[str, Tensor]:
-        optimizer = self.optimizer
-        tensors = {f"{prefix}.steps": optimizer.steps}
-        for moment, flat in (("mean", optimizer.means), ("square", optimizer.squares)):
-            tensors |= {f"{prefix}.{moment}.{n}": v for n, v in self.network.by_name(flat).items()}
-        return tensors

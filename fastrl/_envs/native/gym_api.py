@@ -63,7 +63,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     def get_state(self) -> bytes:
         """All that decides what happens next, random generators included."""
         self._require_begun("get_state")
-        return self._envs.state()["state"].tobytes()
+        return self._envs.state_dict()["state"].tobytes()
 
     def set_state(self, state: bytes) -> Array:
         """Goes back to a state of these or of like environments, and returns its observations."""

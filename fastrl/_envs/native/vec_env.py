@@ -71,11 +71,11 @@ class NativeEnvs(VecEnv):
         self._actions[:] = self._as_batch(actions)
         self.compiled.step(autoreset)
 
-    def state(self) -> dict[str, Array]:
+    def state_dict(self) -> dict[str, Array]:
         saved = save_state(self.task, self.records, self.buffers.observations)
         return {"state": np.frombuffer(bytearray(saved), np.uint8)}
 
-    def restore(self, state: Mapping[str, Array]) -> None:
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
         self.restore_bytes(state["state"].tobytes())
         self.buffers.clear_outcomes()
 

@@ -24,6 +24,11 @@ class TaskSpec:
     """They are stored as bytes, and no normaliser sees them."""
     cnn: bool = False
 
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        """The shape of one sample's value: a scalar, unless the reward is a vector."""
+        return (self.rewards,) if self.rewards > 1 else ()
+
     def to_json(self) -> dict[str, Any]:
         space = None if self.state_space is None else space_to_json(self.state_space)
         return vars(self) | {"state_space": space}

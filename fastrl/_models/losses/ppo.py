@@ -1,7 +1,11 @@
-"""PPO's loss with its penalties, as an objective that any network can be trained on."""
+"""PPO's loss, with the penalties that its variants, PPG and TRPO add to it.
+
+`ops/_ppo_reference.py` has the clipped surrogate in torch, and `csrc/ops/ppo_loss` in C++.
+"""
+
+from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,206 +15,131 @@ import torch
 from torch import Tensor
 
 from fastrl._buffers.rollout import Fields, allocate
-from fastrl._distributed.base import Communicator
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.distributions import Distribution, Tensors
-from fastrl._models.optim import ComputeGradients, as_stats
+from fastrl._models.losses.base import Loss, join_stats
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core
 from fastrl.ops._adam import Stats
 from fastrl.ops._checks import STAT_NAMES, PpoArguments
-from fastrl.ops._device import gpu_holding, read
+from fastrl.ops._device import gpu_holding
 from fastrl.ops._ppo_loss import PPO_LOSS, bind_batch, dense_arguments, ppo_loss, run_kernel
 from fastrl.ops._ppo_reference import standardized, torch_ppo_loss
 
 _SOFT_BOUND = 1.1
 _LOG_OF_LARGEST_RATIO = math.log(100)
-# The proximal policy cancels out of the gradient, so this only keeps the factors finite.
+# The proximal policy cancels out of the gradient, so this limit only keeps the factors finite.
 _FARTHEST_LOG_RATIO = 8.0
+_APPROX_KL = STAT_NAMES.index("approx_kl")
 
 
 class ReferencePolicy:
-    """Another policy, whose outputs are fields of the rollout. The loss gains
-    kl_coef * KL(anchor || policy). If it is proximal, the ratio to it is what is clipped.
+    """An earlier policy, whose outputs for each sample are stored in `fields` of the buffer.
+
+    The loss gains `kl_coef` * KL(reference || policy). If the reference `is_proximal`, the ratio
+    that PPO clips is to the reference, and not to the policy that acted.
     """
 
     def __init__(
         self, distribution: Distribution, device: torch.device, *, is_proximal: bool = False
     ) -> None:
         self.is_proximal = is_proximal
+        # A user's `loss=` finds these names in its batch.
         self.field_names = {head: f"anchor_{head}" for head in distribution.heads}
         self.fields: Fields = {
             self.field_names[head]: ((size,), torch.float32)
             for head, size in distribution.head_sizes.items()
         }
         self.kl_coef = allocate((), torch.float64, device)
+        """It is a tensor, so that a change reaches the losses that are already bound."""
 
-    def outputs(self, tables: Tensors) -> dict[str, Tensor]:
-        return {head: tables[name] for head, name in self.field_names.items()}
-
-    def set_coefficient(self, value: float) -> None:
-        """It reaches objectives that are already bound."""
-        self.kl_coef.fill_(value)
-
-    def with_hinge(
-        self,
-        compute_gradients: ComputeGradients,
-        kl_index: int,
-        hinge: float,
-        knee: float,
-        comm: Communicator,
-    ) -> ComputeGradients:
-        """Adds hinge * max(KL - knee, 0)^2 to the loss, where KL is the mean over all ranks.
-
-        That term's slope adds to the coefficient, so the gradient takes a second pass.
-        """
-        coefficient = self.kl_coef.clone()
-
-        def hinged(start: int, stop: int) -> Stats:
-            stats: Any = compute_gradients(start, stop)
-            excess = stats[kl_index] - knee
-            if isinstance(excess, Tensor):
-                # A single GPU takes the second pass rather than wait to learn whether it is needed.
-                excess = excess.relu()
-                is_needed = comm.size == 1 or bool(read(excess > 0))
-            else:
-                is_needed = excess > 0
-            if is_needed:
-                self.kl_coef += 2 * hinge * excess
-                compute_gradients(start, stop)
-                self.kl_coef.copy_(coefficient)
-                stats[0] += hinge * excess * excess
-            return stats  # type: ignore[no-any-return]
-
-        return hinged
+    def outputs(self, batch: Tensors) -> dict[str, Tensor]:
+        return {head: batch[name] for head, name in self.field_names.items()}
 
 
-def decoupled(log_probs: Tensor, proximal: Tensor, behaviour: Tensor) -> tuple[Tensor, Tensor]:
-    """The old log-probabilities and the advantages' weights that turn PPO's surrogate into the
-    decoupled one (Hilton et al. 2021), with their limit of 100 on the importance ratio.
+@dataclass(frozen=True, eq=False)
+class ActionBounds:
+    """(mean - centre) * scale puts the bounds at -1 and 1. An unbounded dimension has scale 0."""
+
+    centre: Tensor
+    scale: Tensor
+
+    @classmethod
+    def of(cls, actions: ActionCodec, device: torch.device) -> ActionBounds:
+        low, high = (bound.astype(np.float64) / 2 for bound in (actions.low, actions.high))
+        is_closed = actions.is_bounded & (low < high)
+        centre, scale = (low + high) * is_closed, is_closed / np.where(is_closed, high - low, 1)
+        return cls(*(torch.tensor(x, dtype=torch.float32, device=device) for x in (centre, scale)))
+
+    def penalty(self, policy: Tensor) -> Tensor:
+        """The mean squared distance by which the action means lie beyond 1.1 times the bounds."""
+        means = policy[:, -len(self.centre) :]
+        excess = (((means - self.centre) * self.scale).abs() - _SOFT_BOUND).relu()
+        return excess.square().sum(1).mean()
+
+
+def _decoupled(log_probs: Tensor, proximal: Tensor, behaviour: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the old log-probabilities and the advantage weights that turn PPO's surrogate into
+    the decoupled one of Hilton et al. 2021. As there, the importance ratio is at most 100.
     """
     near = (log_probs - proximal).clamp(-_FARTHEST_LOG_RATIO, _FARTHEST_LOG_RATIO)
     weights = ((log_probs - behaviour).clamp(max=_LOG_OF_LARGEST_RATIO) - near).exp()
     return log_probs - near, weights
 
 
-@dataclass(frozen=True, eq=False)
-class Bounds:
-    """(mean - centre) * scale puts the bounds at -1 and 1. An open dimension has scale 0."""
-
-    centre: Tensor
-    scale: Tensor
-
-    @classmethod
-    def of(cls, actions: ActionCodec, device: torch.device) -> "Bounds":
-        low, high = (bound.astype(np.float64) / 2 for bound in (actions.low, actions.high))
-        is_closed = actions.is_bounded & (low < high)
-        centre, scale = (low + high) * is_closed, is_closed / np.where(is_closed, high - low, 1)
-        return cls(*(torch.tensor(x, dtype=torch.float32, device=device) for x in (centre, scale)))
-
-    def loss(self, policy: Tensor) -> Tensor:
-        means = policy[:, -len(self.centre) :]
-        excess = (((means - self.centre) * self.scale).abs() - _SOFT_BOUND).relu()
-        return excess.square().sum(1).mean()
-
-
-Fuse = Callable[[core.PpoBatch], core.MlpPpoLoss]
-_APPROX_KL = STAT_NAMES.index("approx_kl")
-
-
-class Loss(ABC):
-    """Any torch expression of the outputs will do, whichever kind of network made them."""
-
-    @property
-    @abstractmethod
-    def stat_names(self) -> tuple[str, ...]:
-        """The loss's name, then those of the statistics."""
-
-    @property
-    @abstractmethod
-    def heads(self) -> tuple[str, ...]:
-        """The network outputs that it reads."""
-
-    @property
-    @abstractmethod
-    def fields(self) -> tuple[str, ...]:
-        """The rollout fields that it reads."""
-
-    @abstractmethod
-    def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
-        """The loss, and a vector of statistics."""
-
-    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss | None:
-        """The same loss over all rows of `fields`, fused with a native network's passes."""
-        return None
-
-    def without_standardizing(self) -> tuple["Loss", tuple[str, ...]]:
-        """Itself, for a caller who standardises each minibatch of the fields that it names."""
-        return self, ()
-
-    def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Stats]:
-        """The loss's gradient for each output, and the values of `stat_names`."""
-        # Copies, since a user's loss may keep them, and a CUDA graph overwrites its outputs.
-        leaves = {head: out.detach().clone().requires_grad_() for head, out in outputs.items()}
-        with torch.enable_grad():
-            loss, stats = self.loss(leaves, batch)
-        gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-        return dict(zip(leaves, gradients, strict=True)), _as_stats(loss.detach(), stats)
-
-    def measure(self, outputs: Tensors, batch: Tensors) -> Stats:
-        """Those values alone."""
-        return _as_stats(*self.loss(outputs, batch))
-
-
-def _as_stats(loss: Tensor, stats: Tensor) -> Stats:
-    return as_stats(torch.cat([loss[None], stats]))
-
-
 @dataclass(frozen=True, kw_only=True)
 class PpoLoss(Loss):
-    """The clipped surrogate with its entropy bonus, the value loss, and penalties, in any sum."""
+    """The sum of whichever of these terms are present, with r = pi(a | s) / pi_old(a | s):
+
+    policy term:  -mean(min(r A, clip(r, 1 - clip_range, 1 + clip_range) A)) - ent_coef * entropy
+    value term:   vf_coef * mean((V - returns)^2)
+    reference:    kl_coef * KL(reference || policy)
+    bounds:       bounds_coef * the penalty on action means beyond the bounds
+    """
 
     distribution: Distribution
     value_size: int = 1
-    trains_actor: bool = True
-    trains_critic: bool = True
+    has_policy_term: bool = True
+    has_value_term: bool = True
     clip_range: float = math.inf
     clip_range_vf: float | None = None
     vf_coef: float = 0.0
     ent_coef: float = 0.0
     normalize_advantage: bool = False
     reference: ReferencePolicy | None = None
-    bounds: Bounds | None = None
+    bounds: ActionBounds | None = None
     bounds_coef: float = 0.0
     custom_loss: Callable[[Tensors, Tensors, Tensor], Any] | None = None
-    """A caller's, in place of the sum that it is given."""
+    """The user's `loss=`. It is given the sum above, and what it returns replaces that sum."""
 
     @property
     def stat_names(self) -> tuple[str, ...]:
-        return (
-            "loss",
-            *STAT_NAMES,
-            *["kl"] * bool(self.reference),
-            *["bounds_loss"] * bool(self.bounds),
-        )
+        names = ["loss", *STAT_NAMES]
+        if self.reference:
+            names.append("kl")
+        if self.bounds:
+            names.append("bounds_loss")
+        return tuple(names)
 
     @property
-    def _is_penalized(self) -> bool:
+    def _has_penalty(self) -> bool:
         return bool(self.reference or self.bounds)
 
     @property
     def heads(self) -> tuple[str, ...]:
-        reads_actor = self.trains_actor or self._is_penalized
-        return self.distribution.heads * reads_actor + ("value",) * self.trains_critic
+        heads = self.distribution.heads if self.has_policy_term or self._has_penalty else ()
+        return (*heads, "value") if self.has_value_term else heads
 
     @property
     def fields(self) -> tuple[str, ...]:
-        actor = ("actions", "log_probs", "advantages")
-        critic = ("returns",) if self.clip_range_vf is None else ("returns", "values")
-        reference = tuple(self.reference.fields) if self.reference else ()
-        return actor * self.trains_actor + critic * self.trains_critic + reference
+        names = ["actions", "log_probs", "advantages"] if self.has_policy_term else []
+        if self.has_value_term:
+            names += ["returns"] if self.clip_range_vf is None else ["returns", "values"]
+        if self.reference:
+            names += self.reference.fields
+        return tuple(names)
 
-    def loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
+    def evaluate(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
         loss, stats = self._builtin_loss(outputs, batch)
         if self.custom_loss is None:
             return loss, stats
@@ -225,26 +154,27 @@ class PpoLoss(Loss):
 
     def _advantages(self, batch: Tensors) -> Tensor:
         raw = batch["advantages"]
-        shares = torch.full_like(raw, 1 / len(raw))
-        return standardized(raw, shares) if self.normalize_advantage else raw
+        weights = torch.full_like(raw, 1 / len(raw))
+        return standardized(raw, weights) if self.normalize_advantage else raw
 
     def _builtin_loss(self, outputs: Tensors, batch: Tensors) -> tuple[Tensor, Tensor]:
         if self.reference and self.reference.is_proximal:
             loss, stats = self._decoupled_loss(outputs, batch, self.reference.outputs(batch))
         else:
-            loss, stats = self._plain_loss(self._arguments(outputs, batch))
+            loss, stats = self._clipped_loss(self._arguments(outputs, batch))
         penalties: list[tuple[Tensor | float, Tensor]] = []
         if self.reference:
-            kl = self.distribution.divergence(self.reference.outputs(batch), outputs).mean()
+            kl = self.distribution.kl_divergence(self.reference.outputs(batch), outputs).mean()
             penalties.append((self.reference.kl_coef.to(kl), kl))
         if self.bounds:
-            penalties.append((self.bounds_coef, self.bounds.loss(outputs["policy"])))
+            penalties.append((self.bounds_coef, self.bounds.penalty(outputs["policy"])))
         for coefficient, penalty in penalties:
             loss, stats = loss + coefficient * penalty, torch.cat([stats, penalty.detach()[None]])
         return loss, stats
 
-    def _plain_loss(self, arguments: PpoArguments) -> tuple[Tensor, Tensor]:
-        if self.distribution.segments or self.value_size > 1:  # The ops take neither.
+    def _clipped_loss(self, arguments: PpoArguments) -> tuple[Tensor, Tensor]:
+        # The compiled op takes neither actions of several parts nor vector values.
+        if self.distribution.segments or self.value_size > 1:
             return torch_ppo_loss(arguments, self.distribution.segments)
         return ppo_loss(arguments)
 
@@ -253,63 +183,68 @@ class PpoLoss(Loss):
     ) -> tuple[Tensor, Tensor]:
         advantages, behaviour = self._advantages(batch), batch["log_probs"]
         with torch.no_grad():
-            now, then = (
-                self.distribution.log_prob(o, batch["actions"]) for o in (outputs, proximal)
-            )
-            old_log_probs, weights = decoupled(now, then, behaviour)
+            log_probs = self.distribution.log_prob(outputs, batch["actions"])
+            proximal_log_probs = self.distribution.log_prob(proximal, batch["actions"])
+            old_log_probs, weights = _decoupled(log_probs, proximal_log_probs, behaviour)
         arguments = self._arguments(outputs, batch)._replace(
             old_log_probs=old_log_probs, advantages=weights * advantages, normalize_advantage=False
         )
-        loss, stats = self._plain_loss(arguments)
+        loss, stats = self._clipped_loss(arguments)
         stats = stats.clone()
-        stats[_APPROX_KL] = ((now - behaviour).expm1() - (now - behaviour)).mean()
+        log_ratio = log_probs - behaviour
+        stats[_APPROX_KL] = (log_ratio.expm1() - log_ratio).mean()
         return loss, stats
 
     def gradients(self, outputs: Tensors, batch: Tensors) -> tuple[Tensors, Stats]:
-        """The kernels give them with the loss, so autograd need not be asked."""
+        """The kernels give the gradients along with the loss, which is faster than autograd."""
         gpu, segments = gpu_holding(next(iter(outputs.values()))), self.distribution.segments
         has_kernel = gpu is None or (
             PPO_LOSS.is_available(gpu) and len(segments) <= gpu.module.MOST_SEGMENTS
         )
-        if self._is_penalized or self.custom_loss or not has_kernel:
+        if self._has_penalty or self.custom_loss or not has_kernel:
             return super().gradients(outputs, batch)
         detached = {head: output.detach() for head, output in outputs.items()}
-        a = dense_arguments(self._arguments(detached, batch))
+        arguments = dense_arguments(self._arguments(detached, batch))
         if gpu is None:
-            loss, stats, found = run_kernel(self._bound(a), a)
+            loss, stats, found = run_kernel(self._bind_batch(arguments), arguments)
         else:
-            loss, stats, found = PPO_LOSS(gpu, a, segments * self.trains_actor, self.value_size)
+            segments = segments if self.has_policy_term else ()
+            loss, stats, found = PPO_LOSS(gpu, arguments, segments, self.value_size)
         by_head = dict(zip(("policy", "log_std", "value"), found, strict=True))
         gradients = {head: by_head[head].view_as(output) for head, output in detached.items()}
-        return gradients, _as_stats(loss, stats)
+        return gradients, join_stats(loss, stats)
 
-    def _bound(self, arguments: PpoArguments) -> core.PpoBatch:
+    def compile(
+        self, mlp: core.Mlp, inputs: Tensor, order: Tensor, fields: Tensors
+    ) -> core.MlpLoss | None:
+        if self.custom_loss:
+            return None
+        compiled = core.MlpPpoLoss(
+            mlp, inputs, order, self._bind_batch(self._arguments({}, fields))
+        )
+        if reference := self.reference:
+            outputs = reference.outputs(fields)
+            compiled.add_reference(
+                outputs["policy"], outputs.get("log_std"), reference.kl_coef, reference.is_proximal
+            )
+        if self.bounds:
+            compiled.add_bounds(self.bounds.centre, self.bounds.scale, self.bounds_coef)
+        return compiled
+
+    def without_standardizing(self) -> tuple[Loss, tuple[str, ...]]:
+        fields = ("advantages",) if self.normalize_advantage and self.has_policy_term else ()
+        return replace(self, normalize_advantage=False), fields
+
+    def _bind_batch(self, arguments: PpoArguments) -> core.PpoBatch:
         d = self.distribution
         return bind_batch(
             arguments, d.size, gaussian=d.gaussian, segments=d.segments, value_size=self.value_size
         )
 
-    def compiled(self, tables: Tensors, fuse: Fuse) -> core.MlpPpoLoss | None:
-        if self.custom_loss:
-            return None
-        fused, reference = fuse(self._bound(self._arguments({}, tables))), self.reference
-        if reference:
-            held = reference.outputs(tables)
-            fused.add_anchor(
-                held["policy"], held.get("log_std"), reference.kl_coef, reference.is_proximal
-            )
-        if self.bounds:
-            fused.add_bounds(self.bounds.centre, self.bounds.scale, self.bounds_coef)
-        return fused
-
-    def without_standardizing(self) -> tuple[Loss, tuple[str, ...]]:
-        standardizes = self.normalize_advantage and self.trains_actor
-        return replace(self, normalize_advantage=False), ("advantages",) * standardizes
-
     def _arguments(self, outputs: Tensors, batch: Tensors) -> PpoArguments:
         return PpoArguments(
-            policy=outputs.get("policy") if self.trains_actor else None,
-            log_std=outputs.get("log_std") if self.trains_actor else None,
+            policy=outputs.get("policy") if self.has_policy_term else None,
+            log_std=outputs.get("log_std") if self.has_policy_term else None,
             values=outputs["value"].squeeze(1) if "value" in outputs else None,
             actions=batch.get("actions"),
             old_log_probs=batch.get("log_probs"),
@@ -319,7 +254,7 @@ class PpoLoss(Loss):
             action_masks=None,
             weights=None,
             clip_range=self.clip_range,
-            clip_range_vf=self.clip_range_vf if self.trains_critic else None,
+            clip_range_vf=self.clip_range_vf if self.has_value_term else None,
             vf_coef=self.vf_coef,
             ent_coef=self.ent_coef,
             normalize_advantage=self.normalize_advantage,

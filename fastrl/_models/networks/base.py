@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastrl._buffers.rollout import Batch, RolloutBuffer
 from fastrl._models.distributions import Distribution, Tensors
 from fastrl._models.inputs import InputSpec
-from fastrl._models.losses.ppo import Loss
+from fastrl._models.losses.base import Loss
 from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.optim import Adam, ComputeGradients
 from fastrl._utils.errors import FastRLError
@@ -32,9 +32,9 @@ class SavedForward(Protocol):
 
 
 class UpdatePlan(NamedTuple):
-    """Epochs of minibatch steps on an objective. The optimiser has the stop rule and the rates."""
+    """Epochs of minibatch steps on an loss. The optimiser has the stop rule and the rates."""
 
-    objective: Loss
+    loss: Loss
     batch: Batch
     batch_size: int | None
     """None takes the whole batch."""
@@ -83,6 +83,10 @@ class Network(ABC):
             name: piece.view(parameter.shape)
             for (name, parameter), piece in zip(self._trainable.items(), pieces, strict=True)
         }
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """The module's live weights and buffers. A user's module may replace a buffer at any time."""
+        return self.module.state_dict()
 
     def require_connected(self) -> None:  # noqa: B027
         """Refuses to train a module whose parameters have left the flat buffer."""
@@ -152,24 +156,24 @@ class Network(ABC):
 
     def bind_loss(
         self,
-        objective: Loss,
+        loss: Loss,
         rollout: RolloutBuffer,
         order: Tensor,
         *,
         differentiate: bool = True,
     ) -> ComputeGradients:
-        """accumulate(start, stop) sets `gradients` to the objective's on rows order[start:stop].
+        """accumulate(start, stop) sets `gradients` to the loss's on rows order[start:stop].
 
-        It returns the values of the objective's `stat_names`. Without `differentiate`, that is all.
+        It returns the values of the loss's `stat_names`. Without `differentiate`, that is all.
         """
 
         def compute_gradients(start: int, stop: int) -> Stats:
-            batch = rollout.gather(order[start:stop], ("observations", *objective.fields))
+            batch = rollout.gather(order[start:stop], ("observations", *loss.fields))
             inputs = batch.pop("observations")
             if not differentiate:
-                return objective.measure(self.forward_in_order(inputs, objective.heads), batch)
-            outputs, backward = self.vjp(inputs, objective.heads)
-            gradients, stats = objective.gradients(outputs, batch)
+                return loss.measure(self.forward_in_order(inputs, loss.heads), batch)
+            outputs, backward = self.vjp(inputs, loss.heads)
+            gradients, stats = loss.gradients(outputs, batch)
             backward(gradients)
             return stats
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fastrl._config.base import AgentSettings
+from fastrl._envs.spaces.input_layout import InputLayout
 from fastrl._envs.spaces.step_codec import width
-from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.backend import Backend
 from fastrl._models.distributions import Distribution
 from fastrl._models.inputs import InputSpec, ObsStructure
@@ -48,17 +49,20 @@ class InitSeed:
 
 @dataclass(frozen=True)
 class NetworkBuilder:
-    inputs: ObsStructure
+    layout: InputLayout
     distribution: Distribution
-    task_spec: TaskSpec
     actor_spec: InputSpec
     critic_spec: InputSpec
     settings: AgentSettings
     backend: Backend
 
+    @cached_property
+    def inputs(self) -> ObsStructure:
+        return ObsStructure(self.layout.codec.observations, self.layout.frame_stack)
+
     @property
     def is_central(self) -> bool:
-        return self.task_spec.state_space is not None
+        return self.layout.codec.task_spec.state_space is not None
 
     @property
     def critic_arch(self) -> tuple[int, ...]:
@@ -78,16 +82,16 @@ class NetworkBuilder:
         return Mlp(sizes, s.activation, head_gain, self._rng(init_seed), orthogonal=s.ortho_init)
 
     def rnn(self, init_seed: int, inputs: int, **options: Any) -> Recurrent:
-        s, layout = self.settings, self.settings.network_spec
-        assert layout.rnn is not None
-        size = layout.rnn_size
+        s, spec = self.settings, self.settings.network_spec
+        assert spec.rnn is not None
+        size = spec.rnn_size
         require_memory(4 * _BYTES_PER_PARAMETER * size * (inputs + size), f"rnn_size {size:,}")
         rng = self._rng(init_seed)
-        return Recurrent(layout.rnn, inputs, size, rng, orthogonal=s.ortho_init, **options)
+        return Recurrent(spec.rnn, inputs, size, rng, orthogonal=s.ortho_init, **options)
 
     def encoder(self, custom: nn.Module | None) -> tuple[nn.Module | None, Tensor]:
         """The caller's, or the CNN, or none; and an example of what follows it."""
-        if self.task_spec.cnn:
+        if self.layout.codec.task_spec.cnn:
             custom = Cnn(self.inputs, self._rng(InitSeed.CNN), orthogonal=self.settings.ortho_init)
         example = self.zeros(*self.inputs.shape)
         return custom, example if custom is None else self.probe(
@@ -146,26 +150,25 @@ def _shapes(given: Any) -> Any:
 
 
 def build_networks(
-    builder: NetworkBuilder, custom: CustomModules, other_actions: int
+    builder: NetworkBuilder, custom: CustomModules, values: int
 ) -> tuple[Network, Network | None]:
     """The actor and the critic, which are one network unless they have separate optimisers.
 
     A linear baseline is no network, so then there is no critic here. A central critic's inputs end
     in that many `other_actions`.
     """
-    layout, distribution = builder.settings.network_spec, builder.distribution
-    if custom.critic is not None and layout.linear_baseline:
+    spec, distribution = builder.settings.network_spec, builder.distribution
+    if custom.critic is not None and spec.linear_baseline:
         raise FastRLError(
             "baseline linear takes the place of a critic, so it cannot go with critic="
         )
-    values = distribution.size if layout.action_values else builder.task_spec.rewards
     encoder, features, has_trunk = _encoder(builder, custom)
     actor, extras = _actor(builder, custom, encoder, features, values, has_trunk=has_trunk)
     heads = distribution.head_sizes | _hidden_state_sizes(builder.actor_spec, ACTOR_HIDDEN_STATE)
     critic_heads = {"value": values} | _hidden_state_sizes(builder.critic_spec, CRITIC_HIDDEN_STATE)
     arch = () if has_trunk else builder.critic_arch
 
-    if not layout.separate_critic:
+    if not spec.separate_critic:
         critic, rnn = _critic(builder, custom.critic, features, arch, values, raw=encoder is None)
         module = ActorCritic(
             builder.inputs,
@@ -176,11 +179,11 @@ def build_networks(
         )
         both = builder.backend.network(module, heads | critic_heads, builder.actor_spec)
         return both, both
-    heads |= {"value": values} if layout.auxiliary_head else {}
-    apart = None
-    if not layout.linear_baseline:
-        apart = _critic_apart(
-            builder, custom, CustomModules(encoder, actor), features, values, other_actions
+    heads |= {"value": values} if spec.auxiliary_head else {}
+    separate = None
+    if not spec.linear_baseline:
+        separate = _separate_critic(
+            builder, custom, CustomModules(encoder, actor), features, values
         )
     return (
         builder.backend.network(
@@ -189,8 +192,8 @@ def build_networks(
             builder.actor_spec,
         ),
         None
-        if apart is None
-        else builder.backend.network(apart, critic_heads, builder.critic_spec),
+        if separate is None
+        else builder.backend.network(separate, critic_heads, builder.critic_spec),
     )
 
 
@@ -266,17 +269,18 @@ def _critic(
     if custom is None:
         custom = builder.mlp(InitSeed.CRITIC, (features[0].numel(), *arch, values), VALUE_GAIN)
     else:
-        builder.probe("critic", custom, features, (values,), *[()] * (values == 1), raw=raw)
+        builder.probe(
+            "critic", custom, features, (values,), *([()] if values == 1 else []), raw=raw
+        )
     return custom if encoder is None else nn.Sequential(encoder, custom), rnn
 
 
-def _critic_apart(
+def _separate_critic(
     builder: NetworkBuilder,
     custom: CustomModules,
     acting: CustomModules,
     features: Tensor,
     values: int,
-    other_actions: int,
 ) -> ActorCritic:
     """As a network of its own. Where sharing is no option, it gets its own encoder."""
     encoder = None if builder.is_central else acting.encoder
@@ -296,7 +300,7 @@ def _critic_apart(
         values,
         raw=encoder is None and not builder.is_central,
         encoder=None if encoder is None else copied(encoder, "the encoder"),
-        passing=other_actions,
+        passing=width(builder.layout.other_actions),
     )
     inputs = builder.critic_spec.size if builder.is_central else builder.inputs
     return ActorCritic(inputs, CustomModules(critic=critic), critic_rnn=rnn, value_size=values)
@@ -328,7 +332,7 @@ class _ActionValue(nn.Module):
         return values
 
 
-def _own_critics(given: nn.Module, count: int, seed: int) -> list[nn.Module]:
+def _custom_critics(given: nn.Module, count: int, seed: int) -> list[nn.Module]:
     """Twins that start alike would stay alike, so a copy gets weights of its own."""
     if isinstance(given, nn.ModuleList):
         if len(given) != count:
@@ -336,23 +340,24 @@ def _own_critics(given: nn.Module, count: int, seed: int) -> list[nn.Module]:
         return list(given)
     critics = [given]
     for index in range(1, count):
-        twin = copied(given, "the critic").cpu()
+        duplicate = copied(given, "the critic").cpu()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(
                 stream_key(seed, RngStream.WEIGHTS, InitSeed.FIRST_Q_CRITIC + index)
             )
-            for part in twin.modules():
+            for part in duplicate.modules():
                 is_trained = any(p.requires_grad for p in part.parameters(recurse=False))
                 if is_trained and callable(reset := getattr(part, "reset_parameters", None)):
                     reset()
         if all(
-            a.equal(b.cpu()) for a, b in zip(twin.parameters(), given.parameters(), strict=True)
+            a.equal(b.cpu())
+            for a, b in zip(duplicate.parameters(), given.parameters(), strict=True)
         ):
             raise FastRLError(
                 f"the critic has no reset_parameters to make its twins differ: pass a"
                 f" torch.nn.ModuleList of {count} critics"
             )
-        critics.append(twin)
+        critics.append(duplicate)
     return critics
 
 
@@ -381,7 +386,7 @@ def build_q_networks(
             builder.mlp(init_seed, sizes, VALUE_GAIN) for init_seed in streams
         ]
     else:
-        heads = _own_critics(custom.critic, count, builder.settings.seed)
+        heads = _custom_critics(custom.critic, count, builder.settings.seed)
     trained = [
         p for part in (encoder, actor, *heads) if part is not None for p in part.parameters()
     ]
@@ -394,8 +399,8 @@ def build_q_networks(
     inputs, shared = (None, None) if builder.is_central else (builder.inputs, encoder)
     for critic in heads:
         if shared is not None or custom.critic is not None:
-            twin = None if shared is None else copied(shared, "the encoder")
-            critic = _ActionValue(inputs, actions, twin, critic)
+            duplicate = None if shared is None else copied(shared, "the encoder")
+            critic = _ActionValue(inputs, actions, duplicate, critic)
             name = "critic, called with observations and actions,"
             builder.probe(name, critic, builder.zeros(input_spec.size), (1,), (), raw=False)
         module = ActorCritic(input_spec.size, CustomModules(critic=critic))

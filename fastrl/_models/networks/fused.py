@@ -7,7 +7,7 @@ layers over the same parameters.
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from torch import Tensor
 from fastrl._distributed.base import Communicator
 from fastrl._models.distributions import Tensors
 from fastrl._models.inputs import InputSpec
-from fastrl._models.losses.ppo import PpoLoss
+from fastrl._models.losses.base import Loss
+from fastrl._models.losses.ppo import ActionBounds, PpoLoss
+from fastrl._models.losses.value import ValueLoss
 from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.networks.base import Network, UpdatePlan
 from fastrl._models.networks.graphed import GraphedNetwork
@@ -25,9 +27,29 @@ from fastrl.ops._device import Gpu
 from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._library import dense
 
-_TABLES = ("observations", "actions", "log_probs", "advantages", "returns", "values")
+_FIELDS = ("observations", "actions", "log_probs", "advantages", "returns", "values")
 WORKSPACE_DTYPES = (torch.int64, torch.float64, torch.float32, torch.float32, torch.float32)
 _COEFFICIENTS = 5
+
+
+class _KernelTerms(NamedTuple):
+    coefficients: tuple[float, ...]
+    """`PpoCoefficients` of csrc/ops/ppo_update."""
+    normalize_advantage: bool = False
+    bounds: ActionBounds | None = None
+
+
+def _kernel_terms(loss: Loss) -> _KernelTerms | None:
+    """Describes a loss to the update's kernel, or returns None if the kernel lacks that loss."""
+    if isinstance(loss, ValueLoss):
+        return _KernelTerms((0, loss.clip_range or 0, loss.coefficient, 0, 0))
+    if not isinstance(loss, PpoLoss) or not loss.has_policy_term:
+        return None
+    if loss.reference or loss.custom_loss:
+        return None
+    clip_ranges = (loss.clip_range, loss.clip_range_vf or 0)
+    coefficients = (*clip_ranges, loss.vf_coef, loss.ent_coef, loss.bounds_coef)
+    return _KernelTerms(coefficients, loss.normalize_advantage, loss.bounds)
 
 
 class FusedNetwork(GraphedNetwork):
@@ -98,13 +120,14 @@ class FusedNetwork(GraphedNetwork):
     def run_fused_update(
         self, plan: UpdatePlan, optimizer: Adam, shuffle_key: int, first_shuffle: int
     ) -> int | None:
-        objective, batch, batch_size, epochs = plan
-        if not isinstance(objective, PpoLoss) or objective.reference or objective.custom_loss:
+        loss, batch, batch_size, epochs = plan
+        terms = _kernel_terms(loss)
+        if terms is None:
             return None
         gpu, comm = self._gpu, optimizer.comm
         most_rows = comm.largest(len(batch.indices))
-        cut = (len(batch.indices), most_rows, min(batch_size or most_rows, most_rows))
-        shapes = gpu.module.workspace_shapes(self.compiled, cut, len(objective.stat_names))
+        sizes = (len(batch.indices), most_rows, min(batch_size or most_rows, most_rows))
+        shapes = gpu.module.workspace_shapes(self.compiled, sizes, len(loss.stat_names))
         workspace = [
             self.parameters.new_empty(shape, dtype=dtype)
             for shape, dtype in zip(shapes, WORKSPACE_DTYPES, strict=True)
@@ -119,10 +142,10 @@ class FusedNetwork(GraphedNetwork):
             )
         epochs_begun: int = gpu.module.run_update(
             self.compiled,
-            self._tables(objective, plan),
-            objective.normalize_advantage,
+            self._loss_tensors(plan, terms),
+            terms.normalize_advantage,
             batch.indices,
-            cut,
+            sizes,
             self.keys(shuffle_key),
             optimizer.tensors,
             optimizer.numbers,
@@ -132,18 +155,16 @@ class FusedNetwork(GraphedNetwork):
             exchanges,
             gpu.stream(),
         )
-        is_shuffled = cut[2] < most_rows
+        is_shuffled = sizes[2] < most_rows
         return epochs_begun if is_shuffled else 0
 
-    def _tables(self, objective: PpoLoss, plan: UpdatePlan) -> list[Tensor | None]:
+    def _loss_tensors(self, plan: UpdatePlan, terms: _KernelTerms) -> list[Tensor | None]:
         """`PpoTables` of csrc/ops/ppo_update. None leaves a term out of the loss."""
-        o, buffer = objective, plan.batch.buffer
-        names = ("observations", *o.fields)
-        tables = [buffer[name].flatten(0, 1)[None] if name in names else None for name in _TABLES]
-        bounds = [o.bounds.centre, o.bounds.scale] if o.bounds else [None, None]
-        coefficients = (o.clip_range, o.clip_range_vf or 0, o.vf_coef, o.ent_coef, o.bounds_coef)
-        self._gpu.upload(self._coefficients, coefficients)
-        return [*tables, *bounds, self._coefficients[None]]
+        buffer, names = plan.batch.buffer, ("observations", *plan.loss.fields)
+        fields = [buffer[name].flatten(0, 1)[None] if name in names else None for name in _FIELDS]
+        bounds = [terms.bounds.centre, terms.bounds.scale] if terms.bounds else [None, None]
+        self._gpu.upload(self._coefficients, terms.coefficients)
+        return [*fields, *bounds, self._coefficients[None]]
 
 
 def _add_advantage_sums(gpu: Gpu, comm: Communicator, sums: Tensor) -> None:

@@ -72,8 +72,8 @@ def _check(gpu: Gpu, distribution: Distribution) -> None:
 
     # After one step from rest, Adam's first moment is a tenth of the gradient.
     optimizer = Adam(network.parameters, network.gradients, 1)
-    objective = PpoLoss(distribution=distribution, **_COEFFICIENTS)
-    plan = UpdatePlan(objective, Batch(buffer, torch.arange(_ROWS, device=gpu.device)), None, 1)
+    loss = PpoLoss(distribution=distribution, **_COEFFICIENTS)
+    plan = UpdatePlan(loss, Batch(buffer, torch.arange(_ROWS, device=gpu.device)), None, 1)
     optimizer.begin(StepRule(0.0, math.inf))
     network.run_fused_update(plan, optimizer, 0, 0)
     loss_of: Callable[..., Any] = reference.ppo_loss_categorical
@@ -81,6 +81,6 @@ def _check(gpu: Gpu, distribution: Distribution) -> None:
         loss_of = reference.ppo_loss_gaussian
     heads = [outputs[head] for head in distribution.heads]
     recorded = (actions, log_probs, advantages, returns)
-    loss = loss_of(*heads, outputs["value"][:, 0], *recorded, **_COEFFICIENTS)[0]
-    gradients = torch.autograd.grad(loss, list(module.parameters()))
+    expected = loss_of(*heads, outputs["value"][:, 0], *recorded, **_COEFFICIENTS)[0]
+    gradients = torch.autograd.grad(expected, list(module.parameters()))
     require_close(10 * optimizer.means, torch.cat([gradient.flatten() for gradient in gradients]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -9,7 +10,7 @@ from fastrl._buffers.rollout import CPU, RolloutBuffer
 from fastrl._envs.spaces.step_codec import width
 from fastrl._models.distributions import Distribution, Tensors
 from fastrl._models.inputs import InputSpec
-from fastrl._models.losses.ppo import Loss
+from fastrl._models.losses.base import Loss
 from fastrl._models.modules.actor_critic import ActorCritic, Mlp
 from fastrl._models.networks.base import Backward, Network, SavedForward
 from fastrl._models.optim import ComputeGradients
@@ -52,6 +53,13 @@ def row_layout(input_spec: InputSpec, heads: Collection[str]) -> tuple[int, int,
     )
 
 
+class _BoundLoss(NamedTuple):
+    loss: Loss
+    buffer: RolloutBuffer
+    order: Tensor
+    compiled: core.MlpLoss | None
+
+
 class NativeNetwork(Network):
     def __init__(
         self,
@@ -62,9 +70,10 @@ class NativeNetwork(Network):
     ) -> None:
         super().__init__(module, head_sizes, input_spec, CPU)
         self._threads, self._fisher_rows = threads, 0
-        self._bound: tuple[Loss, RolloutBuffer, Tensor, core.MlpPpoLoss | None] | None = None
+        self._bound: _BoundLoss | None = None
         """The latest. With small rollouts, binding anew would take longer than the step."""
         self._fisher: core.MlpFisher | None = None
+        self._named_tensors = super().named_tensors()
         log_std, (shift, scale, limit) = module.log_std, input_spec.scaler or (None, None, None)
         self._mlp = core.Mlp(
             input_spec.size,
@@ -82,6 +91,10 @@ class NativeNetwork(Network):
     def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
         return NativeNetwork(module, self.head_sizes, input_spec, self._threads)
 
+    def named_tensors(self) -> dict[str, Tensor]:
+        """A run takes several snapshots a second, and the built-in module never changes."""
+        return dict(self._named_tensors)
+
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         return self.compiled_forward(inputs, outputs).run
 
@@ -93,21 +106,23 @@ class NativeNetwork(Network):
     def bind_saved_forward(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
     ) -> SavedForward:
-        size = len(inputs) * self._mlp.tape_bytes_per_row()
+        size = len(inputs) * self._mlp.activation_bytes_per_row()
         require_memory(size, f"the activations of {len(inputs):,} rows (batch_size)")
-        return core.MlpTape(self._mlp, inputs, outputs, output_gradients)
+        return core.MlpSavedForward(self._mlp, inputs, outputs, output_gradients)
 
     def bind_input_gradients(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
     ) -> Callable[[], None]:
-        return core.MlpSlopes(self._mlp, inputs, outputs, output_gradients, input_gradients).run
+        return core.MlpInputGradients(
+            self._mlp, inputs, outputs, output_gradients, input_gradients
+        ).run
 
     def bind_fisher(
         self, distribution: Distribution, inputs: Tensor, rows: Tensor
     ) -> Callable[[Tensor], None]:
         if len(rows) > self._fisher_rows:
             what = f"Fisher products on {len(rows):,} rows (sub_sampling_factor)"
-            require_memory(len(rows) * self._mlp.tape_bytes_per_row(), what)
+            require_memory(len(rows) * self._mlp.activation_bytes_per_row(), what)
             self._fisher_rows = len(rows)
         self._fisher = self._fisher or core.MlpFisher(self._mlp, distribution.segments)
         self._fisher.linearize(inputs, rows)
@@ -131,20 +146,18 @@ class NativeNetwork(Network):
 
     def bind_loss(
         self,
-        objective: Loss,
+        loss: Loss,
         rollout: RolloutBuffer,
         order: Tensor,
         *,
         differentiate: bool = True,
     ) -> ComputeGradients:
         bound = self._bound
-        if not (bound and bound[1] is rollout and bound[2] is order and bound[0] == objective):
+        if not (bound and bound.buffer is rollout and bound.order is order and bound.loss == loss):
             inputs = rollout["observations"].flatten(0, 1)
-            tables = {name: rollout[name].flatten(0, 1) for name in objective.fields}
-            fused = objective.compiled(
-                tables, lambda batch: core.MlpPpoLoss(self._mlp, inputs, batch, order)
-            )
-            bound = self._bound = (objective, rollout, order, fused)
-        if (fused := bound[3]) is None:
-            return super().bind_loss(objective, rollout, order, differentiate=differentiate)
-        return fused.differentiate if differentiate else fused.measure
+            fields = {name: rollout[name].flatten(0, 1) for name in loss.fields}
+            compiled = loss.compile(self._mlp, inputs, order, fields)
+            bound = self._bound = _BoundLoss(loss, rollout, order, compiled)
+        if bound.compiled is None:
+            return super().bind_loss(loss, rollout, order, differentiate=differentiate)
+        return bound.compiled.differentiate if differentiate else bound.compiled.measure

@@ -116,7 +116,7 @@ class TorchNetwork(Network):
                 return torch.zeros_like(scaled) if to_inputs else None
             gradients = torch.autograd.grad(
                 [outputs[head] for head in live],
-                [*self._trainable.values(), *[scaled] * to_inputs],
+                [*self._trainable.values(), *([scaled] if to_inputs else [])],
                 [output_gradients[head] for head in live],
                 materialize_grads=True,
             )
@@ -184,7 +184,9 @@ class TorchNetwork(Network):
                     f"the natural gradient differentiates the actor's backward pass, which"
                     f" failed: {error}"
                 ) from error
-            changes = distribution.metric(point, zeros | dict(zip(live, found, strict=True)))
+            changes = distribution.fisher_product(
+                point, zeros | dict(zip(live, found, strict=True))
+            )
             self._set_gradients(
                 pull_back([changes[head] / len(rows) for head in live], materialize_grads=True)
             )
@@ -193,8 +195,8 @@ class TorchNetwork(Network):
 
     def require_connected(self) -> None:
         current = dict(self.module.named_parameters())
-        for name, input_spec in self.by_name(self.parameters).items():
-            if name not in current or current[name].data_ptr() != input_spec.data_ptr():
+        for name, piece in self.by_name(self.parameters).items():
+            if name not in current or current[name].data_ptr() != piece.data_ptr():
                 raise FastRLError(
                     f"the parameter {name} no longer lies in the agent's buffer, so training would"
                     " not reach it: its module was moved, cast or given to another agent"

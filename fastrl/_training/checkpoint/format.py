@@ -63,19 +63,3 @@ def cpu_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-
-
-def restore(live: Mapping[str, Tensor], stored: Mapping[str, Tensor], origin: str = "file") -> None:
-    """Copies `stored` into `live`, if they match in every name, shape and dtype."""
-    for name in sorted(live.keys() ^ stored.keys()):
-        holder, other = ("agent", origin) if name in live else (origin, "agent")
-        raise FastRLError(f"the {holder} has the tensor {name}, and the {other} does not")
-    for name, target in live.items():
-        source = stored[name]
-        if (source.shape, source.dtype) != (target.shape, target.dtype):
-            raise FastRLError(
-                f"{name} is {source.dtype} of shape {list(source.shape)} in the {origin}, but"
-                f" {target.dtype} of shape {list(target.shape)} in the agent"
-            )
-    for name, target in live.items():
-        target.copy_(stored[name])

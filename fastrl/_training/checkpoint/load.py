@@ -16,11 +16,12 @@ from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.serialization import space_from_json
 from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.modules.actor_critic import CustomModules
-from fastrl._training.agent import Agent
+from fastrl._training.agent import Agent, agent_around, spec_of
 from fastrl._training.agents import AGENTS
-from fastrl._training.checkpoint.format import Snapshot, read_checkpoint, restore
+from fastrl._training.checkpoint.format import Snapshot, cpu_copies, read_checkpoint
 from fastrl._training.checkpoint.state import TRAINING_PREFIXES
 from fastrl._training.infer_task import require_fit
+from fastrl._training.internals import AgentInternals
 from fastrl._training.runs.run_dir import find_checkpoint
 from fastrl._utils.errors import FastRLError, log
 
@@ -84,21 +85,22 @@ def load(
 
 
 def from_snapshot(
-    file: Path, snapshot: Snapshot, env: Any, own: CustomModules, settings: Mapping[str, Any]
+    file: Path, snapshot: Snapshot, env: Any, custom: CustomModules, settings: Mapping[str, Any]
 ) -> Agent:
-    record, tensors = snapshot
+    record = snapshot.record
     with reading(file):
         if record["algo"] not in AGENTS:
             raise FastRLError(f"this release has no algorithm {record['algo']!r}")
-        if list(own.present()) != record["own_modules"]:
+        if list(custom.present()) != record["own_modules"]:
             wanted = ", ".join(f"{name}=" for name in record["own_modules"]) or "no modules"
             raise FastRLError(f"a checkpoint holds weights and no code; this one needs {wanted}")
-        agent_type = AGENTS[record["algo"]]
+        agent_class = AGENTS[record["algo"]]
         stored = recorded_settings(record)
         spaces, task_spec = _recorded_spaces(record), TaskSpec.from_json(record.get("traits", {}))
         recorded_id = record["env"]
 
-    given = parse_for(agent_type._name, settings)
+    spec = spec_of(agent_class)
+    given = parse_for(spec.algo, settings)
     for name in _FIXED_BY_TASK_SPEC:
         if name in given and given[name] != stored.get(name, getattr(AgentSettings, name)):
             raise FastRLError(
@@ -107,35 +109,34 @@ def from_snapshot(
             )
     env = resolve(env, {**portable_settings(stored), **given})
     values = portable_settings(stored, other_env=None if env == recorded_id else env) | given
-    source = None
+    env_factory = None
     if env is not None:
-        source = choose_env_factory(env, values)
-        values |= source.count_setting(given.get("n_envs"))
+        env_factory = choose_env_factory(env, values)
+        values |= env_factory.count_setting(given.get("n_envs"))
 
-    agent = agent_type.__new__(agent_type)
-    agent._assemble(spaces, task_spec, own, values, None if source is None else source.gpu)
-    require_fit(task_spec, agent._settings, "its environment")
+    internals = AgentInternals(spec, spaces, task_spec, custom, values, env_factory)
+    require_fit(task_spec, internals.settings, "its environment")
     with reading(file):
-        agent._restore(record, tensors)
-    if source is not None:
-        agent._attach(source)
-    return agent
+        internals.load_snapshot(snapshot)
+    if env_factory is not None:
+        internals.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
+    return agent_around(agent_class, internals)
 
 
-def load_weights(agent: Agent, source: Path) -> None:
+def load_weights(agent: AgentInternals, source: Path) -> None:
     """The weights and normalisers of a checkpoint, for an agent that starts its own training."""
     file = find_checkpoint(source)
     record, tensors = read_checkpoint(file)
-    own = agent.state_dict()
+    own = cpu_copies(agent.policy.state_dict().shared)
     with reading(file):
         observations, actions = _recorded_spaces(record)
-        policy, own_actions = agent._policy, agent.action_space
+        own_observations, own_actions = agent.spaces
         # Bounds may differ: a stronger motor is a fair thing to fine-tune for.
         alike = type(actions) is type(own_actions) and actions.shape == own_actions.shape
-        if not (alike and policy.observations.accepts(observations)):
+        if not (alike and agent.policy.layout.codec.observations.accepts(observations)):
             raise FastRLError(
                 f"its spaces are {observations} and {actions}, but the environment's are"
-                f" {agent.observation_space} and {agent.action_space}"
+                f" {own_observations} and {own_actions}"
             )
         stored = {n: t for n, t in tensors.items() if not n.startswith(TRAINING_PREFIXES)}
         # The policy does not depend on these, so they may come and go.
@@ -149,5 +150,4 @@ def load_weights(agent: Agent, source: Path) -> None:
         # Only training reads this head.
         stored = {n: t for n, t in stored.items() if n in own or not n.startswith(_AUXILIARY)}
         stored = {n: t for n, t in own.items() if n.startswith(_AUXILIARY)} | stored
-        restore(policy.tensors(), stored)
-    agent._take_new_weights()
+        agent.load_weights(stored)

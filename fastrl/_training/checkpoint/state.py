@@ -1,162 +1,76 @@
-"""The training state beyond the policy, for checkpoints and for the other ranks."""
+"""All of a trainer's state, under the names that a checkpoint has, and across the ranks.
 
-from collections.abc import Callable, Mapping
+The policy's tensors have no prefix. The algorithm's shared tensors are stored under `algorithm.`,
+and its per-rank ones under `carried.`. The episodes in progress are under `episodes.`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm
-from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._collect.base import Collector, RolloutCounters
 from fastrl._config.fields import NATURAL
 from fastrl._distributed.base import Communicator
-from fastrl._envs.spaces import Array
+from fastrl._models.policy import Policy
+from fastrl._training.checkpoint.replay import REPLAY_PREFIX, StoredReplay
 from fastrl._training.opponent_pool import OpponentPool
 from fastrl._training.ranks import RankStates
 from fastrl._utils.errors import FastRLError, log
-from fastrl._utils.resources import require_memory
+from fastrl._utils.state_dict import (
+    StateDict,
+    Stateful,
+    require_matching,
+    under_prefix,
+    with_prefix,
+)
 
-REPLAY_PREFIX = "replay."
-Content = Callable[[], dict[str, Tensor]]
-_Buffer = dict[str, Array]
-
-
-def _named(buffers: list[_Buffer]) -> dict[str, Tensor]:
-    return {
-        f"{REPLAY_PREFIX}rank{rank}.{name}": torch.from_numpy(array)
-        for rank, buffer in enumerate(buffers)
-        for name, array in buffer.items()
-    }
-
-
-class ReplayState:
-    """The ranks' replay buffers. They are large, so they are copied only when they are written."""
-
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
-        self.is_used = self.is_saved = False
-        self.memory: ReplaySampler | None = None
-        self._of_all_ranks: list[_Buffer] | None = []
-        """From a checkpoint, or on rank 0 from `gather`, until training moves on."""
-        self._is_gathered = True
-        self._is_from_a_file = False
-        self._waiting: _Buffer | None = None
-        """This rank's, until its memory takes it. Empty if the checkpoint had none."""
-
-    def restore(self, tensors: dict[str, Tensor], timesteps: int) -> None:
-        """Takes what `frozen` gave out of `tensors`."""
-        buffers: list[_Buffer] = []
-        while self.is_used:
-            prefix = f"{REPLAY_PREFIX}rank{len(buffers)}."
-            if not (names := [name for name in tensors if name.startswith(prefix)]):
-                break
-            buffers.append({name.removeprefix(prefix): tensors.pop(name).numpy() for name in names})
-        self._of_all_ranks, self._is_from_a_file = buffers, self.is_used and timesteps > 0
-
-    def broadcast_from_root(self) -> None:
-        """With another number of ranks, the stored buffers are dealt out in turn."""
-        if not self.is_used:
-            return
-        comm = self._comm
-        buffers = comm.broadcast(self._of_all_ranks if self._is_from_a_file else None)
-        self._is_from_a_file = False
-        self._is_gathered = comm.broadcast(self._is_gathered)
-        if buffers is not None:
-            self._waiting = buffers[comm.rank % len(buffers)] if buffers else {}
-            if len(buffers) > comm.size:
-                log.warning(
-                    "%d of the %d ranks' replay buffers are dropped",
-                    len(buffers) - comm.size,
-                    len(buffers),
-                )
-
-    def move_on(self) -> None:
-        if self.memory is not None and self._waiting is not None:
-            if self._waiting:
-                self.memory.restore({n: torch.from_numpy(a) for n, a in self._waiting.items()})
-            else:
-                log.warning(
-                    "the checkpoint has no replay buffer, so learning_starts steps refill it"
-                )
-        self._of_all_ranks, self._is_gathered, self._waiting = None, False, None
-
-    def gather(self) -> None:
-        """Brings every rank's buffer to rank 0."""
-        comm = self._comm
-        if comm.size > 1 and self.is_saved and not self._is_gathered:
-            buffers = comm.reduce_to_root([self._own()()], list.__add__)
-            self._of_all_ranks = (buffers if all(buffers) else []) if comm.rank == 0 else None
-            self._is_gathered = True
-
-    def frozen(self, *, wanted: bool | None = None) -> Content | None:
-        """A function that gives the buffers as they are now, until the next report has been made.
-
-        None if some are on other ranks.
-        """
-        if not (self.is_used and (self.is_saved if wanted is None else wanted)):
-            return dict
-        if (buffers := self._of_all_ranks) is not None:
-            return lambda: _named(buffers)
-        if self._comm.size > 1:
-            return None
-        own = self._own()
-        return lambda: _named([own()])
-
-    def _own(self) -> Callable[[], _Buffer]:
-        memory = self.memory
-        assert memory is not None
-        content = memory.frozen()
-
-        def arrays() -> _Buffer:
-            ring = memory.ring
-            filled = ring.nbytes * len(ring) // (ring.envs * ring.slots)
-            try:
-                # Its copy, and the file's bytes. Rank 0 holds every rank's besides.
-                require_memory(2 * self._comm.size * filled, "saving the replay buffer")
-            except FastRLError as error:
-                log.warning("%s, so it is left out; save_replay=false asks for that", error)
-                return {}
-            return {name: tensor.numpy() for name, tensor in content().items()}
-
-        return arrays
-
-
-ALGORITHM_PREFIX = "algorithm."
-# What these hold depends on the settings, the environment and the rank, so it may be absent.
-_CARRIED_PREFIX, _EPISODES_PREFIX = "carried.", "episodes."
-TRAINING_PREFIXES = (ALGORITHM_PREFIX, _CARRIED_PREFIX, _EPISODES_PREFIX, REPLAY_PREFIX)
+_SHARED, _PER_RANK, _EPISODES = "algorithm.", "carried.", "episodes."
+TRAINING_PREFIXES = (_SHARED, _PER_RANK, _EPISODES, REPLAY_PREFIX)
 _NOT_KEPT = "the environments' state was not kept"
 
 
-def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
+def split_stored(tensors: Mapping[str, Tensor], counters: Mapping[str, Any]) -> StateDict:
+    """Sorts a checkpoint's tensors into the shared and the per-rank ones."""
+    state = StateDict(counters=dict(counters))
+    for name, tensor in tensors.items():
+        is_per_rank = name.startswith((_PER_RANK, _EPISODES, REPLAY_PREFIX))
+        (state.per_rank if is_per_rank else state.shared)[name] = tensor
+    return state
 
 
-class TrainingState:
+def without_episodes(state: StateDict) -> StateDict:
+    kept = {name: t for name, t in state.per_rank.items() if not name.startswith(_EPISODES)}
+    return replace(state, per_rank=kept)
+
+
+class TrainerState(Stateful):
     def __init__(
         self,
+        policy: Policy,
         algorithm: Algorithm,
-        comm: Communicator,
         pool: OpponentPool | None,
+        replay: StoredReplay,
+        comm: Communicator,
         *,
-        continues: bool,
+        continues_episodes: bool,
     ) -> None:
-        """`continues` says that episodes run on from one rollout into the next."""
-        self._algorithm, self._comm, self._continues = algorithm, comm, continues
-        self._pool = pool
-        """It is the same on every rank, so rank 0's stands for all."""
-        self.experience, self.replay = RolloutCounters(), ReplayState(comm)
+        """`continues_episodes` says that episodes run on from one rollout into the next."""
+        self._policy, self._algorithm, self._pool, self.replay = policy, algorithm, pool, replay
+        self._comm, self._continues_episodes = comm, continues_episodes
+        self.counters = RolloutCounters()
         self.updates = 0
         self.seconds = self.collect_seconds = self.communication_seconds = 0.0
         self.collector: Collector | None = None
         self._stored_episodes: dict[str, Tensor] = {}
-        """This rank's, while it has no environments."""
-        self._why_restart = _NOT_KEPT
+        """This rank's episodes in progress, while it has no collector."""
+        self._why_episodes_restart = _NOT_KEPT
         self._of_all_ranks: RankStates | None = None
-        """From a checkpoint or from `gather`, until training moves on."""
+        """All ranks' per-rank tensors, from a checkpoint or from `gather`, until the next update."""
         self._gathered_for = 0
-        """How many ranks have got that from `gather`."""
+        """How many ranks have received those tensors from `gather`."""
 
     def attach(self, collector: Collector) -> None:
         self.collector = collector
@@ -165,77 +79,80 @@ class TrainingState:
     def detach(self) -> None:
         self._stored_episodes, self.collector = self._episodes(), None
 
-    def move_on(self) -> None:
-        self.replay.move_on()
+    def before_update(self) -> None:
+        self.replay.before_update()
         self._of_all_ranks, self._gathered_for = None, 0
 
-    def counters(self) -> dict[str, Any]:
-        experience = self.experience
-        return {
-            "timesteps": experience.timesteps,
-            "vector_steps": experience.vector_steps,
-            "episodes": experience.episodes,
-            "recent_episodes": list(experience.recent),
+    def state_dict(self) -> StateDict:
+        """It has every rank's per-rank tensors if they have been gathered, and no replay buffer."""
+        algorithm = self._algorithm.state_dict()
+        shared = self._policy.state_dict().shared | with_prefix(_SHARED, algorithm.shared)
+        if self._of_all_ranks is not None:
+            per_rank, ranks = self._of_all_ranks.tensors(), self._of_all_ranks.ranks
+        elif self._comm.size == 1:
+            per_rank, ranks = self._of_this_rank(algorithm, with_episodes=True), 1
+        else:  # The episodes of one rank among several would be of no use.
+            per_rank, ranks = self._of_this_rank(algorithm, with_episodes=False), 0
+        counters = self.counters.state_dict().counters | {
             "updates": self.updates,
             "seconds": self.seconds,
             "collect_seconds": self.collect_seconds,
             "communication_seconds": self.communication_seconds,
-            "ranks": self._ranks_held(),
+            "ranks": ranks,  # How many ranks' episodes there are.
         }
+        return StateDict(shared, per_rank, counters)
 
-    def own_tensors(self) -> dict[str, Tensor]:
-        """Of every rank, where that is known. One rank's episodes alone would be of no use."""
-        if self._of_all_ranks is not None:
-            return self._of_all_ranks.tensors()
-        return self._of_this_rank(episodes=self._comm.size == 1)
+    def load_state_dict(self, state: StateDict) -> None:
+        """Loads a checkpoint. Each rank gets its own part when training begins."""
+        self._load_counters(state.counters)
+        per_rank = dict(state.per_rank)
+        self.replay.take_stored(per_rank, self.counters.timesteps)
+        unexpected = {name: t for name, t in per_rank.items() if name.startswith(REPLAY_PREFIX)}
+        require_matching(self.state_dict().shared, state.shared | unexpected)
+        self._policy.load_state_dict(state)
+
+        ranks = NATURAL.parse("ranks", state.counters.get("ranks", 1))
+        stored = RankStates(ranks, {name: tensor.numpy() for name, tensor in per_rank.items()})
+        self._load_algorithm(under_prefix(_SHARED, state.shared), stored, 0)
+        self._of_all_ranks = stored
+        if ranks == self._comm.size:
+            self._stored_episodes = stored.of_rank(self._comm.rank, _EPISODES)
 
     def gather(self, *, for_all: bool) -> None:
-        """Collects every rank's own tensors, on rank 0 or on all."""
+        """Collects every rank's per-rank tensors, on rank 0 or on all ranks."""
         comm = self._comm
         wanted = comm.size if for_all else 1
         if comm.size == 1 or self._gathered_for >= wanted:
             return
-        own = RankStates.of_one(self._of_this_rank(episodes=True), comm.rank)
-        states = (comm.reduce if for_all else comm.reduce_to_root)(own, RankStates.merged)
+        tensors = self._of_this_rank(self._algorithm.state_dict(), with_episodes=True)
+        reduce = comm.reduce if for_all else comm.reduce_to_root
+        states = reduce(RankStates.of_one(tensors, comm.rank), RankStates.merged)
         self._of_all_ranks, self._gathered_for = states if comm.rank < wanted else None, wanted
 
-    def restore(
-        self, counters: Mapping[str, Any], tensors: dict[str, Tensor], *, episodes: bool
-    ) -> None:
-        """Takes what `own_tensors` gave out of `tensors`."""
-        names = [name for name in tensors if name.startswith((_CARRIED_PREFIX, _EPISODES_PREFIX))]
-        own = {name: tensors.pop(name) for name in names}
-        arrays = {n: t.numpy() for n, t in own.items() if episodes or n.startswith(_CARRIED_PREFIX)}
-        self._restore_counters(counters)
-        self.replay.restore(tensors, self.experience.timesteps)
-        self._of_all_ranks = RankStates(NATURAL.parse("ranks", counters.get("ranks", 1)), arrays)
-        self._resume(self._of_all_ranks, 0)
-        if self._of_all_ranks.ranks == self._comm.size:
-            self._stored_episodes = self._of_all_ranks.of_rank(self._comm.rank, _EPISODES_PREFIX)
-
     def broadcast_from_root(self) -> None:
-        """Takes rank 0's counters, and this rank's part of what it holds."""
+        """Gives every rank the counters of rank 0, and its own part of the per-rank tensors."""
         comm = self._comm
         self.replay.broadcast_from_root()
         if comm.size == 1 and self._of_all_ranks is None:
             return
 
         def of_root() -> tuple[dict[str, Any], RankStates]:
-            states = self._of_all_ranks or RankStates.of_one(self.own_tensors())._replace(ranks=0)
-            return self.counters(), states
+            state = self.state_dict()
+            states = self._of_all_ranks or RankStates.of_one(state.per_rank)._replace(ranks=0)
+            return state.counters, states
 
         counters, states = comm.from_root(of_root)
         is_running = self.collector is not None and self.collector.has_episodes
-        in_step = is_running and counters["vector_steps"] == self.experience.vector_steps
-        self._restore_counters(counters)
-        fits = states.ranks == comm.size
-        self._resume(states, comm.rank if fits else 0)
+        is_up_to_date = is_running and counters["vector_steps"] == self.counters.vector_steps
+        self._load_counters(counters)
+        same_ranks = states.ranks == comm.size
+        self._load_algorithm({}, states, comm.rank if same_ranks else 0)
         self._of_all_ranks, self._gathered_for = states, 0
-        if fits and in_step:
+        if same_ranks and is_up_to_date:
             return
-        self._stored_episodes = states.of_rank(comm.rank, _EPISODES_PREFIX) if fits else {}
-        if not fits and states.ranks:
-            self._why_restart = (
+        self._stored_episodes = states.of_rank(comm.rank, _EPISODES) if same_ranks else {}
+        if not same_ranks and states.ranks:
+            self._why_episodes_restart = (
                 f"the number of ranks goes from {states.ranks} to {comm.size}, with the same n_envs"
                 " and batch_size on each"
             )
@@ -243,45 +160,41 @@ class TrainingState:
             self.collector.restart_episodes()
             self._resume_episodes()
 
-    def _resume(self, states: RankStates, rank: int) -> None:
-        self._algorithm.resume(states.of_rank(rank, _CARRIED_PREFIX))
-        if self._pool is not None:
-            self._pool.resume(states.of_rank(0, _CARRIED_PREFIX))
+    def _load_algorithm(self, shared: dict[str, Tensor], states: RankStates, rank: int) -> None:
+        self._algorithm.load_state_dict(StateDict(shared, states.of_rank(rank, _PER_RANK)))
+        if self._pool is not None:  # It is the same on every rank, so only rank 0's is stored.
+            self._pool.load_state_dict(StateDict(per_rank=states.of_rank(0, _PER_RANK)))
+
+    def _load_counters(self, counters: dict[str, Any]) -> None:
+        self.counters.load_state_dict(StateDict(counters=counters))
+        self.updates = NATURAL.parse("updates", counters["updates"])
+        self.seconds = float(counters["seconds"])
+        self.collect_seconds = float(counters.get("collect_seconds", 0))
+        self.communication_seconds = float(counters.get("communication_seconds", 0))
 
     def _resume_episodes(self) -> None:
         assert self.collector is not None
         stored, self._stored_episodes = self._stored_episodes, {}
-        reason, self._why_restart = self._why_restart, _NOT_KEPT
-        if not self._continues:
+        reason, self._why_episodes_restart = self._why_episodes_restart, _NOT_KEPT
+        if not self._continues_episodes:
             return
         if stored:
             try:
-                self.collector.restore(stored)
+                self.collector.load_state_dict(StateDict(per_rank=stored))
             except FastRLError as error:
                 log.warning("the stored state does not fit, so episodes restart: %s", error)
-        elif self.experience.timesteps:
+        elif self.counters.timesteps:
             log.warning("%s, so episodes restart", reason)
 
-    def _ranks_held(self) -> int:
-        """How many ranks' episodes `own_tensors` has."""
-        return int(self._comm.size == 1) if self._of_all_ranks is None else self._of_all_ranks.ranks
-
     def _episodes(self) -> dict[str, Tensor]:
-        return self._stored_episodes if self.collector is None else self.collector.state()
+        if self.collector is None:
+            return self._stored_episodes
+        return self.collector.state_dict().per_rank
 
-    def _of_this_rank(self, *, episodes: bool) -> dict[str, Tensor]:
-        pool = self._pool.carried() if self._pool and not self._comm.rank else {}
-        carried = prefixed(_CARRIED_PREFIX, self._algorithm.carried() | pool)
-        return carried | prefixed(_EPISODES_PREFIX, self._episodes() if episodes else {})
-
-    def _restore_counters(self, counters: Mapping[str, Any]) -> None:
-        experience = self.experience
-        experience.timesteps, experience.vector_steps, experience.episodes, self.updates = (
-            NATURAL.parse(name, counters[name])
-            for name in ("timesteps", "vector_steps", "episodes", "updates")
-        )
-        experience.recent.clear()
-        experience.recent.extend((float(r), int(n)) for r, n in counters["recent_episodes"])
-        self.seconds = float(counters["seconds"])
-        self.collect_seconds = float(counters.get("collect_seconds", 0))
-        self.communication_seconds = float(counters.get("communication_seconds", 0))
+    def _of_this_rank(self, algorithm: StateDict, *, with_episodes: bool) -> dict[str, Tensor]:
+        tensors = with_prefix(_PER_RANK, algorithm.per_rank)
+        if self._pool is not None and self._comm.rank == 0:
+            tensors |= with_prefix(_PER_RANK, self._pool.state_dict().per_rank)
+        if with_episodes:
+            tensors |= with_prefix(_EPISODES, self._episodes())
+        return tensors

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fastrl._config.fields import choice
-from fastrl._training.agent import Agent, require_agent
+from fastrl._training.agent import Agent, internals_of
 from fastrl._training.export.arrays import to_mat, to_npz
 from fastrl._training.export.onnx_model import to_onnx
 from fastrl._training.runs.run_dir import read_metrics
@@ -27,7 +27,7 @@ def export(
         format: onnx, npz or mat. None goes by the path's suffix.
         run_dir: a run whose metrics the last two should hold as well.
     """
-    require_agent(agent)
+    internals = internals_of(agent)
     target = Path(path).expanduser()
     suffix = target.suffix.lower()[1:]
     if format is None and suffix not in _FORMATS:
@@ -36,8 +36,8 @@ def export(
     if suffix in _FORMATS and suffix != format:
         raise FastRLError(f"the format is {format}, but {target} ends in .{suffix}")
     if format == "onnx":
-        content = to_onnx(agent)
+        content = to_onnx(internals)
     else:
         reports = [] if run_dir is None else read_metrics(Path(run_dir).expanduser())
-        content = (to_npz if format == "npz" else to_mat)(agent, reports)
+        content = (to_npz if format == "npz" else to_mat)(internals, reports)
     write_atomically(target, content)

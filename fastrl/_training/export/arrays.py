@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from fastrl._envs.spaces import Array
-from fastrl._training.agent import Agent
 from fastrl._training.callbacks import Report
+from fastrl._training.checkpoint.format import cpu_copies
+from fastrl._training.internals import AgentInternals
 from fastrl._utils.optional import import_extra
 
 _LONGEST_MATLAB_NAME = 63
@@ -23,19 +24,20 @@ def _as_array(value: Any) -> Array:
     return np.array(value)
 
 
-def _sections(agent: Agent, reports: Sequence[Report]) -> dict[str, dict[str, Array]]:
-    record = agent._snapshot().record
+def _sections(agent: AgentInternals, reports: Sequence[Report]) -> dict[str, dict[str, Array]]:
+    record = agent.snapshot().record
     facts = {name: record[name] for name in ("algo", "env", "observation_space", "action_space")}
-    facts["timesteps"] = agent.num_timesteps
+    facts["timesteps"] = agent.trainer.counters.timesteps
+    weights = cpu_copies(agent.policy.state_dict().shared)
     metrics = dict.fromkeys(name for report in reports for name in report)
     return {
-        "weights": {name: tensor.numpy() for name, tensor in agent.state_dict().items()},
+        "weights": {name: tensor.numpy() for name, tensor in weights.items()},
         "settings": {name: _as_array(v) for name, v in (facts | record["settings"]).items()},
         "metrics": {name: np.array([r.get(name) for r in reports], float) for name in metrics},
     }
 
 
-def to_npz(agent: Agent, reports: Sequence[Report]) -> bytes:
+def to_npz(agent: AgentInternals, reports: Sequence[Report]) -> bytes:
     sections = _sections(agent, reports).items()
     arrays: dict[str, Any] = {f"{s}/{name}": a for s, part in sections for name, a in part.items()}
     content = io.BytesIO()
@@ -55,7 +57,7 @@ def _with_matlab_names(arrays: Mapping[str, Array]) -> dict[str, Array]:
     return fields
 
 
-def to_mat(agent: Agent, reports: Sequence[Report]) -> bytes:
+def to_mat(agent: AgentInternals, reports: Sequence[Report]) -> bytes:
     matlab = import_extra("scipy.io", "scipy", "export", "a .mat file")
     structs = {n: _with_matlab_names(part) for n, part in _sections(agent, reports).items() if part}
     content = io.BytesIO()

@@ -31,7 +31,7 @@ class ExportedPolicy(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self._policy, self._has_value = policy, policy.step_codec.states is None
+        self._policy, self._has_value = policy, policy.layout.codec.states is None
         self._networks = policy.networks if self._has_value else [policy.actor]
         self.parts = nn.ModuleList(copy.deepcopy(net.module) for net in self._networks).cpu()
         self.linear = policy.linear_baseline and copy.deepcopy(policy.linear_baseline).cpu()
@@ -44,14 +44,16 @@ class ExportedPolicy(nn.Module):
         }
         # The critic's output is turned into a value by an affine map.
         ends = torch.tensor([[0.0], [1.0]], dtype=torch.float64)
-        offset, at_one = policy.to_values(ends)
+        offset, at_one = policy.preprocessor.to_values(ends)
         self._value_offset, self._value_scale = offset.float(), (at_one - offset).float()
 
     def examples(self) -> dict[str, Tensor]:
         """Of each input, by name."""
-        policy, depth, examples = self._policy, self._policy.frame_stack.depth, {}
-        for leaf in policy.observations.leaves:
-            shape = (_EXAMPLE_ROWS, *[depth] * (depth > 1), *leaf.shape)
+        policy, depth, examples = self._policy, self._policy.layout.frame_stack.depth, {}
+        for leaf in policy.layout.codec.observations.leaves:
+            shape = (
+                (_EXAMPLE_ROWS, depth, *leaf.shape) if depth > 1 else (_EXAMPLE_ROWS, *leaf.shape)
+            )
             examples[_name("observation", leaf.path)] = torch.zeros(
                 shape, dtype=torch.int64 if leaf.classes else torch.float32
             )
@@ -62,11 +64,15 @@ class ExportedPolicy(nn.Module):
         return examples
 
     def output_names(self) -> list[str]:
-        actions = [_name("action", path) for path in self._policy.actions.leaves]
-        return actions + ["value"] * self._has_value + ["next_state"] * bool(self._hidden_states)
+        names = [_name("action", path) for path in self._policy.actions.leaves]
+        if self._has_value:
+            names.append("value")
+        if self._hidden_states:
+            names.append("next_state")
+        return names
 
     def forward(self, given: list[Tensor]) -> tuple[Tensor, ...]:
-        policy, count = self._policy, len(self._policy.observations.leaves)
+        policy, count = self._policy, len(self._policy.layout.codec.observations.leaves)
         rows, hidden_states = self._inputs(given[:count]), {}
         if self._hidden_states:
             parts = given[-1].split(list(self._hidden_states.values()), 1)
@@ -89,7 +95,7 @@ class ExportedPolicy(nn.Module):
         results = self._actions(policy.distribution.mode_of(of_actor["policy"]))
         if self._has_value:
             if self.linear is None:
-                value = policy.estimate(rows, evaluate)
+                value = policy.estimate_values(rows, evaluate)
             else:
                 value = self.linear(self._scaled(0, rows), torch.zeros_like(rows[:, 0]))
             results.append(value * self._value_scale + self._value_offset)
@@ -108,7 +114,7 @@ class ExportedPolicy(nn.Module):
 
     def _frames(self, leaf: Leaf, values: Tensor) -> Tensor:
         """[rows, depth, the leaf's size]"""
-        depth = self._policy.frame_stack.depth
+        depth = self._policy.layout.frame_stack.depth
         if leaf.classes is None:
             return values.float().reshape(-1, depth, leaf.size)
         firsts, counts = (x.tolist() for x in leaf.classes)
@@ -117,7 +123,7 @@ class ExportedPolicy(nn.Module):
         return torch.cat([(entries[:, :, i, None] == x).float() for i, x in enumerate(ranges)], 2)
 
     def _inputs(self, observations: Sequence[Tensor]) -> Tensor:
-        codec, frame_stack = self._policy.observations, self._policy.frame_stack
+        codec, frame_stack = self._policy.layout.codec.observations, self._policy.layout.frame_stack
         orders = [torch.cat(list(map(self._frames, codec.leaves, observations)), 2)]
         for _ in range(frame_stack.differences):
             orders.append(orders[-1][:, 1:] - orders[-1][:, :-1])

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
-from fastrl._training.agent import Agent
 from fastrl._training.export.module import ExportedPolicy
+from fastrl._training.internals import AgentInternals
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.optional import import_extra
 
@@ -32,10 +32,10 @@ def _without_chatter() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def to_onnx(agent: Agent) -> bytes:
+def to_onnx(agent: AgentInternals) -> bytes:
     onnx = import_extra("onnx", "onnx", "export", "ONNX export")
     import_extra("onnxscript", "onnxscript", "export", "ONNX export")
-    module = ExportedPolicy(agent._policy).eval()
+    module = ExportedPolicy(agent.policy).eval()
     examples = module.examples()
     batch = {0: "batch"}
     try:

@@ -15,7 +15,7 @@ from fastrl._config.run import RunSettings
 from fastrl._config.schedules import Budget
 from fastrl._training.callbacks import Report
 from fastrl._training.checkpoint.format import Snapshot, read_checkpoint
-from fastrl._training.checkpoint.state import ReplayState
+from fastrl._training.checkpoint.replay import StoredReplay
 from fastrl._training.runs.run_dir import checkpoint_path, read_metrics, snapshot_steps
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.files import write_atomically
@@ -28,7 +28,7 @@ def timesteps_of(snapshot: Snapshot) -> int:
     return int(snapshot.record["counters"]["timesteps"])
 
 
-class Plan(NamedTuple):
+class SavePlan(NamedTuple):
     best_score: float | None
     """If it is a new one."""
     saves: bool
@@ -42,21 +42,21 @@ class CheckpointManager:
         settings: RunSettings,
         total: Budget,
         take: Callable[[], Snapshot],
-        replay: ReplayState,
+        replay: StoredReplay,
     ) -> None:
-        self._run, self._settings, self._take = run, settings, take
+        self._run, self._settings, self._take_snapshot = run, settings, take
         unit, goal = total.shown
         self._unit = "timesteps" if settings.save_freq else unit
         self._period = settings.save_freq or math.ceil(goal / _DEFAULT_SNAPSHOTS)
         self._replay = replay
-        self.latest, self._buffers = take(), replay.frozen() or dict
+        self.latest, self._buffers = take(), replay.snapshot() or dict
         """The latest state that can be resumed, and its replay buffers."""
         self._copied_at, self._saved_at = time.monotonic(), -math.inf
         self._count: int = self.latest.record["counters"][self._unit]
         self._best_score = self._stored_best_score()
         self._unsaved_best: Snapshot | None = None
 
-    def plan(self, report: Report) -> Plan | None:
+    def plan(self, report: Report) -> SavePlan | None:
         """None if this update's state is not wanted."""
         now, score = time.monotonic(), report.get(self._settings.score)
         earlier, self._count = self._count, report[self._unit]
@@ -71,10 +71,10 @@ class CheckpointManager:
             or self._replay.is_saved
             or now - self._copied_at >= _SECONDS_BETWEEN_COPIES
         ):
-            return Plan(score if improved else None, due, numbered)
+            return SavePlan(score if improved else None, due, numbered)
         return None
 
-    def keep(self, plan: Plan, before_saving: Callable[[], None]) -> None:
+    def keep(self, plan: SavePlan, before_saving: Callable[[], None]) -> None:
         snapshot = self.copy()
         if plan.best_score is not None:
             self._unsaved_best, self._best_score = snapshot, plan.best_score
@@ -83,8 +83,8 @@ class CheckpointManager:
             self.save(numbered=plan.numbered)
 
     def copy(self) -> Snapshot:
-        snapshot, self._copied_at = self._take(), time.monotonic()
-        if (buffers := self._replay.frozen()) is not None:
+        snapshot, self._copied_at = self._take_snapshot(), time.monotonic()
+        if (buffers := self._replay.snapshot()) is not None:
             self.latest, self._buffers = snapshot, buffers
         return snapshot
 

@@ -41,7 +41,8 @@ def find_checkpoint(path: Path, name: str | int | None = None) -> Path:
     if not file.exists():
         known = [n for n in ("last", "best") if checkpoint_path(path, n).exists()]
         others = ", ".join([*known, *map(str, snapshot_steps(path))])
-        raise FastRLError(f"{file} does not exist" + f"; the run has {others}" * bool(others))
+        hint = f"; the run has {others}" if others else ""
+        raise FastRLError(f"{file} does not exist{hint}")
     return file
 
 

@@ -14,8 +14,9 @@ from fastrl._config.run import RunSettings
 from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.modules.actor_critic import Mlp
 from fastrl._models.modules.recurrent import Recurrent
-from fastrl._training.agent import Agent
 from fastrl._training.evaluation import Evaluation
+from fastrl._training.internals import AgentInternals
+from fastrl._utils.errors import counted
 from fastrl._version import __version__
 
 # These belong to one call, and a config that is used again must not bring them along.
@@ -38,7 +39,8 @@ def _shape_of(part: nn.Module) -> str:
     if not isinstance(part, Mlp):
         return type(part).__name__
     activation = part.activations[0]
-    return "-".join(map(str, part.sizes)) + f" {activation}" * (activation != "none")
+    sizes = "-".join(map(str, part.sizes))
+    return sizes if activation == "none" else f"{sizes} {activation}"
 
 
 def _describe_task(task_spec: TaskSpec) -> Iterator[str]:
@@ -53,60 +55,60 @@ def _describe_task(task_spec: TaskSpec) -> Iterator[str]:
     return (text for text, holds in words.items() if holds)
 
 
-def opening_lines(agent: Agent) -> Iterator[str]:
-    backend, envs = agent._backend, agent._get_env_factory()
+def opening_lines(agent: AgentInternals) -> Iterator[str]:
+    backend, envs = agent.backend, agent.require_env_factory()
     if backend.comm.size > 1:
-        s = agent._settings
-        yield f"{backend.comm.describe()}; each has {s.n_envs:,} environment{'s' * (s.n_envs > 1)}"
+        yield f"{backend.comm.describe()}; each has {counted(agent.settings.n_envs, 'environment')}"
     why = f": {backend.device_reason}" if backend.device_reason else ""
     yield f"device {backend.device}, threads {backend.threads}{why}"
     yield f"env_backend {envs.backend}: {envs.reason}"
     yield f"net_backend {backend.net}: {backend.net_reason}"
-    paths = agent.backend
+    paths = agent.trainer.describe_backend(envs)
     yield f"collector {paths['collector']}, update {paths['update']}"
     yield from paths["fallbacks"]
-    if found := list(_describe_task(agent._policy.task_spec)):
+    if found := list(_describe_task(agent.policy.task_spec)):
         yield f"task: {'; '.join(found)}"
-    networks = agent._policy.networks
-    parts = (f"{n} {_shape_of(p)}" for net in networks for n, p in net.module.named_children())
-    linear = ["a linear baseline"] * (agent._policy.linear_baseline is not None)
+    networks = agent.policy.networks
+    parts = [f"{n} {_shape_of(p)}" for net in networks for n, p in net.module.named_children()]
+    if agent.policy.linear_baseline is not None:
+        parts.append("a linear baseline")
     count = sum(len(network.parameters) for network in networks)
-    yield f"network: {', '.join([*parts, *linear])}; {count:,} trainable parameters"
+    yield f"network: {', '.join(parts)}; {count:,} trainable parameters"
 
 
-def resolved_config(agent: Agent, run: RunSettings, workers: int | None) -> dict[str, Any]:
-    backend, s = agent._backend, agent._settings
+def resolved_config(agent: AgentInternals, run: RunSettings, workers: int | None) -> dict[str, Any]:
+    backend, s = agent.backend, agent.settings
     return {
-        "algo": agent._name,
-        **({} if agent._env_id is None else {"env": agent._env_id}),
+        "algo": agent.algo,
+        **({} if agent.env_id is None else {"env": agent.env_id}),
         "workers": workers,
         **{name: value for name, value in vars(run).items() if name not in _OF_THIS_CALL},
         **plain_settings(s),
         **s.resolved(),
         # Not the GPU that this rank took, which every rank would then be given.
-        "device": str(backend.device) if ":" in agent._settings.device else backend.device.type,
+        "device": str(backend.device) if ":" in agent.settings.device else backend.device.type,
         "threads": backend.threads,
-        "env_backend": agent._get_env_factory().backend,
+        "env_backend": agent.require_env_factory().backend,
         "net_backend": backend.net,
     }
 
 
 def make_summary(
-    agent: Agent,
+    agent: AgentInternals,
     counters: Mapping[str, Any],
     ending: str,
     wall_seconds: float,
     evaluation: Evaluation | None,
 ) -> dict[str, Any]:
     """`counters` are those of the last checkpoint."""
-    backend, envs, seconds = agent._backend, agent._get_env_factory(), counters["seconds"]
+    backend, envs, seconds = agent.backend, agent.require_env_factory(), counters["seconds"]
     return {
-        "algo": agent._name,
+        "algo": agent.algo,
         "env": envs.id or envs.name,
-        **agent.backend,
+        **agent.trainer.describe_backend(envs),
         "threads": backend.threads,
         "workers": backend.comm.size,
-        "seed": agent._settings.seed,
+        "seed": agent.settings.seed,
         "ended_by": ending,
         "timesteps": counters["timesteps"],
         "wall_seconds": wall_seconds,

@@ -8,10 +8,11 @@ from fastrl._config.fields import names_of, parse_settings, require_functions
 from fastrl._config.run import RunSettings
 from fastrl._distributed.base import Communicator, require_agreement
 from fastrl._envs.factory import EnvFactory
-from fastrl._training.agent import Agent, require_agent
-from fastrl._training.callbacks import Callback, Report, Run, as_callbacks
+from fastrl._training.agent import Agent, internals_of
+from fastrl._training.callbacks import Callback, Hooks, Report, Run, as_callbacks
 from fastrl._training.checkpoint.load import load_weights
 from fastrl._training.evaluation import SIDE_BY_SIDE, describe, evaluate_on
+from fastrl._training.internals import AgentInternals
 from fastrl._training.runs.logger import tensorboard_writer_type
 from fastrl._training.runs.progress import Display
 from fastrl._training.runs.run_dir import read_metrics, read_run_config
@@ -33,10 +34,11 @@ class PeriodicEvaluation(Callback):
         earlier, self._timesteps = self._timesteps, report["timesteps"]
         if self._timesteps // self._period == earlier // self._period:
             return
-        agent, source = run.agent, run.agent._get_env_factory()
-        side_by_side = self._episodes if source.backend == "native" else SIDE_BY_SIDE
-        comm, seed = agent._backend.comm, agent._settings.seed
-        result = evaluate_on(comm, agent, source, self._episodes, side_by_side, seed)
+        agent = internals_of(run.agent)
+        env_factory = agent.require_env_factory()
+        side_by_side = self._episodes if env_factory.backend == "native" else SIDE_BY_SIDE
+        comm, seed = agent.backend.comm, agent.settings.seed
+        result = evaluate_on(comm, agent, env_factory, self._episodes, side_by_side, seed)
         run.record("eval_return_mean", result.mean)
         run.record("eval_return_std", result.std)
         run.record("eval_length_mean", result.lengths.mean())
@@ -44,8 +46,8 @@ class PeriodicEvaluation(Callback):
 
 def meets_goal(settings: RunSettings, report: Report) -> bool:
     goal, score = settings.stop_at_return, report.get(settings.score)
-    is_telling = settings.eval_freq or report.get("episodes", 0) >= _FEWEST_EPISODES_TO_STOP
-    return bool(goal is not None and score is not None and score >= goal and is_telling)
+    is_reliable = settings.eval_freq or report.get("episodes", 0) >= _FEWEST_EPISODES_TO_STOP
+    return bool(goal is not None and score is not None and score >= goal and is_reliable)
 
 
 def evaluation_callbacks(settings: RunSettings, timesteps: int) -> list[Callback]:
@@ -55,7 +57,7 @@ def evaluation_callbacks(settings: RunSettings, timesteps: int) -> list[Callback
 
 
 # These decide what the ranks do together. The others concern the files, which are rank 0's.
-_DECIDING = ("stop_at_return", "eval_episodes", "eval_freq", "periodic_eval_episodes")
+_SHARED_BY_RANKS = ("stop_at_return", "eval_episodes", "eval_freq", "periodic_eval_episodes")
 _TRAINED = (
     "trained {timesteps:,} steps in {train_seconds:.1f} s ({collect_seconds:.1f} collecting,"
     " {update_seconds:.1f} updating)"
@@ -70,12 +72,12 @@ def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]
         settings: those of the run and not of the agent, such as `run_dir`, `tensorboard` and
             `eval_freq`. With `resume=RUN`, the agent must be `fastrl.load(RUN)`.
     """
-    require_agent(agent)
-    if misplaced := [name for name in settings if name in vars(agent._settings)]:
+    internals = internals_of(agent)
+    if misplaced := [name for name in settings if name in vars(internals.settings)]:
         raise FastRLError(f"{misplaced[0]} is a setting of the agent: pass it where that is made")
     if "workers" in settings:
         raise FastRLError("workers is for the command line: start a script with mpirun -n")
-    comm = agent._backend.comm
+    comm = internals.backend.comm
     with comm.together():
         return run_training(agent, run_settings(settings, comm), as_callbacks(callback))
 
@@ -100,14 +102,15 @@ def run_settings(given: dict[str, Any], comm: Communicator) -> RunSettings:
 
 
 def run_training(
-    agent: Agent,
+    public_agent: Agent,
     run: RunSettings,
     callbacks: list[Callback],
     origin: str = "",
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Every rank calls it, and gets the summary. `workers` is for the run's config."""
-    comm, total = agent._backend.comm, agent._settings.budget
+    agent = internals_of(public_agent)
+    comm, total = agent.backend.comm, agent.settings.budget
     if not total.is_set:
         raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
     display = Display(comm, quiet=run.quiet)
@@ -115,11 +118,13 @@ def run_training(
         eval_factory = _prepare(agent, run)
         writer = RunWriter(stack, agent, run, total, workers) if comm.rank == 0 else None
         if writer:
-            display.say(f"{agent._name} on {agent._get_env_factory().name} for {total}{origin}")
+            display.say(f"{agent.algo} on {agent.require_env_factory().name} for {total}{origin}")
             for line in (*opening_lines(agent), f"run folder: {writer.path}"):
                 display.say(line)
+        evaluations = evaluation_callbacks(run, agent.trainer.counters.timesteps)
+        hooks = Hooks(public_agent, [*evaluations, *callbacks])
         try:
-            ending = _learn(agent, run, callbacks, writer, display)
+            ending = _learn(agent, run, hooks, writer, display)
         except BaseException as error:
             if writer:
                 writer.salvage(error)
@@ -129,7 +134,7 @@ def run_training(
             summary = writer.conclude(ending)
             display.say(_TRAINED.format(**summary))
         if eval_factory is not None:
-            seed = agent._settings.seed
+            seed = agent.settings.seed
             evaluation = evaluate_on(
                 comm, agent, eval_factory, run.eval_episodes, SIDE_BY_SIDE, seed
             )
@@ -139,43 +144,45 @@ def run_training(
         return comm.broadcast(summary)
 
 
-def _prepare(agent: Agent, run: RunSettings) -> EnvFactory | None:
+def _prepare(agent: AgentInternals, run: RunSettings) -> EnvFactory | None:
     """Whatever is missing must show before anything is written. Returns what evaluates."""
-    comm = agent._backend.comm
-    require_functions(agent._settings)
-    envs = agent._get_env_factory()
+    comm = agent.backend.comm
+    require_functions(agent.settings)
+    envs = agent.require_env_factory()
     eval_factory = envs.original if run.eval_episodes else None
-    require_agreement(comm, {name: getattr(run, name) for name in _DECIDING})
+    require_agreement(comm, {name: getattr(run, name) for name in _SHARED_BY_RANKS})
     if comm.rank == 0:
         if run.tensorboard:
             tensorboard_writer_type()
-        if run.init_from is not None and (run.resume is None or not agent.num_timesteps):
+        if run.init_from is not None and (
+            run.resume is None or not agent.trainer.counters.timesteps
+        ):
             load_weights(agent, Path(run.init_from))
-    agent._trainer.broadcast_from_root()
+    agent.trainer.broadcast_from_root()
     comm.vote(True)  # Rank 0 must write nothing until every rank has got this far.
     return eval_factory
 
 
 def _learn(
-    agent: Agent,
+    agent: AgentInternals,
     run: RunSettings,
-    callbacks: list[Callback],
+    hooks: Hooks,
     writer: RunWriter | None,
     display: Display,
 ) -> str:
     """Returns what ended the training."""
-    comm, state = agent._backend.comm, agent._trainer.state
-    total, experience = agent._settings.budget, state.experience
-    done = experience.counts
+    comm, state = agent.backend.comm, agent.trainer.state
+    total, counters = agent.settings.budget, state.counters
+    done = counters.counts
     latest = read_metrics(writer.path)[-1:] if writer else []
     reached = comm.broadcast(any(meets_goal(run, report) for report in latest))
     if limit := "stop_at_return" if reached else total.spent_by(*done):
         log.warning("the run has reached its %s: raise that to train on", limit)
     else:
-        reports = agent._run(total.less(*done), [*evaluation_callbacks(run, done[0]), *callbacks])
+        reports = agent.run(total.less(*done), hooks)
         # A failure in here must be announced before the loop is closed, which is a vote to stop.
         unit, goal = total.shown
-        progress = display.progress(unit, getattr(experience, unit), goal)
+        progress = display.progress(unit, getattr(counters, unit), goal)
         with closing(reports), comm.together(), progress as show:
             for report in reports:
                 if writer:
@@ -193,7 +200,7 @@ def _learn(
         state.gather(for_all=True)
         state.replay.gather()
     if writer:
-        writer.save_the_present()
+        writer.save_now()
     if reached:
         return "stop_at_return"
-    return total.spent_by(*experience.counts) or "callback"
+    return total.spent_by(*counters.counts) or "callback"

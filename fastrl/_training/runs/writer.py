@@ -7,9 +7,9 @@ from typing import Any
 
 from fastrl._config.run import RunSettings
 from fastrl._config.schedules import Budget
-from fastrl._training.agent import Agent
 from fastrl._training.checkpoint.format import read_checkpoint
 from fastrl._training.evaluation import Evaluation
+from fastrl._training.internals import AgentInternals
 from fastrl._training.runs.checkpointer import CheckpointManager, timesteps_of
 from fastrl._training.runs.logger import MetricLogger
 from fastrl._training.runs.run_dir import SUMMARY, RunFolder, checkpoint_path
@@ -17,18 +17,18 @@ from fastrl._training.runs.summary import make_summary, resolved_config
 from fastrl._utils.errors import FastRLError, log
 
 
-def _open_folder(agent: Agent, run: RunSettings) -> RunFolder:
+def _open_folder(agent: AgentInternals, run: RunSettings) -> RunFolder:
     if run.resume is None:
         path = None if run.run_dir is None else Path(run.run_dir).expanduser()
-        return RunFolder.create(path, f"{agent._name}_{agent._get_env_factory().name}")
+        return RunFolder.create(path, f"{agent.algo}_{agent.require_env_factory().name}")
     folder = RunFolder(Path(run.resume).expanduser())
     last = checkpoint_path(folder.path, "last")
     try:
         stored = timesteps_of(read_checkpoint(last)) if last.exists() else 0
-        if stored != agent.num_timesteps:
+        if stored != agent.trainer.counters.timesteps:
             raise FastRLError(
                 f"{folder.path} stands at {stored:,} steps and the agent at"
-                f" {agent.num_timesteps:,}: to resume a run, load its last checkpoint"
+                f" {agent.trainer.counters.timesteps:,}: to resume a run, load its last checkpoint"
             )
     except FastRLError:
         folder.close()
@@ -40,7 +40,12 @@ class RunWriter:
     """`stack` closes what it opens."""
 
     def __init__(
-        self, stack: ExitStack, agent: Agent, run: RunSettings, total: Budget, workers: int | None
+        self,
+        stack: ExitStack,
+        agent: AgentInternals,
+        run: RunSettings,
+        total: Budget,
+        workers: int | None,
     ) -> None:
         self._agent, self._started = agent, time.perf_counter()
         self._folder = stack.enter_context(closing(_open_folder(agent, run)))
@@ -48,14 +53,14 @@ class RunWriter:
         self._folder.write_config(resolved_config(agent, run, workers))
         (self.path / SUMMARY).unlink(missing_ok=True)  # It would speak of an earlier end.
         self.logs = MetricLogger(
-            self.path, agent.num_timesteps, as_csv=run.csv, as_events=run.tensorboard
+            self.path, agent.trainer.counters.timesteps, as_csv=run.csv, as_events=run.tensorboard
         )
         stack.callback(self.logs.close)
         self.checkpoints = CheckpointManager(
-            self.path, run, total, agent._snapshot, agent._trainer.state.replay
+            self.path, run, total, agent.snapshot, agent.trainer.state.replay
         )
 
-    def save_the_present(self) -> None:
+    def save_now(self) -> None:
         self.checkpoints.copy()
         self.logs.flush()
         self.checkpoints.save()

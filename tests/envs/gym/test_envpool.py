@@ -7,7 +7,8 @@ import fastrl
 from fastrl import PPO, FastRLError
 from fastrl._cli.main import main
 
-from support.toy_envs import collect, same_tensors
+from support.internals import collect, counters_of, env_factory_of
+from support.toy_envs import same_tensors
 
 envpool = pytest.importorskip("envpool")
 SMALL = {"preset": False, "n_envs": 2, "n_steps": 12, "batch_size": 8, "n_epochs": 1}
@@ -23,11 +24,11 @@ def test_the_reset_step_is_no_transition(own_pool):
     else:
         agent = PPO("Pendulum-v1", max_episode_steps=3, **POOLED)
     rollout = collect(agent)
-    assert agent._env_factory.backend == "envpool" and agent.num_timesteps == 18
+    assert env_factory_of(agent).backend == "envpool" and agent.num_timesteps == 18
     assert rollout.buffer["valid"][:, 0].tolist() == [True, True, True, False] * 3
     assert rollout.truncated_indices.tolist() == [4, 5, 12, 13, 20, 21]
     assert np.array_equal(rollout.final_observations[:2], rollout.buffer["observations"][3])
-    assert {length for _, length in agent._trainer.experience.recent} == {3}
+    assert {length for _, length in counters_of(agent).recent} == {3}
 
 
 def test_the_seed_decides_the_run():
@@ -54,7 +55,7 @@ def test_a_missing_simulator_for_evaluation_is_announced_or_refused(monkeypatch,
     def refuse(*arguments):
         raise FastRLError("it needs MuJoCo")
 
-    monkeypatch.setattr("fastrl._envs.gym.factory.GymnasiumSource", refuse)
+    monkeypatch.setattr("fastrl._envs.gym.factory.GymnasiumFactory", refuse)
     settings = {**POOLED, "max_episode_steps": 5}
     assert fastrl.evaluate(PPO("Hopper-v4", **settings), episodes=3).lengths.tolist() == [5] * 3
     assert "needs MuJoCo); using EnvPool's instead" in caplog.text

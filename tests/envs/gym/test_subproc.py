@@ -9,11 +9,12 @@ import pytest
 
 from fastrl import PPO, FastRLError
 
+from support.internals import worker_processes_of
 from support.toy_envs import Counter, Faulty, explode, replacing, same_tensors
 
 
 def processes(agent):
-    return [worker.process for worker in agent._trainer._envs._workers]
+    return worker_processes_of(agent)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])

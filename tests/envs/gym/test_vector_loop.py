@@ -9,8 +9,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from fastrl import PPO, FastRLError
 
+from support.internals import collect, collector_of, counters_of
 from support.on_policy import NORMALIZED
-from support.toy_envs import Counter, Faulty, collect, explode, in_turn, replacing, same_tensors
+from support.toy_envs import Counter, Faulty, explode, in_turn, replacing, same_tensors
 
 SHAPES = [(3, "terminated"), (5, "truncated")]
 
@@ -55,7 +56,7 @@ def test_every_autoreset_mode_gives_the_same_transitions(mode):
         assert len(steps) >= 21
         assert steps == list(itertools.islice(expected_transitions(*shape), len(steps)))
     assert agent.num_timesteps == sum(map(len, seen))
-    assert set(agent._trainer.experience.recent) == {(3, 3), (5, 5)}
+    assert set(counters_of(agent).recent) == {(3, 3), (5, 5)}
 
 
 def test_reset_rows_are_in_no_loss_or_statistic():
@@ -101,7 +102,7 @@ def test_termination_wins_when_both_flags_are_set():
 
     env = AlwaysLeft(gymnasium.make("CartPole-v1", max_episode_steps=8))
     agent = PPO(env, n_steps=8, batch_size=8).learn(8)
-    buffer = agent._trainer.state.collector._buffer
+    buffer = collector_of(agent).buffer
     assert buffer["terminated"][7] and buffer["truncated"][7]
     assert buffer["returns"][7].item() == pytest.approx(1)
 

@@ -12,8 +12,9 @@ import fastrl
 from fastrl import PPO, FastRLError
 
 from support import off_policy
+from support.internals import collect, policy_of
 from support.rich_envs import IMAGE, MIXED, NESTED, SMALL, VECTOR, Rich
-from support.toy_envs import collect, same_tensors
+from support.toy_envs import same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 PAIRS = [
@@ -44,7 +45,7 @@ def test_actions_lie_in_the_space_in_training_and_after_loading(seen, actions, s
 def test_a_nested_observation_is_gymnasiums_flattening():
     agent, observation = PPO(Rich(NESTED)), NESTED.sample()
     expected = gymnasium.spaces.flatten(NESTED, observation)
-    np.testing.assert_array_equal(agent._policy.encode(observation)[0][0], expected)
+    np.testing.assert_array_equal(policy_of(agent).preprocessor.encode(observation)[0][0], expected)
 
 
 def test_every_way_of_stepping_collects_the_same():
@@ -82,7 +83,7 @@ def test_images_take_a_byte_a_pixel_and_come_back_whole():
     stored = collect(agent).buffer["observations"][:, 0]
     assert stored[0].nbytes - np.prod(shape) < 4 and not stored.isfinite().all()
     np.testing.assert_array_equal(
-        agent._policy.actor.input_spec.inputs(stored), np.reshape(shown[:3], (3, -1))
+        policy_of(agent).actor.input_spec.inputs(stored), np.reshape(shown[:3], (3, -1))
     )
     assert agent.state_dict()["encoder.towers.0.0.weight"].shape == (32, 3, 8, 8)
 

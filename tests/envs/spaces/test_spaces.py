@@ -7,7 +7,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Sequence, Text
 import fastrl
 from fastrl import PPO, FastRLError
 
-from support.toy_envs import Counter, Spaces, collect
+from support.internals import collect, policy_of
+from support.toy_envs import Counter, Spaces
 
 PLAIN = Box(-1, 1, (3,))
 ACTION_SPACES = [
@@ -83,7 +84,7 @@ def test_actions_are_clipped_only_on_the_way_to_the_environment():
 
 def test_a_flat_observation_may_come_in_any_layout_but_only_in_its_shape():
     table, wanted = np.zeros((2, 5), np.float32), np.float32([1, -2, 3])
-    write = PPO(Spaces(PLAIN, PLAIN))._policy.observations.writer(table)
+    write = policy_of(PPO(Spaces(PLAIN, PLAIN))).layout.codec.observations.writer(table)
     strided, reversed_ = wanted.repeat(2)[::2], wanted[::-1].copy()[::-1]
     for given in (wanted, strided, reversed_, *map(wanted.astype, (">f4", "f8", "i4")), [1, -2, 3]):
         table.fill(9)
@@ -96,7 +97,7 @@ def test_a_flat_observation_may_come_in_any_layout_but_only_in_its_shape():
 
 def test_discrete_observations_are_one_hot():
     agent = PPO(Spaces(Discrete(3, start=5), PLAIN), n_steps=64)
-    assert agent._policy.encode([7, 5])[0].tolist() == [[0, 0, 1], [1, 0, 0]]
+    assert policy_of(agent).preprocessor.encode([7, 5])[0].tolist() == [[0, 0, 1], [1, 0, 0]]
     stored = collect(agent).buffer["observations"][:, 0]
     assert stored.unique(dim=0).tolist() == [[0, 0, 1], [0, 1, 0], [1, 0, 0]]
     with pytest.raises(FastRLError, match="observation 8 is not in Discrete"):

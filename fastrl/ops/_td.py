@@ -5,16 +5,12 @@ CUDA graphs.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fastrl._buffers.rollout import allocate
-from fastrl._models.distributions import POLICY_NOT_FINITE, Distribution, Tensors
-from fastrl._utils.errors import RunError
 from fastrl._utils.extension import core
 from fastrl.ops._adam import Stats
 from fastrl.ops._device import gpu_holding
@@ -25,32 +21,9 @@ from fastrl.ops._sample import HIGHEST_LOG_STD, LOWEST_LOG_STD
 ACTOR_STATS = ("actor_loss", "q_mean", "entropy")
 
 
-@dataclass(frozen=True)
-class TanhGaussian(Distribution):
-    """tanh of the policy's output, or if it is `stochastic`, of a Gaussian about that."""
-
-    stochastic: bool = False
-
-    @property
-    def heads(self) -> tuple[str, ...]:
-        return ("policy", "log_std") if self.stochastic else ("policy",)
-
-    def sample(self, outputs: Tensors, key: int, noise_step: int) -> Tensor:
-        actions = torch.empty_like(outputs["policy"])
-        log_probs = allocate(outputs["policy"].shape[:1])
-        if len(actions):
-            squash = core.Squash(outputs["policy"], outputs.get("log_std"), actions, log_probs, key)
-            if not squash.draw(noise_step, 0, 0):
-                raise RunError(POLICY_NOT_FINITE)
-        return actions
-
-    def mode_of(self, policy: Tensor) -> Tensor:
-        return policy.tanh()
-
-
-class Squash(Protocol):
+class TanhGaussianActions(Protocol):
     def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
-        """Writes actions to the table's last columns. The noise is for an actor without log_std."""
+        """Writes actions to the critic_inputs's last columns. The noise is for an actor without log_std."""
 
     def bind_loss(
         self,
@@ -61,24 +34,29 @@ class Squash(Protocol):
         d_log_std: Tensor | None,
         /,
     ) -> None:
-        """The loss is the mean of alpha * log_prob - the least of the critics' `values`."""
+        """The loss is the mean of alpha * log_prob - the minimum of the critics' `values`."""
 
     def differentiate(self) -> Stats:
         """Sets that loss's gradients for the latest draw, and returns ACTOR_STATS."""
 
 
-class _DeviceSquash:
+class _GpuTanhGaussianActions:
     """Every intermediate result has a tensor of its own, which the graphs read and write."""
 
     def __init__(
-        self, outputs: Tensors, table: Tensor, log_probs: Tensor, key: int, graphs: GraphRecorder
+        self,
+        outputs: Mapping[str, Tensor],
+        critic_inputs: Tensor,
+        log_probs: Tensor,
+        key: int,
+        graphs: GraphRecorder,
     ) -> None:
         mean = self._mean = outputs["policy"]
         self._log_std, self._log_probs, self._key = outputs.get("log_std"), log_probs, key
-        self._actions = table[:, -mean.shape[1] :]
-        self._noise, self._deviation, self._log_slope = mean.new_zeros((3, *mean.shape))
+        self._actions = critic_inputs[:, -mean.shape[1] :]
+        self._noise, self._deviation, self._log_derivative = mean.new_zeros((3, *mean.shape))
         self._stats = mean.new_zeros(len(ACTOR_STATS))
-        (self._squash,) = graphs.graphed(self._run_squash)
+        (self._tanh,) = graphs.graphed(self._run_tanh)
         (self._differentiate,) = graphs.graphed(self._run_differentiate)
 
     def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
@@ -88,10 +66,10 @@ class _DeviceSquash:
         if self._log_std is None:
             noise.mul_(noise_std).clamp_(-noise_clip, noise_clip)
         self._noise.copy_(noise, non_blocking=True)
-        self._squash()
+        self._tanh()
         return True
 
-    def _run_squash(self) -> None:
+    def _run_tanh(self) -> None:
         x, noise = self._mean, self._noise
         if self._log_std is None:
             self._actions.copy_((x.tanh() + noise).clamp(-1, 1))
@@ -99,9 +77,9 @@ class _DeviceSquash:
             log_std = self._log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD)
             x = x + torch.mul(log_std.exp(), noise, out=self._deviation)
             self._actions.copy_(x.tanh())
-        torch.mul(math.log(2) - x.abs() - (-2 * x.abs()).exp().log1p(), 2, out=self._log_slope)
+        torch.mul(math.log(2) - x.abs() - (-2 * x.abs()).exp().log1p(), 2, out=self._log_derivative)
         if self._log_std is not None:
-            densities = -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI - self._log_slope
+            densities = -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI - self._log_derivative
             torch.sum(densities, 1, out=self._log_probs)
 
     def bind_loss(
@@ -121,43 +99,49 @@ class _DeviceSquash:
 
     def _run_differentiate(self) -> None:
         values, d_actions, log_alpha, d_mean, d_log_std = self._loss
-        least, critic = values.min(0)
-        slopes = d_actions.gather(0, critic[None, :, None].expand_as(d_actions[:1]))[0]
+        minimum, critic = values.min(0)
+        dq_da = d_actions.gather(0, critic[None, :, None].expand_as(d_actions[:1]))[0]
         alpha = values.new_zeros(()) if log_alpha is None else log_alpha[0].exp()
-        d_x = 2 * alpha * self._actions - slopes * self._log_slope.exp()
+        d_x = 2 * alpha * self._actions - dq_da * self._log_derivative.exp()
         torch.div(d_x, len(d_x), out=d_mean)
         if d_log_std is not None and self._log_std is not None:
             is_free = self._log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD) == self._log_std
             torch.div((d_x * self._deviation - alpha) * is_free, len(d_x), out=d_log_std)
-        value, entropy = least.mean(), -self._log_probs.mean()
+        value, entropy = minimum.mean(), -self._log_probs.mean()
         torch.stack([-(alpha * entropy + value), value, entropy], out=self._stats)
 
 
-def bind_squash(
-    outputs: Tensors, table: Tensor, log_probs: Tensor, key: int, graphs: GraphRecorder
-) -> Squash:
-    if gpu_holding(table) is None:
-        return core.Squash(outputs["policy"], outputs.get("log_std"), table, log_probs, key)
-    return _DeviceSquash(outputs, table, log_probs, key, graphs)
+def bind_tanh_gaussian(
+    outputs: Mapping[str, Tensor],
+    critic_inputs: Tensor,
+    log_probs: Tensor,
+    key: int,
+    graphs: GraphRecorder,
+) -> TanhGaussianActions:
+    if gpu_holding(critic_inputs) is None:
+        return core.TanhGaussianActions(
+            outputs["policy"], outputs.get("log_std"), critic_inputs, log_probs, key
+        )
+    return _GpuTanhGaussianActions(outputs, critic_inputs, log_probs, key, graphs)
 
 
 def bind_td_targets(
     rewards: Tensor,
     discounts: Tensor,
     next_values: Tensor,
-    log_probs: Tensor,
-    log_alpha: Tensor | None,
-    returns: Tensor,
+    log_probs: Tensor | None = None,
+    log_alpha: Tensor | None = None,
+    *,
+    out: Tensor,
     graphs: GraphRecorder,
 ) -> Callable[[], None]:
-    """returns = rewards + discounts * (the least of next_values - alpha * log_probs)"""
-    if gpu_holding(returns) is None:
-        soft = None if log_alpha is None else log_probs
-        return core.TdTargets(rewards, discounts, next_values, soft, log_alpha, returns).run
+    """returns = rewards + discounts * (the minimum of next_values - alpha * log_probs)"""
+    if gpu_holding(out) is None:
+        return core.TdTargets(rewards, discounts, next_values, log_probs, log_alpha, out).run
 
     def run() -> None:
-        bonus = 0 if log_alpha is None else -log_alpha.exp() * log_probs
-        torch.addcmul(rewards, discounts, next_values.amin(0) + bonus, out=returns)
+        bonus = 0 if log_alpha is None or log_probs is None else -log_alpha.exp() * log_probs
+        torch.addcmul(rewards, discounts, next_values.amin(0) + bonus, out=out)
 
     return graphs.graphed(run)[0]
 

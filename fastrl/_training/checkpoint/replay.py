@@ -1,0 +1,111 @@
+"""The ranks' replay buffers in a checkpoint. They are large, so they are copied only for writing."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastrl._algos.common.replay_sampler import ReplaySampler
+from fastrl._distributed.base import Communicator
+from fastrl._envs.spaces import Array
+from fastrl._utils.errors import FastRLError, log
+from fastrl._utils.resources import require_memory
+from fastrl._utils.state_dict import StateDict
+
+REPLAY_PREFIX = "replay."
+ReplaySnapshot = Callable[[], dict[str, Tensor]]
+"""Gives all ranks' buffers under their stored names. It is valid for one more logging interval."""
+_Buffer = dict[str, Array]
+
+
+def _with_stored_names(buffers: list[_Buffer]) -> dict[str, Tensor]:
+    return {
+        f"{REPLAY_PREFIX}rank{rank}.{name}": torch.from_numpy(array)
+        for rank, buffer in enumerate(buffers)
+        for name, array in buffer.items()
+    }
+
+
+class StoredReplay:
+    """Moves replay buffers between a checkpoint, rank 0 and the ranks that train on them."""
+
+    def __init__(self, comm: Communicator, *, is_used: bool, is_saved: bool) -> None:
+        self._comm, self._is_used, self.is_saved = comm, is_used, is_saved
+        self.sampler: ReplaySampler | None = None
+        """This rank's replay buffer, once training has needed one."""
+        self._of_all_ranks: list[_Buffer] | None = []
+        """All ranks' buffers, from a checkpoint or from `gather`, until the next update."""
+        self._is_gathered = True
+        self._is_from_a_file = False
+        self._waiting: _Buffer | None = None
+        """This rank's saved buffer, held until `sampler` exists. It is empty if none was saved."""
+
+    def take_stored(self, tensors: dict[str, Tensor], timesteps: int) -> None:
+        """Removes the replay buffers from a checkpoint's `tensors`, and keeps them for training."""
+        buffers: list[_Buffer] = []
+        while self._is_used:
+            prefix = f"{REPLAY_PREFIX}rank{len(buffers)}."
+            if not (names := [name for name in tensors if name.startswith(prefix)]):
+                break
+            buffers.append({name.removeprefix(prefix): tensors.pop(name).numpy() for name in names})
+        self._of_all_ranks, self._is_from_a_file = buffers, self._is_used and timesteps > 0
+
+    def broadcast_from_root(self) -> None:
+        """Gives each rank its stored buffer. If there are more ranks now, buffers are reused."""
+        if not self._is_used:
+            return
+        comm = self._comm
+        buffers = comm.broadcast(self._of_all_ranks if self._is_from_a_file else None)
+        self._is_from_a_file = False
+        self._is_gathered = comm.broadcast(self._is_gathered)
+        if buffers is not None:
+            self._waiting = buffers[comm.rank % len(buffers)] if buffers else {}
+            if (dropped := len(buffers) - comm.size) > 0:
+                log.warning("%d of the %d ranks' replay buffers are dropped", dropped, len(buffers))
+
+    def before_update(self) -> None:
+        """Fills the replay buffer with any saved one. What was gathered is about to be stale."""
+        if self.sampler is not None and self._waiting is not None:
+            if self._waiting:
+                tensors = {name: torch.from_numpy(array) for name, array in self._waiting.items()}
+                self.sampler.load_state_dict(StateDict(per_rank=tensors))
+            else:
+                log.warning(
+                    "the checkpoint has no replay buffer, so learning_starts steps refill it"
+                )
+        self._of_all_ranks, self._is_gathered, self._waiting = None, False, None
+
+    def gather(self) -> None:
+        """Brings every rank's buffer to rank 0."""
+        comm = self._comm
+        if comm.size > 1 and self.is_saved and not self._is_gathered:
+            buffers = comm.reduce_to_root([self._snapshot_this_rank()()], list.__add__)
+            self._of_all_ranks = (buffers if all(buffers) else []) if comm.rank == 0 else None
+            self._is_gathered = True
+
+    def snapshot(self, *, wanted: bool | None = None) -> ReplaySnapshot | None:
+        """Returns None if some buffers are on other ranks. `wanted` overrides `is_saved`."""
+        if not (self._is_used and (self.is_saved if wanted is None else wanted)):
+            return dict  # Calling it gives no tensors.
+        if (buffers := self._of_all_ranks) is not None:
+            return lambda: _with_stored_names(buffers)
+        if self._comm.size > 1:
+            return None
+        own = self._snapshot_this_rank()
+        return lambda: _with_stored_names([own()])
+
+    def _snapshot_this_rank(self) -> Callable[[], _Buffer]:
+        assert self.sampler is not None
+        ring, state_dict = self.sampler.ring, self.sampler.snapshot()
+
+        def arrays() -> _Buffer:
+            filled = ring.nbytes * len(ring) // (ring.envs * ring.slots)
+            try:
+                # Saving takes a copy and the file's bytes, and rank 0 holds those of every rank.
+                require_memory(2 * self._comm.size * filled, "saving the replay buffer")
+            except FastRLError as error:
+                log.warning("%s, so it is left out; save_replay=false asks for that", error)
+                return {}
+            return {name: tensor.numpy() for name, tensor in state_dict().per_rank.items()}
+
+        return arrays
