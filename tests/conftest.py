@@ -22,6 +22,13 @@ from fastrl._utils.extension import core
 from support import cuda_emulator
 
 
+def pytest_collection_modifyitems(items):
+    """Nearly every test of the CUDA code needs the emulator, which takes a while to compile."""
+    for item in items:
+        if item.path.parent.name == "cuda":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(params=core.available_isas())
 def isa(request):
     """Runs the test once on each instruction set that this machine has."""

@@ -1,12 +1,13 @@
 """What is public must keep working, so it is listed: nothing joins or leaves by accident."""
 
+import dataclasses
 import inspect
 from pathlib import Path
 
 import fastrl
 from fastrl._cli.commands import COMMANDS
 from fastrl._collect.base import Episode
-from fastrl._config.fields import names_of
+from fastrl._config.fields import fields_of, names_of
 from fastrl._config.registry import ALGORITHM_SETTINGS
 from fastrl._config.run import RunSettings, TaskSettings
 from fastrl._envs.native.gym_api import NativeVectorEnv
@@ -15,6 +16,7 @@ from fastrl._training.callbacks import Run
 from fastrl._training.evaluation import Evaluation
 
 LISTED = Path(__file__).parent / "data" / "public_names.txt"
+DEFAULTS = LISTED.with_name("public_defaults.txt")
 # Callers are handed these, and do not import them.
 HANDED_OUT = (Episode, Evaluation, NativeVectorEnv, Run)
 
@@ -54,6 +56,46 @@ def public_names():
 def test_the_public_names_are_the_listed_ones():
     lines = (line.partition(":") for line in LISTED.read_text().splitlines())
     assert public_names() == {name: parts.strip() for name, _, parts in lines}
+
+
+def functions(module):
+    """Every public function, constructor and method, under a name of its own."""
+    for name in module.__all__:
+        value, path = getattr(module, name), f"{module.__name__}.{name}"
+        if inspect.ismodule(value):
+            yield from functions(value)
+        elif inspect.isclass(value):
+            yield from methods("any agent" if value in AGENTS.values() else path, value)
+        else:
+            yield path, value
+
+
+def methods(name, kind):
+    for member, value in inspect.getmembers(kind, inspect.isfunction):
+        is_public = member == "__init__" or not member.startswith("_")
+        if is_public and value.__module__.startswith("fastrl"):
+            yield f"{name}.{member}", value
+
+
+def public_defaults():
+    """A line for each signature, with its defaults and keyword-only arguments, and each setting."""
+    handed_out = [m for kind in HANDED_OUT for m in methods(kind.__name__, kind)]
+    lines = set()
+    for name, function in [*functions(fastrl), *(m for m in handed_out if "__" not in m[0])]:
+        given = inspect.signature(function).parameters.values()
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in given])
+        lines.add(f"{name}{bare}")
+    schemas = {**ALGORITHM_SETTINGS, "task": TaskSettings, "run": RunSettings}
+    for name, schema in (schemas | {n: c.settings for n, c in COMMANDS.items()}).items():
+        for field in fields_of(schema):
+            is_made = field.default is dataclasses.MISSING
+            default = field.default_factory() if is_made else field.default
+            lines.add(f"{name} {field.name}={default!r}")
+    return sorted(lines)
+
+
+def test_the_public_defaults_are_the_listed_ones():
+    assert public_defaults() == DEFAULTS.read_text().splitlines()
 
 
 def test_every_other_module_is_private():

@@ -74,6 +74,7 @@ def test_resuming_is_exact_with_the_replay_buffer(member, options, stop, tmp_pat
 
 
 @everyone
+@pytest.mark.slow
 def test_every_environment_backend_gives_the_same_run(member):
     ways = (
         {"env_backend": "native"},
@@ -137,6 +138,7 @@ def test_the_buffer_holds_true_transitions_under_each_autoreset_mode(member, mod
 
 @everyone
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 5)])
+@pytest.mark.slow
 def test_time_limits_bootstrap_and_terminations_do_not(member, ending, value):
     settings = {"ent_coef": 0} if member == "sac" else {}
     settings |= {"replay_ratio": 0, "n_steps": 1, "n_envs": 8} if member == "acer" else {"tau": 0.2}
@@ -335,6 +337,7 @@ def test_nan_from_the_environment_is_never_stored(member):
     ("member", "env", "solved"),
     [*((member, "Pendulum-v1", -200) for member in CONTINUOUS), ("acer", "CartPole-v1", 475)],
 )
+@pytest.mark.slow
 def test_presets_solve_their_tasks(member, env, solved, caplog):
     agent = MEMBERS[member][0](env, threads=1).learn(find_preset(member, env, {}).timesteps)
     assert fastrl.evaluate(agent, fastrl.envs.make(env, 100, "native")).mean > solved

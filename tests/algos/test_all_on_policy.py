@@ -1,5 +1,7 @@
 """What holds for every on-policy algorithm."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support.commands import untimed
 from support.internals import policy_of, snapshot_of
 from support.on_policy import ENVS, MEMBERS, NORMALIZED, ROWS, make, updates
 from support.references import assert_close
+from support.rich_envs import Rich
 from support.toy_envs import Counter, Endless, Spaces, same_tensors
 
 OPTIONS = {
@@ -86,6 +89,7 @@ def test_degenerate_batches_leave_finite_weights(member, baseline):
 
 
 @pytest.mark.parametrize("member", ["a2c", "ppg", "trpo"])
+@pytest.mark.slow
 def test_a_time_limited_task_learns_one_over_one_minus_gamma(member):
     agent = make(
         member, lambda: Endless(reward=2.0), gamma=0.8, learning_rate="lin_0.1", net_arch=[2]
@@ -199,9 +203,22 @@ def test_a_setting_without_effect_is_announced(member, settings, caplog):
         *((member, "Pendulum-v1", -200) for member in ("trpo", "npg")),
     ],
 )
+@pytest.mark.slow
 def test_presets_solve_their_tasks(member, env, solved, caplog):
     kind, own = MEMBERS[member]
     given = {"variant": own["variant"]} if "variant" in own else {}
     agent = kind(env, **given).learn(find_preset(kind.__name__.lower(), env, given).timesteps)
     assert fastrl.evaluate(agent, fastrl.envs.make(env, 100, "native")).mean > solved
     assert all("skipped" in line for line in caplog.messages)
+
+
+@pytest.mark.parametrize(("member", "settings"), [("ppg", {}), ("ppo", {"baseline_fit": "both"})])
+def test_stored_rollouts_of_vector_rewards_load(member, settings, tmp_path):
+    agent = make(member, partial(Rich, rewards=3), **settings).learn(ROWS)
+    agent.save(tmp_path / "agent")
+    stored, loaded = (
+        snapshot_of(agent).tensors,
+        snapshot_of(fastrl.load(tmp_path / "agent")).tensors,
+    )
+    assert any(name.endswith(".0.returns") for name in stored)
+    assert same_tensors(loaded, stored)

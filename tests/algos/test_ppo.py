@@ -110,6 +110,7 @@ def test_an_update_equals_ppo_written_out_in_float64(env, value_target):
         NORMALIZED,
     ],
 )
+@pytest.mark.slow
 def test_a_time_limited_task_learns_one_over_one_minus_gamma(settings):
     options = {**SMALL, "gamma": 0.8, "net_arch": [], "learning_rate": "lin_0.1", "n_epochs": 4}
     options |= {**settings, "critic_learning_rate": "lin_0.1"}
@@ -133,6 +134,7 @@ def test_the_same_task_ended_by_termination_learns_less():
         ("MountainCarContinuous-v0", 90),
     ],
 )
+@pytest.mark.slow
 def test_presets_solve_their_tasks(env, solved):
     agent = PPO(env).learn(find_preset("ppo", env, {}).timesteps)
     assert fastrl.evaluate(agent, env, episodes=48, n_envs=48).mean > solved

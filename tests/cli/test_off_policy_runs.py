@@ -45,6 +45,7 @@ def test_an_interrupted_run_resumes_exactly_though_its_ring_has_moved_on(algo, m
 
 
 @pytest.mark.parametrize("algo", ENVS)
+@pytest.mark.slow
 def test_a_run_is_evaluated_and_exported(algo):
     onnxruntime = pytest.importorskip("onnxruntime")
     assert train(f"--algo {algo} --env {ENVS[algo]} {SMALL} --normalize-obs {BRIEFLY}") == 0

@@ -45,6 +45,7 @@ def test_eval_scores_any_checkpoint(run, capsys):
     assert f"mean return {expected.mean:.1f} (95% interval" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_runs_config_may_import_its_module_and_a_checkpoint_may_not():
     assert train(f"--env support.toy_envs:Counter-v0 {SMALL} --run-dir run") == 0
     file = "run/checkpoints/last.safetensors"
@@ -104,6 +105,7 @@ def test_runs_are_grouped_by_their_settings(run):
     np.testing.assert_allclose(line[1:], [returns.mean(0), returns.min(0), returns.max(0)])
 
 
+@pytest.mark.slow
 def test_plot_draws_without_torch_even_while_a_line_is_half_written(run):
     pytest.importorskip("matplotlib")
     shutil.copytree("run", "twin")

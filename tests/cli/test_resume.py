@@ -49,6 +49,7 @@ def test_a_longer_budget_continues_exactly_on_any_thread_count(capsys):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_run_that_a_signal_ended_continues_exactly(number, capsys):
     with running(f"{PENDULUM} --total-timesteps 1e9", rows=20) as process:
         assert "in use by another process" in refusal("train --resume run", capsys)

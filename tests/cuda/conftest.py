@@ -15,12 +15,12 @@ def emulated_gpu(emulated):
 
 
 def _gpu(request):
-    """A kernel that failed its check would be replaced by its twin, and so pass any test."""
+    """A kernel that failed its check would fall back to its reference, and so pass any test."""
     if request.param == "cuda":
         if reason := why_no_gpu() or (cuda_module() is None and NOT_BUILT):
             pytest.skip(reason)
         gpu = gpu_of(torch.device("cuda"))
-    elif request.param == "twins":
+    elif request.param == "references":
         gpu = Gpu(CPU, None)
     else:
         gpu = request.getfixturevalue("emulated_gpu")
@@ -36,13 +36,13 @@ def kernels(request):
     yield from _gpu(request)
 
 
-@pytest.fixture(params=["emulated", "reversed", "twins", REAL])
+@pytest.fixture(params=["emulated", "reversed", "references", REAL])
 def gpu(request):
-    """Those, and their twins."""
+    """The CUDA kernels, and the reference implementations that they fall back to."""
     yield from _gpu(request)
 
 
-@pytest.fixture(params=["emulated", "twins", REAL])
+@pytest.fixture(params=["emulated", "references", REAL])
 def trainer_gpu(request):
     yield from _gpu(request)
 

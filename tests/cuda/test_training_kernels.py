@@ -1,4 +1,4 @@
-"""The kernels that only training uses, and their twins, against independent references."""
+"""The kernels that only training uses, and their fallbacks, against independent references."""
 
 import math
 
@@ -9,7 +9,7 @@ import torch
 import fastrl
 from fastrl._collect.native_on_gpu import NativeOnGpu
 from fastrl._distributed.base import SINGLE_PROCESS
-from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS, NATIVE_ENVS, NativeTask
+from fastrl._envs.native.registry import NATIVE_ENVS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.normalizers import RunningMoments
@@ -155,9 +155,12 @@ def test_the_decisions_around_adams_step(gpu, check):
     check(gpu.device)
 
 
-@pytest.mark.parametrize(
-    "env_id", [env_id for env_id in NATIVE_ENVS if env_id in GYMNASIUM_EQUIVALENTS]
-)
+def test_the_example_header_compiles_for_a_gpu(emulated):
+    """The sanitizer build has it on the CPU too, so there the next test also runs it."""
+    assert "PointMass-v0" in emulated.ENV_IDS
+
+
+@pytest.mark.parametrize("env_id", NATIVE_ENVS)
 def test_environments_step_and_reset_as_on_the_cpu(kernels, env_id):
     """The CPU's are tested against Gymnasium's. Emulated, the kernels give their very bits."""
     windy = {"enable_wind": True} if env_id == "LunarLander-v3" else {}
@@ -169,7 +172,7 @@ def test_environments_step_and_reset_as_on_the_cpu(kernels, env_id):
     tolerance, endings = 1e-3 if kernels.device.type == "cuda" else 0, 0
     for _ in range(100):
         if tolerance:
-            envs.restore(host.state())
+            envs.load_state_dict(host.state_dict())
         actions = rng.integers(codec.size, size=67)
         if codec.continuous:
             actions = 2 * rng.standard_normal((67, codec.size), np.float32)

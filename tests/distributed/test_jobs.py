@@ -25,7 +25,7 @@ from support.launchers import (
     wait_for,
 )
 
-pytestmark = pytest.mark.usefixtures("scratch_folder")
+pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("scratch_folder")]
 SMALL = "--n-envs 2 --n-steps 32 --batch-size 32 --n-epochs 2 --net-arch 8 --eval-episodes 0"
 PENDULUM = f"--env Pendulum-v1 {SMALL} --normalize-reward --learning-rate 1e-3"
 

@@ -14,6 +14,8 @@ from support.launchers import mpich, open_mpi, run_scenarios
 from support.scenarios import assert_as_one, assert_identical
 from support.toy_envs import same_tensors
 
+pytestmark = pytest.mark.mpi
+
 OF_ANY_SIZE = (
     "sums",
     "as_one",

@@ -11,6 +11,8 @@ from support.launchers import Launcher, mpich, run_scenarios
 from support.scenarios import assert_as_one
 from support.toy_envs import same_tensors
 
+pytestmark = pytest.mark.mpi
+
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
 # Stands in for ssh: the launcher calls it with options, a host and a command.
 REMOTE_SHELL = """#!/bin/sh

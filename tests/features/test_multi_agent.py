@@ -80,6 +80,7 @@ def test_the_critic_may_read_what_the_others_do_but_never_its_own_action(lengths
     assert acting(rollout.final_observations[0]) == [n > lengths[2] for n in lengths[:2]] + [0]
 
 
+@pytest.mark.slow
 def test_workers_and_turn_taking_wrappers_change_nothing():
     def in_turns():
         return pettingzoo.utils.parallel_to_aec(Race(actions=MIXED))
@@ -183,10 +184,16 @@ def test_a_recurrent_opponent_remembers_as_the_policy_does():
             np.testing.assert_allclose(moves[name], expected, atol=1e-5)
 
 
-def test_a_gymnasium_environment_that_wraps_a_game_is_no_game():
-    env = Rich()
-    env.possible_agents = ["one", "other"]
-    assert PPO(env, n_steps=64).learn(64).num_timesteps == 64
+def test_a_gymnasium_environment_with_possible_agents_has_one_agent():
+    def make(**attributes):
+        env = Rich()
+        vars(env).update(attributes)
+        return PPO(env, n_steps=64).learn(64)
+
+    wrapper, plain = make(possible_agents=["one", "other"]), make()
+    assert wrapper.backend["env_backend"] == "gymnasium"
+    assert policy_of(wrapper).task_spec == policy_of(plain).task_spec
+    assert same_tensors(wrapper.state_dict(), plain.state_dict())
 
 
 class Unlike(Race):

@@ -13,7 +13,7 @@ import fastrl
 from fastrl import PPO, FastRLError
 
 from support.internals import collect, collector_of
-from support.toy_envs import Counter, Spaces, Squares
+from support.toy_envs import Counter, Squares
 
 
 def test_a_function_gets_the_progress_that_remains():
@@ -107,9 +107,22 @@ def test_a_dropped_or_foreign_state_is_noticed(caplog):
 
 
 def test_images_are_stacked_along_a_new_axis():
-    env = partial(Spaces, spaces.Box(0, 1, (5, 5)), spaces.Discrete(2))
-    encoder = nn.Sequential(nn.Conv2d(4, 2, 3), nn.Flatten())
-    assert PPO(env, encoder=encoder, frame_stack=4, n_steps=8).learn(64).num_timesteps == 64
+    class Pictures(Counter):
+        def __init__(self):
+            super().__init__(length=9)
+            self.observation_space = spaces.Box(0, 999, (5, 3))
+
+        def observe(self):
+            return np.arange(15, dtype=np.float32).reshape(5, 3) + 100 * self.count
+
+    encoder, seen = nn.Sequential(nn.Conv2d(4, 2, 3), nn.Flatten()), []
+    agent = PPO(Pictures, encoder=encoder, frame_stack=4, n_envs=1, n_steps=6, batch_size=6)
+    encoder.register_forward_pre_hook(lambda _, given: seen.append(given[0].clone()))
+    collect(agent)
+    picture = torch.arange(15.0).view(5, 3)
+    for step in range(6):
+        oldest_first = [picture + 100 * max(step - age, 0) for age in (3, 2, 1, 0)]
+        assert seen[step].equal(torch.stack(oldest_first)[None])
 
 
 def test_uniform_weights_follow_torchs_default():

@@ -15,6 +15,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.slow
 def test_examples_run_without_a_warning(code, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     exec(code, {})

@@ -7,7 +7,7 @@ import fastrl
 
 from support.internals import backend_of
 
-pytestmark = pytest.mark.usefixtures("one_thread")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]
 
 
 def test_the_plain_loop_learns():

@@ -1,5 +1,7 @@
 """Each feature, by learning what fails without it. bench/hard_tasks_bench.py has the full tasks."""
 
+import itertools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import fastrl
 
 from support.rich_envs import Race
 
-pytestmark = pytest.mark.usefixtures("one_thread")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]
 
 
 def score(agent, steps):
@@ -86,9 +88,12 @@ class Undercut(Race):
         return observations, rewards, *rest
 
 
-@pytest.mark.parametrize(("threshold", "answer"), [(9, 5), (0.2, 4)])
-def test_self_play_learns_to_answer_its_snapshots(threshold, answer):
+@pytest.mark.parametrize(("threshold", "expected"), [(9, [5]), (0.2, [5, 4])])
+def test_self_play_learns_to_answer_its_snapshots(threshold, expected):
+    """Without promotions the opponent stays random. With them it learns 5, which 4 then beats."""
     settings = QUIZ | {"n_steps": 8, "learning_rate": 0.01, "ent_coef": 0.1, "net_arch": []}
     agent = fastrl.PPO(Undercut, self_play=True, promotion_score=threshold, pool_size=1, **settings)
     answers = [agent.predict(np.zeros(2))[0] for _ in agent.iterate(256 * 60)]
-    assert min(answers[10:]) <= answer <= max(answers[10:]) and (threshold < 1 or answers[-1] == 5)
+    phases = [(answer, len(list(run))) for answer, run in itertools.groupby(answers[5:])]
+    assert [answer for answer, _ in phases] == expected
+    assert all(length >= 10 for _, length in phases)

@@ -116,5 +116,7 @@ def test_bounds_are_measured_in_half_ranges_and_open_ones_cost_nothing(dtype):
     most = np.inf if dtype is np.float16 else 3.4e38
     low, high = np.array([[-1, 2, -np.inf, 0, 3, -most], [1, 6, np.inf, np.inf, 3, most]], dtype)
     bounds = ActionBounds.of(ActionCodec(spaces.Box(low, high, dtype=dtype)), CPU)
-    assert bounds.loss(torch.tensor([[1.1, 1.8, 1e9, -1e9, 0, 1e9]])) == pytest.approx(0, abs=1e-12)
-    assert bounds.loss(torch.tensor([[-2.1, 8, 0, 0, 0, 0]])) == pytest.approx(1 + 0.9**2)
+    assert bounds.penalty(torch.tensor([[1.1, 1.8, 1e9, -1e9, 0, 1e9]])) == pytest.approx(
+        0, abs=1e-12
+    )
+    assert bounds.penalty(torch.tensor([[-2.1, 8, 0, 0, 0, 0]])) == pytest.approx(1 + 0.9**2)

@@ -67,7 +67,7 @@ def test_kernels_match_float64_autograd(isa, gaussian, dtype):
 
 @kinds
 @pytest.mark.parametrize("dtype", cases.TOLERANCE)
-def test_twins_match_float64_autograd(gaussian, dtype):
+def test_the_references_match_float64_autograd(gaussian, dtype):
     rng = np.random.default_rng(1)
     for _ in range(30):
         check_random_case(reference, gaussian, dtype, rng)

@@ -34,7 +34,7 @@ def test_kernels_match_the_definition(isa, dtype):
 
 
 @pytest.mark.parametrize("dtype", cases.TOLERANCE)
-def test_twins_match_the_definition(dtype):
+def test_the_references_match_the_definition(dtype):
     rng = np.random.default_rng(1)
     for _ in range(20):
         check_against_oracle(reference, dtype, rng)

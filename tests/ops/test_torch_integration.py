@@ -43,6 +43,7 @@ every_op = pytest.mark.parametrize("name", [name for name in ops.__all__ if name
 
 @every_op
 @pytest.mark.parametrize("dtype", cases.TOLERANCE)
+@pytest.mark.slow
 def test_opcheck(name, dtype):
     arguments = arguments_for(name, dtype)
     with Recording() as mode:
@@ -55,6 +56,7 @@ def test_opcheck(name, dtype):
         assert set(torch.library.opcheck(op, tuple(args)).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_opcheck_with_out():
     with Recording() as mode:
         ops.gae(*cases.rollout((5, 3)), out=(torch.empty(5, 3), torch.empty(5, 3)))
@@ -80,6 +82,7 @@ def test_torch_ops_take_the_same_arguments(name):
         assert dispatched[1].tolist() == [float(value) for value in direct[1].values()]
 
 
+@pytest.mark.slow
 def test_torch_compile_fullgraph():
     names = [name for name in ops.__all__ if name != "reference"]
     arguments = [arguments_for(name, torch.float32) for name in names]
@@ -99,6 +102,7 @@ def test_torch_compile_fullgraph():
         assert_close(*pair, 1e-5)
 
 
+@pytest.mark.slow
 def test_torch_compile_with_changing_shapes_and_coefficients():
     def loss(outputs, recorded, clip_range):
         return ops.ppo_loss_categorical(*outputs, *recorded, clip_range=clip_range)

@@ -19,6 +19,7 @@ from fastrl.ops import _device
 
 ROOT = Path(__file__).parents[2]
 CSRC, EMULATOR = ROOT / "csrc", Path(__file__).parent
+ENV_HEADERS = sorted([*CSRC.glob("envs/tasks/*.h"), *ROOT.glob("examples/envs/*.h")])
 CPU = torch.device("cpu")
 
 
@@ -40,7 +41,10 @@ def _run(*command):
 
 def build():
     """The module's path. It is kept under build/ until a source changes."""
-    flags, files = _flags(), sorted([*CSRC.rglob("*.*"), *EMULATOR.glob("emulator.*")])
+    flags, files = (
+        _flags(),
+        sorted([*CSRC.rglob("*.*"), *EMULATOR.glob("emulator.*"), *ENV_HEADERS]),
+    )
     content = b"".join(path.read_bytes() for path in files) + f"{flags}{sys.version}".encode()
     folder = ROOT / "build/emulated" / hashlib.sha256(content).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
@@ -52,8 +56,8 @@ def build():
 
 
 def _compile(flags, folder):
-    tasks = [header.stem for header in sorted((CSRC / "envs/tasks").glob("*.h"))]
-    lines = [f'#include "envs/tasks/{task}.h"' for task in tasks]
+    tasks = [header.stem for header in ENV_HEADERS]
+    lines = [f'#include "{header}"' for header in ENV_HEADERS]
     lines.append("#define FASTRL_EACH_TASK(visit) " + " ".join(f"visit({t})" for t in tasks))
     (folder / "gpu_tasks.h").write_text("\n".join(lines) + "\n")
 

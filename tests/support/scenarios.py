@@ -195,7 +195,9 @@ def moments():
         running = RunningMoments(1, world())
         for _ in range(3):
             running.update(torch.full((4, 1), offset + 10 * world().rank, dtype=torch.float64))
-        results.append([tensor.item() for tensor in (running.count, running.mean, running.variance)])
+        results.append(
+            [tensor.item() for tensor in (running.count, running.mean, running.variance)]
+        )
     return results
 
 

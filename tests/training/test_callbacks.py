@@ -39,6 +39,7 @@ def vector(mode):
         *((vector(mode), {}) for mode in AutoresetMode),
     ],
 )
+@pytest.mark.slow
 def test_each_episode_arrives_with_its_last_info(env, settings):
     diary = Diary()
     agent = PPO(env, n_envs=2, n_steps=12, batch_size=24, **settings)

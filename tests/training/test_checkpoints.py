@@ -42,6 +42,7 @@ def rewrite(path, change):
     path.write_bytes(snapshot.to_bytes())
 
 
+@pytest.mark.slow
 def test_a_new_process_acts_the_same_from_raw_observations(saved):
     observations = [[1000.0], [1001.5], [1003.0]]
     agent = PPO("Counter-v0", env_kwargs={"offset": 1000, "length": 4}, **EVERYTHING).learn(128)

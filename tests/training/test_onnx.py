@@ -9,6 +9,8 @@ from fastrl import PPO, FastRLError
 from support.on_policy import NORMALIZED
 from support.toy_envs import Spaces
 
+pytestmark = pytest.mark.slow
+
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
 

@@ -44,6 +44,7 @@ def named(root, tree):
     ],
     ids=["everything", "central critic", "sac"],
 )
+@pytest.mark.slow
 def test_an_onnx_model_acts_and_remembers_as_the_agent_does(kind, env, settings):
     onnxruntime = pytest.importorskip("onnxruntime")
     agent, sample = (

@@ -12,6 +12,8 @@ from fastrl import PPO, FastRLError
 from support.internals import worker_processes_of
 from support.toy_envs import Counter, Faulty, explode, replacing, same_tensors
 
+pytestmark = pytest.mark.slow
+
 
 def processes(agent):
     return worker_processes_of(agent)

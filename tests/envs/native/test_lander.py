@@ -30,11 +30,13 @@ def test_flight_follows_box2d(env_id, kwargs):
         (LANDERS[1], landers.scraping_policy, {"max_episode_steps": 300}),
     ],
 )
+@pytest.mark.slow
 def test_whole_episodes_follow_box2d(env_id, policy, kwargs):
     found = landers.Agreement.measure(env_id, partial(policy, env_id), 60, **kwargs)
     assert found.holds and found.within_1 > 0.4, found
 
 
+@pytest.mark.slow
 def test_the_preset_lands_on_box2d_as_it_does_natively():
     policy = landers.trained_policy(LANDERS[0])
     found = landers.Agreement.measure(LANDERS[0], lambda: policy, 80)

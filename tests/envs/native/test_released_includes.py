@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.skipif(shutil.which("cmake") is None, reason="CMake is not installed")
+@pytest.mark.slow
 def test_the_build_still_provides_those_headers(tmp_path):
     pybind11 = pytest.importorskip("pybind11")
     options = [

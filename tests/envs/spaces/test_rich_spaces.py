@@ -48,6 +48,7 @@ def test_a_nested_observation_is_gymnasiums_flattening():
     np.testing.assert_array_equal(policy_of(agent).preprocessor.encode(observation)[0][0], expected)
 
 
+@pytest.mark.slow
 def test_every_way_of_stepping_collects_the_same():
     def make():
         return Rich(NESTED, MIXED, masks="info", state="info")
