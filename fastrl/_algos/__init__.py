@@ -1,1 +1,1 @@
-"""The algorithms, each written once, for any network and any source of rollouts."""
+"""The algorithms, a file for each. Each is written once, for any network, device and collector."""

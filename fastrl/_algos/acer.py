@@ -48,14 +48,16 @@ def retrace(
     next_values: Tensor,
     ratios: Tensor,
 ) -> Tensor:
-    """Q_ret[t] = r[t] + discount[t] * (V[t + 1] + min(1, ratio[t + 1]) * (Q_ret - Q)[t + 1]).
+    """The Retrace targets (Munos et al. 2016). Every tensor is [T, B].
+
+    Q_ret[t] = r[t] + discount[t] * (V[t + 1] + min(1, ratio[t + 1]) * (Q_ret - Q)[t + 1])
 
     Args:
-        discounts: 0 after a termination.
-        continues: step t + 1 begins where step t ended. Otherwise V alone stands for the rest.
+        discounts: gamma, or 0 after a termination.
+        continues: whether step t + 1 begins where step t ended. If not, V stands for the rest.
         values: Q of the action that was taken.
         next_values: V of the observation that step t produced.
-        ratios: that action's probability, over its probability when it was taken.
+        ratios: that action's probability now, divided by its probability when it was taken.
     """
     errors = rewards + discounts * next_values - values
     factors = discounts * continues * ratios.clamp(max=1).roll(-1, 0)
@@ -71,11 +73,12 @@ def policy_ascent(
     importance_clip: float,
     ent_coef: float,
 ) -> Tensor:
-    """The objective's gradient g in the probabilities p, times p, which keeps it finite.
+    """Returns p * g, where g is the objective's gradient in the action probabilities p.
 
-    The taken action counts with its importance ratio, truncated, and the Retrace `targets`. What
-    the truncation takes off comes back from every action, with the critic's `values`. `taken` is
-    one-hot, and `behaviour` has the log-probabilities of the policy that acted.
+    The factor p keeps the result finite for unlikely actions. The action that was taken counts with
+    its truncated importance ratio and the Retrace `targets`. A bias correction over all actions,
+    with the critic's `values`, makes up for the truncation. `taken` is one-hot, and `behaviour` has
+    the log-probabilities of the policy that acted.
     """
     probs = log_probs.exp()
     baseline = (probs * values).sum(-1, keepdim=True)
@@ -88,10 +91,11 @@ def policy_ascent(
 def within_trust_region(
     ascent: Tensor, log_probs: Tensor, average: Tensor, limit: float
 ) -> tuple[Tensor, Tensor]:
-    """The nearest z to g with k . z <= limit, where k = -average / p is the gradient of the KL from
-    the average policy: z = g - max(0, (k . g - limit) / |k|^2) k. Both are times p.
+    """Projects the gradient g to the nearest z with k . z <= limit.
 
-    Also returns which rows it changed.
+    Here k = -average / p is the gradient of the KL from the average policy, and z = g - max(0, (k .
+    g - limit) / |k|^2) * k. The function takes p * g, and returns p * z and which samples it
+    changed.
     """
     inverse = (-log_probs).exp()
     k = -average.exp() * inverse
@@ -100,7 +104,7 @@ def within_trust_region(
 
 
 def through_softmax(ascent: Tensor, log_probs: Tensor) -> Tensor:
-    """From a gradient in the probabilities, times them, to that in the logits."""
+    """Turns p * g, for a gradient g in the probabilities p, into the gradient in the logits."""
     return torch.addcmul(ascent, log_probs.exp(), ascent.sum(-1, keepdim=True), value=-1)
 
 

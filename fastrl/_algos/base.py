@@ -53,7 +53,7 @@ class OffPolicyAlgorithm(Algorithm):
 
     @abstractmethod
     def apply_schedules(self, progress: float) -> None:
-        """Comes before an interval's first update, and before each update if there are schedules."""
+        """Comes before an interval's first update, and with schedules, before every update."""
 
     @abstractmethod
     def update(self, may_replay: bool) -> None:

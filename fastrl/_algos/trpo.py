@@ -36,7 +36,8 @@ from fastrl._models.optim import diverged, mean_over_ranks
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import log
 
-# Of the residual's norm to the target's. The products are float32, so less would be noise.
+# The solver stops once the residual's norm is this share of the target's. The products are float32,
+# so a smaller share would be noise.
 _TOLERANCE = 1e-5
 
 
@@ -54,7 +55,9 @@ def dot(first: Tensor, second: Tensor) -> float:
 def conjugate_gradient(
     multiply: Callable[[Tensor], Tensor], target: Tensor, most: int, comm: Communicator
 ) -> Solution:
-    """Approaches A x = target. It stops before a direction along which A is not positive."""
+    """Solves A x = target approximately, in at most `most` calls of `multiply`, which is v -> A v.
+    It stops early at a direction along which A is not positive.
+    """
     x, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
     error = dot(target, target)
     enough, curvature = _TOLERANCE**2 * error, 0.0
@@ -124,6 +127,7 @@ class TRPOAlgorithm(OnPolicyAlgorithm):
         return {**metrics, **std(metrics["entropy"])}
 
     def _step(self, objective: PpoLoss, rollout: Rollout, target_kl: float) -> dict[str, float]:
+        """Takes the natural gradient step, or skips it with a warning. Returns its metrics."""
         actor, comm = self._policy.actor, self._comm
         before = measure(actor, objective, rollout, comm, differentiate=True)()
         gradient = -actor.gradients.double()
@@ -134,7 +138,8 @@ class TRPOAlgorithm(OnPolicyAlgorithm):
         if norm == 0:
             reason = "the surrogate's gradient is zero, as with constant advantages"
         else:
-            # Only its direction matters, and at unit length no product leaves float32's range.
+            # Only the gradient's direction matters, and at unit length no product leaves the range
+            # of float32.
             x, curvature, iterations = conjugate_gradient(
                 self._damped_fisher(rollout), gradient / norm, self._settings.cg_max_steps, comm
             )
@@ -190,8 +195,10 @@ class TRPOAlgorithm(OnPolicyAlgorithm):
     def _line_search(
         self, objective: PpoLoss, rollout: Rollout, step: Tensor, loss: float, target_kl: float
     ) -> tuple[dict[str, float] | None, int]:
-        """Takes the longest step that lowers the loss within the limit. Returns the statistics
-        there, or None with the policy as it was, and how many lengths it refused.
+        """Takes the longest step that lowers the loss and keeps the KL within `target_kl`.
+
+        It returns the statistics after that step, and how many step lengths it refused. If it
+        refuses all of them, the statistics are None and the policy is unchanged.
         """
         s, policy = self._settings, self._policy
         parameters = policy.actor.parameters

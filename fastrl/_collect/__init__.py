@@ -1,1 +1,1 @@
-"""Running a policy in environments. It knows nothing of the algorithm."""
+"""Collectors, which run a policy in environments. They know nothing of the algorithm."""

@@ -164,7 +164,7 @@ class GpuCollector(Collector):
         return actions
 
     def _sample_parts(self, noise: Noise, actions: Tensor, log_probs: Tensor) -> None:
-        """The kernel samples one part of an action at a time, with the CPU's noise for that part."""
+        """The kernel samples one part of an action at a time, with the noise that the CPU uses."""
         key, first_env, step = noise
         part_log_probs = torch.empty_like(log_probs)
         log_probs.zero_()

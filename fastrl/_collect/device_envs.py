@@ -1,4 +1,4 @@
-"""Environments as a GPU's collector steps them: on the host, or in the user's own tensors."""
+"""Environments for the GPU's collector: those on the host, and those that work in tensors."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from fastrl.ops._library import dense
 
 
 def encode_observations(space: Space, observations: Tensor, count: int) -> Tensor:
-    """A class that is not in the space becomes a row of NaN, for the recorder to report."""
+    """A value outside a Discrete space is encoded as NaN, so that the recorder reports it."""
     shape = (count, *(space.shape or ()))
     if observations.shape != shape or observations.is_complex():
         raise FastRLError(
@@ -34,7 +34,7 @@ def encode_observations(space: Space, observations: Tensor, count: int) -> Tenso
 
 
 def action_bounds(codec: ActionCodec, device: torch.device) -> Tensor:
-    """The lowest and the highest of continuous actions, in the space's dtype."""
+    """The lower and upper bounds of continuous actions, as [2, A] in the space's dtype."""
     return torch.tensor(np.stack([codec.low, codec.high]), device=device)
 
 
@@ -49,7 +49,7 @@ def action_decoder(codec: ActionCodec, device: torch.device) -> Callable[[Tensor
 
 
 class Step(NamedTuple):
-    """StepBuffers, on the device."""
+    """The arrays of `StepBuffers`, as tensors on the device."""
 
     observations: Tensor
     final_observations: Tensor
@@ -60,14 +60,17 @@ class Step(NamedTuple):
 
 
 def _view(block: Tensor, host_block: Tensor, array: Array) -> Tensor:
-    """What is to `block` as `array` is to `host_block`."""
+    """Returns the part of the device's `block` that corresponds to `array` in `host_block`."""
     start = array.ctypes.data - host_block.data_ptr()
     dtype = torch.from_numpy(array).dtype
     return block[start : start + array.nbytes].view(dtype).view(array.shape)
 
 
 class HostToDeviceEnvs:
-    """A step is one copy in each direction. Subclasses step on the device, but reset as here."""
+    """Steps environments on the host, with one copy to the device and one from it for each step.
+
+    Its subclasses step on the device, and use these copies only for a reset.
+    """
 
     def __init__(self, envs: VecEnv, actions: ActionCodec, gpu: Gpu) -> None:
         self._host, self._codec, self.gpu = envs, actions, gpu
@@ -84,7 +87,7 @@ class HostToDeviceEnvs:
         self._upload(wait=True)
 
     def step(self, actions: Tensor) -> Step:
-        """`actions` are a policy's samples. The step's tensors last until the next one."""
+        """Takes the policy's sampled actions. The result is valid until the next step."""
         if self._actions is None:
             self._actions = (
                 self.gpu.host_memory(actions.nbytes).view(actions.dtype).view_as(actions)
@@ -106,7 +109,7 @@ class HostToDeviceEnvs:
         self._upload(wait=True)
 
     def explain(self, step: int, found: tuple[int, str, float]) -> Exception:
-        """The error for a value that is not finite, `step` steps after the reset."""
+        """Returns the error for a value that was not finite, `step` steps after the reset."""
         self.checked.steps = step
         return self.checked.fault(found)
 
@@ -117,7 +120,11 @@ class HostToDeviceEnvs:
 
 
 class TensorEnvs(HostToDeviceEnvs):
-    """Its reset shows where its tensors are. If that is not here, it is staged as any other."""
+    """A user's vector environment that may take and return tensors.
+
+    Its reset shows where those tensors are. Unless that is this GPU, it is stepped through the
+    host.
+    """
 
     _host: GymVectorAdapter
 
@@ -126,7 +133,8 @@ class TensorEnvs(HostToDeviceEnvs):
         self._decode = action_decoder(actions, gpu.device)
         self._is_here = self._lacked_finals = False
         self._running = self._all = torch.ones(envs.count, dtype=torch.bool, device=gpu.device)
-        # The recorder reports these, should a time limit need an observation that did not come.
+        # If a truncation needs a final observation that was not given, the recorder finds these
+        # NaNs and reports them.
         self._no_finals = torch.full_like(self.latest.observations, torch.nan)
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
@@ -156,7 +164,9 @@ class TensorEnvs(HostToDeviceEnvs):
     def explain(self, step: int, found: tuple[int, str, float]) -> Exception:
         error = super().explain(step, found)
         if self._lacked_finals and found[1] == "observation":
-            return RunError(f'{error}; or a time limit cut it, and info["final_obs"] is missing')
+            return RunError(
+                f'{error}; or a time limit truncated it, and info["final_obs"] is missing'
+            )
         return error
 
     def _finals(self, given: Any) -> Tensor:
@@ -165,7 +175,8 @@ class TensorEnvs(HostToDeviceEnvs):
             return self._no_finals
         if isinstance(given, Tensor):
             return self._rows("final_obs", given)
-        finals = self._no_finals.clone()  # Gymnasium's own form: an entry for each that ended.
+        # Gymnasium gives an entry for each environment that ended.
+        finals = self._no_finals.clone()
         for index, observation in enumerate(given):
             if observation is not None:
                 finals[index] = self._rows("final_obs", self._tensor(observation)[None], 1)[0]

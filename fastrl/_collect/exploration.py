@@ -1,4 +1,4 @@
-"""How DDPG, TD3 and SAC explore: random actions at first, and then noise on the policy's actions."""
+"""How DDPG, TD3 and SAC explore: by random actions at first, and then by action noise."""
 
 import math
 

@@ -26,14 +26,14 @@ from fastrl.ops._registry import OFF_POLICY_KERNELS, ON_POLICY_KERNELS
 
 
 class CollectorFactory:
-    """It checks a GPU's kernels when it is made, so that `strict` refuses before training."""
+    """It checks a GPU's kernels as it is made, so that `strict` refuses before training starts."""
 
     def __init__(
         self, policy: Policy, settings: AgentSettings, backend: Backend, env_factory: EnvFactory
     ) -> None:
         self._policy, self._settings, self._backend = policy, settings, backend
         self.obstacles = _settings_obstacles(settings, env_factory)
-        """What keeps the environments out of a compiled loop, whatever the network."""
+        """The reasons why the environments cannot run in a compiled loop, whatever the network."""
         self._steps_on_gpu = False
         if backend.gpu is not None:
             with backend.for_torch():
@@ -69,7 +69,7 @@ class CollectorFactory:
 
     @property
     def replay_steps_device(self) -> torch.device:
-        """Where the buffer of `for_replay` must be."""
+        """The device on which a collector that fills a replay buffer needs its own buffer."""
         return self._policy.device if self._steps_on_gpu else CPU
 
     def make(

@@ -1,4 +1,4 @@
-"""Native environments in CUDA kernels, and the checks that those pass before their first use."""
+"""Native environments as CUDA kernels, and the checks that they pass before their first use."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -75,7 +75,9 @@ class NativeOnGpu(HostToDeviceEnvs):
 
 
 def check_steps(task: NativeTask, gpu: Gpu) -> None:
-    """Compares with the CPU. Each step starts from its state, since a difference would grow."""
+    """Compares the kernel with the CPU. Each step starts from the CPU's state, since a rounding
+    difference would otherwise grow.
+    """
     host = NativeEnvs(replace(task, max_episode_steps=_CHECKED_STEPS - 5), _CHECKED_ENVS, 1)
     codec, rng = ActionCodec(task.spaces()[1]), np.random.default_rng(0)
     envs = NativeOnGpu(host, codec, gpu)

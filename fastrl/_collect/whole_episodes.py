@@ -1,7 +1,7 @@
-"""Rollouts of whole episodes, pieced together from any collector's.
+"""Rollouts of whole episodes, pieced together from the fixed-length rollouts of any collector.
 
-Episodes run in rounds, one in each environment and each to its end, so that short ones are not
-favoured. What an environment does after its episode is left out.
+Episodes are played in waves. In a wave each environment plays one episode to its end, so that short
+episodes are not favoured. Whatever an environment does after its episode is left out.
 """
 
 from collections.abc import Collection, Iterator
@@ -21,22 +21,24 @@ from fastrl._utils.resources import require_memory
 from fastrl.ops._device import read
 
 _LONGEST, _LONGEST_WITHOUT_A_LIMIT = 10_000_000, 100_000
-# Each round has a range of step numbers to itself, and so its own seeds and noise.
-_STEPS_OF_A_ROUND = 2**25
+# Each wave has a range of step numbers to itself, and so has its own seeds and noise.
+_STEPS_PER_WAVE = 2**25
 
 
 class _Piece(NamedTuple):
+    """The samples of one fixed-length rollout that belong to the wave's episodes."""
+
     fields: dict[str, Tensor]
     envs: Array
-    """Of each row."""
+    """The environment of each sample."""
     episodes: list[Episode]
-    """Those that ended in it."""
+    """The episodes that ended in this piece."""
     final_observations: Tensor
-    """Of those among them that were truncated."""
+    """The last observation of each of those episodes that was truncated."""
 
 
-def _round(collector: Collector, names: Collection[str], count: int, step: int) -> Iterator[_Piece]:
-    """An episode in each of the first `count` environments."""
+def _wave(collector: Collector, names: Collection[str], count: int, step: int) -> Iterator[_Piece]:
+    """Plays one episode in each of the first `count` environments."""
     running = np.arange(collector.n_envs) < count
     collector.restart_episodes()
     while running.any():
@@ -46,15 +48,22 @@ def _round(collector: Collector, names: Collection[str], count: int, step: int) 
         valid = read(buffer["valid"])
         ends = read(buffer["terminated"] | buffer["truncated"]) & valid
         kept = (valid & running & (ends.cumsum(0) == ends)).reshape(-1)
-        rows = np.flatnonzero(kept)
-        firsts = []
+        indices = np.flatnonzero(kept)
+        first_episodes = []
         for episode in ended:
             if running[episode.env_index]:
-                firsts.append(episode)
+                first_episodes.append(episode)
             running[episode.env_index] = False
-        cuts = torch.from_numpy(np.flatnonzero(kept[read(rollout.truncated_indices)])).to(device)
-        fields = buffer.gather(torch.from_numpy(rows), names)
-        yield _Piece(fields, rows % collector.n_envs, firsts, rollout.final_observations[cuts])
+        truncated = torch.from_numpy(np.flatnonzero(kept[read(rollout.truncated_indices)])).to(
+            device
+        )
+        fields = buffer.gather(torch.from_numpy(indices), names)
+        yield _Piece(
+            fields,
+            indices % collector.n_envs,
+            first_episodes,
+            rollout.final_observations[truncated],
+        )
         step += buffer.n_steps
 
 
@@ -66,16 +75,16 @@ def whole_episodes(
     env_factory: EnvFactory,
     ended: list[Episode] | None,
 ) -> Rollout:
-    """`count` episodes, one after another in a single column."""
+    """Returns a rollout of [samples, 1] that holds `count` episodes, one after another."""
     names, width = collected_fields(policy), collector.n_envs
     longest = _LONGEST if env_factory.has_time_limit else _LONGEST_WITHOUT_A_LIMIT
     pieces: list[tuple[int, _Piece]] = []
     size, checked_size = 0, 1
     try:
         for index, first in enumerate(range(0, count, width)):
-            step = (collector.counters.episodes + index + 1) * _STEPS_OF_A_ROUND
+            step = (collector.counters.episodes + index + 1) * _STEPS_PER_WAVE
             lengths = np.zeros(width, np.int64)
-            for piece in _round(collector, names, min(width, count - first), step):
+            for piece in _wave(collector, names, min(width, count - first), step):
                 pieces.append((first, piece))
                 lengths += np.bincount(piece.envs, minlength=width)
                 if lengths.max() > longest:
@@ -106,9 +115,9 @@ def whole_episodes(
     order = on_device(owners.argsort(kind="stable"))
     for name in names:
         buffer[name][:, 0] = torch.cat([piece.fields[name] for _, piece in pieces])[order]
-    last_rows = np.cumsum([episode.length for episode in episodes]) - 1
-    cut = on_device(last_rows[[number for number, e in numbered if not e.terminated]])
+    last_indices = np.cumsum([episode.length for episode in episodes]) - 1
+    truncated = on_device(last_indices[[number for number, e in numbered if not e.terminated]])
     finals = torch.cat([piece.final_observations for _, piece in pieces])
-    rows = torch.arange(size, device=policy.device)
-    # The last row ends an episode, so nothing bootstraps from what follows it.
-    return Rollout(buffer, rows, buffer["observations"][-1], cut, finals, None)
+    indices = torch.arange(size, device=policy.device)
+    # The last sample ends an episode, so nothing bootstraps from what follows it.
+    return Rollout(buffer, indices, buffer["observations"][-1], truncated, finals, None)

@@ -1,6 +1,6 @@
 """The backend: the device, the kind of network, the threads and the ranks, all chosen once.
 
-Algorithms get their networks, optimisers and results through it, and so are the same code on the
+Algorithms get their networks, optimisers and results through it, so their code is the same on the
 CPU and on a GPU.
 """
 
@@ -49,16 +49,16 @@ class GpuOutOfMemory(RunError, torch.OutOfMemoryError):
 class Backend:
     device: torch.device
     device_reason: str | None
-    """Where `auto` had a GPU to choose."""
+    """Why `auto` chose this device, if there was a GPU to choose from."""
     threads: int
     comm: Communicator
     network_obstacle: Obstacle | None
-    """What keeps the networks on torch's layers. It rules out both fused paths."""
+    """What keeps the networks on torch's layers. It rules out the fused collector and update."""
     update_obstacle: Obstacle | None
 
     @cached_property
     def gpu(self) -> Gpu | None:
-        """Its device has an index, which `device` may leave to torch's current one."""
+        """None on the CPU."""
         return gpu_of(self.device)
 
     @cached_property
@@ -103,7 +103,7 @@ class Backend:
         return Adam(parameters, gradients, self.threads, self.comm, rms_prop_epsilon, epsilon)
 
     def bind_kernel(self, kernel: Kernel) -> Callable[..., Any] | None:
-        """None unless this is a GPU on which that CUDA kernel works."""
+        """Returns a function that launches the kernel, or None unless it works on this device."""
         gpu = self.gpu
         if gpu is None or not kernel.is_available(gpu):
             return None
@@ -115,15 +115,16 @@ class Backend:
     def bind_upload(self, target: Tensor) -> Callable[[Sequence[float]], None]:
         return bind_upload(target)
 
-    def finds_not_finite(self, table: Tensor) -> bool:
-        """A GPU does not look, since that would wait. Its optimiser meets the result instead."""
-        return self.gpu is None and not np.isfinite(table.numpy()).all()
+    def finds_not_finite(self, tensor: Tensor) -> bool:
+        """A GPU returns False, since looking would wait. Its optimiser finds the NaN later."""
+        return self.gpu is None and not np.isfinite(tensor.numpy()).all()
 
     @contextmanager
     def for_torch(self) -> Iterator[None]:
-        """Holds torch to the agent's thread count and GPU, and leaves the caller's as they were.
+        """Sets torch's thread count and GPU to the agent's, and restores the user's afterwards.
 
-        Beside the native network torch does little, and its spinning threads would be in the way.
+        Beside a native network torch has little to do, and its spinning threads would get in the
+        way.
         """
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads if self.net == "torch" else 1)

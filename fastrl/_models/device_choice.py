@@ -18,8 +18,9 @@ from fastrl._models.fast_paths import (
 from fastrl._utils.errors import counted, fall_back, log
 from fastrl._utils.resources import usable_cpus
 
-# For `auto`. The CPU's rate is near what a thread of the native network reaches. The GPU's times
-# are a guess at what Python takes to launch torch's layers. None of them is measured on a GPU.
+# These estimates decide `device=auto`. The CPU's rate is near what one thread of the native network
+# reaches. The GPU's times are a guess at how long Python takes to launch torch's layers, and were
+# not measured on a GPU.
 _CPU_FLOPS, _ROWS_PER_THREAD = 50e9, 128
 _GPU_SECONDS_PER_MINIBATCH, _GPU_SECONDS_PER_STEP = 1e-3, 3e-4
 
@@ -29,16 +30,17 @@ def default_threads(comm: Communicator = SINGLE_PROCESS) -> int:
     of_torch = torch.get_num_threads()
     if find_launch() is None:
         return min(usable_cpus(), of_torch)
-    # A rank may be bound to processors that it shares, so those of its launcher are divided.
+    # A rank may share the processors that it is bound to, so the launcher's processors are divided
+    # among the ranks.
     limits = [usable_cpus(), usable_cpus(os.getppid()) // comm.local_size]
-    if of_torch > 1:  # MKL makes it 1 when it sees a launcher.
+    if of_torch > 1:  # MKL sets it to 1 whenever it sees an MPI launcher.
         limits.append(of_torch)
     asked = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"))
     return max(1, min(limits + [int(value) for value in asked if value.isdecimal()]))
 
 
 def why_no_gpu(index: int = 0) -> str | None:
-    """None if that GPU can be used."""
+    """Says why that GPU cannot be used, or returns None if it can."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built without CUDA"
     if not torch.cuda.is_available():
@@ -55,7 +57,7 @@ def _own_gpu(comm: Communicator) -> torch.device:
 
 
 def _is_faster_on_a_gpu(settings: AgentSettings, inputs: int, threads: int) -> bool:
-    """By an estimate of the seconds for each row of a rollout."""
+    """Compares estimates of the seconds that each sample of a rollout takes."""
     critic = () if settings.shared_trunk else settings.critic_net_arch or settings.net_arch
     weights = sum(
         a * b for arch in (settings.net_arch, critic) for a, b in pairwise((inputs, *arch))
@@ -101,7 +103,7 @@ def _asked_device(settings: AgentSettings, comm: Communicator) -> torch.device:
 def choose_device(
     settings: AgentSettings, comm: Communicator, threads: int, workload: Workload
 ) -> tuple[torch.device, str | None]:
-    """With the reason, where `auto` had a GPU to choose."""
+    """Returns the device, and the reason for it if `auto` had a GPU to choose from."""
     if settings.device != "auto":
         return _asked_device(settings, comm), None
     device, reason = _automatic_device(settings, comm, threads, workload)

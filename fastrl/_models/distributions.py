@@ -1,4 +1,4 @@
-"""Action distributions: which network outputs they read, their samples and their geometry."""
+"""Action distributions: the network outputs that they read, their samples, and their KL."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ POLICY_NOT_FINITE = (
 
 
 def masked(policy: Tensor, masks: Tensor) -> Tensor:
-    """The logits, which come first, become minus infinity where their mask is zero."""
+    """Sets the logits to minus infinity where their mask is zero. Gaussian means follow them."""
     if (means := policy.shape[1] - masks.shape[1]) > 0:
         masks = nn.functional.pad(masks, (0, means), value=1)
     return policy.masked_fill(masks == 0, -math.inf)
@@ -30,10 +30,10 @@ def masked(policy: Tensor, masks: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Distribution:
-    """A categorical over `size` classes, or a diagonal Gaussian in `size` dimensions.
+    """A categorical distribution over `size` classes, or a diagonal Gaussian in `size` dimensions.
 
-    With `segments`, it is a categorical over each of those counts, and then if it is `gaussian`,
-    a Gaussian on the remaining outputs, all independent.
+    With `segments`, an action has several independent parts: a categorical for each of those class
+    counts, and then, if `gaussian` is set, a Gaussian on the remaining outputs.
     """
 
     size: int
@@ -47,6 +47,7 @@ class Distribution:
 
     @property
     def dims(self) -> int:
+        """The number of continuous dimensions."""
         return self.size - sum(self.segments) if self.gaussian else 0
 
     @property
@@ -59,13 +60,13 @@ class Distribution:
 
     @property
     def fields(self) -> Fields:
-        """What a sample adds to a rollout."""
+        """The buffer fields that a sampled action fills."""
         entries = len(self.segments) + self.dims
         actions = ((entries,), torch.float32) if entries else ((), torch.int64)
         return {"actions": actions, "log_probs": ((), torch.float32)}
 
     def parts(self, outputs: Tensors) -> Iterator[dict[str, Tensor]]:
-        """The outputs of each categorical, and then the Gaussian's, which alone have a log_std."""
+        """Yields the outputs of each categorical, and then the Gaussian's, with a `log_std`."""
         if not self.segments:
             yield {head: outputs[head] for head in self.heads if head in outputs}
             return
@@ -83,9 +84,11 @@ class Distribution:
         threads: int,
         exploring: Sequence[Tensor] | None = None,
     ) -> core.Sampler:
-        """Its sample(step, noise_step) draws from what `outputs` then hold, into time-major fields.
+        """Returns a compiled sampler that reads `outputs` and writes time-major tensors.
 
-        Row i's noise depends on (key, noise_step, i) alone. It returns whether all were finite.
+        Its `sample(step, noise_step)` returns whether all outputs were finite. The noise of
+        environment i depends only on (key, noise_step, i). `exploring` is what `Exploration.bind`
+        returns.
         """
         policy, log_std = outputs["policy"], outputs.get("log_std")
         return core.Sampler(
@@ -103,16 +106,17 @@ class Distribution:
         return policy_terms(outputs["policy"], outputs.get("log_std"), actions, self.segments)[0]
 
     def kl_divergence(self, reference: Tensors, outputs: Tensors) -> Tensor:
-        """KL(anchor || outputs) of each row."""
+        """KL(reference || outputs) for each sample."""
         first, *rest = map(_divergence, self.parts(reference), self.parts(outputs))
         return sum(rest, first)
 
     def fisher_product(self, outputs: Tensors, changes: Tensors) -> dict[str, Tensor]:
-        """The divergence's Hessian at `outputs`, times a change of them, for each row."""
+        """Multiplies a change of the outputs by the KL's Hessian at `outputs`, for each sample."""
         found = list(map(_fisher_product, self.parts(outputs), self.parts(changes)))
         return found[-1] | {"policy": torch.cat([part["policy"] for part in found], 1)}
 
     def mode_of(self, policy: Tensor) -> Tensor:
+        """The most likely actions. Unlike `mode` it checks nothing, so it can be exported."""
         if not self.segments:
             return policy if self.gaussian else policy.argmax(1)
         *logits, means = policy.split([*self.segments, self.dims], 1)
@@ -125,7 +129,7 @@ class Distribution:
         return self.mode_of(outputs["policy"])
 
     def as_inputs(self, actions: Tensor) -> Tensor:
-        """Rows of `size` numbers, with classes one-hot."""
+        """Encodes actions as [samples, size] for a critic, with classes one-hot."""
         counts = self.segments or (() if self.gaussian else (self.size,))
         entries = actions.reshape(len(actions), -1 if len(actions) else len(counts) + self.dims)
         hot = (

@@ -20,7 +20,7 @@ class Obstacle(NamedTuple):
     """What keeps a run from a faster path."""
 
     setting: str
-    """As the user would write it, such as `frame_stack=2`."""
+    """The setting as the user would write it, such as `frame_stack=2`."""
     reason: str
 
     def sentence(self, path: str) -> str:
@@ -33,7 +33,7 @@ class Workload(NamedTuple):
     layout: InputLayout
     actions: ActionCodec
     custom_modules: tuple[str, ...] = ()
-    """The names of the arguments that the user gave modules for."""
+    """Which of `encoder`, `actor` and `critic` the user has given."""
     envs_gpu: str | None = None
     """The GPU that the user's environments say they are on."""
 
@@ -84,7 +84,7 @@ def gpu_network_obstacle(gpu: Gpu, settings: AgentSettings, workload: Workload) 
 
 
 def _towers(settings: AgentSettings, workload: Workload) -> list[tuple[str, tuple[int, ...]]]:
-    """Each chain of layers that a block must hold: the setting behind it, and its widths."""
+    """The chains of layers that must each fit in shared memory: their setting, and their widths."""
     layout, actions, needs = workload.layout, workload.actions, settings.network_spec
     actor_arch = critic_arch = settings.net_arch
     actor_setting = critic_setting = f"net_arch={list(actor_arch)}"

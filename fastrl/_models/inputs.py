@@ -24,14 +24,20 @@ class RnnState(NamedTuple):
     """What recurrent layers take besides their inputs."""
 
     hidden_states: Mapping[str, Tensor]
-    """Each one's state before each row."""
+    """Each recurrent layer's hidden state before each sample."""
     sequence_mask: Tensor | None = None
-    """Which rows go on from the row before. Without them, each starts from its own memory."""
+    """True where a sample continues the one before it. If it is None, every sample starts from its
+    stored hidden state.
+    """
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    """The inputs are a row's `pixels` first bytes, and then its `numbers`, scaled."""
+    """Says which parts of an input vector one network reads.
+
+    The network's inputs are the vector's first `pixels` bytes, followed by its `numbers`,
+    normalised by `scaler`. `InputLayout` describes the whole vector.
+    """
 
     row_size: int
     numbers: slice
@@ -46,7 +52,9 @@ class InputSpec:
         return self.pixels + width(self.numbers)
 
     def inputs(self, rows: Tensor) -> Tensor:
-        """Always a copy: a module that works in place must not reach the stored observations."""
+        """The result is always a copy, so that an in-place module cannot change stored
+        observations.
+        """
         numbers = rows if width(self.numbers) == self.row_size else rows[:, self.numbers]
         if self.scaler is not None:
             numbers = self.scaler.apply(numbers)
@@ -67,7 +75,10 @@ class InputSpec:
 
 
 class ObsStructure:
-    """They are the pixels of each of the history's parts, and then the numbers of each."""
+    """Finds an observation's parts in a network's flat inputs.
+
+    Those inputs hold the pixels of every stacked frame first, and then the numbers of every frame.
+    """
 
     def __init__(self, codec: ObservationCodec, frame_stack: FrameStack) -> None:
         self.codec, self._frame_stack = codec, frame_stack
@@ -78,7 +89,7 @@ class ObsStructure:
         return self
 
     def frames(self, flat: Tensor, leaf: Leaf) -> Tensor:
-        """[rows, the history's parts, *the leaf's shape]"""
+        """Returns one leaf of the observation as [samples, stacked frames, *the leaf's shape]."""
         codec, parts, is_image = self.codec, self._frame_stack.parts, leaf in self.codec.images
         block = flat[:, : self.pixels] if is_image else flat[:, self.pixels :]
         first = leaf.columns.start - (0 if is_image else codec.pixels)
@@ -87,7 +98,7 @@ class ObsStructure:
         return shaped
 
     def structured(self, flat: Tensor) -> Any:
-        """For a caller's module: a tensor for each leaf, in the space's dicts and tuples."""
+        """Returns a tensor for each leaf, in the space's dicts and tuples, for a user's module."""
         tensors = {
             leaf.path: self.frames(flat, leaf).reshape(
                 -1, *replace(self._frame_stack, frame_shape=leaf.input_shape).input_shape
@@ -97,10 +108,11 @@ class ObsStructure:
         return assemble(self.codec.space, tensors.__getitem__, self.codec.hidden)
 
 
-_BYTES_PER_INPUT = 32  # A normaliser's.
+_BYTES_PER_INPUT = 32  # This is what a normaliser takes.
 
 
 def _standardized_features(layout: InputLayout, keys: tuple[str, ...] | None) -> Array:
+    """Returns a flag for each feature, which says whether `normalize_obs` applies to it."""
     codec = layout.codec.observations
     numeric = [leaf for leaf in codec.leaves if leaf not in codec.images]
     known = list(dict.fromkeys(str(leaf.path[0]) for leaf in numeric if leaf.path))
@@ -117,9 +129,10 @@ def _standardized_features(layout: InputLayout, keys: tuple[str, ...] | None) ->
 
 
 class ObsGroups:
-    """A central critic sees the features and the privileged state, and no images.
+    """The `InputSpec` of the `actor` and of the `critic`, with their normalisers.
 
-    A critic's rows may go on with that many `actions`.
+    A central critic reads the features and the privileged state, and no images. A Q-function's
+    input vectors end in `actions` more entries.
     """
 
     def __init__(
@@ -165,7 +178,8 @@ class ObsGroups:
             )
             self.critic = replace(self.critic, scaler=scaler.with_actions)
 
-    def observe(self, table: Tensor, rows: Tensor) -> None:
+    def observe(self, inputs: Tensor, rows: Tensor) -> None:
+        """Updates the normalisers with the input vectors at those indices."""
         for scaler in self.scalers.values():
-            columns = table[:, self._first : self._first + len(scaler.mean)]
+            columns = inputs[:, self._first : self._first + len(scaler.mean)]
             scaler.update(columns.contiguous(), rows)

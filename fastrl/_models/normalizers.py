@@ -1,4 +1,4 @@
-"""Running statistics over all ranks, and what is scaled by them."""
+"""Running statistics over all ranks, and the normalisers of observations, rewards and values."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _NO_LIMIT = 3.4e38
 
 
 class _Merge:
-    """Adds what each rank has put in `cleared()` to the running moments, by way of the host."""
+    """Adds the moments that each rank has put in `cleared()` to the running ones, on the host."""
 
     def __init__(self, running: list[Tensor], comm: Communicator) -> None:
         self._running, self._comm, size = running, comm, len(running[1])
@@ -55,7 +55,7 @@ class _Merge:
 
 
 class RunningMoments:
-    """Each column's mean and variance over all ranks' rows so far, in float64. At first 0 and 1."""
+    """Each column's mean and variance over all ranks' samples, in float64. At first, 0 and 1."""
 
     def __init__(
         self, size: int, comm: Communicator = SINGLE_PROCESS, device: torch.device = CPU
@@ -67,9 +67,10 @@ class RunningMoments:
         self._moments = [self.count, self.mean, self.variance]
         self._merge = _Merge(self._moments, comm) if comm.size > 1 else None
 
-    def update(self, table: Tensor, rows: Tensor | None = None) -> None:
+    def update(self, samples: Tensor, rows: Tensor | None = None) -> None:
+        """Adds the `rows` of a [samples, size] tensor, or all of its rows."""
         moments = self._moments if self._merge is None else self._merge.cleared()
-        update_moments(moments, table, rows)
+        update_moments(moments, samples, rows)
         if self._merge is not None:
             self._merge.run()
         self.refresh()
@@ -84,7 +85,9 @@ class RunningMoments:
 
 
 class Scaling(NamedTuple):
-    """Networks read these in place, so observations are stored and passed raw."""
+    """clamp((x - shift) * scale, -limit, limit). Networks read these tensors in place, so
+    observations are stored and passed unnormalised.
+    """
 
     shift: Tensor
     scale: Tensor
@@ -99,8 +102,9 @@ class Scaling(NamedTuple):
 
 
 class ObservationScaler(RunningMoments):
-    """Columns that are not `chosen` pass as they are. So do the `actions` that follow them in the
-    inputs that `with_actions` is for.
+    """Standardises the `chosen` columns, and passes the others unchanged.
+
+    `with_actions` is the same scaling for a critic's inputs, which end in that many `actions`.
     """
 
     def __init__(
@@ -120,8 +124,8 @@ class ObservationScaler(RunningMoments):
         refresh_scaling(self.mean, self.variance, self._chosen, *self.scaling[:2])
 
 
-class _OfReturns(RunningMoments):
-    """On a device its statistics stay tensors, so that using them does not wait."""
+class _ReturnMoments(RunningMoments):
+    """The moments of returns. On a GPU they stay tensors, so that using them does not wait."""
 
     def __init__(self, comm: Communicator, device: torch.device, components: int = 1) -> None:
         super().__init__(components, comm, device)
@@ -135,8 +139,8 @@ class _OfReturns(RunningMoments):
         return self.mean[0].to(device), (self.variance[0] + VARIANCE_EPSILON).sqrt().to(device)
 
 
-class ValueScaler(_OfReturns):
-    """Between returns and the standardised values that the critic outputs."""
+class ValueScaler(_ReturnMoments):
+    """Converts between returns and the standardised values that the critic outputs."""
 
     def standardize(self, returns: Tensor) -> Tensor:
         mean, std = self._mean_and_std(returns)
@@ -163,13 +167,15 @@ class RewardShaping:
         return rewards if self.clip is None else rewards.clamp(-self.clip, self.clip)
 
 
-class RewardScaler(_OfReturns):
-    """The moments of the discounted return so far, whose spread divides the rewards."""
+class RewardScaler(_ReturnMoments):
+    """Divides rewards by the standard deviation of the episodes' running discounted returns."""
 
     def observe(
         self, rewards: Tensor, ended: Tensor, rows: Tensor, gamma: float, earlier: Tensor | None
     ) -> Tensor:
-        """Takes time-major steps. `earlier` is each episode's sum so far, and so is the result."""
+        """Updates the moments from steps of [T, N]. `earlier` is each episode's discounted sum
+        before those steps, and the result is its sum after them.
+        """
         terms = rewards.double()
         if earlier is not None:
             terms[0] += gamma * earlier.to(terms.device)
@@ -179,14 +185,15 @@ class RewardScaler(_OfReturns):
 
     def divisor_for(self, rewards: Tensor) -> Any:
         mean, std = self._mean_and_std(rewards)
-        # Where returns barely vary, the spread alone would scale them to many thousands.
+        # Where returns barely vary, the standard deviation alone would scale them to many
+        # thousands.
         return (max if self._gpu is None else torch.maximum)(std, 0.1 * abs(mean))
 
 
 class MinibatchStandardizer:
     """Standardises a field in place, by each minibatch's mean and deviation over all ranks.
 
-    The sums must pass through the host anyway, so a device's field is worked on there.
+    The sums must pass through the host anyway, so a GPU's field is standardised on the host.
     """
 
     def __init__(self, field: Tensor, order: Tensor, bounds: list[int], comm: Communicator) -> None:
@@ -202,7 +209,7 @@ class MinibatchStandardizer:
         )
 
     def apply(self) -> None:
-        """For the order as it now stands, in one exchange."""
+        """Standardises every minibatch of the current order, with one all-reduce for them all."""
         if self._is_remote:
             self._host_order.copy_(self._order)
         self._compiled.add_up()
@@ -212,4 +219,5 @@ class MinibatchStandardizer:
             self._field.copy_(self._host_field)
 
     def close(self) -> None:
+        """Restores the field's original values."""
         self._field.copy_(self._original)

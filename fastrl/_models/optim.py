@@ -14,16 +14,16 @@ from fastrl.ops._adam import FIRST_STAT, MOST_STATS, AdamTensors, Control, Stats
 from fastrl.ops._device import bind_upload, gpu_holding, gpu_of, read, read_later
 
 ComputeGradients = Callable[[int, int], Stats]
-"""Sets the gradient for a range of rows, and returns their statistics."""
+"""Sets the gradient for the samples from `start` to `stop`, and returns their statistics."""
 PendingMetrics = Callable[[], dict[str, float]]
 """Metrics that a GPU may still be computing. Calling it waits for them.
 
-An update collects all of these before it calls any, and so waits only once.
+An update gathers all of these before it calls any, so that it waits only once.
 """
 
 
 def as_stats(values: Tensor) -> Stats:
-    """In the form that the optimiser of their device takes."""
+    """Converts statistics to the form that their device's optimiser takes."""
     return values.tolist() if gpu_holding(values) is None else values.float()
 
 
@@ -35,7 +35,7 @@ def pending_stats(names: Sequence[str], stats: Stats) -> PendingMetrics:
 
 
 class _GradientMean:
-    """The core's GradientMean, for a device."""
+    """Packs a gradient for the all-reduce on a GPU, as `core.GradientMean` does on the CPU."""
 
     def __init__(self, gradients: Tensor, message: Tensor) -> None:
         self._gradients, size = gradients, len(gradients)
@@ -55,9 +55,9 @@ class _GradientMean:
 def mean_over_ranks(
     compute_gradients: ComputeGradients, gradients: Tensor, stat_count: int, comm: Communicator
 ) -> ComputeGradients:
-    """Makes its gradient and statistics the means over all ranks' rows, in one all-reduce.
+    """Wraps `compute_gradients` so that its gradient and statistics are means over all ranks.
 
-    A rank may have no rows.
+    Each call makes one all-reduce, weighted by the ranks' numbers of samples. A rank may have none.
     """
     if comm.size == 1:
         return compute_gradients
@@ -143,7 +143,7 @@ class Adam:
         self._write_control([*control, *[0.0] * MOST_STATS])
 
     def set_rates(self, rule: StepRule) -> None:
-        """Takes the learning rate, the largest norm and the weight decay, within an update."""
+        """Changes the learning rate, the largest norm and the weight decay within an update."""
         if rule != self._rule:
             self._rule = rule
             self._write_rates(rule[:3])
@@ -161,9 +161,10 @@ class Adam:
         return took_step
 
     def must_leave(self) -> bool:
-        """Whether a GPU has stopped, and has to leave the loop with the other ranks.
+        """Whether a GPU has stopped its update, and must leave the loop with the other ranks.
 
-        Ranks wait for each other at every step anyway, and one on a CPU leaves at once.
+        A rank on a CPU leaves at once. Reading the flag costs little, since ranks wait at every
+        step anyway.
         """
         may_stop_together = self.comm.size > 1 and self._rule.kl_limit < math.inf
         return may_stop_together and bool(read(self._entries.stopped))
@@ -174,9 +175,10 @@ class Adam:
         return self._entries.stopped  # type: ignore[no-any-return]
 
     def metrics(self, stat_names: Sequence[str]) -> PendingMetrics:
-        """The means since `begin`, with the minibatch that stopped the update, and the last rate.
+        """The means of the statistics since `begin`, the step count, and the latest learning rate.
 
-        Without any minibatch, there are no means. It raises if a gradient was not finite.
+        The means include a minibatch that stopped the update, and are left out if there was no
+        minibatch. Reading the metrics raises if a gradient was not finite.
         """
         entries = read_later(self._control)
 

@@ -1,4 +1,4 @@
-"""A policy's answers to a caller's observations, with all that such input must be checked for."""
+"""An agent's `predict` and `value`, with the checks that a user's observations need."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class Predictor(Stateful):
     def __init__(self, policy: Policy, seed: int) -> None:
         self._policy, self._key = policy, stream_key(seed, RngStream.PREDICTED_ACTIONS)
         self._samples = 0
-        """The position of its generator."""
+        """How many calls have sampled actions. The count seeds the next call's noise."""
         self._stateless_calls = 0
         self._has_missed_masks = False
 
@@ -46,7 +46,7 @@ class Predictor(Stateful):
         return actions if batched else take(actions, 0), next_state
 
     def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:
-        """Those that were given, with the observation's own."""
+        """Combines the masks that the user gave with any that are in the observation."""
         policy, codec = self._policy, self._policy.layout.codec.masks
         if given is None and not policy.task_spec.masks:
             return None
@@ -95,7 +95,7 @@ class Predictor(Stateful):
         if not rows[:, layout.hidden_state].isfinite().all():
             raise FastRLError(
                 "the critic's part of state is not known: predict can carry a central critic's"
-                " memory only if the privileged state is in the observation"
+                " hidden state only if the privileged state is in the observation"
             )
         values: Array = self._policy.values(rows).numpy()
         return values if batched else values[0]

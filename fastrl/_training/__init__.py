@@ -1,1 +1,1 @@
-"""The loops of agents: collect, learn, report."""
+"""Agents and their training loops, with callbacks, evaluation, checkpoints, runs and export."""

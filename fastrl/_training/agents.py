@@ -1,4 +1,4 @@
-"""The public agents: each pairs an algorithm with a loop, under the name of its settings."""
+"""The public agent classes. Each pairs an algorithm with its training loop."""
 
 from fastrl._algos.acer import ACERAlgorithm
 from fastrl._algos.ppg import PPGAlgorithm

@@ -1,4 +1,4 @@
-"""A caller's code, run as training goes."""
+"""Callbacks: the user's code, run as training goes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,35 +14,36 @@ _Tallies = dict[str, tuple[float, int]]
 
 
 class Run:
-    """What a callback may do to the training that calls it."""
+    """The training that is in progress, as a callback receives it."""
 
     def __init__(self, agent: Any) -> None:
         self.agent = agent
+        """The agent that is training."""
         self._stopping = False
         self._recorded: _Tallies = {}
 
     def record(self, name: str, value: float) -> None:
-        """Adds a metric to this update's report: the mean, if it is recorded several times."""
+        """Adds a metric to this update's report. Several values of one metric are averaged."""
         number = _number(name, value)
         total, count = self._recorded.get(name, (0.0, 0))
         self._recorded[name] = (total + number, count + 1)
 
     def stop(self) -> None:
-        """Makes this update the last, on every rank."""
+        """Ends training after this update, on every rank."""
         self._stopping = True
 
 
 class Callback:
-    """Override any of these, and pass an instance to `learn`, `iterate` or `fastrl.train`."""
+    """Override any of these methods, and pass an instance to `learn`, `iterate` or `train`."""
 
     def on_episode_end(self, run: Run, episode: Episode) -> None:
-        """For each episode that ended in a rollout, in order, after that rollout's update."""
+        """Called for each episode that ended in a rollout, in order, after its update."""
 
     def on_update_end(self, run: Run, report: Report) -> None:
-        """`report` holds the update's metrics, and those that were recorded before this call."""
+        """Called after each update. `report` has its metrics, and any that have been recorded."""
 
     def on_run_end(self, run: Run) -> None:
-        """Once, however the run ends."""
+        """Called once when training ends, even if it ends with an error."""
 
 
 class _UpdateFunction(Callback):
@@ -54,7 +55,7 @@ class _UpdateFunction(Callback):
 
 
 def as_callbacks(callback: Any) -> list[Callback]:
-    """None, a Callback, a function that stands for `on_update_end`, or a list of those."""
+    """Takes None, a `Callback`, a function in place of `on_update_end`, or a list of those."""
     if callback is None:
         return []
     if isinstance(callback, list | tuple):
@@ -89,9 +90,10 @@ class Hooks:
     def after_update(
         self, report: Report, episodes: Sequence[Episode], comm: Communicator = SINGLE_PROCESS
     ) -> Report:
-        """The report with what was recorded. What is not finite becomes None, as JSON needs.
+        """Runs the callbacks, and returns the report with the metrics that they recorded.
 
-        Ranks may have different callbacks, so they meet twice, however many they have.
+        Values that are not finite become None, since JSON lacks them. Ranks may have different
+        callbacks, so each makes exactly two exchanges, however many it has.
         """
         if not self._callbacks and comm.size == 1:
             return _finite(report)

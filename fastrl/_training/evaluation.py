@@ -26,7 +26,7 @@ _CONFIDENCE = 0.95
 
 
 def _central_mass(angle: float, freedom: int) -> float:
-    """P(|T| < sqrt(freedom) tan(angle)) for Student's t, whose series ends for whole degrees."""
+    """P(|T| < sqrt(freedom) * tan(angle)) for Student's t, by its finite series."""
     cosine, odd = math.cos(angle), freedom % 2
     term, total = cosine**odd, 0.0
     for power in range(odd, freedom - 1, 2):
@@ -56,22 +56,26 @@ SIDE_BY_SIDE = 8
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Each episode's undiscounted return in the environment's own units, and its length."""
+    """The result of `fastrl.evaluate`."""
 
     returns: Array
+    """Each episode's undiscounted return, in the environment's own units."""
     lengths: Array
+    """Each episode's number of steps."""
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return float(self.returns.mean())
 
     @property
     def std(self) -> float:
+        """The standard deviation of the returns."""
         return float(self.returns.std())
 
     @property
     def confidence_interval(self) -> tuple[float, float] | None:
-        """Student's 95% interval for the mean. One episode has none."""
+        """Student's 95% interval for the mean return, or None after a single episode."""
         if (count := len(self.returns)) < 2:
             return None
         margin = margin_of_error(float(self.returns.std(ddof=1)), count)
@@ -100,18 +104,22 @@ def evaluate(
     deterministic: bool = True,
     max_episode_steps: int | None = None,
 ) -> Evaluation:
-    """Plays `episodes` episodes, and changes nothing that the agent has learnt.
+    """Plays whole episodes and returns their results. It changes nothing that the agent has learnt.
 
-    Episodes run in batches, each from a seed of its own and each to its end, so that short ones are
-    not favoured. In a game, an episode's return is the mean of its agents'; an agent that learnt
-    by self-play takes one seat, against players who move at random.
+    Each episode has its own seed and is played to its end, so that short ones are not favoured. In
+    a multi-agent environment, an episode's return is the mean over its agents. An agent that learnt
+    by self-play controls one player, against opponents who move at random.
 
     Args:
-        env: anything that an agent takes. None is the agent's own, with its settings. An id runs on
-            Gymnasium's implementation, whichever backend trained the agent.
-        n_envs: at most this many copies of an id or a function run side by side.
-        max_episode_steps: cuts episodes at this length. Without it, an environment that declares
-            no time limit is cut at 10,000 steps, with a warning.
+        agent: a fastrl agent.
+        env: anything that an agent takes as `env`. None is the agent's own, with its settings. An
+            id runs on Gymnasium's implementation, whichever backend trained the agent.
+        episodes: how many episodes to play.
+        n_envs: the most instances of an id or a function that run side by side.
+        seed: decides the episodes, and any sampled actions.
+        deterministic: take the most likely actions. Otherwise they are sampled.
+        max_episode_steps: truncates episodes at this length. Without it, an environment that
+            declares no time limit is truncated at 10,000 steps, with a warning.
     """
     internals = internals_of(agent)
     episodes, n_envs = COUNT.parse("episodes", episodes), COUNT.parse("n_envs", n_envs)
@@ -188,7 +196,9 @@ def _play(
     noise_key: int | None,
     limit: int | None,
 ) -> tuple[Array, Array, Array]:
-    """An episode in each of the first `count` environments: returns, lengths, which were cut."""
+    """Plays an episode in each of the first `count` environments. Returns their returns, their
+    lengths, and which of them `limit` truncated.
+    """
     checked = FiniteCheckedEnvs(envs)
     checked.reset(seed, one_episode=True)
     rewards, valid = (

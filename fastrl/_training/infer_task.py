@@ -1,4 +1,4 @@
-"""The one place that decides what an agent makes of its environment."""
+"""Works out an agent's task spec from its environment and settings, and checks that they fit."""
 
 from fastrl._config.base import AgentSettings
 from fastrl._config.on_policy import OnPolicySettings
@@ -21,7 +21,7 @@ def infer_task_spec(
     self_play = env_factory.is_turn_based if s.self_play is None else s.self_play
     if self_play and env_factory.n_agents < 2:
         raise FastRLError(
-            f"self_play needs a game of several agents, and {env_factory.name} has one"
+            f"self_play needs a multi-agent environment, and {env_factory.name} has one agent"
         )
     state_space = None
     if s.central_critic:
@@ -32,7 +32,7 @@ def infer_task_spec(
             )
         state_space = probe.state_space(s.state_key)
     hidden = [s.state_key] if s.central_critic else []
-    images, cnn = _of_images(env_factory.spaces[0], hidden, s, custom)
+    images, cnn = _image_handling(env_factory.spaces[0], hidden, s, custom)
     task_spec = TaskSpec(
         masks=s.use_masks and probe is not None and probe.has_masks(),
         state_space=state_space,
@@ -47,23 +47,23 @@ def infer_task_spec(
     return task_spec
 
 
-def _of_images(
+def _image_handling(
     space: Space, hidden: list[str], s: AgentSettings, custom: CustomModules
 ) -> tuple[bool, bool]:
-    """Whether images are kept as bytes, and whether the built-in CNN reads them."""
+    """Returns whether images are kept as bytes, and whether the built-in CNN reads them."""
     paths = [p for p, leaf in leaves(space) if is_image(leaf) and not (p and p[0] in hidden)]
-    against = None
+    obstacle = None
     if not paths:
-        against = f"{space} holds no image, which is a Box of uint8 from 0 to 255"
+        obstacle = f"{space} holds no image, which is a Box of uint8 from 0 to 255"
     elif s.obs_differences:
-        against = "obs_differences makes numbers of its pixels"
+        obstacle = "obs_differences makes numbers of its pixels"
     elif s.net_backend == "native":
-        against = "net_backend is native"
-    if s.cnn and (reason := against or (custom.encoder is not None and "there is an encoder")):
+        obstacle = "net_backend is native"
+    if s.cnn and (reason := obstacle or (custom.encoder is not None and "there is an encoder")):
         raise FastRLError(f"cnn cannot be used, since {reason}")
-    if paths and against and s.cnn is None and not custom.present():
-        log.warning("an MLP reads the images, and no CNN, since %s", against)
-    if against or s.cnn is False:
+    if paths and obstacle and s.cnn is None and not custom.present():
+        log.warning("an MLP reads the images, and no CNN, since %s", obstacle)
+    if obstacle or s.cnn is False:
         return False, False
     if s.cnn or not custom.present():
         return True, True
@@ -71,7 +71,7 @@ def _of_images(
 
 
 def require_fit(task_spec: TaskSpec, settings: AgentSettings, name: str) -> None:
-    """Refuses what the algorithm cannot do with these settings."""
+    """Raises if the algorithm, with these settings, cannot train on this task."""
     spec, is_on_policy = settings.network_spec, isinstance(settings, OnPolicySettings)
     if task_spec.rewards > 1 and (spec.linear_baseline or not is_on_policy):
         fit = "baseline mlp" if spec.linear_baseline else f"one of {ON_POLICY}"
@@ -92,7 +92,7 @@ def require_fit(task_spec: TaskSpec, settings: AgentSettings, name: str) -> None
 
 
 def require_trainable(task_spec: TaskSpec, env_factory: EnvFactory) -> None:
-    """For a loaded agent and the environment that it is to train on."""
+    """Raises if a loaded agent cannot go on training in this environment."""
     if task_spec.self_play and env_factory.n_agents < 2:
         raise FastRLError(f"the agent trains by self_play, and {env_factory.name} has one agent")
     if not task_spec.self_play and env_factory.n_agents != task_spec.agents:

@@ -1,4 +1,4 @@
-"""Whom self-play plays against: frozen snapshots of the policy, or for evaluation, chance."""
+"""The opponents of self-play: frozen snapshots of the policy, or random players for evaluation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _SHARE_OF_THE_NEWEST = 0.5
 
 
 class RandomOpponents:
-    """They take each legal class equally often, and standard normal values."""
+    """They take each legal action equally often, and continuous ones from a standard normal."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -42,7 +42,7 @@ class RandomOpponents:
 
 
 class FrozenOpponent(Stateful):
-    """`number` counts the promotions before it."""
+    """A snapshot of the policy. `number` is how many promotions came before it."""
 
     def __init__(self, policy: Policy, number: int) -> None:
         self._policy, self.number = policy.snapshot(), number
@@ -67,16 +67,18 @@ class FrozenOpponent(Stateful):
 
 
 class OpponentPool(Stateful):
-    """It starts with the policy as it first plays. That one stays when the pool is full, and the
-    next oldest leaves, since a policy that meets only strong play forgets how to punish the weak.
+    """The snapshots that the policy plays against. The first is the untrained policy.
+
+    When the pool is full, that first one stays and the next oldest leaves, since a policy that
+    meets only strong opponents forgets how to beat weak ones.
     """
 
     def __init__(self, policy: Policy, settings: AgentSettings, comm: Communicator) -> None:
         self._policy, self._settings, self._comm = policy, settings, comm
         self._members: list[FrozenOpponent] = []
-        self._own, self._tally = np.zeros(2), np.zeros(2)
-        """The count and the sum of the scores against the newest: of this rank's latest games,
-        and of all ranks' since the last verdict.
+        self._rank_tally, self._tally = np.zeros(2), np.zeros(2)
+        """These are the count and the sum of the scores against the newest snapshot: in this rank's
+        episodes since the last update, and in all ranks' since the last decision on a promotion.
         """
 
     def choose(self, rng: np.random.Generator) -> FrozenOpponent:
@@ -86,14 +88,14 @@ class OpponentPool(Stateful):
 
     def report(self, opponent: FrozenOpponent, score: float) -> None:
         if opponent.number == self._members[-1].number:
-            self._own += (1, score)
+            self._rank_tally += (1, score)
 
     def after_update(self) -> dict[str, float | None]:
-        """Promotes the policy if it has earned that. Every rank decides alike."""
+        """Adds the policy to the pool if it has scored well enough. Every rank decides alike."""
         s, members = self._settings, self._members
-        self._comm.sum(self._own)
-        games, total = self._tally = self._tally + self._own
-        self._own.fill(0)
+        self._comm.sum(self._rank_tally)
+        games, total = self._tally = self._tally + self._rank_tally
+        self._rank_tally.fill(0)
         if games >= s.promotion_games:
             self._tally = np.zeros(2)
             if total / games > s.promotion_score:
@@ -112,7 +114,7 @@ class OpponentPool(Stateful):
         del self._members[first : first + max(len(self._members) - size, 0)]
 
     def state_dict(self) -> StateDict:
-        """The entries are per rank, because a checkpoint from before the first game lacks them."""
+        """The entries are per rank, because a checkpoint may lack them."""
         numbers = [member.number for member in self._members]
         tensors = {
             f"{_PREFIX}numbers": torch.tensor(numbers, dtype=torch.int64, device="cpu"),

@@ -15,7 +15,7 @@ class PresetChoice(NamedTuple):
     is_for_gpu: bool
 
     def warn_if_too_short(self, timesteps: int | None) -> None:
-        """For a budget that comes too late to decide the choice, as that of `learn` does."""
+        """The budget that `learn` is given comes too late to decide which preset is taken."""
         if self.is_for_gpu and timesteps and timesteps < LEAST_SHARE * self.preset.timesteps:
             log.warning(
                 f"the GPU preset is tuned for {self.preset.timesteps:,} timesteps, and"
@@ -25,7 +25,7 @@ class PresetChoice(NamedTuple):
 
 
 def choose_preset(algo: str, env: Any, given: Mapping[str, Any], ranks: int) -> PresetChoice:
-    """`env` is resolved, and `given` is parsed."""
+    """`env` has been through `resolve`, and `given` through `parse_for`."""
     env_id = env if isinstance(env, str) else None
     on_gpu = asks_for_usable_gpu(given)
     is_for_gpu = (

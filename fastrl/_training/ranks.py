@@ -1,4 +1,4 @@
-"""The ranks that train one agent: what they know of each other, and what each has of its own."""
+"""What the ranks of one agent know of each other, and the state that differs between them."""
 
 import re
 from collections.abc import Mapping
@@ -19,13 +19,14 @@ _RANK_IN_A_NAME = re.compile(r"(?<=\.)rank(\d+)\.")
 
 class RankInfo(NamedTuple):
     envs_before: int
-    """Those of the lower ranks."""
+    """How many environments the lower ranks have."""
     envs: int
+    """How many environments all ranks have."""
     round_alike: bool
     """Whether one gradient gives every rank the same step, to the bit."""
     has_callbacks: bool
     runs_user_code: bool
-    """Whether a caller's code runs between updates on any rank."""
+    """Whether the user's code runs between updates on any rank."""
 
 
 def all_gather_rank_info(
@@ -53,7 +54,9 @@ def all_gather_rank_info(
 
 
 def copy_from_root(comm: Communicator, tensors: Mapping[str, Tensor]) -> None:
-    """As bytes, since torch pickles slowly, and sends a view with all of its buffer."""
+    """Overwrites the tensors with rank 0's. They travel as bytes, since torch pickles slowly, and
+    would send a view's whole storage.
+    """
 
     def as_bytes() -> list[Array]:
         flat = (tensor.detach().cpu().contiguous().view(-1) for tensor in tensors.values())
@@ -65,8 +68,9 @@ def copy_from_root(comm: Communicator, tensors: Mapping[str, Tensor]) -> None:
 
 
 class RankStates(NamedTuple):
-    """Every rank's own tensors. Rank 0's are named as `episodes.state`, and the next one's as
-    `episodes.rank1.state`. They are held as arrays, which travel many times faster.
+    """The per-rank tensors of several ranks, as arrays, which are many times faster to send.
+
+    Rank 0's have names such as `episodes.state`, and rank 1's such as `episodes.rank1.state`.
     """
 
     ranks: int

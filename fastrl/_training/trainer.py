@@ -1,4 +1,4 @@
-"""What every agent's loop does: budgets, reports, callbacks, and keeping the ranks in step."""
+"""What every training loop does: budgets, reports, callbacks, and keeping the ranks in step."""
 
 import time
 from abc import ABC, abstractmethod

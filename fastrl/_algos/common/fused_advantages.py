@@ -33,7 +33,7 @@ def advantage_estimator(
 
 
 class _KernelTensors:
-    """One buffer's tensors as the kernels take them: [1, steps, envs], for a population of one."""
+    """One buffer's fields as the kernels take them: [1, T, N], for a population of one agent."""
 
     def __init__(self, critic: Network, rollout: Rollout) -> None:
         buffer = self.buffer = rollout.buffer
@@ -100,7 +100,9 @@ class FusedAdvantageEstimator(AdvantageEstimator):
         self._run_gae(rollout, self._bound, None, None)
 
     def _run_gae(self, rollout: Rollout, tensors: _KernelTensors, *targets: Tensor | None) -> None:
-        """Runs the critic and then GAE. `targets` get the returns, and those with their errors."""
+        """Runs the critic and then GAE. `targets` receive the returns, and the returns with their
+        errors.
+        """
         for forward in tensors.passes:
             forward()
         if len(rollout.truncated_indices):

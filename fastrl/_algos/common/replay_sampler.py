@@ -1,4 +1,4 @@
-"""An agent's replay memory: between the ring and the float32 rows of collector and networks."""
+"""An agent's replay buffer. It stores a collector's steps compactly, and draws float32 inputs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ _OBSERVATIONS = ("observations", "next_observations")
 
 
 class _Packing:
-    """Observations are kept in their own dtype where that is smaller, and classes as numbers."""
+    """Stores observations in their own dtype if that is smaller, and classes as indices."""
 
     def __init__(self, policy: Policy) -> None:
         layout, codec = policy.layout, policy.layout.codec.observations
@@ -59,8 +59,8 @@ class _Packing:
 
 
 class ReplaySampler(Stateful):
-    """`latest` is the collector's buffer. `kept` are those of its fields that are
-    stored, besides the observations and the outcome.
+    """`store` adds the steps in `latest`, which is the collector's buffer. It keeps their
+    observations, rewards and flags, and the fields in `kept`.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class ReplaySampler(Stateful):
     ) -> None:
         self.latest, self._policy, self._packing = latest, policy, _Packing(policy)
         self.steps_added = 0
-        """By each environment, since the memory was last empty."""
+        """How many steps each environment has added since the buffer was last empty."""
         shape, packing = (latest.n_steps, latest.n_envs), self._packing
         self.interval_steps = latest.n_steps * math.ceil(settings.report_steps / math.prod(shape))
         """The most steps that each environment takes in one logging interval."""
@@ -99,7 +99,7 @@ class ReplaySampler(Stateful):
         self.rescale_rewards()
 
     def rescale_rewards(self) -> None:
-        """Rewards are stored raw, and shaped as they are drawn."""
+        """Takes up the reward normaliser's scale. Rewards are stored raw, and shaped when drawn."""
         preprocessor = self._policy.preprocessor
         shaping, scaler = preprocessor.reward_shaping, preprocessor.reward_scaler
         divisor = 1.0 if scaler is None else float(scaler.divisor_for(self.latest["rewards"]))
@@ -121,7 +121,10 @@ class ReplaySampler(Stateful):
     def bind_draw(
         self, drawn: Drawn, copies: Sequence[Copy], n_steps: int = 1
     ) -> Callable[[int, float], None]:
-        """A function of the generator's step and gamma. Observations arrive in float32."""
+        """Returns a function that fills `drawn` and the `copies`, given a step number and gamma.
+
+        The step number seeds the draw. Observations arrive as float32 input vectors.
+        """
         packing, size = self._packing, self._policy.layout.size
         staged, unpacking = {}, []
         for name, target, column in copies:

@@ -28,13 +28,15 @@ from fastrl._utils.state_dict import StateDict, Stateful, with_prefix
 from fastrl.ops._adam import Stats
 
 Wrapper = Callable[[ComputeGradients, Tensor], ComputeGradients]
-"""Adds work to each minibatch. It is given the order that the ranges refer to."""
+"""Adds work to each minibatch. It also gets the sample indices that minibatches are ranges of."""
 
 
 def measure(
     network: Network, loss: Loss, batch: Batch, comm: Communicator, *, differentiate: bool = False
 ) -> PendingMetrics:
-    """The loss's statistics over the whole batch. With `differentiate`, it sets the gradient too."""
+    """The loss's statistics over the whole batch. With `differentiate`, it also sets the network's
+    gradient.
+    """
     gradients = network.gradients if differentiate else network.gradients[:0]
     on_this_rank = network.bind_loss(loss, batch.buffer, batch.indices, differentiate=differentiate)
     on_all_ranks = mean_over_ranks(on_this_rank, gradients, len(loss.stat_names), comm)
@@ -154,7 +156,7 @@ class TrainState(Stateful):
         wrapper: Wrapper | None = None,
         after_step: Callable[[], None] | None = None,
     ) -> PendingMetrics:
-        """Takes a step on each minibatch, until the epochs are done or the rule stops the update."""
+        """Takes a step on each minibatch, until the epochs are done or the rule stops it."""
         self.optimizer.begin(rule)
         if wrapper or after_step or not self._fit_fused(minibatches, plan):
             with closing(minibatches.gradients(self.network, plan, wrapper)) as gradients:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastrl._models.inputs import ObsStructure, RnnState
 from fastrl._models.modules.cnn import Cnn
-from fastrl._models.modules.init import HIDDEN_GAIN, blank, drawn
+from fastrl._models.modules.init import HIDDEN_GAIN, initialized, make_layer
 from fastrl._models.modules.recurrent import Recurrent
 from fastrl._utils.errors import FastRLError
 
@@ -21,7 +21,10 @@ NO_RNN_STATE = RnnState({})
 
 @dataclass(frozen=True)
 class CustomModules:
-    """`encoder` feeds both `actor` and `critic`. None is a part that is absent, or not chosen."""
+    """The modules of a network. `encoder` feeds both `actor` and `critic`.
+
+    As a user's arguments, None asks for the built-in module. In an `ActorCritic`, None is absent.
+    """
 
     encoder: nn.Module | None = None
     actor: nn.Module | None = None
@@ -45,17 +48,20 @@ def _reads_flat(part: nn.Module | None) -> bool:
 
 
 def given_to(part: nn.Module, features: Tensor, inputs: ObsStructure | None) -> Any:
-    """If the features are still the `inputs`, a caller's module gets their dicts and tuples."""
+    """Returns the argument for `part`. A user's module gets a Dict or Tuple observation in that
+    form. `inputs` is None once the features are no longer the observation.
+    """
     if inputs is None or inputs.codec.is_bare or _reads_flat(part):
         return features
     return inputs.structured(features)
 
 
 class ActorCritic(nn.Module):
-    """Maps inputs to the heads policy, log_std and value, and to the memories, each [rows, size].
+    """Maps inputs to the heads `policy`, `log_std` and `value`, and to the next hidden states.
 
-    A recurrent layer comes between the encoder and its actor or critic. The side heads read a
-    built-in actor's last hidden layer, or else what the actor reads.
+    Each output is [samples, size]. A recurrent layer sits between the encoder and its actor or
+    critic. The extra heads read a built-in actor's last hidden layer, or else whatever the actor
+    reads.
     """
 
     def __init__(
@@ -78,7 +84,7 @@ class ActorCritic(nn.Module):
         self.log_std_head, self.aux_critic = log_std_head, aux_critic
         self.actor_rnn, self.critic_rnn = actor_rnn, critic_rnn
 
-    def side_heads(self) -> dict[str, "Mlp"]:
+    def extra_heads(self) -> dict[str, "Mlp"]:
         layers = {"log_std": self.log_std_head, "value": self.aux_critic}
         return {head: layer for head, layer in layers.items() if layer is not None}
 
@@ -90,7 +96,7 @@ class ActorCritic(nn.Module):
             features, inputs = self.encoder(given_to(self.encoder, features, inputs)), None
         outputs: dict[str, Tensor] = {}
 
-        def recalled(rnn: Recurrent | None, name: str) -> tuple[Tensor, ObsStructure | None]:
+        def after_rnn(rnn: Recurrent | None, name: str) -> tuple[Tensor, ObsStructure | None]:
             if rnn is None:
                 return features, inputs
             found, hidden_state = rnn(
@@ -101,39 +107,41 @@ class ActorCritic(nn.Module):
             outputs.update({name: hidden_state} if name in heads else {})
             return found, None
 
-        sides = {head: layer for head, layer in self.side_heads().items() if head in heads}
-        if self.actor is not None and (sides or "policy" in heads or ACTOR_HIDDEN_STATE in heads):
-            own = recalled(self.actor_rnn, ACTOR_HIDDEN_STATE)
-            outputs |= _acted(self.actor, *own, dict(sides), with_policy="policy" in heads)
+        extras = {head: layer for head, layer in self.extra_heads().items() if head in heads}
+        if self.actor is not None and (extras or "policy" in heads or ACTOR_HIDDEN_STATE in heads):
+            features_and_inputs = after_rnn(self.actor_rnn, ACTOR_HIDDEN_STATE)
+            outputs |= _actor_outputs(
+                self.actor, *features_and_inputs, dict(extras), with_policy="policy" in heads
+            )
         if "log_std" in heads and self.log_std is not None:
             outputs["log_std"] = self.log_std.expand(len(rows), -1)
         if self.critic is not None and ("value" in heads or CRITIC_HIDDEN_STATE in heads):
-            own = recalled(self.critic_rnn, CRITIC_HIDDEN_STATE)
+            features_and_inputs = after_rnn(self.critic_rnn, CRITIC_HIDDEN_STATE)
             if "value" in heads:
-                values = self.critic(given_to(self.critic, *own))
+                values = self.critic(given_to(self.critic, *features_and_inputs))
                 outputs["value"] = values.reshape(-1, self._value_size)
         return outputs
 
 
-def _acted(
+def _actor_outputs(
     actor: nn.Module,
     features: Tensor,
     inputs: ObsStructure | None,
-    sides: dict[str, nn.Module],
+    extras: dict[str, nn.Module],
     *,
     with_policy: bool,
 ) -> dict[str, Tensor]:
-    if sides and isinstance(actor, Mlp):
+    if extras and isinstance(actor, Mlp):
         hidden = actor.hidden(features)
-        sides |= {"policy": actor.layers[-1]} if with_policy else {}
-        return {head: layer(hidden) for head, layer in sides.items()}
-    # On a copy, since the actor may work in place.
-    outputs = {head: layer(features.clone()) for head, layer in sides.items()}
+        extras |= {"policy": actor.layers[-1]} if with_policy else {}
+        return {head: layer(hidden) for head, layer in extras.items()}
+    # The extra heads get a copy, since a user's actor may work in place.
+    outputs = {head: layer(features.clone()) for head, layer in extras.items()}
     return outputs | ({"policy": actor(given_to(actor, features, inputs))} if with_policy else {})
 
 
 class Mlp(nn.Module):
-    """Dense layers on flattened inputs, each followed by the activation unless it is a head."""
+    """Dense layers on flattened inputs. With a `head_gain`, the last layer has no activation."""
 
     def __init__(
         self,
@@ -151,13 +159,13 @@ class Mlp(nn.Module):
             gains[-1], self.activations[-1] = head_gain, "none"
         self.nonlinearity = ACTIVATIONS[activation]()
         self.layers = nn.ModuleList(
-            drawn(blank(nn.Linear, *shape), gain if orthogonal else None, rng)
+            initialized(make_layer(nn.Linear, *shape), gain if orthogonal else None, rng)
             for shape, gain in zip(pairwise(sizes), gains, strict=True)
         )
         self.sizes = tuple(sizes)
 
     def hidden(self, x: Tensor) -> Tensor:
-        """What the last layer reads."""
+        """Returns the input of the last layer."""
         x = x.reshape(-1, self.sizes[0])
         for layer in islice(self.layers, len(self.layers) - 1):
             x = self.nonlinearity(layer(x))

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor, nn
 
 from fastrl._models.inputs import ObsStructure
-from fastrl._models.modules.init import HIDDEN_GAIN, blank, drawn
+from fastrl._models.modules.init import HIDDEN_GAIN, initialized, make_layer
 from fastrl._utils.resources import require_memory
 
-# The channels, kernel, stride and padding of each layer, and the features. The large one is that
-# of Mnih et al. 2015, whose layers leave nothing of a smaller image.
+# Each plan has the (channels, kernel, stride, padding) of its layers, and its number of features.
+# The large one is that of Mnih et al. 2015, whose layers would leave nothing of a small image.
 _LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)), 512
 _SMALL = ((16, 3, 2, 1), (32, 3, 2, 1)), 128
 _SMALLEST_LARGE_SIDE = 36
@@ -17,7 +17,9 @@ _BYTES_PER_WEIGHT = 48
 
 
 def _channels_first(frames: Tensor) -> Tensor:
-    """[rows, frames, *image] to [rows, channels, height, width]. Channels are the shorter end."""
+    """Turns [samples, frames, *image] into [samples, channels, height, width]. Of an image's first
+    and last axes, the shorter one is taken for its channels.
+    """
     if frames.ndim == 4:
         return frames
     is_first = frames.shape[2] < frames.shape[4]
@@ -29,17 +31,17 @@ def _tower(shape: torch.Size, gain: float | None, rng: np.random.Generator) -> n
     plan, features = _LARGE if min(sides) >= _SMALLEST_LARGE_SIDE else _SMALL
     layers: list[nn.Module] = []
     for outputs, kernel, stride, padding in plan:
-        convolution = blank(nn.Conv2d, channels, outputs, kernel, stride, padding)
-        layers += [drawn(convolution, gain, rng), nn.ReLU()]
+        convolution = make_layer(nn.Conv2d, channels, outputs, kernel, stride, padding)
+        layers += [initialized(convolution, gain, rng), nn.ReLU()]
         channels, sides = outputs, [(n + 2 * padding - kernel) // stride + 1 for n in sides]
     size = channels * sides[0] * sides[1]
     require_memory(_BYTES_PER_WEIGHT * size * features, f"a CNN for images of {list(shape)}")
-    dense = drawn(blank(nn.Linear, size, features), gain, rng)
+    dense = initialized(make_layer(nn.Linear, size, features), gain, rng)
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
 
 class Cnn(nn.Module):
-    """Each image goes through a tower of its own. The other inputs follow their features."""
+    """Each image goes through its own convolutions. The other inputs follow their features."""
 
     def __init__(self, inputs: ObsStructure, rng: np.random.Generator, *, orthogonal: bool) -> None:
         super().__init__()

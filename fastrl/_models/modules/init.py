@@ -1,4 +1,4 @@
-"""First weights, drawn without torch's global generator."""
+"""Initial weights, drawn without torch's global generator."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,8 @@ HIDDEN_GAIN = math.sqrt(2)
 LayerT = TypeVar("LayerT", bound=nn.Module)
 
 
-def blank(make: Callable[..., LayerT], *arguments: int) -> LayerT:
+def make_layer(make: Callable[..., LayerT], *arguments: int) -> LayerT:
+    """Makes a layer without advancing torch's generator. Its weights are still to be drawn."""
     with torch.random.fork_rng(devices=[]):
         return make(*arguments, device="cpu", dtype=torch.float32)
 
@@ -25,8 +26,10 @@ def orthogonal(inputs: int, outputs: int, gain: float, rng: np.random.Generator)
     return q if outputs >= inputs else q.T
 
 
-def drawn(layer: LayerT, gain: float | None, rng: np.random.Generator) -> LayerT:
-    """With orthogonal weights of that gain and no biases, or else with torch's distribution."""
+def initialized(layer: LayerT, gain: float | None, rng: np.random.Generator) -> LayerT:
+    """Gives the layer orthogonal weights of that gain and zero biases. If `gain` is None, the
+    weights and biases have torch's default distribution.
+    """
     for name, parameter in layer.named_parameters():
         if is_weight := name.startswith("weight"):
             inputs = parameter[0].numel()

@@ -12,7 +12,7 @@ from fastrl.ops._device import read
 _STEPS_PER_UNIT = 100
 _TIME_FEATURES = 4
 _RIDGE = 1e-5
-# Bounds the float64 features that are held at once.
+# This limits how many float64 features are held at once.
 _FEATURES_AT_ONCE = 1 << 18
 _MATRICES_TO_SOLVE = 8
 
@@ -20,12 +20,14 @@ _MATRICES_TO_SOLVE = 8
 class LinearBaseline(nn.Module):
     """Its features are x and x^2 for the clipped input x, and 1, t, t^2 and t^3 for t = step / 100.
 
-    It takes inputs as a network's first layer does: scaled, if there is a normaliser.
+    It takes inputs as a network's first layer does: normalised, if there is a normaliser.
     """
 
     weights: Tensor
     last_step: Tensor
-    """The latest that it was fitted on. Later ones count as this, or the cubic would run away."""
+    """The latest episode step that it was fitted on. Later steps are clipped to it, since a cubic
+    would run away beyond its data.
+    """
 
     def __init__(self, inputs: int, device: torch.device) -> None:
         super().__init__()
@@ -46,14 +48,14 @@ class LinearBaseline(nn.Module):
         return (features * self.weights).sum(1).float()
 
     def fit(self, inputs: Tensor, steps: Tensor, targets: Tensor, comm: Communicator) -> float:
-        """Ridge regression over all ranks' rows. Returns the mean squared error that is left."""
+        """Fits by ridge regression on all ranks' samples. Returns the mean squared error left."""
         size = len(self.weights)
         sums = self.weights.new_zeros((size + 1, size + 1))
         for x, t, y in zip(
-            *(table.split(self.rows_at_once) for table in (inputs, steps, targets)), strict=True
+            *(tensor.split(self.rows_at_once) for tensor in (inputs, steps, targets)), strict=True
         ):
-            table = torch.cat([self._features(x, t), y.double()[:, None]], 1)
-            sums.addmm_(table.T, table)
+            tensor = torch.cat([self._features(x, t), y.double()[:, None]], 1)
+            sums.addmm_(tensor.T, tensor)
         products = read(sums)
         comm.sum(products)
         # One rank solves, so that all get the same bits.
@@ -64,7 +66,7 @@ class LinearBaseline(nn.Module):
 
 
 def _solve(products: Tensor) -> tuple[list[float], float]:
-    """`products` are the sums of products of the features and, in the last place, the target."""
+    """`products` is Z^T Z, where the columns of Z are the features and then the target."""
     if not products.isfinite().all():
         raise RunError("training diverged: the returns overflow float32. Try normalize_reward")
     gram, moments = products[:-1, :-1], products[:-1, -1]

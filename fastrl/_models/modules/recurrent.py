@@ -1,4 +1,4 @@
-"""An LSTM or a GRU, on single steps or on rows that link up into sequences."""
+"""An LSTM or a GRU, on single steps or on samples that form sequences."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrl._models.modules.init import blank, drawn
+from fastrl._models.modules.init import initialized, make_layer
 
 
 def hidden_state_size(kind: str, size: int) -> int:
@@ -14,7 +14,7 @@ def hidden_state_size(kind: str, size: int) -> int:
 
 
 class Recurrent(nn.Module):
-    """An `encoder` of its own goes first. The last `passing` inputs go around it."""
+    """A recurrent layer, after an optional `encoder`. The last `passing` inputs bypass it."""
 
     def __init__(
         self,
@@ -30,13 +30,15 @@ class Recurrent(nn.Module):
         super().__init__()
         self.kind, self.size, self._inputs, self._passing = kind, size, inputs, passing
         self.encoder = encoder
-        cell: nn.Module = blank(nn.LSTMCell if kind == "lstm" else nn.GRUCell, inputs, size)
-        self.cell = drawn(cell, 1.0 if orthogonal else None, rng)
+        cell: nn.Module = make_layer(nn.LSTMCell if kind == "lstm" else nn.GRUCell, inputs, size)
+        self.cell = initialized(cell, 1.0 if orthogonal else None, rng)
 
     def forward(
         self, x: Tensor, hidden_state: Tensor, sequence_mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The outputs, and without links, the memory after each row."""
+        """Returns the outputs, and the hidden state after each sample. With a `sequence_mask` it
+        runs over sequences, and returns the hidden states that it was given.
+        """
         x = (x if self.encoder is None else self.encoder(x)).reshape(
             -1, self._inputs + self._passing
         )
@@ -58,7 +60,9 @@ class Recurrent(nn.Module):
         return state[0], torch.cat(state, 1)
 
     def _unroll(self, x: Tensor, hidden_state: Tensor, sequence_mask: Tensor) -> Tensor:
-        """Each sequence is a column of a padded table, and starts from its first row's memory."""
+        """Pads the sequences to [length, sequences]. Each starts from its first stored hidden
+        state.
+        """
         rows = torch.arange(len(x), device=x.device)
         starts = ~sequence_mask | (rows == 0)
         firsts, columns = starts.nonzero()[:, 0], starts.cumsum(0) - 1
@@ -70,17 +74,17 @@ class Recurrent(nn.Module):
         outputs = run(padded.view(length, count, -1), hidden_state[firsts])
         return outputs.reshape(length * count, -1).index_select(0, places)
 
-    def _fused(self, table: Tensor, hidden_state: Tensor) -> Tensor:
+    def _fused(self, sequences: Tensor, hidden_state: Tensor) -> Tensor:
         state = [part.contiguous()[None] for part in hidden_state.split(self.size, 1)]
-        # With biases, one layer, no dropout, for training, one direction, and time first.
+        # The arguments say: biases, one layer, no dropout, training, one direction, and time first.
         rest: Any = (list(self.cell.parameters()), True, 1, 0.0, True, False, False)
         if self.kind == "lstm":
-            return torch.lstm(table, state, *rest)[0]
-        return torch.gru(table, state[0], *rest)[0]
+            return torch.lstm(sequences, state, *rest)[0]
+        return torch.gru(sequences, state[0], *rest)[0]
 
-    def _looped(self, table: Tensor, hidden_state: Tensor) -> Tensor:
+    def _looped(self, sequences: Tensor, hidden_state: Tensor) -> Tensor:
         outputs = []
-        for x in table:
+        for x in sequences:
             hidden, hidden_state = self._step(x, hidden_state)
             outputs.append(hidden)
         return torch.stack(outputs)

@@ -22,7 +22,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class SavedForward(Protocol):
-    """A forward pass that is kept for the backward pass."""
+    """A forward pass that saves its activations for the backward pass."""
 
     @property
     def forward(self) -> Callable[[], None]: ...
@@ -32,7 +32,7 @@ class SavedForward(Protocol):
 
 
 class UpdatePlan(NamedTuple):
-    """Epochs of minibatch steps on an loss. The optimiser has the stop rule and the rates."""
+    """Epochs of minibatch steps on a loss. The optimiser's `StepRule` says how each is taken."""
 
     loss: Loss
     batch: Batch
@@ -49,11 +49,14 @@ def copied(module: ModuleT, name: str) -> ModuleT:
 
 
 class Network(ABC):
-    """A module whose trainable parameters are views of one flat buffer, with a flat gradient.
+    """A module whose trainable parameters are views of one flat tensor, with a flat gradient.
 
-    Inputs are a policy's rows, raw, on the CPU or on the network's device. Masked logits come out
-    as minus infinity. A recurrent network takes each row from its own stored memory, except for
-    gradients and wherever rows are given in an order: there it follows their links.
+    Its inputs are unnormalised input vectors, as [samples, size], on the CPU or on the network's
+    device. Masked logits come out as minus infinity. The `bind_` methods take their tensors once,
+    and return a function that works on whatever those tensors hold when it is called.
+
+    A recurrent network normally starts each sample from the hidden state stored in it. It runs over
+    whole sequences when it computes gradients, and wherever samples are given in an order.
     """
 
     def __init__(
@@ -66,7 +69,7 @@ class Network(ABC):
         self.module = module.to(device).eval()
         self.head_sizes = dict(head_sizes)
         self.has_training_mode = True
-        """Otherwise even gradients are taken in evaluation mode, without dropout's noise."""
+        """If this is false, even gradients are computed in evaluation mode, without dropout."""
         self.input_spec = input_spec
         self._trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self._trainable:
@@ -77,7 +80,7 @@ class Network(ABC):
             self._trainable[name].data = piece
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views of a buffer that is laid out as `parameters` is."""
+        """Splits a tensor that is laid out like `parameters` into named views."""
         pieces = flat.split([parameter.numel() for parameter in self._trainable.values()])
         return {
             name: piece.view(parameter.shape)
@@ -85,23 +88,23 @@ class Network(ABC):
         }
 
     def named_tensors(self) -> dict[str, Tensor]:
-        """The module's live weights and buffers. A user's module may replace a buffer at any time."""
+        """The module's live weights and buffers. A user's module may replace its buffers."""
         return self.module.state_dict()
 
     def require_connected(self) -> None:  # noqa: B027
         """Refuses to train a module whose parameters have left the flat buffer."""
 
     def copy(self, input_spec: InputSpec | None = None) -> "Network":
-        """One with weights of its own."""
-        return self._like(copied(self.module, "the network"), input_spec or self.input_spec)
+        """Returns a network like this one, with its own copy of the weights."""
+        return self._of_same_kind(copied(self.module, "the network"), input_spec or self.input_spec)
 
     def sequence_mask(self, inputs: Tensor) -> Tensor | None:
-        """Which rows go on from the one before them, if that matters to it."""
+        """Says which samples continue the one before them. It is None unless this is recurrent."""
         is_recurrent = any(name in self.head_sizes for name in self.input_spec.hidden_states)
         return self.input_spec.sequence_mask(inputs) if is_recurrent else None
 
     @abstractmethod
-    def _like(self, module: ActorCritic, input_spec: InputSpec) -> "Network": ...
+    def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> "Network": ...
 
     def forward(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
         outputs = {
@@ -115,43 +118,46 @@ class Network(ABC):
 
     @abstractmethod
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
-        """A function that evaluates what `inputs` then holds into `outputs`."""
+        """Returns a function that runs the network on `inputs`, and writes to `outputs`."""
 
     @abstractmethod
     def bind_forward_on(
         self, inputs: Tensor, outputs: Tensors, order: Tensor
     ) -> Callable[[int, int], None]:
-        """The same for the rows order[start:stop] alone."""
+        """Like `bind_forward`, but its function takes (start, stop), and runs order[start:stop]."""
 
     @abstractmethod
     def bind_saved_forward(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
     ) -> SavedForward:
-        """Its backward pass sets `gradients`."""
+        """The result's `forward` writes `outputs`, and its `backward` sets `gradients`."""
 
     @abstractmethod
     def bind_input_gradients(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
     ) -> Callable[[], None]:
-        """A function that sets `outputs`, and the gradients of the last inputs as scaled."""
+        """Returns a function that writes `outputs`, and the gradients of the last inputs.
+
+        Those are with respect to the normalised inputs. The parameters' gradients do not change.
+        """
 
     @abstractmethod
     def bind_fisher(
         self, distribution: Distribution, inputs: Tensor, rows: Tensor
     ) -> Callable[[Tensor], None]:
-        """A function that sets `gradients` to the policy's Fisher matrix times a vector.
+        """Returns a function that sets `gradients` to the policy's Fisher matrix times a vector.
 
-        The matrix is a mean over those rows. Its products share one forward pass, so they hold
-        until the parameters change, or until this is called again.
+        The matrix is a mean over the samples at `rows`. Its products share one forward pass, so
+        they are valid until the parameters change, or until this method is called again.
         """
 
     @abstractmethod
     def vjp(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
     ) -> tuple[Tensors, Backward]:
-        """The outputs, and the backward pass: it takes their gradients and sets `gradients`.
+        """Returns the outputs, and a function that takes their gradients and sets `gradients`.
 
-        With `to_inputs`, it also returns the gradient of the inputs as scaled.
+        With `to_inputs`, that function also returns the gradient of the normalised inputs.
         """
 
     def bind_loss(
@@ -162,9 +168,11 @@ class Network(ABC):
         *,
         differentiate: bool = True,
     ) -> ComputeGradients:
-        """accumulate(start, stop) sets `gradients` to the loss's on rows order[start:stop].
+        """Returns a function of (start, stop) that sets `gradients` for the samples
+        order[start:stop].
 
-        It returns the values of the loss's `stat_names`. Without `differentiate`, that is all.
+        That function returns the values of the loss's `stat_names`. Without `differentiate`, it
+        does nothing else.
         """
 
         def compute_gradients(start: int, stop: int) -> Stats:

@@ -35,13 +35,14 @@ from fastrl._utils.seeding import RngStream, stream_key
 POLICY_GAIN = 0.01
 VALUE_GAIN = 1.0
 _PROBE_ROWS = 2
-# Weights, gradients and Adam's moments, and the float64 copies that initialising takes.
+# This covers the weights, the gradients, Adam's moments, and the float64 copies that initialisation
+# makes.
 _BYTES_PER_PARAMETER = 48
 _TILE_BYTES_PER_UNIT = 1024
 
 
 class InitSeed:
-    """Each part's weights have their own. These numbers decide what a seed gives."""
+    """Each module draws its weights from its own stream. Changing a number changes every seed's."""
 
     TRUNK, ACTOR, CRITIC, LOG_STD, AUXILIARY, CNN, ACTOR_RNN, CRITIC_RNN = range(8)
     FIRST_Q_CRITIC = 16
@@ -49,6 +50,8 @@ class InitSeed:
 
 @dataclass(frozen=True)
 class NetworkBuilder:
+    """Makes the modules of a policy's networks, and checks those that the user gives."""
+
     layout: InputLayout
     distribution: Distribution
     actor_spec: InputSpec
@@ -90,7 +93,7 @@ class NetworkBuilder:
         return Recurrent(spec.rnn, inputs, size, rng, orthogonal=s.ortho_init, **options)
 
     def encoder(self, custom: nn.Module | None) -> tuple[nn.Module | None, Tensor]:
-        """The caller's, or the CNN, or none; and an example of what follows it."""
+        """Returns the user's encoder, the CNN or None, and an example of the features after it."""
         if self.layout.codec.task_spec.cnn:
             custom = Cnn(self.inputs, self._rng(InitSeed.CNN), orthogonal=self.settings.ortho_init)
         example = self.zeros(*self.inputs.shape)
@@ -99,7 +102,7 @@ class NetworkBuilder:
         )
 
     def log_std_arguments(self, hidden: int) -> dict[str, Any]:
-        """What gives a Gaussian its log_std, as arguments of ActorCritic."""
+        """Returns the arguments of `ActorCritic` that give a Gaussian policy its `log_std`."""
         if "log_std" not in self.distribution.heads:
             return {}
         dims, mode = self.distribution.dims, self.settings.network_spec.std_mode
@@ -116,9 +119,9 @@ class NetworkBuilder:
     def probe(
         self, name: str, module: nn.Module, example: Tensor, *row_shapes: tuple[int, ...], raw: bool
     ) -> Tensor:
-        """Runs a caller's module once, so that a misfit shows at construction.
+        """Runs a user's module once, so that a wrong shape is reported when the agent is made.
 
-        `raw` says that the example stands for the observation itself.
+        `raw` says that the example stands for the observation itself, and not for features of it.
         """
         for key, parameter in module.named_parameters():
             if parameter.dtype != torch.float32:
@@ -137,7 +140,7 @@ class NetworkBuilder:
         allowed = [(_PROBE_ROWS, *shape) for shape in row_shapes or [output.shape[1:]]]
         if output.shape not in allowed:
             raise FastRLError(
-                f"for {_PROBE_ROWS} rows the {name} must return shape {list(allowed[0])},"
+                f"for {_PROBE_ROWS} samples the {name} must return shape {list(allowed[0])},"
                 f" not {list(output.shape)}"
             )
         return output
@@ -152,10 +155,10 @@ def _shapes(given: Any) -> Any:
 def build_networks(
     builder: NetworkBuilder, custom: CustomModules, values: int
 ) -> tuple[Network, Network | None]:
-    """The actor and the critic, which are one network unless they have separate optimisers.
+    """Returns the actor, and a critic with that many `values` as outputs.
 
-    A linear baseline is no network, so then there is no critic here. A central critic's inputs end
-    in that many `other_actions`.
+    The two are one network unless they have separate optimisers. A linear baseline is no network,
+    so with one the critic is None.
     """
     spec, distribution = builder.settings.network_spec, builder.distribution
     if custom.critic is not None and spec.linear_baseline:
@@ -204,7 +207,7 @@ def _hidden_state_sizes(input_spec: InputSpec, name: str) -> dict[str, int]:
 def _encoder(
     builder: NetworkBuilder, custom: CustomModules
 ) -> tuple[nn.Module | None, Tensor, bool]:
-    """With an example of its features, and whether it holds the hidden layers."""
+    """Returns the encoder, an example of its features, and whether it holds the hidden layers."""
     s = builder.settings
     if custom.present() and s.shared_trunk:
         raise FastRLError("shared_trunk shapes the built-in networks only: pass an encoder instead")
@@ -225,7 +228,7 @@ def _actor(
     *,
     has_trunk: bool,
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """With the arguments of ActorCritic that go with it."""
+    """Returns the actor, and the arguments of `ActorCritic` that go with it."""
     s, size, is_raw = builder.settings, builder.distribution.size, encoder is None
     extras: dict[str, Any] = {}
     if ACTOR_HIDDEN_STATE in builder.actor_spec.hidden_states:
@@ -260,7 +263,7 @@ def _critic(
     encoder: nn.Module | None = None,
     passing: int = 0,
 ) -> tuple[nn.Module, Any]:
-    """With its recurrent layer, if any. An `encoder` of its own goes before both."""
+    """Returns the critic, and its recurrent layer if it has one. An `encoder` comes before both."""
     rnn = None
     if CRITIC_HIDDEN_STATE in builder.critic_spec.hidden_states:
         inputs = features[0].numel() - passing
@@ -282,7 +285,7 @@ def _separate_critic(
     features: Tensor,
     values: int,
 ) -> ActorCritic:
-    """As a network of its own. Where sharing is no option, it gets its own encoder."""
+    """Builds the critic as a network of its own, with a copy of any encoder."""
     encoder = None if builder.is_central else acting.encoder
     of_actor = {p for part in acting.present().values() for p in part.parameters()}
     is_refused = (
@@ -307,9 +310,8 @@ def _separate_critic(
 
 
 class _ActionValue(nn.Module):
-    """Splits rows into observations and actions, for an encoder or a caller's critic.
-
-    Without `inputs`, the observations are a vector.
+    """A Q-function that splits its inputs into observations and actions, for an encoder or for a
+    user's critic. Without `inputs`, the observations are a plain vector.
     """
 
     def __init__(
@@ -333,7 +335,7 @@ class _ActionValue(nn.Module):
 
 
 def _custom_critics(given: nn.Module, count: int, seed: int) -> list[nn.Module]:
-    """Twins that start alike would stay alike, so a copy gets weights of its own."""
+    """Critics that start alike would stay alike, so each copy of the user's gets new weights."""
     if isinstance(given, nn.ModuleList):
         if len(given) != count:
             raise FastRLError(f"critic is a list of {len(given)} modules, but n_critics is {count}")
@@ -354,7 +356,7 @@ def _custom_critics(given: nn.Module, count: int, seed: int) -> list[nn.Module]:
             for a, b in zip(duplicate.parameters(), given.parameters(), strict=True)
         ):
             raise FastRLError(
-                f"the critic has no reset_parameters to make its twins differ: pass a"
+                f"the critic has no reset_parameters to make its copies differ: pass a"
                 f" torch.nn.ModuleList of {count} critics"
             )
         critics.append(duplicate)
@@ -364,7 +366,7 @@ def _custom_critics(given: nn.Module, count: int, seed: int) -> list[nn.Module]:
 def build_q_networks(
     builder: NetworkBuilder, custom: CustomModules, count: int
 ) -> tuple[Network, list[Network]]:
-    """Each of the `count` critics gets its own copy of an encoder, unless they are central."""
+    """Returns the actor and `count` Q-functions. Each copies the encoder, unless it is central."""
     actions, input_spec = builder.distribution.size, builder.critic_spec
     encoder, features = builder.encoder(custom.encoder)
     actor, width = custom.actor, features[0].numel()

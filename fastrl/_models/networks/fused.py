@@ -74,14 +74,14 @@ class FusedNetwork(GraphedNetwork):
         self._coefficients = self.parameters.new_zeros(_COEFFICIENTS, dtype=torch.float64)
         self._keys: dict[int, Tensor] = {}
 
-    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+    def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> Network:
         return FusedNetwork(module, self.head_sizes, input_spec, self._graphs, self._gpu)
 
     def require_connected(self) -> None:
-        """No caller has the module, so nobody can have moved it."""
+        """The user never has this module, so nothing can have moved its parameters."""
 
     def keys(self, key: int) -> Tensor:
-        """A generator's key as the kernels take it: for each member, an int64 of the same bits."""
+        """Returns a generator's key as the kernels take it: an int64 with the same bits, as [1]."""
         if key not in self._keys:
             self._keys[key] = self.parameters.new_empty(1, dtype=torch.int64)
             self._keys[key].fill_(key - 2**64 if key >= 2**63 else key)

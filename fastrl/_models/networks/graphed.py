@@ -74,7 +74,7 @@ class GraphedNetwork(TorchNetwork):
         self._passes: dict[tuple[object, ...], _StaticPass] = {}
         self._calls: Counter[tuple[object, ...]] = Counter()
 
-    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+    def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> Network:
         return GraphedNetwork(module, self.head_sizes, input_spec, self._graphs)
 
     def _can_graph(self, inputs: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The compiled MLP as a Network."""
+"""The built-in MLP on the CPU's compiled kernels."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -20,7 +20,7 @@ from fastrl.ops._library import dense
 
 
 def layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[str, int]]:
-    """The (source, size, activation) of each layer, in parameter order, and each head's layer."""
+    """Returns each layer's (source, size, activation) in parameter order, and each head's layer."""
     layers: list[tuple[int, int, str]] = []
 
     def chain(part: nn.Module, source: int) -> int:
@@ -39,13 +39,13 @@ def layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[st
     for head, part in (("policy", module.actor), ("value", module.critic)):
         if part is not None:
             heads[head] = chain(part, features)
-    for head, part in module.side_heads().items():
+    for head, part in module.extra_heads().items():
         heads[head] = chain(part, layers[heads["policy"]][0])
     return layers, heads
 
 
 def row_layout(input_spec: InputSpec, heads: Collection[str]) -> tuple[int, int, int]:
-    """The size of an input row, and the start and the size of its action mask."""
+    """Returns the size of an input vector, and the start and the size of its action mask."""
     return (
         input_spec.row_size,
         input_spec.mask.start,
@@ -71,7 +71,8 @@ class NativeNetwork(Network):
         super().__init__(module, head_sizes, input_spec, CPU)
         self._threads, self._fisher_rows = threads, 0
         self._bound: _BoundLoss | None = None
-        """The latest. With small rollouts, binding anew would take longer than the step."""
+        """The latest loss. With small rollouts, binding it again would take longer than the step.
+        """
         self._fisher: core.MlpFisher | None = None
         self._named_tensors = super().named_tensors()
         log_std, (shift, scale, limit) = module.log_std, input_spec.scaler or (None, None, None)
@@ -88,7 +89,7 @@ class NativeNetwork(Network):
             threads,
         )
 
-    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+    def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> Network:
         return NativeNetwork(module, self.head_sizes, input_spec, self._threads)
 
     def named_tensors(self) -> dict[str, Tensor]:
@@ -107,7 +108,7 @@ class NativeNetwork(Network):
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
     ) -> SavedForward:
         size = len(inputs) * self._mlp.activation_bytes_per_row()
-        require_memory(size, f"the activations of {len(inputs):,} rows (batch_size)")
+        require_memory(size, f"the activations of {len(inputs):,} samples (batch_size)")
         return core.MlpSavedForward(self._mlp, inputs, outputs, output_gradients)
 
     def bind_input_gradients(
@@ -121,7 +122,7 @@ class NativeNetwork(Network):
         self, distribution: Distribution, inputs: Tensor, rows: Tensor
     ) -> Callable[[Tensor], None]:
         if len(rows) > self._fisher_rows:
-            what = f"Fisher products on {len(rows):,} rows (sub_sampling_factor)"
+            what = f"Fisher products on {len(rows):,} samples (sub_sampling_factor)"
             require_memory(len(rows) * self._mlp.activation_bytes_per_row(), what)
             self._fisher_rows = len(rows)
         self._fisher = self._fisher or core.MlpFisher(self._mlp, distribution.segments)
@@ -138,8 +139,8 @@ class NativeNetwork(Network):
             input_gradients = (
                 inputs.new_empty((len(inputs), self.input_spec.size)) if to_inputs else None
             )
-            tables = {head: dense(g) for head, g in output_gradients.items()}
-            self._mlp.backward(inputs, tables, input_gradients)
+            gradients = {head: dense(g) for head, g in output_gradients.items()}
+            self._mlp.backward(inputs, gradients, input_gradients)
             return input_gradients
 
         return self.forward(inputs, heads), backward

@@ -13,9 +13,9 @@ from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.networks.base import Backward, Network, SavedForward
 from fastrl._utils.errors import FastRLError
 
-# Bounds the activations held at once when a whole rollout is evaluated.
+# These limit the activations that are held at once when a whole rollout is evaluated.
 _ROWS_PER_FORWARD, _INPUTS_PER_FORWARD, _SEQUENCES_PER_FORWARD = 2048, 1 << 23, 256
-# A device needs larger pieces to be busy: this many inputs, in at most so many rows.
+# A GPU needs larger pieces to be busy: this many inputs, in at most this many samples.
 _DEVICE_INPUTS, _DEVICE_ROWS = 1 << 22, 1 << 17
 
 
@@ -39,14 +39,14 @@ class _TorchSavedForward:
 
     def backward(self) -> None:
         self._backward(self._gradients)
-        # A graph of autograd's that is still alive would tie the next pass to this one's stream.
+        # An autograd graph that is still alive would tie the next pass to this one's CUDA stream.
         del self._backward
 
 
 class TorchNetwork(Network):
     """Runs the module in training mode for gradients, and in evaluation mode otherwise."""
 
-    def _like(self, module: ActorCritic, input_spec: InputSpec) -> Network:
+    def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> Network:
         return TorchNetwork(module, self.head_sizes, input_spec, self.parameters.device)
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
@@ -85,7 +85,7 @@ class TorchNetwork(Network):
     def evaluate(
         self, inputs: Tensor, heads: Collection[str], *, in_order: bool = False
     ) -> dict[str, Tensor]:
-        """Contiguous outputs on the network's device."""
+        """Returns contiguous outputs on the network's device, without a gradient."""
         if self.module.training:
             self.module.eval()
         with torch.no_grad():
@@ -109,7 +109,7 @@ class TorchNetwork(Network):
             outputs = self._run(rows, scaled, heads, in_order=True)
 
         def backward(output_gradients: Tensors) -> Tensor | None:
-            # Not `.grad`, which a caller's zero_grad() would disconnect from the flat buffer.
+            # This avoids `.grad`, which a user's zero_grad() would disconnect from the flat tensor.
             live = [head for head in output_gradients if outputs[head].requires_grad]
             if not live:
                 self.gradients.zero_()
@@ -157,7 +157,10 @@ class TorchNetwork(Network):
     def bind_fisher(
         self, distribution: Distribution, inputs: Tensor, rows: Tensor
     ) -> Callable[[Tensor], None]:
-        """J^T u is linear in u, so its own backward pass gives J v."""
+        """F v = J^T H J v, for the outputs' Jacobian J and the KL's Hessian H.
+
+        The backward pass J^T u is linear in u, so its own backward pass gives J v.
+        """
         outputs, _ = self._eager_vjp(inputs[rows], distribution.heads)
         point = {head: output.detach() for head, output in outputs.items()}
         zeros = {head: torch.zeros_like(output) for head, output in point.items()}

@@ -29,7 +29,7 @@ class Snapshot(NamedTuple):
         metadata = {"fastrl_format": str(FORMAT_VERSION), "fastrl": json.dumps(self.record)}
         try:
             arrays = {name: tensor.numpy() for name, tensor in self.tensors.items()}
-        except TypeError:  # A dtype that NumPy lacks. Torch's writer is the slower one.
+        except TypeError:  # NumPy lacks one of the dtypes, so torch's slower writer is needed.
             return safetensors.torch.save(self.tensors, metadata)
         return safetensors.numpy.save(arrays, metadata)
 

@@ -1,4 +1,4 @@
-"""From a checkpoint file back to an agent."""
+"""Loads an agent, or only its weights, from a checkpoint."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -31,6 +31,7 @@ _FIXED_BY_TASK_SPEC = ("use_masks", "central_critic", "state_key", "self_play", 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns any error from a damaged record into a `FastRLError` that names the file."""
     try:
         yield
     except FastRLError as error:
@@ -44,13 +45,13 @@ def _recorded_spaces(record: Mapping[str, Any]) -> tuple[Space, Space]:
 
 
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A record without traits is of an agent that read images with an MLP, and no masks."""
+    """A record without a task spec is from an agent that had no CNN and no action masks."""
     earlier = {} if "traits" in record else {"cnn": False, "use_masks": False}
     return earlier | parse_for(record["algo"], record["settings"])
 
 
 def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[str, Any]:
-    """Those that still apply on another machine, and in `other_env` if that is given."""
+    """The stored settings that still apply on another machine, and in any `other_env`."""
     values = {name: value for name, value in stored.items() if name not in MACHINE_SETTINGS}
     if other_env is not None:
         values["env_kwargs"] = {}
@@ -68,15 +69,16 @@ def load(
     critic: nn.Module | None = None,
     **settings: Any,
 ) -> Agent:
-    """The agent in a checkpoint file, or in a run folder's last one.
+    """Returns the agent in a checkpoint file, or in a run folder's last checkpoint.
 
-    It imports and runs nothing that the file names, and `predict` needs no environment.
+    Loading imports and runs nothing that the file names, and `predict` needs no environment.
 
     Args:
-        env: what to train on. Without it, the recorded id is made when training needs it.
-        encoder, actor, critic: modules like those that the agent was built with, if any. They
-            receive the stored weights.
-        settings: override the stored ones.
+        path: a checkpoint file or a run folder.
+        env: the environment to train on. By default, the recorded id is made when it is needed.
+        encoder, actor, critic: modules like those that the agent was built with, if it had any.
+            They receive the stored weights.
+        settings: these override the stored settings.
     """
     file = find_checkpoint(Path(path))
     return from_snapshot(
@@ -124,7 +126,7 @@ def from_snapshot(
 
 
 def load_weights(agent: AgentInternals, source: Path) -> None:
-    """The weights and normalisers of a checkpoint, for an agent that starts its own training."""
+    """Gives a new agent the weights and normalisers of a checkpoint, and none of its training."""
     file = find_checkpoint(source)
     record, tensors = read_checkpoint(file)
     own = cpu_copies(agent.policy.state_dict().shared)
@@ -139,7 +141,7 @@ def load_weights(agent: AgentInternals, source: Path) -> None:
                 f" {own_observations} and {own_actions}"
             )
         stored = {n: t for n, t in tensors.items() if not n.startswith(TRAINING_PREFIXES)}
-        # The policy does not depend on these, so they may come and go.
+        # The actions do not depend on these normalisers, so only one of the runs may have them.
         for scaler in ("reward_normalizer.", "value_normalizer."):
             if (f"{scaler}mean" in own) != (f"{scaler}mean" in stored):
                 log.warning(
@@ -147,7 +149,7 @@ def load_weights(agent: AgentInternals, source: Path) -> None:
                 )
                 stored = {n: t for n, t in stored.items() if not n.startswith(scaler)}
                 stored |= {n: t for n, t in own.items() if n.startswith(scaler)}
-        # Only training reads this head.
+        # Only training reads the auxiliary value head, so only one of the runs may have it.
         stored = {n: t for n, t in stored.items() if n in own or not n.startswith(_AUXILIARY)}
         stored = {n: t for n, t in own.items() if n.startswith(_AUXILIARY)} | stored
         agent.load_weights(stored)

@@ -1,4 +1,4 @@
-"""The ranks' replay buffers in a checkpoint. They are large, so they are copied only for writing."""
+"""The ranks' replay buffers in a checkpoint. They are large, so they are copied only to save."""
 
 from collections.abc import Callable
 

@@ -68,7 +68,7 @@ class TrainerState(Stateful):
         """This rank's episodes in progress, while it has no collector."""
         self._why_episodes_restart = _NOT_KEPT
         self._of_all_ranks: RankStates | None = None
-        """All ranks' per-rank tensors, from a checkpoint or from `gather`, until the next update."""
+        """Every rank's per-rank tensors, from a checkpoint or `gather`, until the next update."""
         self._gathered_for = 0
         """How many ranks have received those tensors from `gather`."""
 

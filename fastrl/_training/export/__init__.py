@@ -1,4 +1,4 @@
-"""An agent in other programs' formats."""
+"""Exports an agent to the formats of other programs."""
 
 import os
 from pathlib import Path
@@ -24,8 +24,10 @@ def export(
     """Writes the policy as ONNX, or the weights and settings as NumPy's .npz or MATLAB's .mat.
 
     Args:
-        format: onnx, npz or mat. None goes by the path's suffix.
-        run_dir: a run whose metrics the last two should hold as well.
+        agent: a fastrl agent.
+        path: the file to write.
+        format: `onnx`, `npz` or `mat`. None takes the path's suffix.
+        run_dir: a run folder whose metrics an .npz or .mat file should hold as well.
     """
     internals = internals_of(agent)
     target = Path(path).expanduser()

@@ -18,7 +18,7 @@ _LONGEST_MATLAB_NAME = 63
 
 
 def _as_array(value: Any) -> Array:
-    """Never one of objects, which would need pickle."""
+    """The array never has the dtype object, which would need pickle."""
     if value is None or isinstance(value, dict):
         return np.array("none" if value is None else json.dumps(value))
     return np.array(value)

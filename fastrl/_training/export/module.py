@@ -1,4 +1,4 @@
-"""A policy's `encode`, `act`, `values` and `next_state`, in torch alone."""
+"""A policy as one torch module, from raw observations to actions, values and the next state."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -27,7 +27,9 @@ def _name(root: str, path: Path) -> str:
 
 
 class ExportedPolicy(nn.Module):
-    """A central critic is left out: what it reads is not there where a policy is deployed."""
+    """It leaves out a central critic, whose privileged state is not there once a policy is
+    deployed.
+    """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -48,7 +50,7 @@ class ExportedPolicy(nn.Module):
         self._value_offset, self._value_scale = offset.float(), (at_one - offset).float()
 
     def examples(self) -> dict[str, Tensor]:
-        """Of each input, by name."""
+        """Returns an example of each input, by name."""
         policy, depth, examples = self._policy, self._policy.layout.frame_stack.depth, {}
         for leaf in policy.layout.codec.observations.leaves:
             shape = (
@@ -113,7 +115,7 @@ class ExportedPolicy(nn.Module):
         return torch.cat([inputs[:, :pixels], scaling.apply(inputs[:, pixels:])], 1)
 
     def _frames(self, leaf: Leaf, values: Tensor) -> Tensor:
-        """[rows, depth, the leaf's size]"""
+        """Encodes one leaf of the observation as [samples, stacked frames, the leaf's size]."""
         depth = self._policy.layout.frame_stack.depth
         if leaf.classes is None:
             return values.float().reshape(-1, depth, leaf.size)

@@ -57,7 +57,7 @@ def to_onnx(agent: AgentInternals) -> bytes:
     model = program.model_proto
     if not model.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
         raise FastRLError("the networks fix the batch size: use -1 or x.shape[0], and not len(x)")
-    for node in model.graph.node:  # It would hold the paths and the source of this machine.
+    for node in model.graph.node:  # The metadata would hold this machine's paths and source code.
         del node.metadata_props[:]
     content = io.BytesIO()
     onnx.save_model(model, content)

@@ -1,7 +1,7 @@
-"""Which states of a run become checkpoints, and when.
+"""Decides which states of a run become checkpoints, and when.
 
-Training can be cut off anywhere, but only the state between two updates can be resumed exactly. So
-that state is copied to memory several times a second, and the copy is what gets written.
+Training can be interrupted anywhere, but only the state between two updates can be resumed exactly.
+So that state is copied to memory several times a second, and the copy is what gets written.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def timesteps_of(snapshot: Snapshot) -> int:
 
 class SavePlan(NamedTuple):
     best_score: float | None
-    """If it is a new one."""
+    """The update's score, if it is the best so far."""
     saves: bool
     numbered: bool
 
@@ -57,14 +57,14 @@ class CheckpointManager:
         self._unsaved_best: Snapshot | None = None
 
     def plan(self, report: Report) -> SavePlan | None:
-        """None if this update's state is not wanted."""
+        """Says what to do with the state after this update, or returns None if it is not needed."""
         now, score = time.monotonic(), report.get(self._settings.score)
         earlier, self._count = self._count, report[self._unit]
         numbered = self._count // self._period > earlier // self._period
         numbered &= self._settings.keep_snapshots > 0
         due = numbered or now - self._saved_at >= self._settings.save_seconds
         improved = score is not None and (self._best_score is None or score > self._best_score)
-        # A replay buffer can be taken back by one report only.
+        # A snapshot of a replay buffer is valid for one logging interval only.
         if (
             due
             or improved
@@ -89,7 +89,7 @@ class CheckpointManager:
         return snapshot
 
     def save(self, *, numbered: bool = False) -> None:
-        """`last` goes first, so that no crash leaves another file ahead of it."""
+        """Writes `last` first, so that a crash never leaves another checkpoint ahead of it."""
         content = self.latest.to_bytes()
         last = (
             self.latest.with_tensors(buffers).to_bytes()

@@ -40,7 +40,7 @@ def tag_of(name: str) -> str:
 
 
 def tagged(report: Mapping[str, Any]) -> dict[str, Any]:
-    """Its entropy_loss is the entropy's negative."""
+    """Renames the metrics to Stable-Baselines3's tags, where entropy_loss is minus the entropy."""
     return {
         tag_of(name): -value if name == "entropy" and value is not None else value
         for name, value in report.items()
@@ -53,7 +53,7 @@ def tensorboard_writer_type() -> Any:
 
 
 def _append(path: Path, line: str) -> None:
-    """Whole or not at all, even on a full disk."""
+    """Appends the whole line or none of it, even on a full disk."""
     try:
         with path.open("ab", buffering=0) as file:
             size, rest = file.tell(), line.encode()
@@ -68,12 +68,12 @@ def _append(path: Path, line: str) -> None:
 
 
 class MetricLogger:
-    """They start from `timesteps`: whatever the folder has beyond that is dropped."""
+    """It goes on from `timesteps`, and drops whatever the run folder has logged beyond that."""
 
     def __init__(self, run: Path, timesteps: int, *, as_csv: bool, as_events: bool) -> None:
         self._run = run
         table, events = run / "progress.csv", run / "tensorboard"
-        # A table that an earlier part of the run began must not keep rows that are dropped.
+        # A CSV file from an earlier part of the run must lose the dropped reports too.
         self._table = table if as_csv or table.exists() else None
         self._columns: dict[str, None] = {}
         self._events: Any = None
@@ -111,7 +111,7 @@ class MetricLogger:
             self._rewrite_table(self._table)
 
     def flush(self) -> None:
-        """Before a checkpoint, so that no crash leaves the logs behind it."""
+        """Call this before saving a checkpoint, so that a crash never leaves the logs behind it."""
         if self._events is not None:
             with self._writing_events():
                 self._events.flush()

@@ -38,7 +38,7 @@ class Display:
 
     @contextmanager
     def progress(self, unit: str, done: int, total: int) -> Iterator[Show]:
-        """`unit` is the metric that counts."""
+        """Yields a function that shows a report. `unit` is the metric that measures progress."""
         if not (self._may_draw and sys.stdout.isatty()):
             yield self._lines(unit, total)
             return

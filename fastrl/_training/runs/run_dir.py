@@ -19,7 +19,7 @@ CHECKPOINTS = "checkpoints"
 
 
 def checkpoint_path(run: Path, name: str | int) -> Path:
-    """`name` is last, best, or a snapshot's timesteps."""
+    """`name` is `last`, `best`, or a numbered snapshot's timesteps."""
     stem = f"step_{name:012}" if isinstance(name, int) else name
     return run / CHECKPOINTS / f"{stem}.safetensors"
 
@@ -31,7 +31,7 @@ def snapshot_steps(run: Path) -> list[int]:
 
 
 def find_checkpoint(path: Path, name: str | int | None = None) -> Path:
-    """A file is itself. In a run folder, it is the one with that name, or the last."""
+    """Returns `path` if it is a file, and otherwise the run's named or last checkpoint."""
     path = path.expanduser()
     if not path.is_dir():
         if name is not None and path.exists():
@@ -47,7 +47,7 @@ def find_checkpoint(path: Path, name: str | int | None = None) -> Path:
 
 
 def run_of(path: Path) -> Path | None:
-    """The run folder that a path is, or that it is a checkpoint of."""
+    """Returns the run folder that `path` is, or that holds it as a checkpoint, or else None."""
     path = path.expanduser()
     folder = path.parent.parent if path.parent.name == CHECKPOINTS and path.is_file() else path
     return folder if (folder / CONFIG).is_file() else None
@@ -61,7 +61,7 @@ def read_run_config(run: Path) -> dict[str, Any]:
 
 
 def metric_lines(run: Path) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """Each line's length and its report, or None for a line that a crash has torn."""
+    """Yields each line's length and its report. The report is None if a crash has torn the line."""
     try:
         with (run / METRICS).open("rb") as file:
             for line in file:
@@ -102,7 +102,7 @@ def _claim(path: Path) -> bool:
 
 
 class RunFolder:
-    """An existing folder, locked until `close` or the end of the process, however that comes."""
+    """An existing run folder. It is locked until `close`, or until the process ends in any way."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -123,7 +123,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: Path | None, label: str) -> "RunFolder":
-        """At `path`, or without one, under runs/ with `label` and the time in its name."""
+        """Makes the folder at `path`, or else in runs/, with `label` and the time as its name."""
         if path is None:
             safe_label = "".join(c if c.isalnum() or c in "-_" else "_" for c in label)
             stem = f"runs/{safe_label}_{time.strftime('%Y%m%d-%H%M%S')}"

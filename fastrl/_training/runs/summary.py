@@ -1,4 +1,4 @@
-"""What a run says of itself: its opening lines, its config and its summary."""
+"""How a run describes itself: its opening lines, its config and its summary."""
 
 import platform
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from fastrl._training.internals import AgentInternals
 from fastrl._utils.errors import counted
 from fastrl._version import __version__
 
-# These belong to one call, and a config that is used again must not bring them along.
+# These settings belong to one call, so a config that is used again must not repeat them.
 _OF_THIS_CALL = ("run_dir", "resume", "quiet")
 
 
@@ -85,7 +85,8 @@ def resolved_config(agent: AgentInternals, run: RunSettings, workers: int | None
         **{name: value for name, value in vars(run).items() if name not in _OF_THIS_CALL},
         **plain_settings(s),
         **s.resolved(),
-        # Not the GPU that this rank took, which every rank would then be given.
+        # This leaves out the index of the GPU that this rank took, or every rank would be given
+        # that GPU.
         "device": str(backend.device) if ":" in agent.settings.device else backend.device.type,
         "threads": backend.threads,
         "env_backend": agent.require_env_factory().backend,

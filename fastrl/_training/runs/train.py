@@ -1,4 +1,4 @@
-"""`fastrl.train`: an agent's training, with all that a run folder holds."""
+"""`fastrl.train`: trains an agent, and writes its run folder."""
 
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -25,7 +25,7 @@ _FEWEST_EPISODES_TO_STOP = 20
 
 
 class PeriodicEvaluation(Callback):
-    """On the backend that trains, since it runs often, and always on the same episodes."""
+    """It runs often, so it uses the training backend. It always plays the same episodes."""
 
     def __init__(self, period: int, episodes: int, timesteps: int) -> None:
         self._period, self._episodes, self._timesteps = period, episodes, timesteps
@@ -56,7 +56,7 @@ def evaluation_callbacks(settings: RunSettings, timesteps: int) -> list[Callback
     return [PeriodicEvaluation(settings.eval_freq, settings.periodic_eval_episodes, timesteps)]
 
 
-# These decide what the ranks do together. The others concern the files, which are rank 0's.
+# All ranks must agree on these settings. The others concern the files, which only rank 0 writes.
 _SHARED_BY_RANKS = ("stop_at_return", "eval_episodes", "eval_freq", "periodic_eval_episodes")
 _TRAINED = (
     "trained {timesteps:,} steps in {train_seconds:.1f} s ({collect_seconds:.1f} collecting,"
@@ -65,12 +65,16 @@ _TRAINED = (
 
 
 def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]:
-    """Trains an agent up to its `total_timesteps`, as `fastrl train` does. Returns the summary.
+    """Trains an agent up to its `total_timesteps` and writes a run folder, as `fastrl train` does.
 
     Args:
-        callback: as for `learn`.
-        settings: those of the run and not of the agent, such as `run_dir`, `tensorboard` and
-            `eval_freq`. With `resume=RUN`, the agent must be `fastrl.load(RUN)`.
+        agent: a fastrl agent that was made or loaded with a budget, such as `total_timesteps`.
+        callback: a `fastrl.Callback`, a function of `(run, report)`, or a list of those.
+        settings: the run's settings, such as `run_dir`, `tensorboard` and `eval_freq`. With
+            `resume=RUN`, the agent must be `fastrl.load(RUN)`.
+
+    Returns:
+        The run's summary, as in its `summary.json`.
     """
     internals = internals_of(agent)
     if misplaced := [name for name in settings if name in vars(internals.settings)]:
@@ -83,7 +87,7 @@ def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]
 
 
 def run_settings(given: dict[str, Any], comm: Communicator) -> RunSettings:
-    """A resumed run keeps those that are not given again."""
+    """A resumed run keeps the stored settings that are not given again."""
     values = parse_settings(given, RunSettings)
     resume = comm.broadcast(values.get("resume"))
     if resume is not None:
@@ -108,7 +112,7 @@ def run_training(
     origin: str = "",
     workers: int | None = None,
 ) -> dict[str, Any]:
-    """Every rank calls it, and gets the summary. `workers` is for the run's config."""
+    """Every rank calls this, and gets the summary. `workers` is recorded in the run's config."""
     agent = internals_of(public_agent)
     comm, total = agent.backend.comm, agent.settings.budget
     if not total.is_set:
@@ -145,7 +149,7 @@ def run_training(
 
 
 def _prepare(agent: AgentInternals, run: RunSettings) -> EnvFactory | None:
-    """Whatever is missing must show before anything is written. Returns what evaluates."""
+    """Checks for what is missing before anything is written. Returns the evaluation's factory."""
     comm = agent.backend.comm
     require_functions(agent.settings)
     envs = agent.require_env_factory()
@@ -170,7 +174,7 @@ def _learn(
     writer: RunWriter | None,
     display: Display,
 ) -> str:
-    """Returns what ended the training."""
+    """Trains, logs and saves. Returns what ended the training, for the summary."""
     comm, state = agent.backend.comm, agent.trainer.state
     total, counters = agent.settings.budget, state.counters
     done = counters.counts
@@ -180,7 +184,8 @@ def _learn(
         log.warning("the run has reached its %s: raise that to train on", limit)
     else:
         reports = agent.run(total.less(*done), hooks)
-        # A failure in here must be announced before the loop is closed, which is a vote to stop.
+        # A failure must reach the other ranks before the generator is closed, since closing it is a
+        # vote to stop normally.
         unit, goal = total.shown
         progress = display.progress(unit, getattr(counters, unit), goal)
         with closing(reports), comm.together(), progress as show:

@@ -1,4 +1,4 @@
-"""All that a run writes. Of several ranks, rank 0 alone has it."""
+"""Writes everything in a run folder. With several ranks, only rank 0 does."""
 
 import time
 from contextlib import ExitStack, closing
@@ -37,7 +37,7 @@ def _open_folder(agent: AgentInternals, run: RunSettings) -> RunFolder:
 
 
 class RunWriter:
-    """`stack` closes what it opens."""
+    """The `stack` that it is given closes the files that it opens."""
 
     def __init__(
         self,
@@ -51,7 +51,8 @@ class RunWriter:
         self._folder = stack.enter_context(closing(_open_folder(agent, run)))
         self.path = self._folder.path
         self._folder.write_config(resolved_config(agent, run, workers))
-        (self.path / SUMMARY).unlink(missing_ok=True)  # It would speak of an earlier end.
+        # It would describe an earlier end of the run.
+        (self.path / SUMMARY).unlink(missing_ok=True)
         self.logs = MetricLogger(
             self.path, agent.trainer.counters.timesteps, as_csv=run.csv, as_events=run.tensorboard
         )
@@ -73,7 +74,9 @@ class RunWriter:
         return summary
 
     def salvage(self, error: BaseException) -> None:
-        """It needs nothing of the other ranks, which may be gone."""
+        """Saves what it can after a failure. It needs nothing of the other ranks, which may be
+        gone.
+        """
         interrupted = isinstance(error, KeyboardInterrupt)
         try:
             self.checkpoints.save()
