@@ -1,1 +1,4 @@
-"""Environments of every origin behind one vector interface. Only `checked` imports torch."""
+"""Environments of every backend, behind the one vector interface `VecEnv`.
+
+The modules that a worker process imports must not import torch.
+"""

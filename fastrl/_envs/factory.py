@@ -1,4 +1,4 @@
-"""Whatever a caller passes as `env`, as something that can be opened."""
+"""Environment factories, which turn whatever the user passes as `env` into a `VecEnv`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from fastrl._envs.vec_env import StepBuffers, VecEnv
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
 
-Join = Callable[..., VecEnv]
-"""From a list of environments, and SyncVecEnv's keywords."""
+Vectorize = Callable[..., VecEnv]
+"""Makes a `VecEnv` from a list of environments and the keyword arguments of `SyncVecEnv`."""
 # Roughly what the smallest Gymnasium environment takes, with its wrappers, spaces and generator.
 _BYTES_PER_ENV = 4096
 _BYTES_PER_WORKER = 32 << 20
@@ -27,7 +27,7 @@ class EnvRequest(NamedTuple):
     workers: int = 0
     threads: int = 1
     opponents: Opponents | None = None
-    """For a game: they take all seats but one."""
+    """For self-play: the opponents that control every agent but one."""
 
 
 class EnvFactory(ABC):
@@ -37,9 +37,9 @@ class EnvFactory(ABC):
     has_time_limit: bool
     backend: str
     reason: str
-    """Why it runs on that backend."""
+    """Why the environment runs on that backend, for the log."""
     instance: Any = None
-    """The caller's own object, if that is what was passed. It cannot be copied."""
+    """The user's own environment object, if they passed one. No more instances can be made."""
     n_agents = 1
     """How many agents each environment has."""
     is_turn_based = False
@@ -47,7 +47,7 @@ class EnvFactory(ABC):
 
     @property
     def gpu(self) -> str | None:
-        """The CUDA device that a caller's VectorEnv says it is on."""
+        """The CUDA device that the user's `VectorEnv` names in its `device` attribute, if any."""
         is_vector = isinstance(self.instance, VectorEnv)
         holders = (self.instance, self.unwrapped) if is_vector else ()
         devices = (str(getattr(holder, "device", None)) for holder in holders)
@@ -60,10 +60,12 @@ class EnvFactory(ABC):
     def make(self, count: int, request: EnvRequest) -> VecEnv: ...
 
     def probe(self, seed: int) -> Probe | None:
-        """None if it is known to offer nothing beyond its spaces. Training begins from `seed`."""
+        """Returns a probe for masks, a privileged state and vector rewards, or None if there can be
+        none. `seed` is the seed of training's first reset.
+        """
         return None
 
-    def _require_plain(self, codec: StepCodec) -> None:
+    def _require_observations_only(self, codec: StepCodec) -> None:
         if codec.size > codec.observations.size:
             raise FastRLError(
                 f"the agent takes action masks, a privileged state or vector rewards, and"
@@ -72,24 +74,24 @@ class EnvFactory(ABC):
 
     @property
     def original(self) -> "EnvFactory":
-        """The environment's own implementation, which evaluation uses."""
+        """The factory that evaluation uses: Gymnasium's implementation, if there is one."""
         return self
 
     @property
     def fixed_count(self) -> int | None:
-        """How many environments it has, if that is not for the opener to choose."""
+        """The number of environment instances, if the user's object fixes it."""
         if self.instance is None:
             return None
         return int(self.instance.num_envs) if isinstance(self.instance, VectorEnv) else 1
 
     def shares_object_with(self, other: "EnvFactory") -> bool:
-        """Whether stepping this one's environments would disturb the other's."""
+        """Whether stepping this factory's environments would disturb the other factory's."""
         if self is other:
             return self.instance is not None
         return self.unwrapped is not None and self.unwrapped is other.unwrapped
 
     def count_setting(self, asked: int | None) -> dict[str, int]:
-        """The n_envs that it dictates, if any. It must agree with one that was asked for."""
+        """The `n_envs` setting that `fixed_count` implies. Raises if the user `asked` otherwise."""
         count = self.fixed_count
         if count is not None and asked not in (None, count):
             raise FastRLError(
@@ -100,16 +102,22 @@ class EnvFactory(ABC):
 
 
 class PythonEnvFactory(EnvFactory):
-    """Python environments. `sample` is the caller's own, or the first that `make_one` has made."""
+    """A factory of environments that are written in Python.
+
+    `sample` is the first environment that `make_one` made or, without `make_one`, the user's
+    object.
+    """
 
     def __init__(self, sample: Any, make_one: Callable[[], Any] | None) -> None:
         self._make_one, self.unwrapped = make_one, getattr(sample, "unwrapped", sample)
         self.instance = sample if make_one is None else None
         self._spare = [] if make_one is None else [sample]
-        """It becomes the first of those that are opened."""
+        """The sample, which `make` reuses as the first environment instance."""
 
     @abstractmethod
-    def _joining(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Join: ...
+    def _vectorizer(
+        self, codec: StepCodec, opponents: Opponents | None, workers: int
+    ) -> Vectorize: ...
 
     def bytes_needed(self, count: int, workers: int) -> int:
         buffers = StepBuffers.nbytes(count * self.n_agents, ObservationCodec(self.spaces[0]).size)
@@ -121,18 +129,18 @@ class PythonEnvFactory(EnvFactory):
 
     def make(self, count: int, request: EnvRequest) -> VecEnv:
         codec, workers, _, opponents = request
-        join = self._joining(codec, opponents, workers)
+        vectorize = self._vectorizer(codec, opponents, workers)
         if self._make_one is None:
             if workers:
                 raise FastRLError(
                     "env_workers needs an id or a function, to make environments from"
                 )
-            return join([self.instance], owned=False)
+            return vectorize([self.instance], owned=False)
         require_memory(self.bytes_needed(count, workers), f"{count:,} environments (n_envs)")
         envs, self._spare = self._spare, []
         if not workers:
-            return join(envs + [self._make_one() for _ in range(count - len(envs))])
+            return vectorize(envs + [self._make_one() for _ in range(count - len(envs))])
         for env in envs:
             env.close()
         shape = (count * self.n_agents, codec.size)
-        return SubprocVecEnv(self.name, self._make_one, join, shape, self.n_agents, workers)
+        return SubprocVecEnv(self.name, self._make_one, vectorize, shape, self.n_agents, workers)

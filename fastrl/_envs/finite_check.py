@@ -1,4 +1,4 @@
-"""Environments as the compiled core sees them, checked after every step."""
+"""Binds a `VecEnv`'s buffers to the compiled core, and checks that every step is finite."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ class FiniteCheckedEnvs:
     def fault(self, found: tuple[int, str, float]) -> RunError:
         row, field, value = found
         index, agent_index = divmod(row, self._envs.agents)
-        agent = f", agent {agent_index}" * (self._envs.agents > 1)
+        agent = f", agent {agent_index}" if self._envs.agents > 1 else ""
         when = f"step {self.steps}" if self.steps else "reset"
         return RunError(
             f"{self._envs.name}, environment {index}{agent}, {when}: the {field} holds"

@@ -28,7 +28,7 @@ from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.resources import require_memory
 
 
-def _ready_made(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvFactory:
+def _factory_for_object(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvFactory:
     if kwargs:
         raise FastRLError("env_kwargs apply only when env is an id")
     if is_pettingzoo_env(env):
@@ -41,17 +41,17 @@ def _ready_made(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvFa
 
 
 def own_implementation(env: Any) -> EnvFactory:
-    """Of something that is resolved: never a native or pooled stand-in."""
-    is_of_gymnasium = isinstance(env, str) and not is_pettingzoo_id(env)
-    return GymnasiumFactory(env, {}, None) if is_of_gymnasium else choose_env_factory(env, {})
+    """The factory for a resolved `env`, which never substitutes a native or EnvPool version."""
+    is_gymnasium_id = isinstance(env, str) and not is_pettingzoo_id(env)
+    return GymnasiumFactory(env, {}, None) if is_gymnasium_id else choose_env_factory(env, {})
 
 
 def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
-    """`env` is resolved. `settings` are an agent's, and may leave out what has its default."""
+    """Picks the backend for a resolved `env`. The agent's `settings` may omit their defaults."""
     backend, workers = settings.get("env_backend", "auto"), settings.get("env_workers", 0)
     kwargs, limit = settings.get("env_kwargs", {}), settings.get("max_episode_steps")
     if not isinstance(env, str):
-        factory = _ready_made(env, kwargs, limit)
+        factory = _factory_for_object(env, kwargs, limit)
         if backend not in ("auto", factory.backend):
             raise FastRLError(
                 f"env_backend {backend} needs an id: the {factory.name} that was passed runs on"
@@ -62,11 +62,11 @@ def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
         raise FastRLError(f"env_backend {backend} runs on threads, so env_workers must be 0")
     if backend == "envpool":
         return EnvPoolFactory(env, kwargs, limit, strict=settings.get("strict", False))
-    if (is_of_the_zoo := is_pettingzoo_id(env)) and backend in ("auto", "pettingzoo"):
+    if (is_pettingzoo := is_pettingzoo_id(env)) and backend in ("auto", "pettingzoo"):
         make = partial(make_pettingzoo_env, env, kwargs)
         return PettingZooFactory(make(), make, env, limit)
-    if is_of_the_zoo or backend == "pettingzoo":
-        owner = "PettingZoo" if is_of_the_zoo else "Gymnasium"
+    if is_pettingzoo or backend == "pettingzoo":
+        owner = "PettingZoo" if is_pettingzoo else "Gymnasium"
         raise FastRLError(f"env_backend {backend} cannot run {env}, which is {owner}'s")
     if backend == "gymnasium":
         return GymnasiumFactory(env, kwargs, limit, reason="as asked")
@@ -96,15 +96,19 @@ def make(
     threads: int = 1,
     **kwargs: Any,
 ) -> VectorEnv[Any, Any, Any]:
-    """`num_envs` copies of an environment.
+    """Returns a `gymnasium.vector.VectorEnv` with `num_envs` instances of an environment.
 
     Args:
-        backend: native, gymnasium (a `SyncVectorEnv`), envpool, or auto: native where that has the
-            id and every keyword argument, and otherwise gymnasium.
-        autoreset_mode: Gymnasium's NextStep, SameStep or Disabled. EnvPool has only the first.
-        max_episode_steps: replaces the id's own limit.
-        threads: that step the native and envpool backends.
-        kwargs: the environment's own.
+        id: a Gymnasium id (or `module:Id`), or the id of a native or an EnvPool environment.
+        num_envs: the number of environment instances.
+        backend: `"native"` gives a `NativeVectorEnv`, `"gymnasium"` a `SyncVectorEnv`, and
+            `"envpool"` EnvPool's version. `"auto"` is native if the native backend supports the id
+            and every keyword argument, and Gymnasium's otherwise.
+        autoreset_mode: Gymnasium's `"NextStep"`, `"SameStep"` or `"Disabled"`. EnvPool supports
+            only `"NextStep"`.
+        max_episode_steps: replaces the time limit that is registered for the id.
+        threads: the number of threads that step the native and EnvPool backends.
+        kwargs: the environment's own keyword arguments.
     """
     backend = ENV_BACKEND.parse("backend", backend)
     count, threads = COUNT.parse("num_envs", num_envs), integer(1, 1024).parse("threads", threads)
@@ -120,12 +124,12 @@ def make(
     settings = {"env_backend": backend, "env_kwargs": kwargs, "max_episode_steps": limit}
     factory = choose_env_factory(env_id, settings)
     if factory.backend == "pettingzoo":
-        raise FastRLError(f"{env_id} has several agents, so it is no vector environment")
+        raise FastRLError(f"{env_id} is a multi-agent environment, so it cannot be a VectorEnv")
     log.info("%s runs on %s: %s", factory.name, factory.backend, factory.reason)
 
     if isinstance(factory, NativeFactory):
         return NativeVectorEnv(find_spec(env_id), factory.task, count, mode, threads)
-    require_memory(factory.bytes_needed(count, 0), f"{count:,} copies of {factory.name}")
+    require_memory(factory.bytes_needed(count, 0), f"{count:,} instances of {factory.name}")
     if backend == "envpool":
         if mode is not AutoresetMode.NEXT_STEP:
             raise FastRLError(f"EnvPool resets in the next step, and has no {mode.value} mode")

@@ -1,4 +1,4 @@
-"""What an environment offers beyond its spaces. Some of that shows only once it is reset."""
+"""Finds out whether an environment has action masks, a privileged state or vector rewards."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ from fastrl._utils.errors import FastRLError
 
 
 def attribute(env: Any, name: str) -> Any:
-    """The outermost wrapper's that has it, or None."""
+    """Returns the attribute of the outermost wrapper that has it, or None."""
     while (found := getattr(env, name, None)) is None:
         if not isinstance(env, gymnasium.Wrapper | VectorWrapper):
             break
@@ -26,8 +26,11 @@ def attribute(env: Any, name: str) -> Any:
     return found
 
 
-def _asking_copies(env: VectorEnv[Any, Any, Any], name: str) -> Callable[[], Any] | None:
-    """Gymnasium's own vector environments can call a method, or get an attribute, of each copy."""
+def _instance_caller(env: VectorEnv[Any, Any, Any], name: str) -> Callable[[], Any] | None:
+    """Returns a function that calls a method, or gets an attribute, of every instance.
+
+    It returns None unless `env` is one of Gymnasium's own vector environments, which can do that.
+    """
     inner = env.unwrapped
     is_plain = isinstance(inner, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv)
     call = getattr(inner, "call", None)
@@ -40,35 +43,36 @@ def methods_of(env: Any) -> Methods:
     masks, state = (m if callable(m := attribute(env, name)) else None for name in Methods._fields)
     if not isinstance(env, VectorEnv):
         return Methods(masks, state)
-    # By the time that state() could be asked, an episode that was cut may have been reset.
-    return Methods(masks or _asking_copies(env, "action_masks"))
+    # `state()` is not used: by the time it could be called, a truncated episode may have been
+    # reset.
+    return Methods(masks or _instance_caller(env, "action_masks"))
 
 
 class Probe:
-    """It resets the environment only for what nothing else tells, and then from `seed`."""
+    """Inspects an environment. It resets it, from `seed`, only if it has no other way to tell."""
 
-    def __init__(self, name: str, env: Any, own_spaces: tuple[Space, Space], seed: int) -> None:
+    def __init__(self, name: str, env: Any, env_spaces: tuple[Space, Space], seed: int) -> None:
         self._seed = seed
         self.first_reset: dict[int, Any] = {}
-        """What a reset has returned, by its seed, unless the environment has moved on."""
-        self._name, self._env, self._action_space = name, env, own_spaces[1]
-        self._keys = branches(own_spaces[0]) or {}
-        self._copies = int(env.num_envs) if isinstance(env, VectorEnv) else None
+        """Maps the seed to what the reset returned, until the environment is stepped."""
+        self._name, self._env, self._action_space = name, env, env_spaces[1]
+        self._keys = branches(env_spaces[0]) or {}
+        self._num_envs = int(env.num_envs) if isinstance(env, VectorEnv) else None
 
     def _reset(self) -> tuple[Any, Any]:
-        """An observation and its info."""
+        """Returns the first observation and its info."""
         if not self.first_reset:
             self.first_reset = {self._seed: self._env.reset(seed=self._seed)}
         observation, info = self.first_reset[self._seed]
         return observation, info
 
     def _step(self) -> Any:
-        """A reward."""
+        """Takes one step from a reset, and returns the reward."""
         action, self.first_reset = self._legal_action(*self._reset()), {}
         return self._env.step(action)[1]
 
     def _legal_action(self, observation: Any, info: Any) -> Any:
-        actions, count = ActionCodec(self._action_space), self._copies or 1
+        actions, count = ActionCodec(self._action_space), self._num_envs or 1
         codec, masks = MaskCodec(actions), np.ones((count, actions.logits))
         if actions.segments and MASK_KEY in self._keys:
             masks = ObservationCodec(self._keys[MASK_KEY], path=(MASK_KEY,)).encode(observation)[0]
@@ -76,23 +80,23 @@ class Probe:
             masks = codec.rows(given, count)
         parts = np.split(masks != 0, np.cumsum(actions.segments, dtype=int), axis=1)[:-1]
         samples = np.column_stack([*(x.argmax(1) for x in parts), np.zeros((count, actions.dims))])
-        is_one_class = isinstance(self._action_space, spaces.Discrete)
-        batch = actions.decode(samples[:, 0] if is_one_class else samples)
-        return take(batch, 0) if self._copies is None else batch
+        is_discrete = isinstance(self._action_space, spaces.Discrete)
+        batch = actions.decode(samples[:, 0] if is_discrete else samples)
+        return take(batch, 0) if self._num_envs is None else batch
 
     def _methods(self) -> Methods:
         return methods_of(self._env)
 
     def _declared(self, name: str) -> Any:
         found = attribute(self._env, name)
-        if self._copies is None:
+        if self._num_envs is None:
             return found
         if (found := attribute(self._env, f"single_{name}") or found) is not None:
             return found
-        return ask()[0] if (ask := _asking_copies(self._env, name)) else None
+        return ask()[0] if (ask := _instance_caller(self._env, name)) else None
 
     def _info(self) -> Any:
-        with contextlib.suppress(Exception):  # Training's own reset will report it.
+        with contextlib.suppress(Exception):  # Training's own reset will report the error.
             return self._reset()[1]
         return {}
 
@@ -114,17 +118,18 @@ class Probe:
             raise FastRLError(
                 f"central_critic needs a privileged state, and {self._name} has no observation key"
                 f" {key}, no info[{key!r}] after a reset"
-                + (" and no state()" if self._copies is None else "")
+                + (" and no state()" if self._num_envs is None else "")
             )
         if isinstance(declared := self._declared("state_space"), spaces.Space):
             return declared
         if (array := as_array(state)).dtype.kind not in "biuf":
-            raise FastRLError(f"{self._name}'s state is no array, so it needs a state_space")
-        return spaces.Box(-np.inf, np.inf, array.shape[self._copies is not None :])
+            raise FastRLError(f"{self._name}'s state is not an array, so it needs a state_space")
+        shape = array.shape if self._num_envs is None else array.shape[1:]
+        return spaces.Box(-np.inf, np.inf, shape)
 
     def reward_size(self) -> int:
-        """A wrapper may have summed what the environment declares, so a step must confirm it."""
+        """The number of reward components. A step confirms it, as a wrapper may sum them."""
         declared = self._declared("reward_space")
         if not isinstance(declared, spaces.Space) or math.prod(declared.shape or ()) == 1:
             return 1
-        return max(as_array(self._step()).size // (self._copies or 1), 1)
+        return max(as_array(self._step()).size // (self._num_envs or 1), 1)

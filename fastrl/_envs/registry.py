@@ -13,22 +13,26 @@ from fastrl._envs.gym.envpool import pool_ids
 from fastrl._envs.gym.sync import Env
 from fastrl._envs.native.registry import (
     GYMNASIUM_EQUIVALENTS,
+    NATIVE_ENTRY_POINT,
     NATIVE_ENVS,
-    OWN_ENTRY_POINT,
     NativeTask,
 )
 from fastrl._utils.errors import FastRLError, fall_back, suggest
 
-_KINDS = ("parallel", "aec")
+_PETTINGZOO_APIS = ("parallel", "aec")
 
 
 def pettingzoo_ids() -> dict[str, str]:
-    """Each one's kind. There are none without PettingZoo."""
+    """Maps each PettingZoo id to its API, `parallel` or `aec`. It is empty without PettingZoo."""
     try:
-        zoo = importlib.import_module("pettingzoo")
+        pettingzoo = importlib.import_module("pettingzoo")
     except ImportError:
         return {}
-    return {i: kind for kind in reversed(_KINDS) for i in getattr(zoo, f"{kind}_registry", ())}
+    return {
+        i: api
+        for api in reversed(_PETTINGZOO_APIS)
+        for i in getattr(pettingzoo, f"{api}_registry", ())
+    }
 
 
 def make_pettingzoo_env(resolved_id: str, kwargs: Mapping[str, Any]) -> Any:
@@ -72,7 +76,7 @@ def _import_registrar(module: str, env: str) -> None:
 
 
 def is_registered(env_id: str) -> bool:
-    """An environment that only the core has joins Gymnasium's registry when it is first named."""
+    """Whether Gymnasium has the id. A native-only environment is registered here on first use."""
     if (
         env_id in NATIVE_ENVS
         and env_id not in GYMNASIUM_EQUIVALENTS
@@ -80,7 +84,7 @@ def is_registered(env_id: str) -> bool:
     ):
         limit = NATIVE_ENVS[env_id].max_episode_steps or None
         kwargs = {"kind_id": env_id}
-        gymnasium.register(env_id, OWN_ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs)
+        gymnasium.register(env_id, NATIVE_ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs)
     return env_id in gymnasium.registry
 
 
@@ -90,7 +94,10 @@ def is_pettingzoo_id(env_id: str) -> bool:
 
 
 def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
-    """The registered id that an id stands for, with any `module:` prefix. Other things pass."""
+    """Returns the registered id that `env` stands for, keeping any `module:` prefix.
+
+    Anything that is not a string is returned as it is.
+    """
     if not isinstance(env, str):
         return env
     pooled = pool_ids() if settings.get("env_backend") == "envpool" else []
@@ -101,12 +108,12 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
         _import_registrar(module, env)
     if is_registered(env_id):
         return env
-    # PettingZoo's names used to end in _v3, and its registry takes both spellings.
+    # Older PettingZoo names end in `_v3`, and its registry accepts both spellings.
     if (
         env_id not in SUCCESSORS
-        and (game := re.sub(r"_v(?=\d+$)", "-v", env_id)) in pettingzoo_ids()
+        and (hyphenated := re.sub(r"_v(?=\d+$)", "-v", env_id)) in pettingzoo_ids()
     ):
-        return module + colon + game
+        return module + colon + hyphenated
     newest = _newest_id(env_id)
     if env_id in SUCCESSORS:
         problem, successor = f"Gymnasium has retired {env_id}", SUCCESSORS[env_id]
@@ -126,7 +133,7 @@ def is_known(env_id: str) -> bool:
 
 
 def require_registered(recorded_id: str) -> None:
-    """For an id from a file, which must not get to import a module."""
+    """Checks an id from a checkpoint. Unlike `resolve`, it never lets the id import a module."""
     if not is_known(recorded_id):
         raise FastRLError(
             f"the checkpoint's environment {recorded_id} is not registered: import what registers"
@@ -139,8 +146,8 @@ def find_spec(resolved_id: str) -> EnvSpec:
 
 
 def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps: int | None) -> Env:
-    """From the spec, not the id, so that a worker process need not have it registered."""
-    # The vector loop checks what environments return, at every step and not just the first.
+    """Takes a spec and not an id, so that the id need not be registered in a worker process."""
+    # `SyncVecEnv` checks every step, which makes Gymnasium's checker redundant.
     options: dict[str, Any] = {"disable_env_checker": True, **kwargs}
     if max_episode_steps is not None:
         options["max_episode_steps"] = max_episode_steps

@@ -1,4 +1,4 @@
-"""Copying what environments give, one agent at a time, into the step buffers."""
+"""Encodes what environments return into the step buffers, one agent at a time."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ class _NoMask(FastRLError):
 
 
 class Methods(NamedTuple):
-    """Those of an environment, where it has them."""
+    """An environment's optional methods. Each is None if the environment lacks it."""
 
     action_masks: Callable[[], Any] | None = None
     state: Callable[[], Any] | None = None
@@ -57,11 +57,11 @@ def require_legal(codec: StepCodec, masks: Array, describe: Callable[[int], str]
 
 
 ExtraWriter = Callable[[int, Any, Any], Any]
-"""Writes a row's part, from its index, its observation and its info."""
+"""Writes the mask or the privileged state of a row, given its index, observation and info."""
 
 
 def _mask_writer(codec: StepCodec, rows: Array, methods: Sequence[Methods]) -> ExtraWriter:
-    """Where there is no mask, it raises _NoMask."""
+    """The returned function raises `_NoMask` if the environment gives no mask."""
     if codec.mask_key is not None:
         write_key = codec.mask_key.writer(rows[:, codec.mask])
         return lambda index, observation, _: write_key(index, observation)
@@ -90,7 +90,7 @@ def _state_writer(codec: StepCodec, rows: Array, methods: Sequence[Methods]) -> 
     return write
 
 
-class _Table:
+class _BufferWriters:
     def __init__(self, codec: StepCodec, rows: Array, methods: Sequence[Methods]) -> None:
         self.observation, self.masks = codec.observations.writer(rows), rows[:, codec.mask]
         self.mask = _mask_writer(codec, rows, methods) if codec.task_spec.masks else None
@@ -98,17 +98,20 @@ class _Table:
 
 
 class StepWriter:
-    """`methods` has an entry for each row. What does not fit raises a FastRLError."""
+    """Writes rows of `StepBuffers`, and raises a `FastRLError` for a value that does not fit.
+
+    `methods` has an entry for each row.
+    """
 
     def __init__(self, codec: StepCodec, buffers: StepBuffers, methods: Sequence[Methods]) -> None:
         self._codec, self._buffers = codec, buffers
-        self._live, self._final = (_Table(codec, rows, methods) for rows in buffers[:2])
+        self._live, self._final = (_BufferWriters(codec, rows, methods) for rows in buffers[:2])
         self._reward_parts = buffers.observations[:, codec.rewards]
         self._reward_shape = (codec.task_spec.rewards,)
         self.has_reward_parts = codec.task_spec.rewards > 1
         self.observation = self._live.observation
         self.extra_writers = [write for write in (self._live.mask, self._live.state) if write]
-        """For what comes with an observation that is to be acted on."""
+        """These write the mask and the privileged state that go with an observation to act on."""
 
     def clear(self) -> None:
         self._buffers.clear_outcomes()
@@ -116,17 +119,24 @@ class StepWriter:
             rows.fill(0)
         self._live.masks.fill(1)
 
-    def show(self, index: int, observation: Any, info: Any) -> None:
+    def write_observation(self, index: int, observation: Any, info: Any) -> None:
         self.observation(index, observation)
         for write in self.extra_writers:
             write(index, observation, info)
 
-    def show_nobody(self, index: int) -> None:
+    def write_absent(self, index: int) -> None:
+        """Fills the row of an agent that does not act: zeros, and a mask that allows everything."""
         self._buffers.observations[index, : self._codec.mask.start] = 0
         self._live.masks[index] = 1
 
-    def end(self, index: int, observation: Any, info: Any, terminated: Any, truncated: Any) -> None:
-        """Nobody acts on it, so it needs no legal action, and no state unless it has a future."""
+    def write_final(
+        self, index: int, observation: Any, info: Any, terminated: Any, truncated: Any
+    ) -> None:
+        """Writes the flags and the final observation of an episode.
+
+        No agent acts on that observation, so its mask may allow no action. The privileged state is
+        needed only to bootstrap from a truncated episode.
+        """
         b, final = self._buffers, self._final
         b.terminated[index], b.truncated[index] = bool(terminated), bool(truncated)
         final.observation(index, observation)
@@ -135,13 +145,13 @@ class StepWriter:
             with contextlib.suppress(_NoMask):
                 if not terminated:
                     final.mask(index, observation, info)
-            if terminated or not self._codec.masks.is_open(final.masks[index]).all():
+            if terminated or not self._codec.masks.allows_action(final.masks[index]).all():
                 final.masks[index] = 1
         if final.state and not terminated:
             final.state(index, observation, info)
 
-    def summed(self, index: int, reward: Any) -> Any:
-        """Keeps the components of a vector reward."""
+    def sum_reward(self, index: int, reward: Any) -> Any:
+        """Stores the components of a vector reward, and returns their sum."""
         parts = reward if type(reward) is np.ndarray else as_array(reward)
         if parts.shape != self._reward_shape:
             size = self._reward_shape[0]
@@ -151,9 +161,9 @@ class StepWriter:
         self._reward_parts[index] = parts
         return sum(parts.tolist())
 
-    def reward(self, index: int, reward: Any) -> None:
+    def write_reward(self, index: int, reward: Any) -> None:
         if self.has_reward_parts:
-            reward = self.summed(index, reward)
+            reward = self.sum_reward(index, reward)
         if np.size(reward) != 1:
             raise FastRLError(
                 f"the reward has shape {np.shape(reward)}, but must be one number, unless the"

@@ -16,39 +16,43 @@ _ALIGNMENT = 64
 
 
 class StepBuffers(NamedTuple):
-    """The latest step, a row for each environment. The arrays are overwritten, never replaced."""
+    """The latest step, with a row for each agent of each environment instance.
+
+    The observations are encoded steps, of shape `[count, size]`, and the other arrays are
+    `[count]`. The arrays are overwritten, never replaced.
+    """
 
     observations: Array
     """What to act on next: after an episode's end, the first observation of the next one."""
     final_observations: Array
-    """Where either flag is set, the observation that ended the episode."""
+    """Where `terminated` or `truncated` is set, the observation that ended the episode."""
     rewards: Array
     terminated: Array
     truncated: Array
     valid: Array
-    """False where nobody acted: an agent is absent, or the step only reset the environment."""
+    """False where no action was taken: the agent is absent, or the step only reset the instance."""
 
     @staticmethod
     def _layout(count: int, size: int) -> Iterator[tuple[tuple[int, ...], type, int]]:
-        tables, flags = [((count, size), np.float32)] * 2, [((count,), np.bool_)] * 3
-        for shape, dtype in (*tables, ((count,), np.float64), *flags):
+        observations, flags = [((count, size), np.float32)] * 2, [((count,), np.bool_)] * 3
+        for shape, dtype in (*observations, ((count,), np.float64), *flags):
             used = math.prod(shape) * np.dtype(dtype).itemsize
             yield shape, dtype, used + -used % _ALIGNMENT
 
     @classmethod
     def nbytes(cls, count: int, size: int) -> int:
-        return sum(room for _, _, room in cls._layout(count, size))
+        return sum(padded_bytes for _, _, padded_bytes in cls._layout(count, size))
 
     @classmethod
     def carve(cls, count: int, size: int, memory: Any = None) -> "StepBuffers":
-        """Buffers for `count` environments, in `memory` of `nbytes` bytes if that is given."""
+        """Lays out buffers of `count` rows, in new memory or in `memory` of `nbytes` bytes."""
         if memory is None:
             memory = np.zeros(cls.nbytes(count, size), np.uint8)
         arrays: list[Array] = []
         offset = 0
-        for shape, dtype, room in cls._layout(count, size):
+        for shape, dtype, padded_bytes in cls._layout(count, size):
             arrays.append(np.ndarray(shape, dtype, memory, offset))
-            offset += room
+            offset += padded_bytes
         return cls(*arrays)
 
     def clear_outcomes(self) -> None:
@@ -58,7 +62,7 @@ class StepBuffers(NamedTuple):
 
 
 def detached(info: Mapping[str, Any]) -> Info:
-    """A copy that an environment cannot change later. What cannot be copied is shared."""
+    """Copies an info, so that the environment cannot change it. Uncopyable values are shared."""
 
     def copied(value: Any) -> Any:
         try:
@@ -70,12 +74,12 @@ def detached(info: Mapping[str, Any]) -> Info:
 
 
 class VecEnv(ABC):
-    """`count` environments that reset themselves when their episodes end."""
+    """Environment instances that fill `count` rows of `buffers`, and reset themselves."""
 
     agents = 1
-    """How many rows in a run are those of one environment's agents."""
+    """The number of consecutive rows that belong to one instance, one for each agent."""
     packed = 0
-    """An observation begins with this many words of bytes, which are no floats."""
+    """The number of float32 words at the start of an observation that hold packed image bytes."""
 
     def __init__(self, name: str, buffers: StepBuffers) -> None:
         self.name = name
@@ -85,14 +89,14 @@ class VecEnv(ABC):
 
     @abstractmethod
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
-        """Starts new episodes, the environment of row i from the seed `seed + i`.
+        """Starts new episodes. The instance that begins at row `i` is seeded with `seed + i`.
 
-        `one_episode` says that nobody reads a row after its episode, so it may stop there.
+        With `one_episode`, no row is read after its first episode, so an instance may stop there.
         """
 
     @abstractmethod
     def step(self, actions: Any) -> None:
-        """Takes a batch, as a Gymnasium vector environment does."""
+        """Takes a batch of actions, as a Gymnasium vector environment does."""
 
     def finished(self) -> Array:
         """Whether the latest step ended each environment's episode, for all its agents."""
@@ -100,15 +104,15 @@ class VecEnv(ABC):
         return ended
 
     def keep_final_infos(self, infos: list[Info] | None) -> None:
-        """Has each ended episode's last info appended to `infos`, unless there never are any."""
+        """Makes steps append each episode's last info to `infos`, if the backend has infos."""
         self._final_infos = infos
 
     def state_dict(self) -> dict[str, Array] | None:
-        """What `restore` needs in order to go on exactly from here, if that can be had."""
+        """Returns what `load_state_dict` needs to resume exactly, or None if it cannot be saved."""
         return None
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        raise FastRLError("only native environments can take it")
+        raise FastRLError("only native environments can load a saved state")
 
     def close(self) -> None:  # noqa: B027
-        """Releases what was made for it. What the caller made stays open."""
+        """Closes the environments that fastrl made. The user's own objects stay open."""

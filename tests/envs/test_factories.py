@@ -20,7 +20,7 @@ from support.toy_envs import Counter, in_turn
         ("CartPole", "CartPole-v1"),
     ],
 )
-def test_a_stand_in_is_announced_or_refused(typed, meant, caplog):
+def test_a_fallback_id_logs_a_warning_or_is_refused(typed, meant, caplog):
     assert resolve(typed, {}) == meant
     (line,) = caplog.messages
     assert typed in line and meant in line
@@ -59,7 +59,7 @@ one_env = Counter()
         (SyncVectorEnv([Counter] * 2), {"max_episode_steps": 4}, "TimeLimit"),
     ],
 )
-def test_what_cannot_be_opened_gets_one_line(env, settings, message):
+def test_what_cannot_be_made_raises_a_one_line_error(env, settings, message):
     with pytest.raises(FastRLError, match=message) as caught:
         PPO(env, **settings)
     assert "\n" not in str(caught.value)

@@ -27,7 +27,7 @@ from support.toy_envs import Counter
         (lambda: gymnasium.make("CartPole-v1"), {}, "gymnasium", "ready-made"),
     ],
 )
-def test_what_is_chosen_and_why(env, settings, backend, reason):
+def test_which_backend_is_chosen_and_why(env, settings, backend, reason):
     agent = PPO(env, n_envs=2, n_steps=32, batch_size=64, **settings).learn(64)
     agent.close()
     assert env_factory_of(agent).backend == backend and reason in env_factory_of(agent).reason
@@ -51,7 +51,7 @@ def test_an_id_that_now_means_something_else_is_not_native(monkeypatch):
         ("CartPole-v1", {"env_backend": "envpool"}, "pip install envpool"),
     ],
 )
-def test_a_backend_that_cannot_be_had_is_an_error(env, settings, message, monkeypatch):
+def test_an_unavailable_backend_is_an_error(env, settings, message, monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(FastRLError, match=message):
         PPO(env, **{"env_backend": "native", **settings})

@@ -50,7 +50,7 @@ def test_at_a_rate_of_zero_the_ratio_is_one_and_the_entropy_is_the_legal_actions
 
 
 @pytest.mark.parametrize("member", [*on_policy.MEMBERS, "acer"])
-def test_every_algorithm_of_classes_obeys_them_and_both_networks_agree(member):
+def test_every_discrete_algorithm_obeys_masks_and_both_networks_agree(member):
     make = off_policy.make if member == "acer" else on_policy.make
     env = partial(Rich, actions=Discrete(4) if member == "acer" else MIXED, masks="info")
     native, on_torch = (make(member, env, net_backend=b) for b in ("native", "torch"))
@@ -103,7 +103,7 @@ def test_masks_can_be_turned_off_and_an_empty_one_is_fine_at_the_end():
     assert PPO(Fixed([0, 0, 0], at=3), n_steps=64).learn(64).num_timesteps == 64
 
 
-def test_looking_for_masks_costs_an_environment_that_we_make_no_reset():
+def test_probing_for_masks_adds_no_reset_to_an_environment_that_fastrl_makes():
     envs = [Counter(length=99) for _ in range(2)]
     PPO(iter(envs).__next__, **SMALL).learn(24)
     assert [envs[0].seeds[0] + 1] == envs[1].seeds and len(envs[0].seeds) == 1

@@ -25,7 +25,7 @@ def central(way="key", seen=VECTOR, **settings):
     return PPO(partial(Rich, seen, state=way), central_critic=True, **SMALL | settings)
 
 
-def test_the_state_is_the_same_by_key_info_or_method_and_a_cut_episode_bootstraps_from_its_last():
+def test_the_state_is_the_same_by_key_info_or_method_and_a_truncation_bootstraps_from_it():
     agents = [central(way) for way in ("key", "info", "method")]
     rollout = collect(agents[0])
     assert backend_of(agents[0]).net == "native" and len(rollout.truncated_indices)
@@ -49,7 +49,7 @@ def test_the_actor_never_sees_the_state(settings):
     assert fastrl.evaluate(agent, fewer, 2).mean == (6 + 15) / 2
 
 
-def test_it_has_its_own_steps_clipping_normaliser_and_memory():
+def test_a_central_critic_has_its_own_steps_clipping_normaliser_and_rnn():
     own = {"critic_batch_size": 6, "n_critic_updates": 3, "critic_learning_rate": 0.1}
     agent = central(
         seen=IMAGE,
@@ -78,7 +78,7 @@ def test_the_actor_may_still_fit_a_value_head():
 
 
 @pytest.mark.parametrize("member", [*on_policy.MEMBERS, *off_policy.CONTINUOUS])
-def test_each_algorithm_with_a_critic_apart_fits_it_to_the_state(member):
+def test_each_algorithm_with_a_separate_critic_fits_it_to_the_state(member):
     make = on_policy.make if member in on_policy.MEMBERS else off_policy.make
     env = partial(Rich, actions=VECTOR, state="info")
     agent = make(member, env, central_critic=True, normalize_obs=True)
@@ -155,7 +155,7 @@ class Salaries(gymnasium.vector.VectorEnv):
         return np.zeros((2, 3)), rewards, np.array([self.time == 2, False]), np.zeros(2, bool), {}
 
 
-def test_a_vector_environment_may_give_them_too():
+def test_a_vector_environment_may_give_vector_rewards():
     buffer = collect(PPO(Salaries(), n_steps=4, batch_size=4)).buffer
     assert buffer["reward_parts"][:, :, 1].T.tolist() == [[2, 4, 0, 8], [5, 10, 15, 20]]
     assert buffer["reward_parts"].sum(2).equal(buffer["rewards"])
@@ -179,7 +179,7 @@ def with_another_reward():
     return agent
 
 
-def remembering_blindly():
+def recurrent_value_without_its_state():
     agent = central("info", rnn="gru")
     return agent.value(np.zeros(3), agent.predict(np.zeros(3))[1], privileged_state=[0, 0])
 
@@ -196,7 +196,7 @@ def remembering_blindly():
             lambda: central("info").value(np.zeros(3), privileged_state=[1]),
             r"state has shape \(1,\)",
         ),
-        (remembering_blindly, "critic's part of state is not known"),
+        (recurrent_value_without_its_state, "critic's part of state is not known"),
         (lambda: central(critic=nn.Linear(3, 1)), r"critic failed .* \[2, 5\]"),
         (lambda: central(shared_trunk=True), "central_critic needs a critic of its own"),
         (lambda: central(critic_sees_actions=True), "needs agents that share the policy"),

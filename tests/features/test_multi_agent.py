@@ -100,7 +100,7 @@ def test_workers_and_turn_taking_wrappers_change_nothing():
 
 @pytest.mark.parametrize("self_play", [False, True])
 @pytest.mark.parametrize("member", [*on_policy.MEMBERS, *off_policy.MEMBERS])
-def test_every_algorithm_plays_games(member, self_play):
+def test_every_algorithm_trains_in_multi_agent_environments(member, self_play):
     make = on_policy.make if member in on_policy.MEMBERS else off_policy.make
     actions = VECTOR if member in off_policy.CONTINUOUS else Discrete(2)
     agent = make(member, partial(Race, actions=actions), self_play=self_play)
@@ -110,7 +110,7 @@ def test_every_algorithm_plays_games(member, self_play):
     assert 2 < report["episode_return"] < 15 and ("opponents" in report) == self_play
 
 
-def test_in_self_play_the_policy_takes_each_seat_and_gets_that_ones_rewards():
+def test_in_self_play_the_policy_controls_each_agent_and_gets_its_rewards():
     listener = Listener()
     PPO(Race, self_play=True, **SMALL).learn(120, listener)
     found = {(e.info["who"], e.total_reward, e.length, e.terminated) for e in listener.episodes}
@@ -132,7 +132,7 @@ def pool_of(agent):
     return {n: t.clone() for n, t in opponent_pool_of(agent).items()}
 
 
-def test_promotion_needs_enough_games_and_a_high_enough_score():
+def test_promotion_needs_enough_episodes_and_a_high_enough_score():
     def reports(**settings):
         agent = PPO(partial(Race, (1, 1)), self_play=True, pool_size=3, **SMALL | settings)
         return agent, list(agent.iterate(24 * 8))
@@ -161,7 +161,7 @@ def test_the_pool_is_frozen_and_resumes_with_the_run(own, tmp_path):
     assert all(later[name].equal(pool[name]) for name in pool if name[10].isdigit())
 
 
-def test_a_recurrent_opponent_remembers_as_the_policy_does():
+def test_a_recurrent_opponent_carries_its_hidden_state_as_the_policy_does():
     agent = PPO(
         Race((3, 3), VECTOR),
         self_play=True,
@@ -176,11 +176,11 @@ def test_a_recurrent_opponent_remembers_as_the_policy_does():
     )
     env = env_factory_of(agent).instance
     collect(agent)
-    for seat, name in enumerate(env.possible_agents):
+    for agent_index, name in enumerate(env.possible_agents):
         for step, moves in enumerate(env.moves):
             if step % 3 == 0:
                 state = None
-            expected, state = agent.predict([seat, step % 3], state)
+            expected, state = agent.predict([agent_index, step % 3], state)
             np.testing.assert_allclose(moves[name], expected, atol=1e-5)
 
 
@@ -216,19 +216,19 @@ class Careless(Race):
     ("call", "message"),
     [
         (lambda: PPO(Unlike()), r"observation spaces differ: runner_0 has .*runner_1 has .*\(3,\)"),
-        (lambda: PPO(in_turn(Race(), Race((1, 2))), n_envs=2), "copies of race differ"),
+        (lambda: PPO(in_turn(Race(), Race((1, 2))), n_envs=2), "instances of race differ"),
         (lambda: PPO(Careless(0)).learn(8), "gave no observation for runner_1"),
         (lambda: PPO(Careless(1)).learn(8), "runner_1 has acted, but has no reward"),
         (lambda: PPO(Race(), batch_episodes=2), "need one agent in each environment"),
-        (lambda: PPO(Rich(), self_play=True), "needs a game of several agents"),
+        (lambda: PPO(Rich(), self_play=True), "self_play needs a multi-agent environment"),
         (lambda: PPO(Race, self_play=True, env_workers=1), "env_workers must be 0"),
         (lambda: PPO(TIC_TAC_TOE, self_play=False), "played in turns, which needs self_play"),
         (lambda: PPO(TIC_TAC_TOE, env_backend="native"), "which is PettingZoo's"),
         (lambda: PPO(TIC_TAC_TOE, env_kwargs={"size": 4}), "env_kwargs do not fit"),
         (lambda: PPO("classic/tictactoe-v2"), "did you mean classic/tictactoe-v3"),
-        (lambda: fastrl.envs.make(TIC_TAC_TOE), "no vector environment"),
+        (lambda: fastrl.envs.make(TIC_TAC_TOE), "cannot be a VectorEnv"),
     ],
 )
-def test_bad_games_are_named(call, message):
+def test_bad_multi_agent_environments_are_named(call, message):
     with pytest.raises(FastRLError, match=message):
         call()

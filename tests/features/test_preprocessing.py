@@ -1,4 +1,4 @@
-"""Schedules as functions, the adaptive rate, reward shaping and observation history."""
+"""Schedules as functions, the adaptive rate, reward shaping and frame stacking."""
 
 from functools import partial
 
@@ -35,7 +35,7 @@ def test_the_rate_adapts_that_often_and_carries_over(every, changes):
 
 
 @pytest.mark.parametrize("target", [0.002, 0.02])
-def test_the_rate_steers_the_divergence(target):
+def test_the_adaptive_rate_controls_the_kl_divergence(target):
     agent = PPO("Pendulum-v1", desired_kl=target, n_epochs=5, batch_size=1024)
     reports = list(agent.iterate(81_920))
     assert target / 3 < np.median([report["approx_kl"] for report in reports]) < 2 * target
@@ -75,7 +75,7 @@ HISTORIES = [
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 @pytest.mark.parametrize(("settings", "inputs"), HISTORIES)
-def test_history_never_crosses_an_episodes_end(settings, inputs, mode):
+def test_a_frame_stack_never_crosses_an_episodes_end(settings, inputs, mode):
     env = Squares() if mode is None else SyncVectorEnv([Squares], autoreset_mode=mode)
     rollout = collect(PPO(env, n_steps=8, batch_size=8, **settings))
     assert rollout.buffer["observations"][rollout.indices, 0][:6].tolist() == 2 * inputs[:3]

@@ -33,10 +33,10 @@ def in_sequences(agent):
 
 
 def heads(weights, x, hidden_states):
-    """One step of both networks: their outputs, and their next memories."""
+    """One step of both networks: their outputs, and their next hidden states."""
     steps = [
-        references.recurrent_step(weights, f"{part}_rnn", x.double(), memory)
-        for part, memory in zip(("actor", "critic"), hidden_states, strict=True)
+        references.recurrent_step(weights, f"{part}_rnn", x.double(), state)
+        for part, state in zip(("actor", "critic"), hidden_states, strict=True)
     ]
     outputs = [
         references.mlp_outputs(
@@ -44,7 +44,7 @@ def heads(weights, x, hidden_states):
         )
         for part, (h, _) in zip(("actor", "critic"), steps, strict=True)
     ]
-    return outputs[0]["policy"][0], outputs[1]["value"][0, 0], [memory for _, memory in steps]
+    return outputs[0]["policy"][0], outputs[1]["value"][0, 0], [state for _, state in steps]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -129,7 +129,7 @@ def test_predict_and_value_carry_the_state_that_training_does(history):
     ],
     ids=str,
 )
-def test_it_goes_with_images_and_with_each_kind_of_critic(settings):
+def test_an_rnn_works_with_images_and_with_each_kind_of_critic(settings):
     agent = PPO(partial(Rich, IMAGE, MIXED), rnn="gru", rnn_size=4, **SMALL | settings)
     before, after = agent.state_dict(), agent.learn(48).state_dict()
     recurrent = {name.partition("_rnn")[0] for name in after if "_rnn.cell" in name}
@@ -139,7 +139,7 @@ def test_it_goes_with_images_and_with_each_kind_of_critic(settings):
 
 
 @pytest.mark.parametrize("member", on_policy.MEMBERS)
-def test_every_on_policy_algorithm_trains_it_and_resumes_exactly(member, tmp_path):
+def test_every_on_policy_algorithm_trains_an_rnn_and_resumes_exactly(member, tmp_path):
     whole, first = (
         on_policy.make(member, rnn="lstm", rnn_size=4, sequence_length=5) for _ in range(2)
     )

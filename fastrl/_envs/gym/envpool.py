@@ -15,7 +15,7 @@ from fastrl._utils.errors import FastRLError, suggest
 from fastrl._utils.optional import import_extra
 
 _NO_LIMIT = 2**31 - 1
-_OURS_TO_SET = ("num_envs", "batch_size", "num_threads", "seed", "env_seed", "env_type")
+_RESERVED_KWARGS = ("num_envs", "batch_size", "num_threads", "seed", "env_seed", "env_type")
 
 
 def _envpool() -> Any:
@@ -26,8 +26,8 @@ def pool_ids() -> list[str]:
     return list(_envpool().list_all_envs())
 
 
-def _as_gymnasiums(action_space: Space) -> Space:
-    """EnvPool declares float64 actions where Gymnasium, which evaluates, declares float32."""
+def _with_float32_actions(action_space: Space) -> Space:
+    """EnvPool declares float64 actions where Gymnasium, which evaluation uses, has float32."""
     if isinstance(action_space, spaces.Box) and action_space.dtype == np.float64:
         return spaces.Box(action_space.low.astype(np.float32), action_space.high.astype(np.float32))
     return action_space
@@ -46,7 +46,7 @@ class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):
     ) -> None:
         if env_id not in (known := pool_ids()):
             raise FastRLError(f"EnvPool has no {env_id}{suggest(env_id, known)}")
-        if taken := [key for key in kwargs if key in _OURS_TO_SET]:
+        if taken := [key for key in kwargs if key in _RESERVED_KWARGS]:
             raise FastRLError(f"fastrl sets EnvPool's {', '.join(taken)} itself")
         self._id, self.num_envs = env_id, count
         self._options = {**kwargs, "num_envs": count, "num_threads": min(threads, count)}
@@ -81,7 +81,7 @@ class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise FastRLError(
                 f"{self._id} takes actions of shape {self.action_space.shape}, not {batch.shape}"
             )
-        if not (inside := self._inside(batch)).all():
+        if not (inside := self._in_action_space(batch)).all():
             index = int(inside.argmin())
             raise FastRLError(
                 f"environment {index}: the action {batch[index]} is outside"
@@ -94,7 +94,7 @@ class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):
         if hasattr(self, "_pool"):
             self._pool.close()
 
-    def _inside(self, batch: Any) -> Any:
+    def _in_action_space(self, batch: Any) -> Any:
         space = self.single_action_space
         if isinstance(space, spaces.Discrete):
             return (batch >= space.start) & (batch < space.start + space.n) & (batch % 1 == 0)
@@ -107,9 +107,9 @@ class EnvPoolVectorEnv(VectorEnv[Any, Any, Any]):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*precision lowered by casting")
                 pool = _envpool().make(self._id, env_type="gymnasium", seed=seed, **self._options)
-                # It builds them when first asked, and that is where it warns.
+                # EnvPool builds its spaces when they are first read, and warns then.
                 self.single_observation_space = pool.observation_space
-                self.single_action_space = _as_gymnasiums(pool.action_space)
+                self.single_action_space = _with_float32_actions(pool.action_space)
         except TypeError as error:
             cause = str(error).partition(". The following")[0]
             raise FastRLError(f"env_kwargs do not fit EnvPool's {self._id}: {cause}") from None

@@ -9,13 +9,13 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
-from fastrl._envs.factory import EnvFactory, EnvRequest, Join, PythonEnvFactory
+from fastrl._envs.factory import EnvFactory, EnvRequest, PythonEnvFactory, Vectorize
 from fastrl._envs.gym.envpool import EnvPoolVectorEnv
-from fastrl._envs.gym.sync import Env, join_envs
+from fastrl._envs.gym.sync import Env, vectorize_envs
 from fastrl._envs.gym.vector import GymVectorAdapter
 from fastrl._envs.multi_agent.self_play import Opponents
 from fastrl._envs.native.gym_api import NativeVectorEnv
-from fastrl._envs.native.registry import OWN_ENTRY_POINT
+from fastrl._envs.native.registry import NATIVE_ENTRY_POINT
 from fastrl._envs.probe import Probe
 from fastrl._envs.registry import find_spec, make_registered
 from fastrl._envs.spaces import ObservationCodec
@@ -24,7 +24,7 @@ from fastrl._envs.vec_env import StepBuffers, VecEnv
 from fastrl._utils.errors import FastRLError, fall_back
 
 
-def _limited(env: Env, max_episode_steps: int | None) -> Env:
+def _with_time_limit(env: Env, max_episode_steps: int | None) -> Env:
     return env if max_episode_steps is None else TimeLimit(env, max_episode_steps)
 
 
@@ -34,7 +34,7 @@ def _checked(env: Any, max_episode_steps: int | None) -> Env:
             "a function passed as env must return a gymnasium.Env or a PettingZoo environment, not"
             f" {type(env).__name__}"
         )
-    return _limited(env, max_episode_steps)
+    return _with_time_limit(env, max_episode_steps)
 
 
 def _make_with(function: Callable[[], Any], max_episode_steps: int | None) -> Env:
@@ -53,14 +53,14 @@ def _backend_of(env: Any) -> str:
     inner = env.unwrapped
     if isinstance(inner, EnvPoolVectorEnv) or type(inner).__name__.endswith("EnvPool"):
         return "envpool"
-    is_own = getattr(env.spec, "entry_point", None) == OWN_ENTRY_POINT
-    return "native" if is_own or isinstance(inner, NativeVectorEnv) else "gymnasium"
+    is_native = getattr(env.spec, "entry_point", None) == NATIVE_ENTRY_POINT
+    return "native" if is_native or isinstance(inner, NativeVectorEnv) else "gymnasium"
 
 
 class GymnasiumFactory(PythonEnvFactory):
-    """`env` is a resolved id, a function that makes an Env, one Env, or a VectorEnv.
+    """`env` is a resolved id, a function that makes an `Env`, one `Env`, or a `VectorEnv`.
 
-    `made` has what the function has returned, if it has been called.
+    For a function, `made` holds the environment that its first call returned.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class GymnasiumFactory(PythonEnvFactory):
                 )
             sample = env
         elif isinstance(env, gymnasium.Env):
-            sample = _limited(env, max_episode_steps)
+            sample = _with_time_limit(env, max_episode_steps)
         elif made:
             make = partial(_make_with, env, max_episode_steps)
             sample = _checked(made[0], max_episode_steps)
@@ -113,15 +113,16 @@ class GymnasiumFactory(PythonEnvFactory):
             self._probe = Probe(self.name, self._sample, self.spaces, seed)
         return self._probe
 
-    def _joining(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Join:
+    def _vectorizer(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Vectorize:
         if isinstance(vector := self.instance, NativeVectorEnv):
-            self._require_plain(codec)
+            self._require_observations_only(codec)
             return lambda *_, **__: vector._envs
         if isinstance(vector, VectorEnv):
             return lambda *_, **__: GymVectorAdapter(self.name, vector, codec)
-        # A caller may have used its own object since, so that is reset again.
-        done = self._probe.first_reset if self._probe and self._spare and not workers else {}
-        return partial(join_envs, self.name, self.spaces, codec, first_reset=done)
+        # The probe's reset is not reused for the user's object, which they may have stepped since.
+        reuses_reset = self._spare and not workers
+        first_reset = self._probe.first_reset if self._probe and reuses_reset else {}
+        return partial(vectorize_envs, self.name, self.spaces, codec, first_reset=first_reset)
 
 
 # A rough allowance, not a measurement: it only has to refuse counts that are far too large.

@@ -1,7 +1,7 @@
-"""Environments stepped in worker processes, which write into shared memory.
+"""Environments that are stepped in worker processes, which write into shared memory.
 
 Workers are fresh interpreters: a fork is unsafe beside threads, and multiprocessing's spawn would
-run the caller's script again.
+run the user's script again.
 """
 
 import contextlib
@@ -60,19 +60,22 @@ def _stop(workers: list[_Worker]) -> None:
 
 
 class SubprocVecEnv(VecEnv):
-    """Each worker calls `join` on what `make` gives it. `shape` is that of all observations."""
+    """Each worker makes its environments with `make`, and passes them to `vectorize`.
+
+    `shape` is that of all the workers' encoded steps: `(instances * agents, size)`.
+    """
 
     def __init__(
         self,
         name: str,
         make: Callable[[], Any],
-        join: Callable[..., VecEnv],
+        vectorize: Callable[..., VecEnv],
         shape: tuple[int, int],
         agents: int,
         workers: int,
     ) -> None:
         try:
-            functions = cloudpickle.dumps((make, join))
+            functions = cloudpickle.dumps((make, vectorize))
         except Exception as error:
             raise FastRLError(f"env_workers cannot send {name} to a process: {error}") from error
         self.agents, count = agents, shape[0] // agents
@@ -131,11 +134,11 @@ class SubprocVecEnv(VecEnv):
 
 
 def _start_worker(memory_fd: int, rows: slice) -> _Worker:
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        fds = (theirs.fileno(), memory_fd)
+    parent_end, child_end = socket.socketpair()
+    with parent_end, child_end:
+        fds = (child_end.fileno(), memory_fd)
         command = [sys.executable, "-c", _START, *map(str, fds), *map(str, sys.path)]
-        # In a session of its own, Ctrl-C reaches only this process, which then closes it.
+        # With the worker in its own session, Ctrl-C reaches only this process, which closes it.
         process = subprocess.Popen(
             command,
             pass_fds=fds,
@@ -143,7 +146,7 @@ def _start_worker(memory_fd: int, rows: slice) -> _Worker:
             start_new_session=True,
             env=environment_of_no_rank(),
         )
-        return _Worker(process, Connection(ours.detach()), rows)
+        return _Worker(process, Connection(parent_end.detach()), rows)
 
 
 def _rebuilt_exception(pickled: bytes, summary: str, traceback: str) -> BaseException:

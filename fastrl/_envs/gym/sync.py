@@ -25,23 +25,25 @@ def require_separate(name: str, envs: Sequence[Any]) -> None:
         )
 
 
-def join_envs(
-    name: str, spaces: tuple[Space, Space], codec: StepCodec, envs: Sequence[Env], **placing: Any
+def vectorize_envs(
+    name: str, spaces: tuple[Space, Space], codec: StepCodec, envs: Sequence[Env], **options: Any
 ) -> VecEnv:
-    """Refuses copies that are not separate environments with the given spaces."""
+    """Makes a `SyncVecEnv`, after checking that `envs` are distinct and have the given spaces."""
     require_separate(name, envs)
     for env in envs:
         if not codec.observations.accepts(env.observation_space) or env.action_space != spaces[1]:
             raise FastRLError(
-                f"the copies of {name} differ in their spaces: {env.observation_space} and"
+                f"the instances of {name} differ in their spaces: {env.observation_space} and"
                 f" {env.action_space}, against {spaces[0]} and {spaces[1]}"
             )
-    return SyncVecEnv(name, envs, codec, **placing)
+    return SyncVecEnv(name, envs, codec, **options)
 
 
 class SyncVecEnv(VecEnv):
-    """`first_index` is the number that messages give the first environment. If that has just been
-    reset, `first_reset` has the result by its seed, and the same reset is not repeated.
+    """Steps Gymnasium environments in a loop.
+
+    Error messages number the instances from `first_index`. If a probe has just reset the first
+    instance, `first_reset` maps the seed to the result, and that reset is not repeated.
     """
 
     def __init__(
@@ -58,10 +60,10 @@ class SyncVecEnv(VecEnv):
         super().__init__(name, buffers or StepBuffers.carve(len(envs), codec.size))
         self._envs, self._owned, self._first_index = envs, owned, first_index
         self._writer = StepWriter(codec, self.buffers, [methods_of(env) for env in envs])
-        # These take half of NumPy's time to write to.
+        # Writing to a memoryview takes half the time of writing to a NumPy array.
         self._rewards: Any = self.buffers.rewards.data
         self._terminated, self._truncated = (flags.data for flags in self.buffers[3:5])
-        self._no_ends = np.zeros(len(envs), bool).data
+        self._all_false = np.zeros(len(envs), bool).data
         self._running: dict[int, Callable[[Any], Any]] = {}
         self._one_episode, self._first_reset = False, first_reset or {}
 
@@ -69,37 +71,37 @@ class SyncVecEnv(VecEnv):
         self._one_episode = one_episode
         self._writer.clear()
         self._running = {index: env.step for index, env in enumerate(self._envs)}
-        done, self._first_reset = self._first_reset, {}
+        cached, self._first_reset = self._first_reset, {}
         for index, env in enumerate(self._envs):
-            is_done = index == 0 and seed in done
-            self._begin_episode(index, done[seed] if is_done else env.reset(seed=seed + index))
+            is_cached = index == 0 and seed in cached
+            self._begin_episode(index, cached[seed] if is_cached else env.reset(seed=seed + index))
         self._writer.require_legal(self._describe)
 
     def step(self, actions: Any) -> None:
         rewards = self._rewards
-        self._terminated[:] = self._truncated[:] = self._no_ends
+        self._terminated[:] = self._truncated[:] = self._all_false
         writer, actions = self._writer, unbatched(actions, self.count)
         write = writer.observation
         extra_writers = writer.extra_writers
         has_parts = writer.has_reward_parts
         for index, step in self._running.items():
-            # Outside the try: an exception in the environment is the caller's own to see.
+            # Outside the try, so that the environment's own exceptions reach the user unchanged.
             result = step(actions[index])
             try:
-                observation, reward, ends, is_cut, info = result
+                observation, reward, terminated, truncated, info = result
                 if has_parts:
-                    reward = writer.summed(index, reward)
+                    reward = writer.sum_reward(index, reward)
                 try:
                     rewards[index] = reward
                 except (TypeError, ValueError):
-                    writer.reward(index, reward)
-                if not (ends or is_cut):
+                    writer.write_reward(index, reward)
+                if not (terminated or truncated):
                     write(index, observation)
-                    if extra_writers:  # Even an empty loop shows, beside a cheap environment.
+                    if extra_writers:  # Beside a cheap environment, even an empty loop is slow.
                         for write_extra in extra_writers:
                             write_extra(index, observation, info)
                     continue
-                writer.end(index, observation, info, ends, is_cut)
+                writer.write_final(index, observation, info, terminated, truncated)
                 if self._final_infos is not None:
                     self._final_infos.append(detached(dict(info)))
             except (TypeError, ValueError) as error:
@@ -120,7 +122,7 @@ class SyncVecEnv(VecEnv):
             if not isinstance(result, tuple | list):
                 raise TypeError(f"got {type(result).__name__}")
             observation, info = result
-            self._writer.show(index, observation, info)
+            self._writer.write_observation(index, observation, info)
         except (TypeError, ValueError) as error:
             raise self._malformed(index, "reset", "(observation, info)", error) from None
 

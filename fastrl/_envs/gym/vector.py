@@ -1,4 +1,4 @@
-"""A caller's own gymnasium VectorEnv, in any autoreset mode."""
+"""Adapts a Gymnasium `VectorEnv`, in any autoreset mode, to the `VecEnv` interface."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +36,7 @@ def _autoreset_mode(name: str, env: AnyVectorEnv) -> AutoresetMode:
 
 
 def _info_of(index: int, batch: Any) -> Info:
-    """One environment's part of a batched info, where `_key` says which of them have `key`."""
+    """One instance's part of a batched info, where `_key` flags the instances that have `key`."""
     if not isinstance(batch, Mapping):
         return dict(batch[index] or {})
     info = {}
@@ -60,15 +60,15 @@ class GymVectorAdapter(VecEnv):
         super().__init__(name, StepBuffers.carve(env.num_envs, self._codec.size))
         self.env, self._owned = env, owned
         self.mode = _autoreset_mode(name, env)
-        self._finals = StepWriter(codec, self.buffers, [Methods()] * self.count)
+        self._final_writer = StepWriter(codec, self.buffers, [Methods()] * self.count)
         self.is_plain = (
             codec.size == codec.observations.size
             and isinstance(codec.spaces[0], Box | Discrete)
             and isinstance(codec.spaces[1], Box | Discrete)
         )
-        """Whether a row is one Box or Discrete observation, and an action is one too."""
+        """Whether both spaces are `Box` or `Discrete`, and a step encodes only the observation."""
         self.tensor_device: torch.device | None = None
-        """Where its observations are, if they are tensors."""
+        """The device of the environment's observations, if they are tensors."""
         self._takes_tensors: bool | None = None
 
     @property
@@ -76,15 +76,18 @@ class GymVectorAdapter(VecEnv):
         return self._final_infos is not None
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
-        self._finals.clear()
+        self._final_writer.clear()
         (observations, info), self._seed = self.env.reset(seed=seed), seed
-        self._show(observations, info, slice(None))
+        self._write_observations(observations, info, slice(None))
         self._require_legal()
         first = pick(observations, self._codec.observations.leaves[0].path, "the observation")
         self.tensor_device = first.device if torch.is_tensor(first) else None
 
     def _step_env(self, actions: Any) -> tuple[Any, ...]:
-        """Tensors on a GPU ask for actions there. On the CPU, only a first try can tell."""
+        """An environment that returns GPU tensors gets its actions as tensors on that GPU.
+
+        One that returns CPU tensors gets arrays, unless its first step raises on them.
+        """
         device = self.tensor_device
         if device is None or self._takes_tensors is False:
             return self.env.step(actions)
@@ -93,11 +96,11 @@ class GymVectorAdapter(VecEnv):
                 result, self._takes_tensors = self.env.step(actions), False
             except Exception:
                 self.env.reset(seed=self._seed)
-                result, self._takes_tensors = self.env.step(self._on(device, actions)), True
+                result, self._takes_tensors = self.env.step(self._as_tensors(device, actions)), True
             return result
-        return self.env.step(self._on(device, actions))
+        return self.env.step(self._as_tensors(device, actions))
 
-    def _on(self, device: torch.device, actions: Any) -> Any:
+    def _as_tensors(self, device: torch.device, actions: Any) -> Any:
         def moved(path: Path) -> torch.Tensor:
             return torch.from_numpy(pick(actions, path, "the action")).to(device)
 
@@ -113,21 +116,21 @@ class GymVectorAdapter(VecEnv):
         observations, rewards, terminated, truncated, info = self._step_env(actions)
         if self.mode is AutoresetMode.NEXT_STEP:
             b.valid[:] = ~(b.terminated | b.truncated)
-        if self._finals.has_reward_parts:
-            rewards = self._summed(rewards)
+        if self._final_writer.has_reward_parts:
+            rewards = self._sum_rewards(rewards)
         b.rewards[:] = np.where(b.valid, self._column("rewards", rewards), 0)
         np.logical_and(self._column("terminated", terminated), b.valid, out=b.terminated)
         np.logical_and(self._column("truncated", truncated), b.valid, out=b.truncated)
-        self._show(observations, info, slice(None))
+        self._write_observations(observations, info, slice(None))
         if (ended := b.terminated | b.truncated).any():
-            self._end(ended, info)
+            self._end_episodes(ended, info)
         self._require_legal()
 
     def close(self) -> None:
         if self._owned:
             self.env.close()
 
-    def _end(self, ended: Array, info: Any) -> None:
+    def _end_episodes(self, ended: Array, info: Any) -> None:
         b, codec = self.buffers, self._codec
         self.note_final_infos(ended, info)
         if self.mode is AutoresetMode.SAME_STEP:
@@ -135,11 +138,11 @@ class GymVectorAdapter(VecEnv):
             return
         if codec.task_spec.masks:
             masks = b.observations[:, codec.mask]
-            masks[ended & ~codec.masks.is_open(masks).all(1)] = 1
+            masks[ended & ~codec.masks.allows_action(masks).all(1)] = 1
         b.final_observations[ended] = b.observations[ended]
         if self.mode is AutoresetMode.DISABLED:
             fresh, fresh_info = self.env.reset(options={"reset_mask": ended.copy()})
-            self._show(fresh, fresh_info, ended)
+            self._write_observations(fresh, fresh_info, ended)
 
     def _take_final_observations(self, ended: Array, info: dict[str, Any]) -> None:
         if "final_obs" not in info:
@@ -147,13 +150,15 @@ class GymVectorAdapter(VecEnv):
         b, finals, infos = self.buffers, info["final_obs"], info.get("final_info", {})
         for index in np.flatnonzero(ended).tolist():
             final = _info_of(index, finals) if isinstance(finals, Mapping) else finals[index]
-            own = _info_of(index, infos) if self._finals.extra_writers else {}
+            final_info = _info_of(index, infos) if self._final_writer.extra_writers else {}
             try:
-                self._finals.end(index, final, own, b.terminated[index], b.truncated[index])
+                self._final_writer.write_final(
+                    index, final, final_info, b.terminated[index], b.truncated[index]
+                )
             except FastRLError as error:
                 raise RunError(f"{self.name}, environment {index}, final_obs: {error}") from None
 
-    def _show(self, observations: Any, info: Any, chosen: Array | slice) -> None:
+    def _write_observations(self, observations: Any, info: Any, chosen: Array | slice) -> None:
         codec, rows = self._codec, self.buffers.observations
         try:
             parts = [(slice(codec.observations.size), codec.observations.encode(observations)[0])]
@@ -172,7 +177,7 @@ class GymVectorAdapter(VecEnv):
             rows[chosen, columns] = part[chosen]
 
     def _masks(self, info: Any) -> Array:
-        """A copy without one gets zeros, which are refused unless its episode has ended."""
+        """An instance without a mask gets zeros: an error, unless its episode has ended."""
         codec = self._codec.masks
         if (masks := find_mask(info, self._methods)) is None:
             if not (self.buffers.terminated | self.buffers.truncated).all():
@@ -187,7 +192,7 @@ class GymVectorAdapter(VecEnv):
             masks = self.buffers.observations[:, self._codec.mask]
             require_legal(self._codec, masks, lambda index: f"{self.name}, environment {index}")
 
-    def _summed(self, rewards: Any) -> Any:
+    def _sum_rewards(self, rewards: Any) -> Any:
         given, parts = as_array(rewards), self.buffers.observations[:, self._codec.rewards]
         if given.shape != parts.shape or given.dtype.kind not in "biuf":
             raise RunError(f"{self.name}: rewards must have shape {parts.shape}, not {given.shape}")

@@ -1,4 +1,4 @@
-"""The worker's side of `workers`. It answers each message with nothing, infos or an exception."""
+"""The worker process of `SubprocVecEnv`. It answers with nothing, infos or an exception."""
 
 import contextlib
 import mmap
@@ -22,22 +22,24 @@ class Answer:
 
 
 class Assignment(NamedTuple):
-    """The first message: which of all the rows this worker's environments fill."""
+    """The first message, which says which rows of the shared buffers this worker fills."""
 
     pickled_functions: bytes
-    """One that makes an environment, and one that joins several."""
+    """The function that makes an environment, and the one that vectorises several."""
     shape: tuple[int, int]
     agents: int
     rows: slice
 
 
-def _open(job: Assignment, memory_fd: int) -> VecEnv:
-    shared = StepBuffers.carve(*job.shape, mmap.mmap(memory_fd, 0))
-    make, join = pickle.loads(job.pickled_functions)
-    envs = [make() for _ in range(job.rows.start, job.rows.stop, job.agents)]
-    buffers = StepBuffers(*(array[job.rows] for array in shared))
-    joined: VecEnv = join(envs, buffers=buffers, first_index=job.rows.start // job.agents)
-    return joined
+def _make_envs(assignment: Assignment, memory_fd: int) -> VecEnv:
+    shared = StepBuffers.carve(*assignment.shape, mmap.mmap(memory_fd, 0))
+    make, vectorize = pickle.loads(assignment.pickled_functions)
+    envs = [make() for _ in range(assignment.rows.start, assignment.rows.stop, assignment.agents)]
+    buffers = StepBuffers(*(array[assignment.rows] for array in shared))
+    vec_env: VecEnv = vectorize(
+        envs, buffers=buffers, first_index=assignment.rows.start // assignment.agents
+    )
+    return vec_env
 
 
 def _pickled(infos: list[Info]) -> bytes:
@@ -47,9 +49,9 @@ def _pickled(infos: list[Info]) -> bytes:
         raise RunError(f"a worker cannot send an episode's info to a callback: {error}") from None
 
 
-def _obey(connection: Connection, memory_fd: int) -> None:
-    job: Assignment = pickle.loads(connection.recv_bytes())
-    with contextlib.closing(_open(job, memory_fd)) as envs:
+def _run_commands(connection: Connection, memory_fd: int) -> None:
+    assignment: Assignment = pickle.loads(connection.recv_bytes())
+    with contextlib.closing(_make_envs(assignment, memory_fd)) as envs:
         infos: list[Info] = []
         while True:
             try:
@@ -71,10 +73,10 @@ def _obey(connection: Connection, memory_fd: int) -> None:
 def serve(connection_fd: int, memory_fd: int) -> None:
     connection = Connection(connection_fd)
     try:
-        _obey(connection, memory_fd)
+        _run_commands(connection, memory_fd)
     except Exception as error:
         pickled = b""
-        with contextlib.suppress(Exception):  # The summary stands in for it.
+        with contextlib.suppress(Exception):  # If this fails, the parent raises the summary.
             pickled = cloudpickle.dumps(error)
         report = (pickled, f"{type(error).__name__}: {error}", traceback.format_exc())
         try:

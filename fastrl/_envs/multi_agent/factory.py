@@ -1,10 +1,10 @@
-"""PettingZoo's environments, as something that can be opened."""
+"""The factory of PettingZoo environments."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fastrl._envs.factory import Join, PythonEnvFactory
+from fastrl._envs.factory import PythonEnvFactory, Vectorize
 from fastrl._envs.gym.sync import require_separate
 from fastrl._envs.multi_agent.pettingzoo import (
     MultiAgentProbe,
@@ -21,33 +21,32 @@ from fastrl._envs.vec_env import VecEnv
 from fastrl._utils.errors import FastRLError
 
 
-def _join(
+def _vectorize(
     name: str,
     limit: int | None,
     spaces: tuple[Space, Space],
     codec: StepCodec,
     opponents: Opponents | None,
     envs: Sequence[Any],
-    **placing: Any,
+    **options: Any,
 ) -> VecEnv:
     if not all(map(is_pettingzoo_env, envs)):
         raise FastRLError(f"the function for {name} must return a PettingZoo environment each time")
     require_separate(name, envs)
-    games = [as_multi_agent(name, env, limit) for env in envs]
-    if any(
-        game.spaces() != spaces or game.agent_indices != games[0].agent_indices for game in games
-    ):
-        raise FastRLError(f"the copies of {name} differ in their agents or their spaces")
+    instances = [as_multi_agent(name, env, limit) for env in envs]
+    agent_indices = instances[0].agent_indices
+    if any(env.spaces() != spaces or env.agent_indices != agent_indices for env in instances):
+        raise FastRLError(f"the instances of {name} differ in their agents or their spaces")
     if opponents is None:
-        return SharedPolicyEnvs(name, games, codec, **placing)
-    return SelfPlayEnvs(name, games, codec, opponents, **placing)
+        return SharedPolicyEnvs(name, instances, codec, **options)
+    return SelfPlayEnvs(name, instances, codec, opponents, **options)
 
 
 class PettingZooFactory(PythonEnvFactory):
-    """`sample` is the caller's own object, or the first that `make` has made."""
+    """`sample` is the first environment that `make` made or, without `make`, the user's object."""
 
     backend = "pettingzoo"
-    reason = "it is a game of several agents"
+    reason = "it is a multi-agent environment"
 
     def __init__(
         self, sample: Any, make: Callable[[], Any] | None, env_id: str | None, limit: int | None
@@ -56,16 +55,16 @@ class PettingZooFactory(PythonEnvFactory):
         self.id, self._limit, self.has_time_limit = env_id, limit, limit is not None
         known = env_id.rpartition(":")[2] if env_id else getattr(sample, "metadata", {}).get("name")
         self.name = known or type(sample).__name__
-        self._game = as_multi_agent(self.name, sample, limit)
-        self.spaces, self.n_agents = self._game.spaces(), len(self._game.agent_indices)
-        self.is_turn_based = isinstance(self._game, TurnBasedEnv)
+        self._sample = as_multi_agent(self.name, sample, limit)
+        self.spaces, self.n_agents = self._sample.spaces(), len(self._sample.agent_indices)
+        self.is_turn_based = isinstance(self._sample, TurnBasedEnv)
 
     def probe(self, seed: int) -> Probe:
-        return MultiAgentProbe(self._game, seed)
+        return MultiAgentProbe(self._sample, seed)
 
-    def _joining(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Join:
+    def _vectorizer(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Vectorize:
         if opponents is None and self.is_turn_based:
             raise FastRLError(f"{self.name} is played in turns, which needs self_play")
         if opponents is not None and workers:
             raise FastRLError("self_play runs its opponents in this process: env_workers must be 0")
-        return partial(_join, self.name, self._limit, self.spaces, codec, opponents)
+        return partial(_vectorize, self.name, self._limit, self.spaces, codec, opponents)

@@ -1,4 +1,4 @@
-"""PettingZoo's two kinds of environment, as one kind of game."""
+"""One interface, `MultiAgentEnv`, for PettingZoo's parallel and turn-based (AEC) environments."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -20,130 +20,136 @@ def is_pettingzoo_env(env: Any) -> bool:
 
 
 class MultiAgentEnv(ABC):
-    """A `limit` cuts it after that many calls of `play`."""
+    """Wraps a PettingZoo environment, and truncates its episodes after `limit` calls of `step`."""
 
     def __init__(self, name: str, env: Any, limit: int | None) -> None:
-        self.name, self.env, self._limit = name, env, limit
+        self.name, self.wrapped, self._limit = name, env, limit
         self.agent_indices: dict[Agent, int] = {
             agent: i for i, agent in enumerate(env.possible_agents)
         }
         self.methods = Methods(state=self._state if hasattr(env, "state") else None)
-        self.turn: list[Agent] = []
-        """Those who act next, by seat. Nobody does once it is over."""
-        self.views: dict[Agent, tuple[Any, Any]] = {}
-        """Their observations and infos, and those of the agents in `endings`."""
-        self.endings: dict[Agent, tuple[bool, bool]] = {}
-        """Whether the latest move terminated or truncated them."""
+        self.acting: list[Agent] = []
+        """The agents that act next, in order of agent index. It is empty once the episode ends."""
+        self.observed: dict[Agent, tuple[Any, Any]] = {}
+        """The `(observation, info)` of each agent in `acting` or in `end_flags`."""
+        self.end_flags: dict[Agent, tuple[bool, bool]] = {}
+        """The `(terminated, truncated)` of each agent that finished in the latest step."""
         self.rewards: Mapping[Agent, Any] = {}
-        self._moves = 0
-        self._known_state: Any = None
+        self._steps = 0
+        self._cached_state: Any = None
 
     def spaces(self) -> tuple[Space, Space]:
         if not self.agent_indices:
             raise FastRLError(f"{self.name} has no possible_agents")
         first, found = next(iter(self.agent_indices)), []
         for kind in ("observation", "action"):
-            space_of = getattr(self.env, f"{kind}_space")
-            found.append(own := space_of(first))
+            space_of = getattr(self.wrapped, f"{kind}_space")
+            found.append(space := space_of(first))
             for agent in self.agent_indices:
-                if space_of(agent) != own:
+                if space_of(agent) != space:
                     raise FastRLError(
                         f"{self.name}'s agents share a policy, but their {kind} spaces differ:"
-                        f" {first} has {own}, and {agent} has {space_of(agent)}"
+                        f" {first} has {space}, and {agent} has {space_of(agent)}"
                     )
         return found[0], found[1]
 
     def reset(self, seed: int | None = None) -> None:
-        self._moves, self._known_state, self.endings, self.rewards = 0, None, {}, {}
+        self._steps, self._cached_state, self.end_flags, self.rewards = 0, None, {}, {}
         self._reset(seed)
-        if not self.turn:
+        if not self.acting:
             raise RunError(f"{self.name} has no agents after a reset")
 
-    def play(self, actions: dict[Agent, Any]) -> None:
-        self._moves, self._known_state, self.endings = self._moves + 1, None, {}
-        self._play(actions, is_last=self._moves == self._limit)
+    def step(self, actions: dict[Agent, Any]) -> None:
+        self._steps, self._cached_state, self.end_flags = self._steps + 1, None, {}
+        self._step(actions, is_last=self._steps == self._limit)
 
     def _in_agent_order(self, agents: Any) -> list[Agent]:
-        if strangers := [agent for agent in agents if agent not in self.agent_indices]:
-            raise RunError(f"{self.name}: {strangers[0]} is not among its possible_agents")
+        if unknown := [agent for agent in agents if agent not in self.agent_indices]:
+            raise RunError(f"{self.name}: {unknown[0]} is not among its possible_agents")
         return sorted(agents, key=self.agent_indices.__getitem__)
 
     def _state(self) -> Any:
-        if self._known_state is None:
-            self._known_state = self.env.state()
-        return self._known_state
+        if self._cached_state is None:
+            self._cached_state = self.wrapped.state()
+        return self._cached_state
 
     @abstractmethod
     def _reset(self, seed: int | None) -> None: ...
 
     @abstractmethod
-    def _play(self, actions: dict[Agent, Any], *, is_last: bool) -> None: ...
+    def _step(self, actions: dict[Agent, Any], *, is_last: bool) -> None: ...
 
 
 class ParallelEnv(MultiAgentEnv):
     def _reset(self, seed: int | None) -> None:
-        observations, infos = self._parts(self.env.reset(seed=seed), "reset", 2)
-        self.turn = self._in_agent_order(self.env.agents)
-        self._look(observations, infos)
+        observations, infos = self._checked_dicts(self.wrapped.reset(seed=seed), "reset", 2)
+        self.acting = self._in_agent_order(self.wrapped.agents)
+        self._observe(observations, infos)
 
-    def _play(self, actions: dict[Agent, Any], *, is_last: bool) -> None:
-        observations, self.rewards, ends, cuts, infos = self._parts(
-            self.env.step(actions), "step", 5
-        )
-        live = [a for a in self.env.agents if not (is_last or ends.get(a) or cuts.get(a))]
-        for agent in self.turn:
+    def _step(self, actions: dict[Agent, Any], *, is_last: bool) -> None:
+        result = self._checked_dicts(self.wrapped.step(actions), "step", 5)
+        observations, self.rewards, terminations, truncations, infos = result
+        remaining = [] if is_last else self.wrapped.agents
+        live = [a for a in remaining if not (terminations.get(a) or truncations.get(a))]
+        for agent in self.acting:
             if agent not in self.rewards:
                 raise RunError(f"{self.name}, step(): {agent} has acted, but has no reward")
             if agent not in live:
-                is_cut = bool(cuts.get(agent) or (is_last and agent in self.env.agents))
-                self.endings[agent] = (bool(ends.get(agent)) or not is_cut, is_cut)
-        self.turn = self._in_agent_order(live)
-        self._look(observations, infos)
+                truncated = bool(
+                    truncations.get(agent) or (is_last and agent in self.wrapped.agents)
+                )
+                self.end_flags[agent] = (bool(terminations.get(agent)) or not truncated, truncated)
+        self.acting = self._in_agent_order(live)
+        self._observe(observations, infos)
 
-    def _parts(self, result: Any, method: str, count: int) -> Any:
-        is_whole = isinstance(result, tuple | list) and len(result) == count
-        if not (is_whole and all(isinstance(part, Mapping) for part in result)):
+    def _checked_dicts(self, result: Any, method: str, count: int) -> Any:
+        has_all_parts = isinstance(result, tuple | list) and len(result) == count
+        if not (has_all_parts and all(isinstance(part, Mapping) for part in result)):
             raise RunError(f"{self.name}, {method}(): it must return {count} dicts by agent")
         return result
 
-    def _look(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]) -> None:
-        earlier, self.views = self.views, {}
-        for agent in (*self.turn, *self.endings):
+    def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]) -> None:
+        previous, self.observed = self.observed, {}
+        for agent in (*self.acting, *self.end_flags):
             if agent in observations:
-                self.views[agent] = observations[agent], infos.get(agent, {})
-            elif self.endings.get(agent, (False,))[0]:  # Nothing reads a terminal observation.
-                self.views[agent] = earlier[agent][0], infos.get(agent, {})
+                self.observed[agent] = observations[agent], infos.get(agent, {})
+            elif self.end_flags.get(agent, (False,))[0]:
+                # It terminated, so nothing reads its last observation. The previous one will do.
+                self.observed[agent] = previous[agent][0], infos.get(agent, {})
             else:
                 raise RunError(f"{self.name} gave no observation for {agent}")
 
 
 class TurnBasedEnv(MultiAgentEnv):
     def _reset(self, seed: int | None) -> None:
-        self.env.reset(seed=seed)
-        self._pass_to_the_living(is_last=False)
+        self.wrapped.reset(seed=seed)
+        self._advance_to_live_agent(is_last=False)
 
-    def _play(self, actions: dict[Agent, Any], *, is_last: bool) -> None:
-        self.env.step(actions[self.turn[0]])
-        self.rewards = dict(self.env.rewards)
-        self._pass_to_the_living(is_last=is_last)
+    def _step(self, actions: dict[Agent, Any], *, is_last: bool) -> None:
+        self.wrapped.step(actions[self.acting[0]])
+        self.rewards = dict(self.wrapped.rewards)
+        self._advance_to_live_agent(is_last=is_last)
 
-    def _pass_to_the_living(self, *, is_last: bool) -> None:
-        env, self.turn, self.views = self.env, [], {}
-        while env.agents and (agent := env.agent_selection) not in self.endings:
-            self._look(agent)
+    def _advance_to_live_agent(self, *, is_last: bool) -> None:
+        """Steps past the agents that have finished. `is_last` truncates all those that are left."""
+        env, self.acting, self.observed = self.wrapped, [], {}
+        while env.agents and (agent := env.agent_selection) not in self.end_flags:
+            self._observe(agent)
             flags = bool(env.terminations[agent]), bool(env.truncations[agent])
             if not any(flags):
-                self.turn = self._in_agent_order([agent] * (not is_last))
+                self.acting = [] if is_last else self._in_agent_order([agent])
                 break
-            self.endings[agent] = flags
+            self.end_flags[agent] = flags
             env.step(None)
-        for agent in env.agents if not self.turn else ():
-            if agent not in self.endings:
-                self._look(agent)
-                self.endings[agent] = (bool(env.terminations[agent]), True)
+        if self.acting:
+            return
+        for agent in env.agents:
+            if agent not in self.end_flags:
+                self._observe(agent)
+                self.end_flags[agent] = (bool(env.terminations[agent]), True)
 
-    def _look(self, agent: Agent) -> None:
-        self.views[agent] = self.env.observe(agent), self.env.infos.get(agent, {})
+    def _observe(self, agent: Agent) -> None:
+        self.observed[agent] = self.wrapped.observe(agent), self.wrapped.infos.get(agent, {})
 
 
 def as_multi_agent(name: str, env: Any, limit: int | None) -> MultiAgentEnv:
@@ -157,23 +163,23 @@ def as_multi_agent(name: str, env: Any, limit: int | None) -> MultiAgentEnv:
 
 
 class MultiAgentProbe(Probe):
-    def __init__(self, game: MultiAgentEnv, seed: int) -> None:
-        super().__init__(game.name, game.env, game.spaces(), seed)
-        self._game = game
+    def __init__(self, env: MultiAgentEnv, seed: int) -> None:
+        super().__init__(env.name, env.wrapped, env.spaces(), seed)
+        self._multi_agent = env
 
     def _reset(self) -> tuple[Any, Any]:
-        self._game.reset(self._seed)
-        return self._game.views[self._game.turn[0]]
+        self._multi_agent.reset(self._seed)
+        return self._multi_agent.observed[self._multi_agent.acting[0]]
 
     def _step(self) -> Any:
         self._reset()
-        game, first = self._game, self._game.turn[0]
-        game.play({agent: self._legal_action(*game.views[agent]) for agent in game.turn})
-        return game.rewards[first]
+        env, first = self._multi_agent, self._multi_agent.acting[0]
+        env.step({agent: self._legal_action(*env.observed[agent]) for agent in env.acting})
+        return env.rewards[first]
 
     def _methods(self) -> Methods:
-        return self._game.methods
+        return self._multi_agent.methods
 
     def _declared(self, name: str) -> Any:
         found = getattr(getattr(self._env, "unwrapped", self._env), name, None)
-        return found(next(iter(self._game.agent_indices))) if callable(found) else found
+        return found(next(iter(self._multi_agent.agent_indices))) if callable(found) else found

@@ -1,4 +1,4 @@
-"""Games in which one policy plays every agent. Each agent of each game is a row."""
+"""Multi-agent environments in which one policy controls every agent."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,81 +15,81 @@ from fastrl._utils.errors import RunError
 
 
 class SharedPolicyEnvs(VecEnv):
-    """The row of an agent that has finished, or has yet to join, is not valid."""
+    """Each agent of each instance has a row, which is not `valid` while the agent is absent."""
 
     def __init__(
         self,
         name: str,
-        games: Sequence[MultiAgentEnv],
+        envs: Sequence[MultiAgentEnv],
         codec: StepCodec,
         *,
         owned: bool = True,
         buffers: StepBuffers | None = None,
         first_index: int = 0,
     ) -> None:
-        agents = len(games[0].agent_indices)
-        super().__init__(name, buffers or StepBuffers.carve(len(games) * agents, codec.size))
-        self.agents, self._games = agents, games
+        agents = len(envs[0].agent_indices)
+        super().__init__(name, buffers or StepBuffers.carve(len(envs) * agents, codec.size))
+        self.agents, self._envs = agents, envs
         self._owned, self._first_index = owned, first_index
-        methods = [game.methods for game in games for _ in range(agents)]
+        methods = [env.methods for env in envs for _ in range(agents)]
         self._writer = StepWriter(codec, self.buffers, methods)
-        self._finished = np.zeros(len(games), bool)
+        self._finished = np.zeros(len(envs), bool)
         self._one_episode = False
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self._one_episode = one_episode
         self._writer.clear()
-        for index, game in enumerate(self._games):
-            game.reset(seed + index * self.agents)
-            self._show(game, index * self.agents)
+        for index, env in enumerate(self._envs):
+            env.reset(seed + index * self.agents)
+            self._write_observations(env, index * self.agents)
         self._writer.require_legal(self._describe)
 
     def step(self, actions: Any) -> None:
         actions = unbatched(actions, self.count)
         for column in self.buffers[2:]:
             column.fill(0)
-        for index, game in enumerate(self._games):
-            if not game.turn:
+        for index, env in enumerate(self._envs):
+            if not env.acting:
                 continue
-            rows = {agent: index * self.agents + game.agent_indices[agent] for agent in game.turn}
-            game.play({agent: actions[row] for agent, row in rows.items()})
+            rows = {agent: index * self.agents + env.agent_indices[agent] for agent in env.acting}
+            env.step({agent: actions[row] for agent, row in rows.items()})
             for agent, row in rows.items():
-                self._record(game, agent, row)
-            self._finished[index] = not game.turn
-            if not (game.turn or self._one_episode):
-                game.reset()
-            self._show(game, index * self.agents)
+                self._record(env, agent, row)
+            self._finished[index] = not env.acting
+            if not (env.acting or self._one_episode):
+                env.reset()
+            self._write_observations(env, index * self.agents)
         self._writer.require_legal(self._describe)
 
     def finished(self) -> Array:
         return self._finished
 
     def close(self) -> None:
-        for game in self._games if self._owned else ():
-            game.env.close()
+        for env in self._envs if self._owned else ():
+            env.wrapped.close()
 
-    def _record(self, game: MultiAgentEnv, agent: Any, row: int) -> None:
+    def _record(self, env: MultiAgentEnv, agent: Any, row: int) -> None:
         self.buffers.valid[row] = True
         try:
-            self._writer.reward(row, game.rewards[agent])
-            if agent in game.endings:
-                self._writer.end(row, *game.views[agent], *game.endings[agent])
+            self._writer.write_reward(row, env.rewards[agent])
+            if agent in env.end_flags:
+                self._writer.write_final(row, *env.observed[agent], *env.end_flags[agent])
                 if self._final_infos is not None:
-                    self._final_infos.append(detached(dict(game.views[agent][1])))
+                    self._final_infos.append(detached(dict(env.observed[agent][1])))
         except (TypeError, ValueError) as error:
             raise RunError(f"{self._describe(row)}: {error}") from None
 
-    def _show(self, game: MultiAgentEnv, first: int) -> None:
-        for agent, agent_index in game.agent_indices.items():
+    def _write_observations(self, env: MultiAgentEnv, first: int) -> None:
+        for agent, agent_index in env.agent_indices.items():
             try:
-                if agent in game.views and agent not in game.endings:
-                    self._writer.show(first + agent_index, *game.views[agent])
+                if agent in env.observed and agent not in env.end_flags:
+                    self._writer.write_observation(first + agent_index, *env.observed[agent])
                 else:
-                    self._writer.show_nobody(first + agent_index)
+                    self._writer.write_absent(first + agent_index)
             except (TypeError, ValueError) as error:
                 raise RunError(f"{self._describe(first + agent_index)}: {error}") from None
 
     def _describe(self, row: int) -> str:
         index, agent_index = divmod(row, self.agents)
-        agent = list(self._games[index].agent_indices)[agent_index]
+        agent = list(self._envs[index].agent_indices)[agent_index]
         return f"{self.name}, environment {self._first_index + index}, {agent}"

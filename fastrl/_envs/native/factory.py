@@ -1,4 +1,4 @@
-"""A native environment, as something that can be opened."""
+"""The factory of native environments."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,9 +19,9 @@ class NativeFactory(EnvFactory):
     ) -> None:
         self.id, self.name, self.spaces = env_id, task.name, task.spaces()
         self.has_time_limit = task.max_episode_steps is not None
-        self.reason = "batched C++" + ", tested against Gymnasium's" * (
-            task.name in GYMNASIUM_EQUIVALENTS
-        )
+        self.reason = "batched C++"
+        if task.name in GYMNASIUM_EQUIVALENTS:
+            self.reason += ", tested against Gymnasium's"
         self.task = task
         self._arguments = (env_id, kwargs, limit)
 
@@ -29,7 +29,7 @@ class NativeFactory(EnvFactory):
         return native_bytes(self.task, count)
 
     def make(self, count: int, request: EnvRequest) -> VecEnv:
-        self._require_plain(request.codec)
+        self._require_observations_only(request.codec)
         return NativeEnvs(self.task, count, request.threads)
 
     @cached_property

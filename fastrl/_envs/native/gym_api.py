@@ -20,8 +20,11 @@ _SEED = integer(0, 2**128)
 
 
 class NativeVectorEnv(VectorEnv[Array, Array, Array]):
-    """Behaves as a `SyncVectorEnv` of Gymnasium's environments does, but refuses any action
-    that is outside the space. Whatever it returns is the caller's to keep.
+    """The `gymnasium.vector.VectorEnv` that `fastrl.envs.make` returns for the native backend.
+
+    It behaves like a `SyncVectorEnv` of Gymnasium's environments, except that it refuses actions
+    outside the action space. The arrays that it returns are copies, which later steps do not
+    change. It can be pickled and deep-copied.
     """
 
     def __init__(
@@ -39,15 +42,28 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
     ) -> tuple[Array, Info]:
-        """Environment i takes `seed + i`, or `seed[i]`. `options["reset_mask"]` picks some."""
+        """Starts new episodes, and returns `(observations, info)`.
+
+        Args:
+            seed: a list with a seed for each instance, or one seed, in which case instance `i` gets
+                `seed + i`. An instance whose seed is None continues with its random generator.
+            options: the environment's reset options, as in Gymnasium. `options["reset_mask"]`, an
+                array of `num_envs` booleans, resets only the instances where it is true.
+        """
         options = dict(options or {})
-        rows = self._rows(options.pop("reset_mask", None))
+        indices = self._indices_to_reset(options.pop("reset_mask", None))
         seeds = self._seeds(seed)
-        self._envs.restart(rows, seeds, options)
+        self._envs.restart(indices, seeds, options)
         super().reset(seed=seeds[0])
         return self._envs.buffers.observations.copy(), {}
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, Info]:
+        """Steps every instance, and returns `(observations, rewards, terminated, truncated, info)`.
+
+        If an action is outside the action space, is NaN or has the wrong shape, it raises a
+        `FastRLError`, and no instance takes a step. In the `"SameStep"` autoreset mode,
+        `info["final_obs"]` holds the last observations of the episodes that ended.
+        """
         self._require_begun("step")
         self._envs.step(actions, self._mode)
         b = self._envs.buffers
@@ -61,16 +77,21 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         )
 
     def get_state(self) -> bytes:
-        """All that decides what happens next, random generators included."""
+        """Returns everything that decides what happens next, including the random generators."""
         self._require_begun("get_state")
         return self._envs.state_dict()["state"].tobytes()
 
     def set_state(self, state: bytes) -> Array:
-        """Goes back to a state of these or of like environments, and returns its observations."""
+        """Restores what `get_state` returned, and returns the observations of that state.
+
+        The state must come from environments with the same id, keyword arguments, time limit and
+        number of instances.
+        """
         self._envs.restore_bytes(state)
         return self._envs.buffers.observations.copy()
 
     def render(self) -> None:
+        """Raises a `FastRLError`. To render, make the environments with `backend="gymnasium"`."""
         raise FastRLError('native environments do not render: make them with backend="gymnasium"')
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +104,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         if not self._envs.has_begun:
             raise FastRLError(f"{what} needs a reset of all the environments first")
 
-    def _rows(self, reset_mask: Any) -> Sequence[int]:
+    def _indices_to_reset(self, reset_mask: Any) -> Sequence[int]:
         if reset_mask is None:
             return range(self.num_envs)
         mask = np.asarray(reset_mask)
@@ -92,9 +113,9 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
                 f"reset_mask must be {self.num_envs} bools, not {mask.dtype} of shape {mask.shape}"
             )
         if not mask.all():
-            self._require_begun("a reset of some")
-        rows: list[int] = np.flatnonzero(mask).tolist()
-        return rows
+            self._require_begun("a partial reset")
+        indices: list[int] = np.flatnonzero(mask).tolist()
+        return indices
 
     def _seeds(self, seed: Any) -> Sequence[int | None]:
         if seed is None:
@@ -123,6 +144,8 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
 
 class NativeEnv(gymnasium.Env[Array, Any]):
+    """One instance as a `gymnasium.Env`, for the ids that only the native backend has."""
+
     def __init__(self, kind_id: str, **kwargs: Any) -> None:
         task = NativeTask.build(kind_id, NATIVE_ENVS[kind_id], kwargs, max_episode_steps=None)
         self._envs = NativeEnvs(task, count=1, threads=1)

@@ -1,4 +1,4 @@
-"""Which environments the core has, and whether one of them is what an id and its arguments mean."""
+"""Lists the native environments, and finds the one that matches an id and its arguments."""
 
 import math
 from collections.abc import Mapping
@@ -14,10 +14,10 @@ from fastrl._envs.spaces import Space
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core
 
-OWN_ENTRY_POINT = "fastrl._envs.native.gym_api:NativeEnv"
+NATIVE_ENTRY_POINT = "fastrl._envs.native.gym_api:NativeEnv"
 _LANDER = "gymnasium.envs.box2d.lunar_lander:LunarLander"
 _CLASSIC = "gymnasium.envs.classic_control."
-# The ids that the tests hold to Gymnasium's, and the class that each is held to.
+# The ids whose native version is tested against Gymnasium's, with the class that it must equal.
 GYMNASIUM_EQUIVALENTS = {
     "CartPole-v0": _CLASSIC + "cartpole:CartPoleEnv",
     "CartPole-v1": _CLASSIC + "cartpole:CartPoleEnv",
@@ -31,7 +31,7 @@ GYMNASIUM_EQUIVALENTS = {
 
 
 class NoNativeVersion(FastRLError):
-    """The core does not have what was asked for, though Gymnasium may."""
+    """No native environment matches the id and its arguments, though Gymnasium may have one."""
 
 
 class Parameter(NamedTuple):
@@ -50,7 +50,9 @@ class Parameter(NamedTuple):
             return float(BOOLEAN.parse(self.name, value))
         real: float = FINITE.parse(self.name, value)
         if not self.low < real < self.high:
-            bounds = f"above {self.low:g}" + f" and below {self.high:g}" * math.isfinite(self.high)
+            bounds = f"above {self.low:g}"
+            if math.isfinite(self.high):
+                bounds += f" and below {self.high:g}"
             raise FastRLError(f"{self.name} must be {bounds}, not {value!r}")
         return real
 
@@ -75,7 +77,7 @@ NATIVE_ENVS = {
 
 @dataclass(frozen=True)
 class NativeTask:
-    """A kind of environment, with a value for each of its parameters."""
+    """A native environment's descriptor, with a value for each of its parameters."""
 
     name: str
     descriptor: EnvDescriptor
@@ -104,9 +106,9 @@ class NativeTask:
             spaces.Box(*np.array(bounds, np.float32).T)
             for bounds in core.env_bounds(self.descriptor.id, list(self.values.values()))
         )
-        return observations, spaces.Discrete(
-            self.descriptor.classes
-        ) if self.descriptor.classes else actions
+        if self.descriptor.classes:
+            return observations, spaces.Discrete(self.descriptor.classes)
+        return observations, actions
 
     def reset_values(self, options: Mapping[str, Any]) -> list[float]:
         """The parameters for a reset with Gymnasium's `options`."""
@@ -123,10 +125,10 @@ class NativeTask:
 
 
 def is_verified(spec: EnvSpec) -> bool:
-    """Whether the id stands for something that its native version is known to equal."""
+    """Whether the environment registered under this id is one that the native version equals."""
     as_registered = spec.entry_point in (
-        GYMNASIUM_EQUIVALENTS.get(spec.id, OWN_ENTRY_POINT),
-        OWN_ENTRY_POINT,
+        GYMNASIUM_EQUIVALENTS.get(spec.id, NATIVE_ENTRY_POINT),
+        NATIVE_ENTRY_POINT,
     )
     return as_registered and not spec.additional_wrappers
 

@@ -1,4 +1,4 @@
-"""The state of native environments as bytes: a line of JSON, their memory, and a checksum."""
+"""Saves native environments as bytes: a line of JSON, their raw state, and a checksum."""
 
 import json
 import zlib
@@ -11,7 +11,7 @@ from fastrl._envs.spaces import Array
 from fastrl._utils.errors import FastRLError
 
 _VERSION = 1
-_MARK = b"fastrl envs "
+_MAGIC = b"fastrl envs "
 _CHECKSUM_BYTES = 4
 
 
@@ -31,25 +31,25 @@ def _checksum(content: bytes) -> bytes:
 
 
 def save_state(task: NativeTask, records: Array, observations: Array) -> bytes:
-    header = _MARK + json.dumps(_describe(task, len(records))).encode() + b"\n"
+    header = _MAGIC + json.dumps(_describe(task, len(records))).encode() + b"\n"
     content = header + records.tobytes() + observations.tobytes()
     return content + _checksum(content)
 
 
 def restore_state(task: NativeTask, records: Array, observations: Array, state: bytes) -> None:
-    """Changes nothing unless the state is whole and is that of like environments."""
-    if not isinstance(state, bytes | bytearray) or not state.startswith(_MARK):
+    """Raises, and changes nothing, unless the state is intact and is of matching environments."""
+    if not isinstance(state, bytes | bytearray) or not state.startswith(_MAGIC):
         raise FastRLError(f"this {type(state).__name__} is not a state that get_state returned")
     content = bytes(state[:-_CHECKSUM_BYTES])
     if _checksum(content) != state[-_CHECKSUM_BYTES:]:
         raise FastRLError("the state is damaged or cut short: its checksum does not match")
-    header, _, memory = content.removeprefix(_MARK).partition(b"\n")
+    header, _, memory = content.removeprefix(_MAGIC).partition(b"\n")
     found = json.loads(header)
     if found["version"] > _VERSION:
         raise FastRLError(f"the state has version {found['version']}: it needs a newer fastrl")
-    for name, own in _describe(task, len(records)).items():
-        if found.get(name) != own:
-            raise FastRLError(f"the state's {name} is {found.get(name)}, but here it is {own}")
+    for name, expected in _describe(task, len(records)).items():
+        if found.get(name) != expected:
+            raise FastRLError(f"the state's {name} is {found.get(name)}, but here it is {expected}")
     offset = 0
     for array in (records, observations):
         array.reshape(-1)[:] = np.frombuffer(memory, array.dtype, array.size, offset)

@@ -1,4 +1,4 @@
-"""Copies of a native environment, in memory that the core steps in place."""
+"""Instances of a native environment, in arrays that the core steps in place."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -17,24 +17,24 @@ from fastrl._utils.extension import core
 from fastrl._utils.resources import require_memory
 
 _SEED_WORDS = 4
-# Actions, and the lists and words that a reset passes through.
+# An allowance for the actions, and for the temporary lists and seeds of a reset.
 _WORKING_BYTES_PER_ENV = 256
 
 
 def native_bytes(task: NativeTask, count: int) -> int:
     (size,) = task.spaces()[0].shape or ()
-    own = 8 * task.descriptor.record_words + _WORKING_BYTES_PER_ENV
-    return StepBuffers.nbytes(count, size) + count * own
+    per_env = 8 * task.descriptor.record_words + _WORKING_BYTES_PER_ENV
+    return StepBuffers.nbytes(count, size) + count * per_env
 
 
 class NativeEnvs(VecEnv):
     def __init__(self, task: NativeTask, count: int, threads: int) -> None:
-        require_memory(native_bytes(task, count), f"{count:,} copies of {task.name}")
+        require_memory(native_bytes(task, count), f"{count:,} instances of {task.name}")
         observation_space, action_space = task.spaces()
         super().__init__(task.name, StepBuffers.carve(count, *observation_space.shape or ()))
         self.task = task
         self.records = np.zeros((count, task.descriptor.record_words), np.int64)
-        """All of their state."""
+        """The whole state of each instance."""
         self.has_begun = False
         self._actions = np.zeros((count, *(action_space.shape or ())))
         self.compiled = core.Envs(
@@ -46,7 +46,7 @@ class NativeEnvs(VecEnv):
             compiled_buffers(self),
             threads,
         )
-        # Those that never get a seed differ from run to run, as Gymnasium's do.
+        # Instances that never get a seed differ from run to run, as Gymnasium's do.
         self._seed(range(count), np.frombuffer(os.urandom(8 * _SEED_WORDS * count), np.uint64))
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
@@ -54,20 +54,20 @@ class NativeEnvs(VecEnv):
         self.buffers.clear_outcomes()
 
     def restart(
-        self, rows: Sequence[int], seeds: Sequence[int | None], options: Mapping[str, Any]
+        self, indices: Sequence[int], seeds: Sequence[int | None], options: Mapping[str, Any]
     ) -> None:
-        """Resets `rows`. `seeds` has an entry for every copy: None goes on with its generator."""
+        """Resets some instances. `seeds` has an entry for each, or None to keep its generator."""
         values = self.task.reset_values(options)
-        seeded = [row for row in rows if seeds[row] is not None]
+        seeded = [index for index in indices if seeds[index] is not None]
         words = np.empty((len(seeded), _SEED_WORDS), np.uint64)
-        for index, row in enumerate(seeded):
-            words[index] = np.random.SeedSequence(seeds[row]).generate_state(_SEED_WORDS, np.uint64)
+        for row, index in enumerate(seeded):
+            words[row] = np.random.SeedSequence(seeds[index]).generate_state(_SEED_WORDS, np.uint64)
         self._seed(seeded, words)
-        self.compiled.reset(rows, values)
+        self.compiled.reset(indices, values)
         self.has_begun = True
 
     def step(self, actions: Any, autoreset: str = "SameStep") -> None:
-        """Changes nothing unless every action is in the space."""
+        """Raises, and changes nothing, unless every action is in the space."""
         self._actions[:] = self._as_batch(actions)
         self.compiled.step(autoreset)
 
@@ -83,8 +83,8 @@ class NativeEnvs(VecEnv):
         restore_state(self.task, self.records, self.buffers.observations, state)
         self.has_begun = True
 
-    def _seed(self, rows: Sequence[int], words: Array) -> None:
-        self.compiled.seed(rows, torch.tensor(words.view(np.int64).reshape(-1, _SEED_WORDS)))
+    def _seed(self, indices: Sequence[int], words: Array) -> None:
+        self.compiled.seed(indices, torch.tensor(words.view(np.int64).reshape(-1, _SEED_WORDS)))
 
     def _as_batch(self, actions: Any) -> Array:
         batch = _numbers(actions)

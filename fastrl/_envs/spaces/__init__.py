@@ -1,4 +1,4 @@
-"""Between Gymnasium's spaces and the flat float32 rows that networks read and write."""
+"""Converts between Gymnasium's spaces and the flat float32 vectors that networks use."""
 
 from fastrl._envs.spaces.actions import ActionCodec, ScaledActionCodec
 from fastrl._envs.spaces.observations import ObservationCodec

@@ -1,4 +1,4 @@
-"""From a policy's samples to actions that lie in the space."""
+"""Converts a policy's samples to actions that lie in the action space."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,26 +16,29 @@ class ActionLeaf(NamedTuple):
     space: Space
     is_discrete: bool
     entries: slice
-    """Among the classes of a sample, or among its values."""
+    """Its position among a sample's class indices if it is discrete, or else among its values."""
 
 
 def _classes_of(path: Path, space: Space) -> tuple[Array, Array] | None:
-    """None for a Box."""
+    """Returns each entry's first class and number of classes, or None for a `Box`."""
     size = math.prod(space.shape or ())
     if isinstance(space, spaces.MultiBinary) and size:
         return np.zeros(size, np.int64), np.full(size, 2)
     is_box = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
     if size and (is_box or class_ranges(space)):
         return class_ranges(space)
+    where = label(" at ", path) if path else ""
     raise FastRLError(
-        f"the action space {space}{label(' at ', path) * bool(path)} is not supported: it must be"
+        f"the action space {space}{where} is not supported: it must be"
         " a non-empty Discrete, MultiDiscrete, MultiBinary, Box of floats, Dict or Tuple"
     )
 
 
 class ActionCodec:
-    """A sample has a class number for each of `segments`, and then an unbounded value for each
-    of `dims`. That of a Discrete space is one int64; all others are rows of floats.
+    """Decodes a policy's samples into actions.
+
+    A sample has a class index for each of `segments`, followed by `dims` unbounded values. For a
+    `Discrete` space, it is one int64, and for any other space it is a vector of floats.
     """
 
     def __init__(self, space: Space) -> None:
@@ -59,8 +62,8 @@ class ActionCodec:
         self.first_classes = np.array(firsts, np.int64)
         self.logits = sum(self.segments)
         self.size = self.logits + self.dims
-        """Of the policy's output."""
-        self._is_one_class = isinstance(space, spaces.Discrete)
+        """The size of the policy's output: the logits, and then the means."""
+        self._is_discrete = isinstance(space, spaces.Discrete)
         if boxes:
             ends = [np.stack([box.low.ravel(), box.high.ravel()]) for box in boxes]
             finite = [x.clip(np.finfo(x.dtype).min, np.finfo(x.dtype).max) for x in ends]
@@ -70,9 +73,9 @@ class ActionCodec:
             self.is_bounded: Array = np.asarray((sizes < _LARGEST_BOUND).all(0))
 
     def decode(self, samples: Array) -> Any:
-        """A new batch, which the environments may keep or change."""
+        """Returns a new batch of actions, which the environments may keep or change."""
         space, count = self.space, len(self.segments)
-        if self._is_one_class:
+        if self._is_discrete:
             first = self.first_classes.item()
             return (samples + first if first else samples).astype(space.dtype)
         if self.continuous:
@@ -96,7 +99,7 @@ def _shaped(entries: Array, space: Space) -> Array:
 
 
 class ScaledActionCodec(ActionCodec):
-    """Takes -1 and 1 for each dimension's bounds."""
+    """Maps samples from -1 to 1 onto each dimension's bounds."""
 
     def __init__(self, space: Space) -> None:
         super().__init__(space)

@@ -14,7 +14,7 @@ from fastrl._utils.errors import FastRLError
 
 @dataclass(frozen=True)
 class FrameStack:
-    """A window is [environments, depth, size]: each one's latest observations, oldest first."""
+    """Operates on stacks of the latest observations: `[instances, depth, size]`, oldest first."""
 
     frames: int
     differences: int
@@ -26,7 +26,7 @@ class FrameStack:
 
     @property
     def parts(self) -> int:
-        """How many times the networks' inputs hold a frame's size."""
+        """The number of frame-sized parts in a network's input: frames and their differences."""
         return self.frames * (1 + self.differences)
 
     @property
@@ -35,14 +35,14 @@ class FrameStack:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Vectors are joined, and anything else gains a first axis."""
+        """Vectors are concatenated, and anything else is stacked along a new first axis."""
         parts = self.parts
         if len(self.frame_shape) == 1:
             return (parts * self.frame_size,)
         return self.frame_shape if parts == 1 else (parts, *self.frame_shape)
 
     def start(self, observations: Array) -> Array:
-        """As if the first observation had always been so."""
+        """Returns the stacks of new episodes, which repeat the first observation."""
         return np.repeat(observations[:, None], self.depth, axis=1)
 
     def push(self, stack: Array, observations: Array) -> Array:
@@ -62,14 +62,16 @@ _BYTES_PER_WORD = 4
 
 
 class InputLayout:
-    """A row is float32 words. The first `packed` hold the bytes of `pixels` pixels. Then come:
+    """The columns of an input vector, which is made of float32 words.
 
-    features: the rest of the observation, with its history
-    state: the privileged state, which ends in the agent's `agent_index`
-    other_actions: what the other agents do in this step
-    mask, rewards: as the environment's signals have them
-    memories: each recurrent network's state before it has seen this row
-    link: whether, in training, the row goes on from the one before it in a sequence
+    The first `packed` words hold `pixels` image pixels, a byte each. These slices follow:
+
+        features: the rest of the observation, for each part of the frame stack
+        state: the privileged state, which ends with the one-hot `agent_index`
+        other_actions: the other agents' actions in this step
+        mask, rewards: as in the encoded step
+        hidden_state: each recurrent network's state before it reads this input
+        continues_sequence: in training, whether this sample follows the one before it
     """
 
     def __init__(
@@ -82,54 +84,57 @@ class InputLayout:
         self.codec, self.frame_stack, frame = codec, frame_stack, codec.observations
         self.pixels = frame_stack.parts * frame.pixels
         self.packed = math.ceil(self.pixels / _BYTES_PER_WORD)
-        self._known = slice(codec.state.start, codec.agent_index.stop)
+        self._privileged = slice(codec.state.start, codec.agent_index.stop)
         self.features, self.state, self.other_actions, self.mask, self.rewards, *rest = consecutive(
             self.packed,
             frame_stack.parts * (frame.size - frame.pixels),
-            width(self._known),
+            width(self._privileged),
             other_actions,
             width(codec.mask),
             width(codec.rewards),
             sum(hidden_states.values()),
-            bool(hidden_states),
+            1 if hidden_states else 0,
         )
         self.hidden_state, self.continues_sequence = rest
-        self.hidden_states = dict(
-            zip(
-                hidden_states,
-                consecutive(self.hidden_state.start, *hidden_states.values()),
-                strict=True,
-            )
-        )
+        columns = consecutive(self.hidden_state.start, *hidden_states.values())
+        self.hidden_states = dict(zip(hidden_states, columns, strict=True))
         self.agent_index = slice(self.state.stop - width(codec.agent_index), self.state.stop)
         self.size: int = self.continues_sequence.stop
         self.is_stateful = frame_stack.depth > 1 or bool(hidden_states)
         self.is_raw = not (self.is_stateful or self.pixels or other_actions)
-        """Whether it is the environment's signals as they are."""
+        """Whether an input vector is just the encoded step."""
 
     def frames(self, encoded: Array) -> Array:
         return encoded[:, : self.codec.observations.size]
 
     def rows(self, encoded: Array, stack: Array, hidden_state: Any = 0) -> Array:
+        """Returns the input vectors, `[count, size]`, for a batch of encoded steps."""
         codec, count, pixels = self.codec, len(encoded), self.codec.observations.pixels
-        seen = self.frame_stack.inputs(stack).reshape(count, self.frame_stack.parts, stack.shape[2])
+        stacked = self.frame_stack.inputs(stack).reshape(
+            count, self.frame_stack.parts, stack.shape[2]
+        )
         rows = np.zeros((count, self.size), np.float32)
         if pixels:
-            packed = rows.view(np.uint8)[:, : self.pixels].reshape(*seen.shape[:2], pixels)
-            _pack(seen[:, :, :pixels], packed)
-        rows[:, self.features] = seen[:, :, pixels:].reshape(count, width(self.features))
-        rows[:, self.state] = encoded[:, self._known]
+            packed = rows.view(np.uint8)[:, : self.pixels].reshape(*stacked.shape[:2], pixels)
+            _pack(stacked[:, :, :pixels], packed)
+        rows[:, self.features] = stacked[:, :, pixels:].reshape(count, width(self.features))
+        rows[:, self.state] = encoded[:, self._privileged]
         rows[:, self.mask.start : self.rewards.stop] = encoded[:, codec.mask.start :]
         rows[:, self.hidden_state] = hidden_state
         return rows
 
     def policy_inputs(self, encoded: Array, state: Any, episode_start: Any) -> tuple[Array, Array]:
-        """The rows and the window, for a caller's state and flags. No state is a new start."""
+        """Returns the input vectors and the frame stacks for the arguments of `predict`.
+
+        A `state` of None starts new episodes.
+        """
         stack, count = self.frame_stack.start(frames := self.frames(encoded)), len(encoded)
         if state is None:
             return encoded if self.is_raw else self.rows(encoded, stack), stack
         if not self.is_stateful:
-            raise FastRLError("this policy has no memory, so state must be None")
+            raise FastRLError(
+                "this policy has no hidden state or frame stack, so state must be None"
+            )
         shape = self.state_of(stack, np.zeros((count, width(self.hidden_state)))).shape
         if not isinstance(state, np.ndarray) or state.shape != shape:
             raise FastRLError(
@@ -139,14 +144,16 @@ class InputLayout:
         if len(starts) != count:
             raise FastRLError(f"episode_start must have {count} flags, not {len(starts)}")
         flat = state.astype(np.float32).reshape(count, math.prod(shape[1:]))
-        earlier, hidden_state = np.split(flat, [flat.shape[1] - width(self.hidden_state)], axis=1)
+        previous_stack, hidden_state = np.split(
+            flat, [flat.shape[1] - width(self.hidden_state)], axis=1
+        )
         if self.frame_stack.depth > 1:
-            pushed = self.frame_stack.push(earlier.reshape(stack.shape), frames)
+            pushed = self.frame_stack.push(previous_stack.reshape(stack.shape), frames)
             stack = np.where(starts[:, None, None], stack, pushed)
         return self.rows(encoded, stack, np.where(starts[:, None], 0, hidden_state)), stack
 
     def state_of(self, stack: Array, hidden_state: Array) -> Array:
-        """What a caller carries to the next step."""
+        """Returns the `state` that `predict` gives the user to pass to its next call."""
         if not self.hidden_states:
             return stack
         if self.frame_stack.depth == 1:
@@ -159,4 +166,4 @@ def _pack(pixels: Array, packed: Array) -> None:
     with np.errstate(invalid="ignore"):
         packed[...] = pixels
     if (differs := packed != pixels).any():
-        raise FastRLError(f"an image holds {pixels[differs][0]:g}, which is no uint8")
+        raise FastRLError(f"an image holds {pixels[differs][0]:g}, which is not a uint8")

@@ -43,7 +43,7 @@ class MaskCodec:
         raise FastRLError(f"the action mask must be flags, not {type(mask).__name__}")
 
     def row(self, mask: Any) -> Array:
-        """From a flat mask, or one with a part for each part of the action."""
+        """Flattens one mask, which may be flat or have a part for each part of the action."""
         if len(flat := self._flat(mask)) != self.size:
             raise self.wrong_length(len(flat))
         return flat
@@ -60,19 +60,19 @@ class MaskCodec:
             )
         return flat.reshape(count, self.size)
 
-    def is_open(self, rows: Array) -> Array:
-        """For each row and segment, whether it allows a class."""
+    def allows_action(self, rows: Array) -> Array:
+        """For each mask and each discrete entry of the action, whether any class is allowed."""
         allowed: Array = np.logical_or.reduceat(rows, self._starts, axis=-1)
         return allowed
 
     def first_closed(self, rows: Array) -> tuple[int, str] | None:
-        """A row that leaves no legal action, and a message on it."""
-        if np.count_nonzero(is_open := self.is_open(rows)) == is_open.size:
+        """Returns the index of the first mask that allows no action and a message, or None."""
+        if np.count_nonzero(allowed := self.allows_action(rows)) == allowed.size:
             return None
-        row, segment = np.argwhere(~is_open)[0].tolist()
+        row, segment = np.argwhere(~allowed)[0].tolist()
         if len(self._starts) == 1:
             return row, "the action mask allows no action"
         leaves = self._actions.leaves.items()
         path, leaf = next((p, x) for p, x in leaves if x.is_discrete and segment < x.entries.stop)
-        entry = f"entry {segment - leaf.entries.start} of " * bool(leaf.space.shape)
+        entry = f"entry {segment - leaf.entries.start} of " if leaf.space.shape else ""
         return row, f"the action mask allows no action for {entry}{label('the action', path)}"

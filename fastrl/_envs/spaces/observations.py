@@ -1,4 +1,4 @@
-"""Observations as flat rows: numbers as they are, and classes one-hot."""
+"""Encodes observations as flat vectors: numbers as they are, and classes one-hot."""
 
 import math
 from collections.abc import Callable, Collection
@@ -20,7 +20,7 @@ from fastrl._envs.spaces.trees import (
 from fastrl._utils.errors import FastRLError
 
 Write = Callable[[int, Any], None]
-"""Copies one value into a row."""
+"""Encodes one value into the row with the given index."""
 _SMALLEST_GREY_IMAGE = 8
 
 
@@ -33,7 +33,7 @@ def is_image(space: Space) -> bool:
 
 
 class Leaf:
-    """A space that has no parts. It fills `columns` of a row."""
+    """A space that is not a `Dict` or a `Tuple`. It fills `columns` of the encoded observation."""
 
     def __init__(self, root: str, path: Path, space: Space, first_column: int) -> None:
         self.path, self.space, self._name = path, space, label(f"the {root}", path)
@@ -41,8 +41,9 @@ class Leaf:
         self.classes = class_ranges(space)
         is_known = self.classes or isinstance(space, spaces.Box | spaces.MultiBinary)
         if not is_known or math.prod(self.shape) == 0:
+            where = label(" at ", path) if path else ""
             raise FastRLError(
-                f"the {root} space {space}{label(' at ', path) * bool(path)} is not supported: it"
+                f"the {root} space {space}{where} is not supported: it"
                 " must be a non-empty Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
             )
         self.input_shape = (int(self.classes[1].sum()),) if self.classes else self.shape or (1,)
@@ -75,17 +76,16 @@ class Leaf:
         firsts, counts = self.classes
         entries = array.reshape(-1, len(counts))
         offsets = entries.astype(np.float64) - firsts
-        if not (
-            known := ((offsets >= 0) & (offsets < counts) & (offsets == offsets.round())).all(1)
-        ).all():
-            stranger = entries[known.argmin()].reshape(self.shape)
-            raise FastRLError(f"{self._name} {stranger} is not in {self.space}")
+        known = ((offsets >= 0) & (offsets < counts) & (offsets == offsets.round())).all(1)
+        if not known.all():
+            unknown = entries[known.argmin()].reshape(self.shape)
+            raise FastRLError(f"{self._name} {unknown} is not in {self.space}")
         rows = np.zeros((len(entries), self.size), np.float32)
         np.put_along_axis(rows, offsets.astype(np.int64) + counts.cumsum() - counts, 1, axis=1)
         return rows, batched
 
-    def writer(self, table: Array) -> Write:
-        rows, shape = table[:, self.columns], self.shape
+    def writer(self, buffer: Array) -> Write:
+        rows, shape = buffer[:, self.columns], self.shape
 
         def write_any(index: int, value: Any) -> None:
             row, batched = self.encode(value)
@@ -110,7 +110,7 @@ class Leaf:
         shaped = rows.reshape(len(rows), *shape)
 
         def write_box(index: int, value: Any) -> None:
-            # NumPy would broadcast a wrong shape without a word.
+            # NumPy would silently broadcast a wrong shape.
             if type(value) is np.ndarray and value.shape == shape:
                 shaped[index] = value
             else:
@@ -121,7 +121,7 @@ class Leaf:
         views = [row.data for row in rows]
 
         def write_floats(index: int, value: Any) -> None:
-            """A memoryview takes only its own shape and type, and in half of NumPy's time."""
+            """A memoryview checks the shape and the dtype itself, in half of NumPy's time."""
             try:
                 views[index][:] = value
             except (TypeError, ValueError, BufferError):
@@ -136,9 +136,10 @@ class Leaf:
 
 
 class ObservationCodec:
-    """It leaves out the top-level keys `hidden`. With `images`, those come first in a row.
+    """Encodes the values of a space, leaving out the top-level keys in `hidden`.
 
-    `root` is what messages call a value, which is found at `path` in what is passed.
+    With `images`, the images come first. The value is read at `path` within what is passed, and
+    error messages call it `root`.
     """
 
     def __init__(
@@ -151,11 +152,11 @@ class ObservationCodec:
         path: Path = (),
     ) -> None:
         self.space, self.hidden, self._root = space, hidden, f"the {root}"
-        shown = self._shown(space, path)
+        visible = self._visible_leaves(space, path)
         self.leaves: list[Leaf] = []
         self.size = 0
-        for place in sorted(shown, key=lambda place: not (images and is_image(shown[place]))):
-            self.leaves.append(leaf := Leaf(root, place, shown[place], self.size))
+        for leaf_path in sorted(visible, key=lambda p: not (images and is_image(visible[p]))):
+            self.leaves.append(leaf := Leaf(root, leaf_path, visible[leaf_path], self.size))
             self.size += leaf.size
         if not self.leaves:
             raise FastRLError(f"the {root} space {space} leaves the actor nothing to see")
@@ -164,11 +165,11 @@ class ObservationCodec:
         self.is_bare = not self.leaves[0].path
         self.input_shape = self.leaves[0].input_shape if self.is_bare else (self.size,)
 
-    def _shown(self, space: Space, path: Path = ()) -> dict[Path, Space]:
+    def _visible_leaves(self, space: Space, path: Path = ()) -> dict[Path, Space]:
         return {p: leaf for p, leaf in leaves(space, path) if not (p and p[0] in self.hidden)}
 
     def encode(self, observations: Any) -> tuple[Array, bool]:
-        """New rows for one observation or a batch, and whether it was a batch."""
+        """Encodes one observation or a batch as `[count, size]`, and says if it was a batch."""
         if self.is_bare:
             return self.leaves[0].encode(observations)
         parts = [leaf.encode(pick(observations, leaf.path, self._root)) for leaf in self.leaves]
@@ -180,7 +181,7 @@ class ObservationCodec:
         return np.concatenate([rows for rows, _ in parts], axis=1), parts[0][1]
 
     def writer(self, rows: Array) -> Write:
-        """It fills their first `size` columns."""
+        """Returns a function that encodes an observation into the first `size` columns of a row."""
         writers = [(leaf.path, leaf.writer(rows)) for leaf in self.leaves]
         if self.is_bare:
             return writers[0][1]
@@ -193,7 +194,7 @@ class ObservationCodec:
 
     def accepts(self, space: Space) -> bool:
         """Whether observations of `space` have the same layout. Bounds may differ."""
-        shown = self._shown(space)
-        return len(shown) == len(self.leaves) and all(
-            leaf.accepts(shown.get(leaf.path)) for leaf in self.leaves
+        visible = self._visible_leaves(space)
+        return len(visible) == len(self.leaves) and all(
+            leaf.accepts(visible.get(leaf.path)) for leaf in self.leaves
         )

@@ -12,7 +12,7 @@ from fastrl._utils.resources import require_memory
 
 
 def _bound_to_json(bound: Array) -> list[Any]:
-    """One entry if all are equal. JSON has no infinity, so that becomes a string."""
+    """Equal entries are stored as one. JSON has no infinity, so that becomes a string."""
     flat = bound.reshape(-1)
     values = (flat[:1] if (flat == flat[0]).all() else flat).tolist()
     return [value if math.isfinite(value) else str(float(value)) for value in values]

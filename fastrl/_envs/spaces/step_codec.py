@@ -1,4 +1,4 @@
-"""All that is read from an environment for one agent at one step, as one row."""
+"""Encodes everything that an environment gives one agent at one step as a flat vector."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ class StepCodec:
     """An encoded step is the observation, followed by whatever the task spec asks for: the
     privileged `state`, the one-hot `agent_index`, the action `mask`, and the latest `rewards`.
 
-    Only training `reads_state`; otherwise those columns stay zero.
+    Only training sets `reads_state`. Without it, the state and the agent index stay zero.
     """
 
     def __init__(
@@ -40,8 +40,9 @@ class StepCodec:
         keys = branches(spaces[0]) or {}
         self.has_state_key = task_spec.state_space is not None and task_spec.state_key in keys
         has_mask_key = task_spec.masks and MASK_KEY in keys
-        hidden = [task_spec.state_key] * self.has_state_key
-        hidden += [MASK_KEY] * (has_mask_key and len(keys) > len(hidden) + 1)
+        hidden = [task_spec.state_key] if self.has_state_key else []
+        if has_mask_key and len(keys) > len(hidden) + 1:  # Unless nothing else would be observed.
+            hidden.append(MASK_KEY)
         self.observations = ObservationCodec(spaces[0], hidden, images=task_spec.images)
         self.masks = MaskCodec(ActionCodec(spaces[1]))
         self.mask_key = self.states = None
@@ -56,8 +57,8 @@ class StepCodec:
             self.observations.size,
             self.states.size if self.states else 0,
             task_spec.agents if self.states and task_spec.agents > 1 else 0,
-            self.masks.size * task_spec.masks,
-            task_spec.rewards * (task_spec.rewards > 1),
+            self.masks.size if task_spec.masks else 0,
+            task_spec.rewards if task_spec.rewards > 1 else 0,
         )
         self.size: int = self.rewards.stop
 
@@ -65,15 +66,15 @@ class StepCodec:
         return StepCodec(self.spaces, self.task_spec, reads_state=False)
 
     def encode(self, observations: Any, privileged: Any = None) -> tuple[Array, bool]:
-        """New rows for a caller's observation or batch, and whether it was a batch.
+        """Encodes the user's observation or batch, and returns whether it was a batch.
 
         Without a mask every action is allowed. Without a privileged state, its columns are NaN.
         """
-        seen, batched = self.observations.encode(observations)
+        encoded, batched = self.observations.encode(observations)
         if self.size == self.observations.size:
-            return seen, batched
-        rows = np.zeros((len(seen), self.size), np.float32)
-        rows[:, : seen.shape[1]], rows[:, self.state], rows[:, self.mask] = seen, np.nan, 1
+            return encoded, batched
+        rows = np.zeros((len(encoded), self.size), np.float32)
+        rows[:, : encoded.shape[1]], rows[:, self.state], rows[:, self.mask] = encoded, np.nan, 1
         given = observations if isinstance(observations, Mapping) else {}
         if privileged is None and self.has_state_key:
             privileged = given.get(self.task_spec.state_key)
@@ -89,11 +90,11 @@ class StepCodec:
 
     def require_spaces(self, env_name: str, found: tuple[Space, Space]) -> None:
         """Refuses an environment whose spaces do not fit."""
-        for kind, fits, own, other in (
+        for kind, fits, expected, other in (
             ("observation", self.observations.accepts(found[0]), self.spaces[0], found[0]),
             ("action", self.spaces[1] == found[1], self.spaces[1], found[1]),
         ):
             if not fits:
                 raise FastRLError(
-                    f"{env_name} has the {kind} space {other}, but the agent's is {own}"
+                    f"{env_name} has the {kind} space {other}, but the agent's is {expected}"
                 )

@@ -1,4 +1,4 @@
-"""What an agent makes of its task beyond the two spaces. It is settled when the agent is built."""
+"""The features of a task beyond its two spaces. They are fixed when the agent is built."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from fastrl._envs.spaces.trees import Space
 class TaskSpec:
     masks: bool = False
     state_space: Space | None = None
-    """Of the privileged state, if a central critic reads one."""
+    """The space of the privileged state, if a central critic reads one."""
     state_key: str = "state"
     rewards: int = 1
-    """The components of a reward."""
+    """The number of components of a reward."""
     agents: int = 1
-    """How many of each environment's agents the policy plays."""
+    """How many of each environment's agents the policy controls."""
     self_play: bool = False
     images: bool = False
-    """They are stored as bytes, and no normaliser sees them."""
+    """Whether image observations are stored as bytes, which no normaliser changes."""
     cnn: bool = False
 
     @property
@@ -35,7 +35,7 @@ class TaskSpec:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "TaskSpec":
-        """What a record lacks is off."""
+        """A feature that the record does not mention is turned off."""
         flags = ("masks", "self_play", "images", "cnn")
         values = {name: BOOLEAN.parse(name, record.get(name, False)) for name in flags}
         values |= {name: COUNT.parse(name, record.get(name, 1)) for name in ("rewards", "agents")}

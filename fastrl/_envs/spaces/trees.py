@@ -15,7 +15,7 @@ Path = tuple[str | int, ...]
 
 
 def as_array(values: Any) -> Array:
-    """Also of a torch tensor on any device. Environment workers do not import torch."""
+    """Also converts a torch tensor on any device, without torch, which workers do not import."""
     return np.asarray(values.detach().cpu() if hasattr(values, "is_cuda") else values)
 
 
@@ -24,7 +24,7 @@ def label(root: str, path: Path) -> str:
 
 
 def branches(space: Space) -> dict[Any, Space] | None:
-    """None for a leaf."""
+    """Returns the children of a `Dict` or a `Tuple` space, and None for any other space."""
     if isinstance(space, spaces.Tuple):
         return dict(enumerate(space.spaces))
     return dict(space.spaces) if isinstance(space, spaces.Dict) else None
@@ -42,7 +42,7 @@ def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
 def assemble(
     space: Space, leaf: Callable[[Path], Any], without: Collection[str] = (), path: Path = ()
 ) -> Any:
-    """A value with the space's structure, less the top-level keys `without`."""
+    """Builds a value of the space from `leaf(path)`, leaving out the top-level keys `without`."""
     if (children := branches(space)) is None:
         return leaf(path)
     values = {
@@ -68,7 +68,7 @@ def pick(value: Any, path: Path, root: str) -> Any:
 
 
 def take(batch: Any, index: int | slice) -> Any:
-    """From a tree of batched arrays. A Box of one number keeps an array, which it insists on."""
+    """Indexes a tree of batched arrays. A single float stays an array, as a `Box` requires."""
     if isinstance(batch, dict):
         return {key: take(child, index) for key, child in batch.items()}
     if isinstance(batch, tuple):
@@ -77,12 +77,12 @@ def take(batch: Any, index: int | slice) -> Any:
 
 
 def unbatched(batch: Any, count: int) -> Any:
-    """Something that an environment's index picks its action from."""
+    """Returns a sequence whose entry `i` is the action for row `i` of the batch."""
     return batch if isinstance(batch, np.ndarray) else [take(batch, i) for i in range(count)]
 
 
 def class_ranges(space: Space) -> tuple[Array, Array] | None:
-    """The first class and the number of classes of each entry, if it has classes."""
+    """Returns each entry's first class and number of classes, or None if it has no classes."""
     if isinstance(space, spaces.Discrete):
         return np.array([space.start], np.int64), np.array([space.n], np.int64)
     if isinstance(space, spaces.MultiDiscrete):

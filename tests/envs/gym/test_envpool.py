@@ -17,7 +17,7 @@ POOLED = {**SMALL, "env_backend": "envpool"}
 
 @pytest.mark.filterwarnings("ignore:.*(precision lowered|seeds are fixed)")
 @pytest.mark.parametrize("own_pool", [False, True])
-def test_the_reset_step_is_no_transition(own_pool):
+def test_the_reset_step_is_not_a_transition(own_pool):
     if own_pool:
         pool = envpool.make("Pendulum-v1", env_type="gymnasium", num_envs=2, max_episode_steps=3)
         agent = PPO(pool, **SMALL)

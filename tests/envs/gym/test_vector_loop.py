@@ -35,8 +35,8 @@ def transitions(rollout, env):
 def expected_transitions(length, ending):
     for count in itertools.cycle(range(length)):
         last = count == length - 1
-        cut = last and ending == "truncated"
-        yield count, 1, last and not cut, cut, length if cut else -1
+        truncated = last and ending == "truncated"
+        yield count, 1, last and not truncated, truncated, length if truncated else -1
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
@@ -59,9 +59,9 @@ def test_every_autoreset_mode_gives_the_same_transitions(mode):
     assert set(counters_of(agent).recent) == {(3, 3), (5, 5)}
 
 
-def test_reset_rows_are_in_no_loss_or_statistic():
+def test_reset_steps_are_in_no_loss_or_statistic():
     class Poisoned(Counter):
-        """Only the final observation is large, and only a reset row starts from it."""
+        """Only the final observation is large, and only a reset step starts from it."""
 
         def observe(self):
             return np.array([1e6 * (self.count == self.length)], np.float32)
@@ -77,7 +77,7 @@ def test_reset_rows_are_in_no_loss_or_statistic():
     assert state["value_normalizer.mean"].item() == pytest.approx(1)
 
 
-def test_a_rollout_of_reset_rows_alone_is_skipped():
+def test_a_rollout_of_reset_steps_alone_is_skipped():
     reports = list(PPO(SyncVectorEnv([lambda: Counter(1)]), n_steps=1, batch_size=1).iterate(2))
     assert ["loss" in report for report in reports] == [True, False, True]
 
@@ -109,11 +109,11 @@ def test_termination_wins_when_both_flags_are_set():
 
 def test_what_is_stored_is_what_was_returned_at_the_time():
     class Borrowed(Counter):
-        memory = np.zeros(4, np.float64)
+        shared = np.zeros(4, np.float64)
 
         def observe(self):
-            self.memory[:] = self.count + self.offset
-            return self.memory[::-4]
+            self.shared[:] = self.count + self.offset
+            return self.shared[::-4]
 
         def step(self, action):
             observation, reward, *rest = super().step(action)

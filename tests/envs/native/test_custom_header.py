@@ -33,7 +33,7 @@ def test_it_follows_its_equations_with_numpys_random_numbers():
 
 
 @pytest.mark.filterwarnings("ignore:.*render modes")
-def test_one_copy_is_a_gymnasium_env():
+def test_one_instance_is_a_gymnasium_env():
     check_env(NativeEnv("PointMass-v0"))
 
 

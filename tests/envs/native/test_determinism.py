@@ -1,4 +1,4 @@
-"""A copy's episodes depend on its seed and its actions, and on nothing else."""
+"""An instance's episodes depend on its seed and its actions, and on nothing else."""
 
 import numpy as np
 import pytest

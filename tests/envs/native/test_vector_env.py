@@ -177,12 +177,12 @@ def test_what_cannot_be_made_is_refused(arguments, message):
 def test_a_state_brings_back_the_same_future(env_id):
     envs = started(env_id, 9, max_episode_steps=90)
     last = play(envs, 90)[-1]
-    state, twins = envs.get_state(), [copy.deepcopy(envs), pickle.loads(pickle.dumps(envs))]
+    state, clones = envs.get_state(), [copy.deepcopy(envs), pickle.loads(pickle.dumps(envs))]
     future = play(envs, 120)
     fresh = fastrl.envs.make(env_id, 9, max_episode_steps=90)
     for restored in (envs, fresh):
         assert np.array_equal(restored.set_state(state), last[:, :-3])
-    assert all(np.array_equal(play(other, 120), future) for other in (envs, fresh, *twins))
+    assert all(np.array_equal(play(other, 120), future) for other in (envs, fresh, *clones))
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ class Reader(nn.Module):
 
 
 @pytest.mark.parametrize(("part", "outputs"), [("encoder", 4), ("actor", 3), ("critic", 1)])
-def test_own_modules_get_the_spaces_structure(part, outputs):
+def test_custom_modules_get_the_spaces_structure(part, outputs):
     seen, module = Dict(image=IMAGE, rest=NESTED), Reader(outputs)
     before = module.layer.weight.clone()
     agent = PPO(lambda: Rich(seen), **{part: module}, **SMALL).learn(24)
@@ -145,7 +145,7 @@ def altered(change, seen=NESTED):
         (lambda: PPO(Rich(Dict(a=VECTOR, b=Tuple([Text(3)])))), r"Text.* at \['b'\]\[0\]"),
         (lambda: PPO(altered(lambda x: {"far": x["far"]})).learn(8), "lacks the key 'inner'"),
         (lambda: PPO(altered(lambda x: x["far"])).learn(8), "must hold 'far', but is a ndarray"),
-        (lambda: PPO(altered(lambda x: x + 0.5, IMAGE)).learn(8), r"\.5, which is no uint8"),
+        (lambda: PPO(altered(lambda x: x + 0.5, IMAGE)).learn(8), r"\.5, which is not a uint8"),
         (
             lambda: PPO(Rich(NESTED)).predict({"far": [1, 2], "inner": (9, {})}),
             r"\[0\] 9 is not in",
