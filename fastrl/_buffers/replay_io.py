@@ -1,4 +1,4 @@
-"""A ring's transitions as plain tensors, whatever its size. docs/checkpoints.md has the format."""
+"""Saves a `Ring` as plain tensors that a ring of any size can load. See docs/checkpoints.md."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,10 @@ _FLAGS = ("terminated", "truncated", "breaks")
 
 
 def export(ring: Ring, counts: Tensor) -> dict[str, Tensor]:
-    """On the CPU, as it was at these `counts`, which are at most its slack behind."""
+    """Returns the transitions that the ring held when it had these `counts`, on the CPU.
+
+    Each environment instance may have added at most `ring.slack` transitions since then.
+    """
     lengths = counts.clamp(max=ring.capacity)
     ends = lengths.cumsum(0)
     envs = torch.arange(ring.envs, device=ring.device).repeat_interleave(lengths)
@@ -37,11 +40,11 @@ def export(ring: Ring, counts: Tensor) -> dict[str, Tensor]:
         "breaks": breaks,
         "final_observations": finals,
     }
-    fields = {name: table[rows].cpu() for name, table in ring.storage.items()}
+    fields = {name: tensor[rows].cpu() for name, tensor in ring.storage.items()}
     return {name: tensor.cpu() for name, tensor in stored.items()} | fields
 
 
-def _checked(ring: Ring, stored: Mapping[str, Tensor]) -> None:
+def _require_compatible(ring: Ring, stored: Mapping[str, Tensor]) -> None:
     def require(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         if name not in stored:
             raise FastRLError(f"the stored replay buffer has no {name}")
@@ -57,25 +60,23 @@ def _checked(ring: Ring, stored: Mapping[str, Tensor]) -> None:
     require("rewards", (total,), torch.float32)
     for name in _FLAGS:
         require(name, (total,), torch.bool)
-    for name, table in ring.storage.items():
-        require(name, (total, table.shape[1]), table.dtype)
+    for name, tensor in ring.storage.items():
+        require(name, (total, tensor.shape[1]), tensor.dtype)
     finals = ring.pool[0]
     require("final_observations", (int(stored["breaks"].sum()), finals.shape[1]), finals.dtype)
     if (lengths < 0).any() or not stored["breaks"][lengths.cumsum(0)[lengths > 0] - 1].all():
         raise FastRLError("the stored replay buffer's lengths do not fit its breaks")
-    for name in stored.keys() - {
-        "lengths",
-        "rewards",
-        *_FLAGS,
-        "final_observations",
-        *ring.storage,
-    }:
+    expected = {"lengths", "rewards", *_FLAGS, "final_observations", *ring.storage}
+    for name in stored.keys() - expected:
         raise FastRLError(f"the stored replay buffer has {name}, and this one does not")
 
 
 def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
-    """Replaces the ring's content. Another number of environments each take an equal run of it."""
-    _checked(ring, stored)
+    """Replaces the ring's content with what `export` returned.
+
+    If the number of environment instances differs, each gets an equal run of the transitions.
+    """
+    _require_compatible(ring, stored)
     lengths, total = stored["lengths"], len(stored["rewards"])
     ends = lengths.cumsum(0)
     if len(lengths) != ring.envs:
@@ -84,11 +85,11 @@ def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
     lengths = lengths.clamp(max=ring.capacity)
     if (kept := int(lengths.sum())) < total:
         log.warning(f"the replay buffer holds only {kept:,} of the {total:,} stored transitions")
-    # A device would take them one step at a time, so they are laid out on the host.
-    is_remote = ring.device != CPU and gpu_of(CPU) is None
+    # A GPU would add the transitions one step at a time, so they are laid out on the host first.
+    is_on_gpu = ring.device != CPU and gpu_of(CPU) is None
     host = (
         Ring(ring.capacity * ring.envs, ring.envs, ring.fields, CPU, ring.slack)
-        if is_remote
+        if is_on_gpu
         else ring
     )
     host.clear()
@@ -103,7 +104,7 @@ def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
         fields = {name: stored[name][rows] for name in ring.storage}
         outcome = (stored[name][rows] for name in ("rewards", "terminated", "truncated"))
         host.bind_add(Steps._make((fields, following, *outcome, steps < lengths)))()
-    if is_remote:
+    if is_on_gpu:
         for target, source in zip(
             (*ring.state, *ring.storage.values()),
             (*host.state, *host.storage.values()),

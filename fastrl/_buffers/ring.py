@@ -1,4 +1,8 @@
-"""Replay memory's tensors, and adding and drawing. csrc/replay/ring.h has the layout."""
+"""The ring buffer that stores replay transitions. csrc/replay/ring.h describes its layout.
+
+A transition's next observation is normally the observation in the following slot. Where it is not,
+as at the end of an episode, it is kept in a separate pool of final observations.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,15 +16,16 @@ from fastrl._utils.extension import core
 from fastrl.ops._device import Gpu, gpu_of, read, require_memory_on
 from fastrl.ops._replay import Copies, bind_add_on, bind_draw
 
-# A slot's code and its reward.
+# A slot has a float32 reward, and an int32 code with its flags and its place in the pool.
 _BYTES_PER_SLOT = 8
 _POOL_GROWTH = 1.25
-# A GPU's pool keeps room for this many steps to end every episode, so that few steps must look.
+# A GPU's pool keeps room for this many steps that each end every episode, so that the host seldom
+# has to wait for the device to count the free places.
 _MOST_STEPS_OF_HEADROOM = 256
 
 
 class Steps(NamedTuple):
-    """Time-major: [steps, envs], and for the fields and observations, [steps, envs, width]."""
+    """Steps to add. Fields and observations are `[steps, envs, width]`, others `[steps, envs]`."""
 
     fields: Mapping[str, Tensor]
     next_observations: Tensor
@@ -31,7 +36,7 @@ class Steps(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """The tables of csrc/replay's Draw, each [length, batch]."""
+    """The outputs of sampling, each `[length, batch]`. See `Draw` in csrc/replay/ring.h."""
 
     rows: Tensor
     next_rows: Tensor
@@ -49,7 +54,10 @@ class Drawn(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A field's rows, or next_observations, go to `target`, [rows, width], from that column on."""
+    """Asks for the sampled values of a field, or of `next_observations`, to be copied.
+
+    They are written to `target`, of shape `[samples, width]`, starting at `column`.
+    """
 
     name: str
     target: Tensor
@@ -57,12 +65,14 @@ class Copy(NamedTuple):
 
 
 Draw = Callable[[int, Sequence[float]], None]
-"""Takes the step of the generator, and (gamma, the rewards' shift, their scale, their clip)."""
+"""Samples a batch, given the generator's step and `(gamma, reward shift, scale, clip)`."""
 
 
 class Ring:
-    """`fields` begin with the observations. Each environment keeps `slack` older transitions
-    besides its share of `capacity`, so that an earlier state can still be stored.
+    """A ring of transitions for each environment instance. The first field is the observations.
+
+    Each instance keeps `slack` older transitions besides its share of `capacity`, so that the
+    ring's content at an earlier time can still be saved.
     """
 
     def __init__(
@@ -74,17 +84,16 @@ class Ring:
         slack: int = 0,
         copies: int = 1,
     ) -> None:
-        """`copies` says how many processes of this machine make one."""
+        """`copies` is the number of ranks on this machine that each allocate such a ring."""
         self.fields, self.device, self._gpu = fields, device, gpu_of(device)
         self.envs, self.capacity, self.slack = envs, -(-capacity // envs), slack
         self.slots = self.capacity + slack + 1
         rows = envs * self.slots
         size = rows * (row_bytes(fields) + _BYTES_PER_SLOT)
         what = f"a replay buffer of {capacity:,} transitions"
-        copies = copies if self._gpu is None else 1
-        require_memory_on(
-            device, copies * size, what + f" on each of {copies} ranks" * (copies > 1)
-        )
+        if self._gpu is None and copies > 1:
+            size, what = copies * size, f"{what} on each of {copies} ranks"
+        require_memory_on(device, size, what)
         self.storage = {
             name: allocate((rows, math.prod(shape)), dtype, device)
             for name, (shape, dtype) in fields.items()
@@ -114,12 +123,13 @@ class Ring:
         free_count.fill_(len(free_places))
 
     def replace_pool(self, finals: Tensor, free_places: Tensor, free_count: Tensor) -> None:
+        """Replaces the final observations, the stack of free places, and that stack's height."""
         self.pool = (finals, free_places, free_count)
         """The final observations, a stack of their free places, and its height."""
-        self._surely_free = 0
+        self._known_free = 0
 
     def _grow_pool(self, least: int) -> None:
-        """How many episodes end is not known beforehand, so this part is not preallocated."""
+        """The number of episodes is not known in advance, so the pool grows on demand."""
         finals, free_places, free_count = self.pool
         old, free = len(finals), int(read(free_count))
         size = int(old * _POOL_GROWTH) + least
@@ -135,19 +145,19 @@ class Ring:
         self.replace_pool(larger, places, free_count.clone().add_(size - old))
 
     def _reserve_places(self) -> None:
-        """Makes sure that the next step finds a free place for each environment, seldom waiting."""
-        if self._surely_free < self.envs:
+        """Ensures a free place in the pool for each instance's next step. It seldom waits."""
+        if self._known_free < self.envs:
             wanted = self.envs * min(_MOST_STEPS_OF_HEADROOM, self.capacity // 8 + 1)
             if (free := int(read(self.pool[2]))) < wanted:
                 self._grow_pool(wanted - free)
-            self._surely_free = max(free, wanted)
-        self._surely_free -= self.envs
+            self._known_free = max(free, wanted)
+        self._known_free -= self.envs
 
     def bind_add(self, steps: Steps) -> Callable[[], None]:
-        """A function that adds what `steps` then hold. They may be on the host or on the device."""
+        """Returns a function that adds the current content of `steps`, from any device."""
         if self._gpu is not None:
             return self._bind_add_on(self._gpu, steps)
-        fields = [(table, steps.fields[name]) for name, table in self.storage.items()]
+        fields = [(tensor, steps.fields[name]) for name, tensor in self.storage.items()]
         count, outcome = len(steps.rewards), steps[1:]
         pool, adder = None, None
 
@@ -166,10 +176,10 @@ class Ring:
 
     def _bind_add_on(self, gpu: Gpu, steps: Steps) -> Callable[[], None]:
         given = [*(steps.fields[name] for name in self.storage), *steps[1:]]
-        here = [tensor.to(self.device).contiguous() for tensor in given]
-        uploads = [pair for pair in zip(here, given, strict=True) if pair[0] is not pair[1]]
-        fields = list(zip(self.storage.values(), here, strict=False))
-        outcome = here[len(fields) :]
+        on_device = [tensor.to(self.device).contiguous() for tensor in given]
+        uploads = [pair for pair in zip(on_device, given, strict=True) if pair[0] is not pair[1]]
+        fields = list(zip(self.storage.values(), on_device, strict=False))
+        outcome = on_device[len(fields) :]
         pool, add_step = None, None
 
         def add() -> None:
@@ -186,8 +196,8 @@ class Ring:
         return add
 
     def bind_draw(self, drawn: Drawn, copies: Sequence[Copy], n_steps: int, key: int) -> Draw:
-        """The ring must not be empty when it runs."""
-        tables = self.storage | {"next_observations": self.storage["observations"]}
+        """Returns a function that samples into `drawn` and `copies`. It needs a non-empty ring."""
+        sources = self.storage | {"next_observations": self.storage["observations"]}
         pool, bound = None, None
 
         def draw(step: int, coefficients: Sequence[float]) -> None:
@@ -195,7 +205,12 @@ class Ring:
             if bound is None or pool is not self.pool:
                 pool = self.pool
                 wanted: Copies = [
-                    (tables[name], pool[0] if name == "next_observations" else None, target, column)
+                    (
+                        sources[name],
+                        pool[0] if name == "next_observations" else None,
+                        target,
+                        column,
+                    )
                     for name, target, column in copies
                 ]
                 bound = bind_draw(self.state, self.capacity, n_steps, key, drawn, wanted)

@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 def allocate(
     shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device = CPU
 ) -> Tensor:
-    """Zeros. On the CPU torch cannot resize them, so that the core may hold on to their address."""
+    """Returns zeros. On the CPU torch cannot resize them, so the core may keep their address."""
     if device != CPU:
         return torch.zeros(tuple(shape), dtype=dtype, device=device)
     size = math.prod(shape) * dtype.itemsize
@@ -35,11 +35,15 @@ def allocate(
 
 
 def shuffle(rows: Tensor, key: int, step: int) -> None:
-    """Permutes int64 row numbers in place, in a way that (key, step) decides."""
-    (core.shuffle if rows.is_cpu else shuffle_on_device)(rows, key, step)
+    """Permutes int64 sample indices in place. `key` and `step` decide the permutation."""
+    if rows.is_cpu:
+        core.shuffle(rows, key, step)
+    else:
+        shuffle_on_device(rows, key, step)
 
 
 def row_bytes(fields: Fields) -> int:
+    """The number of bytes that one sample of all the fields takes."""
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
 
 
@@ -79,10 +83,18 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
 
 class RolloutBuffer:
-    """Named, time-major fields of [n_steps, n_envs, *shape], allocated once on `device`.
+    """A buffer of named, time-major tensors for one rollout, which it allocates once.
 
-    `fields` maps each name to its (shape, dtype). `buffer[name]` is the field's own memory, to
-    read or write. A row is one step of one environment, numbered step * n_envs + env.
+    `buffer[name]` returns a field's tensor, of shape `[n_steps, n_envs, *shape]`, to read or to
+    write in place. A sample is one step of one environment instance, and its index is
+    `step * n_envs + env`.
+
+    Args:
+        n_steps: the number of steps that each environment instance takes in a rollout.
+        n_envs: the number of environment instances.
+        fields: maps each field's name to the `(shape, dtype)` of one sample's value.
+        seed: the seed of the random order of `minibatches`.
+        device: where the tensors are stored.
     """
 
     def __init__(
@@ -95,7 +107,9 @@ class RolloutBuffer:
         device: torch.device | str = "cpu",
     ) -> None:
         self.n_steps: int = COUNT.parse("n_steps", n_steps)
+        """The number of steps that each environment instance takes in a rollout."""
         self.n_envs: int = COUNT.parse("n_envs", n_envs)
+        """The number of environment instances."""
         fields = checked_fields(fields)
         self._device = checked_device(device)
         self._gpu = gpu_of(self._device)
@@ -117,7 +131,12 @@ class RolloutBuffer:
         return self._fields[name]
 
     def record(self, step: int, /, **values: Any) -> None:
-        """Copies one step of the named fields, each a tensor or array of [n_envs, *shape]."""
+        """Copies one step of some fields into the buffer.
+
+        Args:
+            step: the index of the step, from 0 to `n_steps - 1`.
+            values: for each field to write, a tensor or an array of shape `[n_envs, *shape]`.
+        """
         if not isinstance(step, int | np.integer) or not 0 <= step < self.n_steps:
             raise FastRLError(f"step must be from 0 to {self.n_steps - 1}, not {step!r}")
         for name, value in values.items():
@@ -136,20 +155,26 @@ class RolloutBuffer:
                 raise FastRLError(f"{name} must have shape {wanted}, not {found}")
 
     def gather(self, rows: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
-        """Copies of the given rows of the named fields, or of all fields."""
+        """Returns copies of some samples, as a dict of tensors of shape `[len(rows), *shape]`.
+
+        Args:
+            rows: the samples' indices, as an int64 vector. Indices that are on a GPU are not
+                checked, and the kernel gives NaN for one that is out of range.
+            names: the fields to return. By default, it returns all of them.
+        """
         rows = as_tensor("rows", rows).contiguous()
-        tables = {n: self[n].flatten(0, 1) for n in (self._fields if names is None else names)}
+        fields = {n: self[n].flatten(0, 1) for n in (self._fields if names is None else names)}
         if self._gpu is not None:
-            gathered = GATHER(self._gpu, list(tables.values()), self._rows_on_device(rows))
-            return dict(zip(tables, gathered, strict=True))
+            gathered = GATHER(self._gpu, list(fields.values()), self._rows_on_device(rows))
+            return dict(zip(fields, gathered, strict=True))
         batch = {}
-        for name, table in tables.items():
-            batch[name] = table.new_empty((rows.numel(), *table.shape[1:]))
-            core.gather(table, rows, batch[name], torch.get_num_threads())
+        for name, field in fields.items():
+            batch[name] = field.new_empty((rows.numel(), *field.shape[1:]))
+            core.gather(field, rows, batch[name], torch.get_num_threads())
         return batch
 
     def _rows_on_device(self, rows: Tensor) -> Tensor:
-        """Rows that are there already are not read, and those outside the buffer give NaN."""
+        """Only indices on the CPU are checked, since reading others would wait for the GPU."""
         if rows.dtype != torch.int64 or rows.ndim != 1:
             raise FastRLError(
                 f"rows must be a vector of int64, not {rows.dtype} of {list(rows.shape)}"
@@ -162,9 +187,11 @@ class RolloutBuffer:
     def minibatches(
         self, batch_size: int, valid: Tensor | None = None
     ) -> Iterator[dict[str, Tensor]]:
-        """One pass over the rows in a new random order; the last minibatch may be smaller.
+        """Yields one pass over the samples in a new random order, as dicts like `gather`'s.
 
-        `valid`, booleans of [n_steps, n_envs], leaves out the rows where it is false.
+        Args:
+            batch_size: the number of samples in a minibatch. The last one may have fewer.
+            valid: booleans of shape `[n_steps, n_envs]`. Samples where it is false are left out.
         """
         size = COUNT.parse("batch_size", batch_size)
         shape = (self.n_steps, self.n_envs)
@@ -184,18 +211,20 @@ class RolloutBuffer:
 class Batch:
     buffer: RolloutBuffer
     indices: Tensor
-    """The rows that are transitions. The others only reset an environment."""
+    """The indices of the samples that are transitions. The others only reset an environment."""
 
 
 @dataclass(frozen=True)
 class Rollout(Batch):
-    """observations (raw), actions (unclipped), log_probs, rewards, terminated, truncated, valid."""
+    """What a collector returns. Its buffer has the fields `observations` (not normalised),
+    `actions` (not clipped), `log_probs`, `rewards`, `terminated`, `truncated` and `valid`.
+    """
 
     last_observations: Tensor
-    """What the last step produced."""
+    """The observations that the last step produced."""
     truncated_indices: Tensor
-    """Where a time limit cut an episode that had not terminated."""
+    """The indices of the samples whose episode was truncated and did not terminate."""
     final_observations: Tensor
-    """What each of `truncated_indices` produced, before the reset."""
+    """The observation that each of `truncated_indices` produced, before the reset."""
     earlier_lengths: Tensor | None
-    """If its episodes carry on from the rollout before, the steps that each had taken."""
+    """If the episodes continue from the previous rollout, the steps that each had taken by then."""

@@ -82,7 +82,7 @@ def test_memory_stays_within_a_fifth_of_the_data(shape, dtype, length):
 
 
 @pytest.mark.parametrize(("capacity", "envs"), [(60, 1), (60, 5), (8, 3)])
-def test_a_state_loads_into_another_shape(capacity, envs, caplog):
+def test_a_state_dict_loads_into_another_capacity_and_number_of_envs(capacity, envs, caplog):
     buffer = ReplayBuffer(capacity, envs, COUNTER)
     buffer.load_state_dict(counting(30, 25, envs=3).state_dict())
     batch = buffer.sample(2000, n_steps=3, gamma=1)

@@ -39,7 +39,7 @@ def test_fields_are_time_major_views_of_fixed_memory():
         view.resize_(10_000)
 
 
-def test_an_epoch_visits_each_row_once_with_its_fields_together():
+def test_an_epoch_visits_each_sample_once_with_its_fields_together():
     batches = list(filled().minibatches(4))
     assert [len(batch["row"]) for batch in batches] == [4, 4, 4, 4, 4, 1]
     assert sorted(torch.cat([batch["row"] for batch in batches]).tolist()) == list(range(21))
@@ -58,7 +58,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch():
     assert len({tuple(order) for order in orders(0) + orders(1)}) == 4
 
 
-def test_rows_that_are_not_valid_are_left_out():
+def test_samples_that_are_not_valid_are_left_out():
     buffer = filled()
     (batch,) = buffer.minibatches(100, valid=buffer["done"])
     assert sorted(batch["row"].tolist()) == list(range(0, 21, 2))
