@@ -1,7 +1,8 @@
-"""Compiled ops for any training loop.
+"""Compiled ops for any PyTorch training loop.
 
-Importing this module also registers each op as `torch.ops.fastrl.*`. The kernels serve float32
-and float64 on the CPU; other dtypes and devices take the twins in `fastrl.ops.reference`.
+The kernels support float32 and float64, on the CPU and on CUDA. For any other dtype or device, an
+op falls back to its reference implementation in `fastrl.ops.reference`. Importing this module also
+registers each op as `torch.ops.fastrl.*`.
 """
 
 from fastrl.ops import reference

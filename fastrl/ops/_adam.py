@@ -1,7 +1,7 @@
-"""Gradient clipping and Adam's step, with the KL stop, the adaptive rate and the statistics.
+"""Gradient clipping and Adam's step, with the KL early stop and the adaptive learning rate.
 
-All of those live in a `control` tensor, so that a GPU decides each step without the host.
-csrc/ops/adam/step_control.h defines its layout.
+The state of those rules, and the sums of the statistics, live in a `control` tensor, so that a GPU
+decides each step without the host. csrc/ops/adam/step_control.h defines its layout.
 """
 
 import math
@@ -32,7 +32,7 @@ class Control(NamedTuple):
     weight_decay: Any = 0.0
     kl_limit: Any = math.inf
     desired_kl: Any = -1.0
-    """The rate adapts unless this is negative."""
+    """The learning rate adapts to keep the KL divergence near this, unless it is negative."""
     adapts_per_epoch: Any = 0.0
     stopped: Any = 0.0
     minibatches: Any = 0.0
@@ -46,7 +46,7 @@ FIRST_STAT = len(Control._fields)
 
 
 class AdamTensors(NamedTuple):
-    """Each has a leading axis for the members of a population."""
+    """Adam's state. Each tensor has a leading axis for the members of a population."""
 
     parameters: Tensor
     means: Tensor
@@ -62,9 +62,10 @@ AdamNumbers = tuple[float, float, float, bool]
 def bind_adam(
     tensors: AdamTensors, numbers: AdamNumbers, gradients: Tensor, threads: int
 ) -> Callable[[Any, bool], bool | None]:
-    """A function of a minibatch's `Stats` and of whether that minibatch ends an epoch.
+    """Returns `step(stats, ends_epoch)`, to call with each minibatch's `Stats`.
 
-    On the CPU it returns whether it took the step. A GPU does not tell, and returns None.
+    On the CPU, `step` returns whether it updated the parameters. On a GPU it returns None, since
+    finding out would wait for the device.
     """
     gpu = gpu_holding(gradients)
     if gpu is None:
@@ -156,4 +157,4 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 ADAM = Kernel("Adam", _launch, _reference, _examples)
-"""(AdamTensors, AdamNumbers, gradients, stats, ends_epoch)"""
+"""Takes `(AdamTensors, AdamNumbers, gradients, stats, ends_epoch)`."""

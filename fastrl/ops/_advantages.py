@@ -1,7 +1,7 @@
-"""GAE on a GPU, fused with the rewards' shaping and with the reward and value normalisers.
+"""GAE on a GPU, fused with reward shaping and with the reward and value normalisers.
 
-Tables are [members, steps, envs]. csrc/ops/advantages/advantages_cuda.h describes the arguments.
-The references serve the kernels' checks, and take one member.
+Tensors are `[members, steps, envs]`, and csrc/ops/advantages/advantages_cuda.h describes the
+arguments. The reference implementations exist to check the kernels, and take one member.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,14 @@ from fastrl.ops._device import Kernel
 from fastrl.ops._moments import VARIANCE_EPSILON
 
 Normalizer = Sequence[Tensor] | None
-"""The running mean and variance, each [members], or None if it is off."""
+"""The running mean and variance, each `[members]`, or None without normalisation."""
 
 
 class ReturnCoefficients(NamedTuple):
     gamma: float
     gae_lambda: float
     target_lambda: float
-    """That of the value targets. With 1, they are the discounted rewards."""
+    """The lambda of the value targets. With 1, they are the discounted sums of the rewards."""
     reward_shift: float
     reward_scale: float
     reward_clip: float
@@ -51,17 +51,17 @@ def _discount_reference(given: Sequence[Tensor], running: Tensor, sums: Tensor) 
 
 def _estimate_reference(
     given: Sequence[Tensor],
-    of_rewards: Normalizer,
-    of_values: Normalizer,
+    reward_normalizer: Normalizer,
+    value_normalizer: Normalizer,
     critic_outputs: Sequence[Tensor],
     advantages: Tensor,
     returns: Tensor,
     returns_and_errors: Tensor,
 ) -> None:
     rewards, terminated, truncated, c = _unpacked(given)
-    mean, std = _mean_and_std(of_rewards)
+    mean, std = _mean_and_std(reward_normalizer)
     rewards = (rewards / max(std, 0.1 * abs(mean))).clamp(-c.reward_clip, c.reward_clip)
-    mean, std = _mean_and_std(of_values)
+    mean, std = _mean_and_std(value_normalizer)
     values, last_values, final_values = (outputs[0] * std + mean for outputs in critic_outputs)
     next_values = final_values.where(truncated, torch.cat([values[1:], last_values[None]]))
     steps = (rewards, values, next_values, terminated, truncated)
@@ -70,8 +70,8 @@ def _estimate_reference(
     returns_and_errors[0] = torch.stack([returns[0], errors], -1)
 
 
-def _standardize_reference(returns: Tensor, of_values: Normalizer) -> None:
-    mean, std = _mean_and_std(of_values)
+def _standardize_reference(returns: Tensor, value_normalizer: Normalizer) -> None:
+    mean, std = _mean_and_std(value_normalizer)
     returns.sub_(mean).div_(std)
 
 

@@ -1,4 +1,4 @@
-"""The checks that the compiled ops and their twins share."""
+"""The argument checks that the compiled ops and their reference implementations share."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from fastrl.ops._library import needs_gradient
 
 # In the order that the kernels write them.
 STAT_NAMES = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
-OUTPUT_COUNT = 3  # policy, log_std and values lead PpoArguments.
+OUTPUT_COUNT = 3  # PpoArguments begins with the network's outputs: policy, log_std and values.
 _INFINITY = float("inf")
 
 
@@ -32,7 +32,7 @@ def check_number(name: str, value: Any, low: float = -_INFINITY, high: float = _
 
 
 def _check_leading(name: str, tensor: Any) -> None:
-    """The tensor that sets an op's dtype, device and shape."""
+    """Checks the tensor that sets an op's dtype, device and shape."""
     check_tensor(name, tensor)
     if not tensor.is_floating_point():
         raise FastRLError(f"{name} must have a floating-point dtype, not {tensor.dtype}")
@@ -40,7 +40,7 @@ def _check_leading(name: str, tensor: Any) -> None:
         raise FastRLError(f"{name} must have at least one dimension")
 
 
-def _check_beside(
+def _check_like(
     name: str, tensor: Any, leading: Tensor, *shapes: Sequence[int], any_dtype: bool = False
 ) -> None:
     check_tensor(name, tensor)
@@ -56,11 +56,11 @@ def _check_beside(
 def _check_flags(name: str, flags: Any, leading: Tensor) -> None:
     shape = leading.shape
     shapes = (shape, shape[:2], (*shape[:2], 1)) if len(shape) == 3 else (shape,)
-    _check_beside(name, flags, leading, *shapes, any_dtype=True)
+    _check_like(name, flags, leading, *shapes, any_dtype=True)
 
 
 def broadcast_flags(flags: Tensor, like: Tensor) -> Tensor:
-    """Checked flags as booleans of `like`'s shape."""
+    """Converts flags that have been checked to booleans of `like`'s shape."""
     if flags.dtype != torch.bool:
         flags = flags != 0
     if flags.shape == like.shape:
@@ -92,8 +92,8 @@ def check_gae(
     out: Any = None,
 ) -> None:
     _check_time_major("rewards", rewards)
-    _check_beside("values", values, rewards, rewards.shape)
-    _check_beside("next_values", next_values, rewards, rewards.shape)
+    _check_like("values", values, rewards, rewards.shape)
+    _check_like("next_values", next_values, rewards, rewards.shape)
     _check_flags("terminated", terminated, rewards)
     _check_flags("truncated", truncated, rewards)
     check_number("gamma", gamma, 0, 1)
@@ -103,8 +103,8 @@ def check_gae(
     # Not `tuple | list`, which torch 2.9 cannot compile.
     if not isinstance(out, (tuple, list)) or len(out) != 2:
         raise FastRLError("out must be a pair of tensors: (advantages, returns)")
-    _check_beside("out[0]", out[0], rewards, rewards.shape)
-    _check_beside("out[1]", out[1], rewards, rewards.shape)
+    _check_like("out[0]", out[0], rewards, rewards.shape)
+    _check_like("out[1]", out[1], rewards, rewards.shape)
     if out[0] is out[1]:
         raise FastRLError("out[1] shares memory with out[0]")
     if needs_gradient(rewards, values, next_values, *out):
@@ -114,7 +114,7 @@ def check_gae(
 class PpoArguments(NamedTuple):
     """Everything that PPO's loss takes. It has a policy part, a value part, or both.
 
-    `policy` holds logits, or with `log_std`, means.
+    `policy` holds logits or, if there is a `log_std`, the means of a Gaussian.
     """
 
     policy: Tensor | None
@@ -135,18 +135,23 @@ class PpoArguments(NamedTuple):
 
 
 def checked_ppo_arguments(given: PpoArguments, *, gaussian: bool) -> PpoArguments:
-    """A caller's arguments with their leading dimensions as one, and log_std as [A] or [B, A]."""
+    """Checks the user's arguments, and flattens their batch dimensions into one.
+
+    In the result, `log_std` is `[A]` or `[B, A]`, for `B` samples and `A` action dimensions.
+    """
     policy: Any = given.policy
     policy_name = "mean" if gaussian else "logits"
     _check_leading(policy_name, policy)
-    table = policy.shape
-    rows, size = table[:-1], table[-1]
-    if len(table) < 2 or policy.numel() == 0:
-        raise FastRLError(f"{policy_name} must be [rows, actions] and not empty, not {list(table)}")
-    _check_beside("values", given.values, policy, rows)
-    _check_beside("old_log_probs", given.old_log_probs, policy, rows)
-    _check_beside("advantages", given.advantages, policy, rows)
-    _check_beside("returns", given.returns, policy, rows)
+    policy_shape = policy.shape
+    batch_shape, size = policy_shape[:-1], policy_shape[-1]
+    if len(policy_shape) < 2 or policy.numel() == 0:
+        raise FastRLError(
+            f"{policy_name} must be [samples, actions] and not empty, not {list(policy_shape)}"
+        )
+    _check_like("values", given.values, policy, batch_shape)
+    _check_like("old_log_probs", given.old_log_probs, policy, batch_shape)
+    _check_like("advantages", given.advantages, policy, batch_shape)
+    _check_like("returns", given.returns, policy, batch_shape)
     check_number("clip_range", given.clip_range, 0)
     check_number("vf_coef", given.vf_coef)
     check_number("ent_coef", given.ent_coef)
@@ -155,12 +160,12 @@ def checked_ppo_arguments(given: PpoArguments, *, gaussian: bool) -> PpoArgument
     log_std: Any = given.log_std
     masks, weights, old_values = given.action_masks, given.weights, given.old_values
     if gaussian:
-        _check_beside("log_std", log_std, policy, (size,), (1, size), table)
-        _check_beside("actions", actions, policy, table)
-        if log_std.ndim == 2 and log_std.shape != table:
+        _check_like("log_std", log_std, policy, (size,), (1, size), policy_shape)
+        _check_like("actions", actions, policy, policy_shape)
+        if log_std.ndim == 2 and log_std.shape != policy_shape:
             log_std = log_std[0]
     else:
-        _check_beside("actions", actions, policy, rows, any_dtype=True)
+        _check_like("actions", actions, policy, batch_shape, any_dtype=True)
         if actions.dtype != torch.int64:
             if actions.is_floating_point() or actions.dtype == torch.bool:
                 raise FastRLError(f"actions must have an integer dtype, not {actions.dtype}")
@@ -168,13 +173,13 @@ def checked_ppo_arguments(given: PpoArguments, *, gaussian: bool) -> PpoArgument
     if masks is not None:
         if gaussian:
             raise FastRLError("action_masks apply to discrete actions only")
-        _check_beside("action_masks", masks, policy, table, any_dtype=True)
+        _check_like("action_masks", masks, policy, policy_shape, any_dtype=True)
         masks = broadcast_flags(masks, policy)
     if weights is not None:
-        _check_beside("weights", weights, policy, rows, any_dtype=True)
+        _check_like("weights", weights, policy, batch_shape, any_dtype=True)
         weights = weights.to(policy.dtype)
     if old_values is not None:
-        _check_beside("old_values", old_values, policy, rows)
+        _check_like("old_values", old_values, policy, batch_shape)
     if given.clip_range_vf is None:
         old_values = None
     elif old_values is None:
@@ -192,8 +197,10 @@ def checked_ppo_arguments(given: PpoArguments, *, gaussian: bool) -> PpoArgument
         masks,
         weights,
     ]
-    if len(rows) > 1:
-        tensors = [t if t is None or t.ndim == 1 else t.flatten(0, len(rows) - 1) for t in tensors]
+    if len(batch_shape) > 1:
+        tensors = [
+            t if t is None or t.ndim == 1 else t.flatten(0, len(batch_shape) - 1) for t in tensors
+        ]
     return PpoArguments(*tensors, *given[len(tensors) :])
 
 

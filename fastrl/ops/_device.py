@@ -1,4 +1,4 @@
-"""A device other than the CPU, and which kernels may be used on it."""
+"""Devices other than the CPU: copies to and from them, and the first-use check of each kernel."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,13 +17,13 @@ from fastrl._utils.resources import format_bytes, require_memory
 from fastrl.ops._graph import CudaGraphs, GraphApi
 
 NOT_BUILT = "this fastrl was built without CUDA kernels (they need nvcc 12 or later)"
-# What torch's own compiler calls. It spares making a Stream, which takes as long as a launch.
+# torch's own compiler calls this too. It avoids making a `Stream`, which is as slow as a launch.
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 @cache
 def cuda_module() -> Any:
-    """None in a build without it."""
+    """Returns the module of CUDA kernels, or None if fastrl was built without it."""
     try:
         return import_module("fastrl._cuda")
     except ModuleNotFoundError:
@@ -31,7 +31,7 @@ def cuda_module() -> Any:
 
 
 class Gpu:
-    """`module` has the kernels. Without one, their reference implementations run."""
+    """A device and its `module` of kernels. Without a module, the reference implementations run."""
 
     def __init__(self, device: torch.device, module: Any) -> None:
         self.device, self.module = device, module
@@ -53,9 +53,9 @@ class Gpu:
         return self.read_later(tensor)()
 
     def read_later(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
-        """Starts a copy to the host. The function returned waits for it, and gives the values.
+        """Starts a copy to the host, and returns a function that waits for it and gives the values.
 
-        Several copies that start before the first is asked for cost a single wait. Training waits
+        Several copies that all start before the first is read cost a single wait. Training waits
         for the device only here and in `download`.
         """
         copy = tensor.detach().to("cpu", non_blocking=self._is_cuda, copy=True)
@@ -75,11 +75,11 @@ class Gpu:
         target.copy_(staged, non_blocking=True)
 
     def download(self, tensor: Tensor, pinned: Tensor) -> None:
-        """Waits for the device too. Only environments on the host need it at every step."""
+        """Copies to the host, and waits. Only environments on the host need that at every step."""
         pinned.copy_(tensor)
 
     def host_memory(self, size: int) -> Tensor:
-        """Bytes that copy to and from the device without a detour."""
+        """Allocates pinned bytes, which the device can copy to and from directly."""
         return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
 
     def require_memory(self, size: int, what: str) -> None:
@@ -100,14 +100,14 @@ class Gpu:
         *,
         strict: bool = False,
     ) -> bool:
-        """Whether a kernel may be used. The first call runs its check, and announces a failure."""
+        """Whether a kernel may be used. The first call runs its check, and warns if that fails."""
         if self.module is None:
-            if not self._is_cuda:  # Other devices have no kernels to miss.
+            if not self._is_cuda:  # Only CUDA has kernels, so there is nothing to warn about.
                 return False
             name, fallback = "", "torch's reference ops and the CPU's environments"
         if is_new := name not in self._problems:
             if self.module and self._is_cuda and torch.cuda.is_current_stream_capturing():
-                return True  # The check would break the capture. A later call makes it.
+                return True  # The check would break the capture, so a later call runs it.
             self._problems[name] = self._find_problem(name, check) if name else NOT_BUILT
         if (problem := self._problems[name]) is not None and (is_new or strict):
             fall_back(problem, fallback, strict=strict)
@@ -118,7 +118,7 @@ class Gpu:
             with self.as_current():
                 check(self)
 
-        # A new thread has none of the caller's modes: of autograd, autocast or a compiler.
+        # A new thread has none of this one's autograd, autocast or compiler modes.
         with ThreadPoolExecutor(1) as thread:
             error = thread.submit(on_the_device).exception()
         if error is None:
@@ -145,7 +145,7 @@ _GPUS: dict[torch.device, Gpu] = {}
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
-    """None for the CPU."""
+    """Returns the `Gpu` for a device, or None for the CPU."""
     gpu = _GPUS.get(device)
     if gpu is None and device.type != "cpu":
         if device.type == "cuda" and device.index is None:
@@ -155,12 +155,14 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 
 def require_memory_on(device: torch.device, size: int, what: str) -> None:
-    gpu = gpu_of(device)
-    (require_memory if gpu is None else gpu.require_memory)(size, what)
+    if (gpu := gpu_of(device)) is None:
+        require_memory(size, what)
+    else:
+        gpu.require_memory(size, what)
 
 
 def gpu_holding(tensor: Tensor) -> Gpu | None:
-    """Quicker than asking for its device, which a small op on the CPU would notice."""
+    """`gpu_of(tensor.device)`, but it avoids `tensor.device`, which is slow beside a small op."""
     return None if tensor.is_cpu and not _GPUS else gpu_of(tensor.device)
 
 
@@ -170,14 +172,14 @@ def read(tensor: Tensor) -> NDArray[Any]:
 
 
 def read_later(tensor: Tensor) -> Callable[[], NDArray[Any]]:
-    """A function that gives the values that `tensor` holds now. Only that function waits."""
+    """Returns a function that gives the tensor's present values. Only that function waits."""
     if (gpu := gpu_holding(tensor)) is not None:
         return gpu.read_later(tensor)
     return tensor.detach().numpy().copy().view
 
 
 def bind_upload(target: Tensor) -> Callable[[Sequence[float]], None]:
-    """A function that writes numbers to the vector `target`, and never waits for a device."""
+    """Returns a function that writes numbers to the vector `target`, and never waits."""
     if (gpu := gpu_holding(target)) is not None:
         return partial(gpu.upload, target)
     return partial(target.numpy().__setitem__, slice(None))
@@ -200,7 +202,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def require_close(actual: Any, expected: Any) -> None:
-    """Of tensors, in lists to any depth."""
+    """Raises unless the tensors, in lists nested to any depth, are close."""
     for found, wanted in zip(_tensors(actual), _tensors(expected), strict=True):
         close = np.isclose(found.numpy(), wanted.numpy(), rtol=1e-3, atol=1e-4, equal_nan=True)
         if found.shape != wanted.shape or not close.all():
@@ -208,13 +210,15 @@ def require_close(actual: Any, expected: Any) -> None:
 
 
 class Kernel(NamedTuple):
+    """A CUDA kernel. Calling it runs `reference` instead if the kernel fails its check."""
+
     name: str
     launch: Callable[..., Any]
-    """Takes the module and the stream before the arguments."""
+    """Takes the CUDA module and the stream, followed by the kernel's arguments."""
     reference: Callable[..., Any]
-    """The same in torch, on any device, and without waiting for it."""
+    """The same computation in torch. It runs on any device, without waiting for it."""
     examples: Callable[[np.random.Generator], Iterable[Sequence[Any]]]
-    """Arguments for the check, with arrays for tensors."""
+    """Yields the arguments for the first-use check, with NumPy arrays in place of tensors."""
 
     def __call__(self, gpu: Gpu, *arguments: Any) -> Any:
         if self.is_available(gpu):
@@ -226,6 +230,6 @@ class Kernel(NamedTuple):
 
     def check(self, gpu: Gpu) -> None:
         for example in self.examples(np.random.default_rng(0)):
-            own, on_cpu = _copied(example, gpu.device), _copied(example, torch.device("cpu"))
-            results = self.launch(gpu.module, gpu.stream(), *own), self.reference(*on_cpu)
-            require_close([own, results[0]], [on_cpu, results[1]])
+            on_gpu, on_cpu = _copied(example, gpu.device), _copied(example, torch.device("cpu"))
+            results = self.launch(gpu.module, gpu.stream(), *on_gpu), self.reference(*on_cpu)
+            require_close([on_gpu, results[0]], [on_cpu, results[1]])

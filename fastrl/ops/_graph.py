@@ -51,7 +51,7 @@ class CudaGraphs:
         return torch.cuda.Stream(self._device)
 
     @contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
+    def _on_capture_stream(self) -> Iterator[None]:
         """CUDA cannot capture the default stream."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
@@ -62,18 +62,18 @@ class CudaGraphs:
             current.wait_stream(self._stream)
 
     def warm_up(self, step: Step) -> None:
-        with self._on_own_stream():
+        with self._on_capture_stream():
             step()
 
     def capture(self, steps: Sequence[Step]) -> list[Step]:
         # torch.cuda.graph would also wait for the device and empty the allocator's cache.
         pool, replays = torch.cuda.graph_pool_handle(), []
-        with self._on_own_stream(), _own_cublas_workspace(), _without_garbage_collection():
+        with self._on_capture_stream(), _fresh_cublas_workspace(), _without_garbage_collection():
             for step in steps:
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    with _waiting_is_an_error():
+                    with _forbidding_syncs():
                         step()
                 finally:
                     graph.capture_end()
@@ -82,7 +82,7 @@ class CudaGraphs:
 
 
 @contextmanager
-def _own_cublas_workspace() -> Iterator[None]:
+def _fresh_cublas_workspace() -> Iterator[None]:
     """A graph must not point at a cached workspace, which other code may free."""
     clear = torch._C._cuda_clearCublasWorkspaces
     clear()
@@ -105,8 +105,8 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 @contextmanager
-def _waiting_is_an_error() -> Iterator[None]:
-    """torch then refuses a wait before CUDA sees it, and the capture can still end cleanly."""
+def _forbidding_syncs() -> Iterator[None]:
+    """Makes torch raise on a sync before CUDA sees it, so that the capture can end cleanly."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
@@ -118,7 +118,7 @@ def _waiting_is_an_error() -> Iterator[None]:
 
 
 def _fingerprint(value: Any, device: torch.device) -> Any:
-    """Compares equal for as long as a graph that has read `value` stays right."""
+    """Returns a value that stays equal for as long as a graph that has read `value` is valid."""
     if isinstance(value, Tensor):
         # A graph reads the device's memory afresh, but holds a number from the host as a constant.
         return id(value) if value.device == device else (id(value), value._version)
@@ -151,10 +151,10 @@ class _GraphedSteps:
 
     def run(self, index: int) -> None:
         if index == 0:
-            self._choose()
+            self._choose_how_to_run()
         self._running[index]()
 
-    def _choose(self) -> None:
+    def _choose_how_to_run(self) -> None:
         api = self._recorder.api
         if api is None:
             self._running = self._steps
@@ -202,20 +202,20 @@ def _has_hooks(module: nn.Module) -> bool:
 
 
 class GraphRecorder:
-    """One agent's graphs. Without an `api`, as on the CPU, its functions run as they are."""
+    """One agent's CUDA graphs. Without an `api`, as on the CPU, the functions run eagerly."""
 
     def __init__(self, api: GraphApi | None, device: torch.device) -> None:
         self.api, self.device = api, device
         self.fallback: str | None = None
-        """Says why there are no graphs, if there could have been."""
+        """A sentence that says why graphs are turned off on a device that supports them."""
         self._graphed: weakref.WeakSet[_GraphedSteps] = weakref.WeakSet()
         if api is not None and os.environ.get(SWITCH) == "0":
             self.api, self.fallback = None, f"{SWITCH}=0 rules out CUDA graphs."
 
     def graphed(self, *steps: Step, module: nn.Module | None = None) -> Sequence[Step]:
-        """The same functions, which are captured once they have run a few times.
+        """Wraps the functions, so that they are captured once they have run a few times.
 
-        They must be called in turn. `module` is the one that they run, if any.
+        They must always be called in this order. `module` is the module that they run, if any.
         """
         if self.api is None:
             return steps

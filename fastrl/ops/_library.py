@@ -16,7 +16,7 @@ def has_kernel(tensor: Tensor) -> bool:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The tensor as the core takes it: contiguous, and not a lazily negated view."""
+    """Returns the tensor as the core takes it: contiguous, and not a lazily negated view."""
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
@@ -47,7 +47,7 @@ def define(
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Registers an op for all devices. `torch.library.custom_op` costs far more a call."""
+    """Registers an op for all devices. `torch.library.custom_op` has far more overhead per call."""
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastrl::{name}", fake, lib=LIBRARY)

@@ -1,4 +1,4 @@
-"""PPO's loss as torch ops. The kernel gives the gradients with the loss; backward scales them."""
+"""PPO's loss as torch ops. The kernel computes the gradients too, and backward scales them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -51,7 +51,10 @@ def _launch(
 def _differentiated(
     a: PpoArguments, d_loss: Tensor | None = None, segments: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor, Gradients]:
-    """By autograd. With `d_loss`, the gradients can be differentiated again."""
+    """Returns the loss, the statistics and the gradients, by autograd.
+
+    With `d_loss`, the gradients can be differentiated again.
+    """
     outputs = [
         x if x is not None and x.requires_grad else None for x in (a.policy, a.log_std, a.values)
     ]
@@ -74,7 +77,7 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     for dtype in (np.float32, np.float64):
         policy, noise = rng.standard_normal((2, rows, 3)).astype(dtype)
         values, old_log_probs, *targets = rng.standard_normal((5, rows)).astype(dtype)
-        # Few rows count, so that each one's gradient is well above the check's tolerance.
+        # Few samples have any weight, so that each one's gradient is well above the tolerance.
         weights = (rng.random(rows) < 0.1).astype(dtype)
         classes, masks = rng.integers(2, size=rows), rng.random((rows, 3)) < [1, 1, 0.5]
         recorded = (old_log_probs - 2, *targets)
@@ -88,17 +91,18 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 PPO_LOSS = Kernel("the PPO loss", _launch, _reference, _examples)
-"""(dense PpoArguments, segments, value_size) gives the loss, the statistics and the gradients."""
+"""Takes `(dense PpoArguments, segments, value_size)`. Returns the loss, statistics and gradients.
+"""
 
 
-class _Loss(torch.autograd.Function):
-    """Autograd charges for each tensor that it is shown, so the others go around it."""
+class _GpuLoss(torch.autograd.Function):
+    """Autograd spends time on each tensor argument, so the constant ones are passed in a tuple."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Tensor:
-        gpu, ctx.arguments, beside = given[OUTPUT_COUNT]
+        gpu, ctx.arguments, stats_out = given[OUTPUT_COUNT]
         loss, stats, gradients = _launch(gpu.module, gpu.stream(), ctx.arguments)
-        beside.append(stats)
+        stats_out.append(stats)
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -115,7 +119,7 @@ def has_gpu_kernel(gpu: Gpu, leading: Tensor) -> bool:
 
 def gpu_ppo_loss(gpu: Gpu, a: PpoArguments) -> tuple[Tensor, Tensor]:
     stats: list[Tensor] = []
-    apply: Callable[..., Tensor] = _Loss.apply
+    apply: Callable[..., Tensor] = _GpuLoss.apply
     return apply(a.policy, a.log_std, a.values, (gpu, a, stats)), stats[0]
 
 
@@ -127,13 +131,14 @@ _STATS_LIKE = {dtype: like.new_empty(len(STAT_NAMES)) for dtype, like in _LOSS_L
 
 
 def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
-    """The loss and the vector of statistics, for arguments that are already checked."""
+    """Returns the loss and the vector of statistics, for arguments that are already checked."""
     leading, is_eager = _leading(arguments), is_plain_eager_call(*arguments[:_TENSOR_COUNT])
     if is_eager and (gpu := gpu_holding(leading)) is not None:
         if has_gpu_kernel(gpu, leading):
             return gpu_ppo_loss(gpu, dense_arguments(arguments))
         return torch_ppo_loss(arguments)
-    if not has_kernel(leading):  # On a GPU, a compiler fuses the twin with its neighbours.
+    # On a GPU, a compiler fuses the reference implementation with the surrounding ops.
+    if not has_kernel(leading):
         return torch_ppo_loss(arguments)
     if is_eager:
         return _call_directly(dense_arguments(arguments), arguments.log_std is not None)
@@ -142,13 +147,13 @@ def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
 
 
 def _check_and_evaluate(given: PpoArguments, gaussian: bool) -> tuple[Tensor, Tensor]:
-    """The core checks too, and far faster, so it is asked first.
+    """Tries the compiled code first, since it checks the arguments far faster than Python does.
 
-    What it refuses goes the long way, to be converted or to get a fuller message.
+    Arguments that it refuses go through the Python checks, which convert them or explain the error.
     """
     returns: Any = given.returns
-    is_whole = given.actions is not None and returns is not None
-    if is_whole and is_plain_eager_call(*given[:_TENSOR_COUNT]):
+    has_targets = given.actions is not None and returns is not None
+    if has_targets and is_plain_eager_call(*given[:_TENSOR_COUNT]):
         try:
             if (gpu := gpu_holding(returns)) is None:
                 return _call_directly(given, gaussian)
@@ -167,7 +172,7 @@ def bind_batch(
     segments: Sequence[int] = (),
     value_size: int = 1,
 ) -> core.PpoBatch:
-    """The recorded side of the loss, which must be contiguous. The network's side is not read."""
+    """Binds the rollout's tensors, which must be contiguous. It ignores the network's outputs."""
     recorded: tuple[Any, ...] = (*a[OUTPUT_COUNT:], segments, value_size)
     return core.PpoBatch(action_size, gaussian, *recorded)
 
@@ -181,7 +186,7 @@ def dense_arguments(given: Sequence[Any]) -> PpoArguments:
     return PpoArguments._make([dense(x) if isinstance(x, Tensor) else x for x in given])
 
 
-def _own_batch(a: PpoArguments, gaussian: bool) -> core.PpoBatch:
+def _batch_for(a: PpoArguments, gaussian: bool) -> core.PpoBatch:
     return bind_batch(a, 0 if a.policy is None else a.policy.shape[-1], gaussian=gaussian)
 
 
@@ -201,7 +206,7 @@ def _refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise FastRLError(
             "the compiled PPO loss has no second derivative: with create_graph=True,"
-            " use its twin in fastrl.ops.reference"
+            " use its reference implementation in fastrl.ops.reference"
         )
 
 
@@ -223,7 +228,7 @@ class _DirectLoss(torch.autograd.Function):
             None if values is None else torch.empty_like(values),
         )
         loss = torch.empty_like(_LOSS_LIKE[stats.dtype])
-        _run_kernel(_own_batch(arguments, gaussian), arguments, gradients, loss, stats)
+        _run_kernel(_batch_for(arguments, gaussian), arguments, gradients, loss, stats)
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -236,13 +241,13 @@ class _DirectLoss(torch.autograd.Function):
 
 
 def _empty_results(*given: Any) -> tuple[Tensor, ...]:
-    """Loss, statistics, and a gradient for each network output; an absent one's is empty."""
+    """Allocates the loss, the statistics and each output's gradient (empty if it is absent)."""
     shapes = [(0,) if output is None else output.shape for output in given[:OUTPUT_COUNT]]
     return tuple(_leading(given).new_empty(shape) for shape in [(), (len(STAT_NAMES),), *shapes])
 
 
 def run_kernel(batch: core.PpoBatch, a: PpoArguments) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The loss, the statistics and the gradients, for dense outputs and their bound batch."""
+    """Returns the loss, the statistics and the gradients, for dense outputs and a bound batch."""
     loss, stats, *gradients = _empty_results(*a)
     _run_kernel(batch, a, gradients, loss, stats)
     return loss, stats, gradients
@@ -255,9 +260,9 @@ def value_loss_with_gradient(
     clip_range: float | None,
     coefficient: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns coefficient * error, the mean squared error, and the first one's gradient.
+    """Returns the mean squared error times `coefficient`, that error, and the former's gradient.
 
-    The kernels share the value loss with PPO's, and run it alone when they are given no policy.
+    It uses PPO's kernels, which compute only the value loss when they are given no policy.
     """
     size = 1 if values.ndim == 1 else values.shape[1]
     given = _VALUE_TERM_ALONE._replace(
@@ -277,7 +282,7 @@ def value_loss_with_gradient(
 
 def _run_fused(*given: Any) -> tuple[Tensor, ...]:
     a = dense_arguments(given)
-    loss, stats, gradients = run_kernel(_own_batch(a, a.log_std is not None), a)
+    loss, stats, gradients = run_kernel(_batch_for(a, a.log_std is not None), a)
     return loss, stats, *gradients
 
 
@@ -314,7 +319,7 @@ ppo_loss_gaussian = _losses.ppo_loss_gaussian
 
 
 def _define_public(function: Any, outputs: str) -> None:
-    """The op takes the function's arguments, and returns the statistics as one vector."""
+    """Registers `function` as a torch op, which returns the statistics as one vector."""
     options = {
         "clip_range": "float {}=0.2",
         "vf_coef": "float {}=0.5",

@@ -13,16 +13,16 @@ _ADVANTAGE_EPSILON = 1e-8
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-def _refuse(rows: Tensor, message: str) -> None:
-    """Only where looking at values is free: elsewhere it would wait for the device."""
-    if rows.is_cpu and not torch.compiler.is_compiling() and rows.any():
-        raise FastRLError(message.format(row=int(rows.nonzero()[0, 0])))
+def _refuse(is_bad: Tensor, message: str) -> None:
+    """Raises if any flag is set. It checks only on the CPU, where it need not wait for a device."""
+    if is_bad.is_cpu and not torch.compiler.is_compiling() and is_bad.any():
+        raise FastRLError(message.format(row=int(is_bad.nonzero()[0, 0])))
 
 
 def categorical_terms(
     logits: Tensor, actions: Tensor, masks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Each row's log-probability and entropy."""
+    """Returns each sample's log-probability and entropy."""
     _refuse((actions < 0) | (actions >= logits.shape[1]), "actions[{row}] is outside the logits")
     if masks is not None:
         _refuse(~masks.any(1), "action_masks[{row}] allows no action")
@@ -48,7 +48,11 @@ def policy_terms(
     segments: Sequence[int] = (),
     masks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same for any policy. With `segments`, an action's classes come before its values."""
+    """Returns each sample's log-probability and entropy, for any policy.
+
+    `segments` has the number of classes of each discrete entry. Those entries come first in an
+    action, and its continuous values follow.
+    """
     if not segments and log_std is None:
         return categorical_terms(policy, actions, masks)
     *logits, means = policy.split([*segments, policy.shape[1] - sum(segments)], 1)
@@ -60,7 +64,10 @@ def policy_terms(
 
 
 def standardized(advantages: Tensor, shares: Tensor) -> Tensor:
-    """By the unbiased spread. A single row has none, and is left as it is."""
+    """Standardises by the weighted mean and the unbiased standard deviation.
+
+    `shares` are weights that sum to 1. A single sample has no deviation, and is left as it is.
+    """
     centred = advantages - advantages[shares.argmax()[None]]  # Makes a constant exactly zero.
     centred = centred - (shares * centred).sum()
     std = ((shares * centred * centred).sum() / (1 - (shares * shares).sum())).sqrt()
@@ -68,7 +75,7 @@ def standardized(advantages: Tensor, shares: Tensor) -> Tensor:
 
 
 def torch_ppo_loss(a: PpoArguments, segments: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-    """The loss, and the statistics in the order of STAT_NAMES."""
+    """Returns the loss, and the statistics in the order of `STAT_NAMES`."""
     leading = a.values if a.policy is None else a.policy
     assert leading is not None
     dtype = torch.promote_types(leading.dtype, torch.float32)
@@ -77,8 +84,8 @@ def torch_ppo_loss(a: PpoArguments, segments: Sequence[int] = ()) -> tuple[Tenso
     counted = weights > 0
     shares = torch.where(counted, weights.to(dtype) / weights.to(dtype).sum(), 0)
 
-    def rows(tensor: Tensor | None, filler: int = 0) -> Tensor:
-        """Rows of weight zero may hold anything, even NaN, so they are replaced."""
+    def prepared(tensor: Tensor | None, filler: int = 0) -> Tensor:
+        """Casts to `dtype`, and replaces the samples of weight zero, which may even hold NaN."""
         assert tensor is not None
         if a.weights is not None:
             tensor = tensor.masked_fill(
@@ -86,19 +93,19 @@ def torch_ppo_loss(a: PpoArguments, segments: Sequence[int] = ()) -> tuple[Tenso
             )
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    def mean(per_row: Tensor) -> Tensor:
-        return (shares * per_row).sum()
+    def mean(per_sample: Tensor) -> Tensor:
+        return (shares * per_sample).sum()
 
     policy_loss = value_loss = entropy = approx_kl = clip_fraction = shares.new_zeros(())
     if a.policy is not None:
-        actions = rows(a.actions).detach()
-        masks = None if a.action_masks is None else rows(a.action_masks, filler=1)
-        log_std = None if a.log_std is None else rows(a.log_std.expand(len(a.policy), -1))
-        log_probs, entropies = policy_terms(rows(a.policy), log_std, actions, segments, masks)
-        advantages = rows(a.advantages).detach()
+        actions = prepared(a.actions).detach()
+        masks = None if a.action_masks is None else prepared(a.action_masks, filler=1)
+        log_std = None if a.log_std is None else prepared(a.log_std.expand(len(a.policy), -1))
+        log_probs, entropies = policy_terms(prepared(a.policy), log_std, actions, segments, masks)
+        advantages = prepared(a.advantages).detach()
         if a.normalize_advantage:
             advantages = standardized(advantages, shares)
-        log_ratio = log_probs - rows(a.old_log_probs).detach()
+        log_ratio = log_probs - prepared(a.old_log_probs).detach()
         ratio = log_ratio.exp()
         bounded = ratio.clamp(1 - a.clip_range, 1 + a.clip_range)
         policy_loss = -mean(torch.minimum(ratio * advantages, bounded * advantages))
@@ -106,11 +113,11 @@ def torch_ppo_loss(a: PpoArguments, segments: Sequence[int] = ()) -> tuple[Tenso
         approx_kl = mean(log_ratio.expm1() - log_ratio)
         clip_fraction = mean(bounded != ratio)
     if a.values is not None:
-        values = rows(a.values)
+        values = prepared(a.values)
         if a.clip_range_vf is not None:
-            old_values = rows(a.old_values).detach()
+            old_values = prepared(a.old_values).detach()
             values = old_values + (values - old_values).clamp(-a.clip_range_vf, a.clip_range_vf)
-        squares = (values - rows(a.returns).detach()).square()
+        squares = (values - prepared(a.returns).detach()).square()
         value_loss = mean(squares if squares.ndim == 1 else squares.mean(1))
 
     loss = policy_loss + a.vf_coef * value_loss - a.ent_coef * entropy
@@ -119,7 +126,11 @@ def torch_ppo_loss(a: PpoArguments, segments: Sequence[int] = ()) -> tuple[Tenso
 
 
 class PpoLosses:
-    """`evaluate(arguments, gaussian)` checks, and returns the loss and the vector of statistics."""
+    """The two public losses, which the compiled ops and the reference implementations share.
+
+    `evaluate(arguments, gaussian)` checks the arguments, and returns the loss and the vector of
+    statistics.
+    """
 
     def __init__(self, evaluate: Callable[[PpoArguments, bool], tuple[Tensor, Tensor]]) -> None:
         self._evaluate = evaluate
@@ -142,25 +153,39 @@ class PpoLosses:
         action_masks: Tensor | None = None,
         weights: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """PPO's loss (Schulman et al. 2017) for discrete actions, and its statistics.
+        """Computes PPO's loss (Schulman et al. 2017) for discrete actions, and its statistics.
 
-        With r = exp(log_prob(actions) - old_log_probs), and means over the rows:
+        With means taken over the samples:
 
-            loss = -mean(min(r A, clip(r, 1 - clip_range, 1 + clip_range) A))
-                   + vf_coef * mean((values - returns)^2) - ent_coef * mean(entropy)
+            ratio       = exp(log_prob(actions) - old_log_probs)
+            clipped     = clip(ratio, 1 - clip_range, 1 + clip_range)
+            policy_loss = -mean(min(ratio * advantages, clipped * advantages))
+            value_loss  = mean((values - returns)^2)
+            loss        = policy_loss + vf_coef * value_loss - ent_coef * mean(entropy)
 
-        It is differentiable in `logits` and `values`; the other tensors are constants.
+        The loss is differentiable with respect to `logits` and `values`. The other tensors are
+        treated as constants.
 
         Args:
-            logits: [..., A]. The tensors that follow have the shape of its leading dimensions.
-            normalize_advantage: A = (advantages - mean) / (unbiased std + 1e-8).
-            clip_range_vf: holds `values` within this distance of `old_values`.
-            action_masks: [..., A], true for the legal actions.
-            weights: makes every mean a weighted one. Rows of weight zero may hold anything.
+            logits: the policy's outputs, of shape `[..., A]` for `A` actions. The other tensors
+                have the shape `[...]`, except for `action_masks`.
+            values: the critic's outputs.
+            actions: the integer actions that were taken.
+            old_log_probs: their log-probabilities under the policy that took them.
+            advantages: the advantage estimates.
+            returns: the critic's targets.
+            clip_range: how far the ratio may move from 1 before it is clipped.
+            vf_coef: the weight of the value loss.
+            ent_coef: the weight of the entropy bonus.
+            normalize_advantage: use `(advantages - mean) / (std + 1e-8)`, with the unbiased `std`.
+            old_values: the critic's outputs when the samples were collected, for `clip_range_vf`.
+            clip_range_vf: clip `values` to within this distance of `old_values`.
+            action_masks: of shape `[..., A]`, and true for the legal actions.
+            weights: makes every mean a weighted one. Samples of weight 0 may hold anything.
 
         Returns:
-            The loss, and scalar tensors under the names policy_loss, value_loss, entropy,
-            approx_kl (the mean of r - 1 - log r) and clip_fraction.
+            The loss, and a dict of scalar tensors: `policy_loss`, `value_loss`, `entropy`,
+            `approx_kl` (the mean of `ratio - 1 - log(ratio)`) and `clip_fraction`.
         """
         # fmt: off
         given = PpoArguments(
@@ -191,10 +216,16 @@ class PpoLosses:
         action_masks: None = None,
         weights: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """`ppo_loss_categorical` for a diagonal Gaussian policy.
+        """Computes PPO's loss for a diagonal Gaussian policy, and its statistics.
 
-        `mean` and `actions` are [..., A]. `log_std` is [A], [1, A], or of `mean`'s shape. The loss
-        is differentiable in `mean`, `log_std` and `values`.
+        The equations, the results and the other arguments are those of `ppo_loss_categorical`. The
+        loss is differentiable with respect to `mean`, `log_std` and `values`.
+
+        Args:
+            mean: the policy's means, of shape `[..., A]` for `A` action dimensions.
+            log_std: the logarithms of its standard deviations: `[A]`, `[1, A]` or `mean`'s shape.
+            actions: the actions that were sampled, before any clipping, in `mean`'s shape.
+            action_masks: must be None, since masks apply only to discrete actions.
         """
         # fmt: off
         given = PpoArguments(

@@ -1,4 +1,4 @@
-"""Replay memory on a device. csrc/replay has the layout, and the same for the CPU."""
+"""Adding to a replay buffer, and sampling from it, on a GPU. csrc/replay has the layout."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,15 +23,15 @@ def _add_reference(
     outcome: Sequence[Tensor],
     step: int,
 ) -> None:
-    """Unlike the kernel, it waits for the device, to learn which rows end."""
-    fields = [(table, values[step]) for table, values in fields]
+    """Unlike the kernel, it waits for the device, to learn which episodes have ended."""
+    fields = [(tensor, values[step]) for tensor, values in fields]
     outcome = [values[step] for values in outcome]
     (counts, starts, codes, rewards), (finals, free_places, free_count) = ring, pool
     next_observations, new_rewards, terminated, truncated, valid = outcome
     (observations, new_observations), slots = fields[0], len(codes) // len(counts)
     envs = valid.nonzero()[:, 0]
     before, rows, next_rows = (envs * slots + (counts[envs] + i) % slots for i in (-1, 0, 1))
-    as_bytes = (table.view(torch.uint8) for table in (observations[rows], new_observations[envs]))
+    as_bytes = (tensor.view(torch.uint8) for tensor in (observations[rows], new_observations[envs]))
     breaks = ((codes[before] != 0) | torch.ne(*as_bytes).any(1)) & (counts[envs] > 0)
     broken, free = breaks.nonzero()[:, 0], int(free_count)
     free -= len(broken)
@@ -44,8 +44,8 @@ def _add_reference(
     free_count.fill_(free + len(dropped))
     codes.index_fill_(0, next_rows, 0)
     codes[rows] = (TERMINATED * terminated[envs] + TRUNCATED * truncated[envs]).int()
-    for table, values in (*fields, (rewards, new_rewards)):
-        table[rows] = values[envs]
+    for tensor, values in (*fields, (rewards, new_rewards)):
+        tensor[rows] = values[envs]
     observations[next_rows] = next_observations[envs]
     counts += valid
     torch.cumsum(counts.clamp(max=capacity), 0, out=starts[1:])
@@ -74,11 +74,11 @@ def _add_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 ADD = Kernel("adding to replay", _add_launch, _add_reference, _add_examples)
-"""The arguments of the core's ReplayAdder, and then the step to add."""
+"""Takes the arguments of `core.ReplayAdder`, and then the index of the step to add."""
 
 
 def bind_add_on(gpu: Gpu, ring: Sequence[Tensor], *arguments: Any) -> Callable[[int], None]:
-    """A function that adds one step. The pool must have a free place for each environment."""
+    """Returns a function that adds one step. The pool must have a free place for each instance."""
     if not ADD.is_available(gpu):
         return lambda step: ADD.reference(ring, *arguments, step)
     adder = gpu.module.ReplayAdder(ring, *arguments)
@@ -131,14 +131,14 @@ def _reference(
         goes_on,
         valid,
     )
-    for table, values in zip(out, found, strict=True):
-        table.copy_(values)
-    for table, finals, target, column in copies:
+    for tensor, values in zip(out, found, strict=True):
+        tensor.copy_(values)
+    for tensor, finals, target, column in copies:
         wanted = (rows if finals is None else next_rows).view(-1)
-        values = table[wanted.clamp(min=0)]
+        values = tensor[wanted.clamp(min=0)]
         if finals is not None:
             values = values.where(wanted[:, None] >= 0, finals[(-1 - wanted).clamp(min=0)])
-        target[:, column : column + table.shape[1]] = values
+        target[:, column : column + tensor.shape[1]] = values
 
 
 def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
@@ -146,8 +146,8 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     ring = (np.array([20, 0, 3]), np.array([0, 7, 7, 10]), codes, rng.random(24, np.float32))
     dtypes = [np.int64] * 2 + [np.float32] * 2 + [np.bool_] * 4
     copies = [
-        (table[:24], table[24:] if is_next else None, np.zeros((300, 5), table.dtype), 1)
-        for table in (
+        (tensor[:24], tensor[24:] if is_next else None, np.zeros((300, 5), tensor.dtype), 1)
+        for tensor in (
             rng.random((27, 3), np.float32),
             rng.integers(99, size=(27, 3), dtype=np.uint8),
         )
@@ -157,11 +157,11 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 DRAW = Kernel("drawing from replay", _launch, _reference, _examples)
-"""The arguments of the core's ReplayDraw, and then those of its run."""
+"""Takes the arguments of `core.ReplayDraw`, and then those of its `run` method."""
 
 
 def bind_draw(ring: Sequence[Tensor], *arguments: Any) -> Callable[[int, Sequence[float]], None]:
-    """From the arguments of the core's ReplayDraw to its `run`, on any device."""
+    """Returns the equivalent of `core.ReplayDraw(ring, *arguments).run`, on any device."""
     gpu = gpu_holding(ring[0])
     if gpu is None:
         return core.ReplayDraw(ring, *arguments).run

@@ -22,7 +22,7 @@ SUMMARIZED = (
 
 
 def recording_fields(observation_size: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and dtype of each of `RECORDED`.
+    """Returns the shape and the dtype of each field in `RECORDED`.
 
     The CPU keeps lists of final observations and episodes. A GPU cannot, since the host would have
     to wait for their lengths.
@@ -72,19 +72,19 @@ def _record_reference(
 
 def _record_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     envs = 100
-    observations, finals, *tables = rng.standard_normal((4, envs, 3), np.float32)
+    observations, finals, *outputs = rng.standard_normal((4, envs, 3), np.float32)
     rewards, returns = rng.standard_normal((2, envs))
     flags, lengths = rng.random((3, envs)) < [[0.3], [0.3], [0.8]], rng.integers(9, size=envs)
     observations[3, 1], rewards[5], flags[2, 5] = np.nan, np.inf, True
-    observations[7, 0] = np.nan  # Its first word is bytes.
+    observations[7, 0] = np.nan  # This word holds packed pixels, so NaN is no fault.
     outcome = (returns.astype(np.float32), *flags, returns, lengths)
-    fields = (tables[1], *outcome, np.zeros((envs, 2), np.float32), returns, lengths)
+    fields = (outputs[1], *outcome, np.zeros((envs, 2), np.float32), returns, lengths)
     for keeps_every_successor in (False, True):
-        yield (observations, finals, rewards, *flags), tables[0], fields, 1, keeps_every_successor
+        yield (observations, finals, rewards, *flags), outputs[0], fields, 1, keeps_every_successor
 
 
 RECORD = Kernel("recording", _record_launch, _record_reference, _record_examples)
-"""(step, next_observations, fields, packed, keeps_every_successor)
+"""Takes `(step, next_observations, fields, packed, keeps_every_successor)`.
 
 `step` has the tensors of `EnvBuffers`, and `fields` those of `Recording` in csrc/rollout.
 """
@@ -106,7 +106,7 @@ def _summarize_launch(
 
 
 def _list_rows(flags: Tensor, rows: Tensor) -> None:
-    """Overwrites the start of `rows`. `nonzero` would wait for the device, to learn the count."""
+    """Writes the set flags' indices to the start of `rows`. `nonzero` would wait for the device."""
     in_front = (~flags).byte().argsort(stable=True)
     rows.copy_(in_front.where(flags[in_front], rows))
 
@@ -144,11 +144,12 @@ def _summarize_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 SUMMARIZE = Kernel(
     "a rollout's summary", _summarize_launch, _summarize_reference, _summarize_examples
 )
-"""(fields, valid_rows, truncated_indices, summary), as in csrc/rollout's `RolloutSummary`."""
+"""Takes `(fields, valid_rows, truncated_indices, summary)`. See `RolloutSummary` in csrc/rollout.
+"""
 
 
 def shuffle_on_device(rows: Tensor, key: int, step: int) -> None:
-    """The order is not the CPU's, whose method cannot be done in parallel."""
+    """The permutation differs from the CPU's, whose algorithm cannot run in parallel."""
     generator = torch.Generator(rows.device if rows.is_cuda else "cpu")
     generator.manual_seed(int(np.random.SeedSequence([key, step]).generate_state(1, np.uint64)[0]))
     order = torch.randperm(len(rows), generator=generator, device=generator.device)
@@ -156,21 +157,21 @@ def shuffle_on_device(rows: Tensor, key: int, step: int) -> None:
 
 
 def _gather_launch(
-    module: Any, stream: int, tables: Sequence[Tensor], rows: Tensor
+    module: Any, stream: int, sources: Sequence[Tensor], rows: Tensor
 ) -> list[Tensor]:
-    targets = [table.new_empty((len(rows), *table.shape[1:])) for table in tables]
-    module.gather(tables, rows, targets, stream)
+    targets = [field.new_empty((len(rows), *field.shape[1:])) for field in sources]
+    module.gather(sources, rows, targets, stream)
     return targets
 
 
-def _gather_reference(tables: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
-    return [table.index_select(0, rows) for table in tables]
+def _gather_reference(sources: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+    return [field.index_select(0, rows) for field in sources]
 
 
 def _gather_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
-    tables = rng.random((50, 3), np.float32), rng.integers(99, size=50), rng.random((50, 3)) < 0.5
-    yield tables, rng.integers(50, size=300)
+    sources = rng.random((50, 3), np.float32), rng.integers(99, size=50), rng.random((50, 3)) < 0.5
+    yield sources, rng.integers(50, size=300)
 
 
 GATHER = Kernel("gathering", _gather_launch, _gather_reference, _gather_examples)
-"""(tables, rows) gives those rows of each table."""
+"""Takes `(tensors, rows)`, and returns those rows of each tensor."""

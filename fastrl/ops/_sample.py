@@ -1,4 +1,4 @@
-"""Drawing one step's actions, from the noise that the CPU would use."""
+"""Samples one step's actions on a GPU, from the same random numbers as the CPU uses."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from fastrl.ops._device import Kernel
 
 _WORD = 0xFFFF_FFFF
 Noise = tuple[int, int, int]
-"""The key, the first row's stream, and the step."""
+"""The key, the first sample's RNG stream, and the step, which together pick the random numbers."""
 
 
 def _launch(
@@ -23,13 +23,16 @@ def _launch(
 
 
 def random_words(noise: Noise, rows: int, blocks: int, device: torch.device) -> Tensor:
-    """[rows, blocks, 4], by csrc/core/rng.h. The low 64 bits of a product survive its overflow."""
+    """Returns `[rows, blocks, 4]` 32-bit words from Philox, as csrc/core/rng.h computes them.
+
+    The products overflow int64, but their low 64 bits are still right.
+    """
     key, first_stream, step = noise
     streams = torch.arange(first_stream, first_stream + rows, device=device)[:, None] & _WORD
     low_step = torch.full_like(streams, step & _WORD)
     words: tuple[Any, ...] = (low_step, step >> 32, streams, torch.arange(blocks, device=device))
-    for turn in range(10):
-        low, high = (key + turn * 0x9E3779B9) & _WORD, ((key >> 32) + turn * 0xBB67AE85) & _WORD
+    for round_ in range(10):
+        low, high = (key + round_ * 0x9E3779B9) & _WORD, ((key >> 32) + round_ * 0xBB67AE85) & _WORD
         first, second = 0xD2511F53 * words[0], 0xCD9E8D57 * words[2]
         words = (
             (second >> 32 & _WORD) ^ words[1] ^ low,
@@ -50,10 +53,10 @@ def _reference(
     rows, size = policy.shape
     if log_std is None:
         logs = policy.log_softmax(1)
-        shares = logs.exp()
-        totals = shares.cumsum(1)
+        probs = logs.exp()
+        totals = probs.cumsum(1)
         threshold = _uniforms(noise, rows, 1, policy.device)[:, :, 0] * totals[:, -1:]
-        reached = (totals - shares <= threshold) & (shares > 0)
+        reached = (totals - probs <= threshold) & (probs > 0)
         actions.copy_((reached * torch.arange(size, device=policy.device)).amax(1))
         log_probs.copy_(logs.gather(1, actions[:, None])[:, 0])
         return
@@ -74,7 +77,7 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
 
 
 SAMPLE = Kernel("sampling", _launch, _reference, _examples)
-"""(policy, log_std, noise, actions, log_probs). It writes the last two."""
+"""Takes `(policy, log_std, noise, actions, log_probs)`, and writes the last two."""
 
 LOWEST_LOG_STD, HIGHEST_LOG_STD = -20.0, 2.0
 
@@ -121,14 +124,15 @@ def _explore_reference(
 def _explore_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     policy, log_std, action_noise, scaled, actions = rng.standard_normal((5, 300, 3), np.float32)
     state = (action_noise / 4, *(rng.random((2, 300)) < 0.2), *rng.random((2, 3)), scaled)
-    for own_log_std, random_steps in ((None, 0), (log_std / 4, 0), (None, 99)):
+    for given_log_std, random_steps in ((None, 0), (log_std / 4, 0), (None, 99)):
         rule, log_probs = (random_steps, 0.9, 0.1), np.ones(300, np.float32)
-        yield policy, own_log_std, (2**63 + 12345, 7, 3), rule, state, actions, log_probs
+        yield policy, given_log_std, (2**63 + 12345, 7, 3), rule, state, actions, log_probs
 
 
 EXPLORE = Kernel("exploration", _explore_launch, _explore_reference, _explore_examples)
-"""(policy, log_std, noise, (random_steps, decay, spread), state, actions, log_probs)
+"""Takes `(policy, log_std, noise, (random_steps, decay, noise_std), state, actions, log_probs)`.
 
-It draws an off-policy algorithm's actions. `state` has the tensors of `Exploration` in
-csrc/ops/distributions/exploration_math.h. A log-probability is 0, or NaN to mark a fault.
+It samples an off-policy algorithm's actions. `state` has the tensors of `Exploration` in
+csrc/ops/distributions/exploration_math.h. A log-probability is 0, or NaN if the policy's output was
+not finite.
 """

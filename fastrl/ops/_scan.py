@@ -61,10 +61,21 @@ _GAE_TENSORS = (
 
 
 def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
-    """y[t] = x[t] + gamma * y[t + 1], where the sum stops after a step with dones[t].
+    """Computes the discounted sum of `x` from each step to the end of its episode.
 
-    `x` is time-major: [T], [T, N] or [T, N, V]. `dones` has its shape, or [T, N] beside
-    [T, N, V]; any non-zero entry is true. Differentiable in `x`.
+        y[t] = x[t] + gamma * y[t + 1] * (not dones[t])
+
+    The result is differentiable with respect to `x`.
+
+    Args:
+        x: a time-major tensor of shape `[T]`, `[T, N]` or `[T, N, V]`, for `T` steps, `N`
+            environment instances and `V` reward components.
+        gamma: the discount factor, from 0 to 1.
+        dones: non-zero where a step is the last of its episode. It has the shape of `x`, but may
+            be `[T, N]` if `x` is `[T, N, V]`.
+
+    Returns:
+        `y`, with the shape and the dtype of `x`.
     """
     check_discount_cumsum(x, gamma, dones)
     if is_plain_eager_call(x, dones) and not needs_gradient(x):
@@ -83,20 +94,29 @@ def gae(
     gae_lambda: float = 0.95,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation (Schulman et al. 2016). Returns (advantages, returns).
+    """Computes generalised advantage estimates (Schulman et al. 2016) and value targets.
 
+        done[t]       = terminated[t] or truncated[t]
         delta[t]      = rewards[t] + gamma * next_values[t] * (not terminated[t]) - values[t]
-        advantages[t] = delta[t] + gamma * gae_lambda * advantages[t + 1] * (neither flag at t)
+        advantages[t] = delta[t] + gamma * gae_lambda * advantages[t + 1] * (not done[t])
         returns[t]    = advantages[t] + values[t]
 
-    Shapes are those of `discount_cumsum`. Differentiable in the first three arguments.
+    The results are differentiable with respect to `rewards`, `values` and `next_values`, unless you
+    pass `out`.
 
     Args:
-        values: V of the observation that step t started from.
-        next_values: V of the observation that step t produced, before any reset.
-        terminated: step t ended its episode, which has no future.
-        truncated: step t was cut short, and next_values[t] stands for its future.
-        out: two tensors to write into, which share no memory with the inputs.
+        rewards: a time-major tensor of shape `[T]`, `[T, N]` or `[T, N, V]`. The other tensors
+            have the same shape, but the two flags may be `[T, N]` if it is `[T, N, V]`.
+        values: the value of the observation that each step started from.
+        next_values: the value of the observation that each step produced, before any reset.
+        terminated: non-zero where the task ended the episode, so that there is no bootstrap.
+        truncated: non-zero where a time limit ended it. The step bootstraps from `next_values`.
+        gamma: the discount factor, from 0 to 1.
+        gae_lambda: GAE's lambda, from 0 (one-step TD errors) to 1 (Monte Carlo returns).
+        out: two tensors to write the results into. They must share no memory with the inputs.
+
+    Returns:
+        `(advantages, returns)`, each with the shape and the dtype of `rewards`.
     """
     inputs = (rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
     check_gae(*inputs, out)
@@ -110,7 +130,7 @@ def gae(
 
 
 def forward_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> Tensor:
-    """y[t] = x[t] + gamma * y[t - 1], starting afresh after dones: `discount_cumsum`'s adjoint."""
+    """The adjoint of `discount_cumsum`: y[t] = x[t] + gamma * y[t - 1] * (not dones[t - 1])."""
     starts = None if dones is None else dones.roll(1, 0).flip(0)
     return discount_cumsum(x.flip(0), gamma, starts).flip(0)
 
@@ -126,7 +146,10 @@ def weighted_cumsum(x: Tensor, factors: Tensor) -> Tensor:
 
 
 def _compiled_for(tensor: Tensor, kernel: Kernel) -> tuple[Any, int] | None:
-    """The module whose scans take it, and their last argument: the threads, or the stream."""
+    """Returns the compiled module for `tensor`, and its scans' last argument, or None.
+
+    That argument is the number of threads on the CPU, and the stream on a GPU.
+    """
     if tensor.dtype not in KERNEL_DTYPES:
         return None
     if (gpu := gpu_holding(tensor)) is None:
@@ -148,8 +171,8 @@ def _compute_discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> T
         return reference.discount_cumsum(x, gamma, dones)
     x = dense(x)
     sums = torch.empty_like(x)
-    cuts = None if dones is None else _dense_flags(dones, x)
-    compiled[0].discount_cumsum(x, gamma, cuts, sums, compiled[1])
+    ends = None if dones is None else _dense_flags(dones, x)
+    compiled[0].discount_cumsum(x, gamma, ends, sums, compiled[1])
     return sums
 
 
@@ -168,7 +191,7 @@ def _discount_cumsum_backward(ctx: Any, d_sums: Tensor) -> tuple[Tensor | None, 
 
 
 def _gae_inputs(*given: Any) -> tuple[Any, ...]:
-    """The dispatcher drops trailing arguments that equal their defaults."""
+    """Restores the trailing arguments that the dispatcher drops if they equal their defaults."""
     inputs = (*given, *(0.99, 0.95)[len(given) - 5 :])
     check_gae(*inputs)
     return inputs

@@ -1,7 +1,7 @@
-"""Actions that tanh holds within -1 and 1, and the steps of Q-learning that involve them.
+"""Tanh-Gaussian actions, TD targets, and the actor's loss for the off-policy algorithms.
 
-On the CPU these are compiled, in csrc/ops/td/td.h. On a GPU they are torch ops, replayed as
-CUDA graphs.
+On the CPU these are compiled, in csrc/ops/td/td.h. On a GPU they are torch ops, replayed as CUDA
+graphs.
 """
 
 import math
@@ -23,7 +23,10 @@ ACTOR_STATS = ("actor_loss", "q_mean", "entropy")
 
 class TanhGaussianActions(Protocol):
     def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
-        """Writes actions to the critic_inputs's last columns. The noise is for an actor without log_std."""
+        """Samples actions into the last columns of `critic_inputs`.
+
+        `noise_std` and `noise_clip` apply only to a deterministic actor, which has no `log_std`.
+        """
 
     def bind_loss(
         self,
@@ -34,10 +37,13 @@ class TanhGaussianActions(Protocol):
         d_log_std: Tensor | None,
         /,
     ) -> None:
-        """The loss is the mean of alpha * log_prob - the minimum of the critics' `values`."""
+        """Binds the tensors of the loss, mean(alpha * log_prob - min over critics of `values`).
+
+        `d_actions` holds each critic's dQ/da. `d_mean` and `d_log_std` receive the gradients.
+        """
 
     def differentiate(self) -> Stats:
-        """Sets that loss's gradients for the latest draw, and returns ACTOR_STATS."""
+        """Writes the loss's gradients for the latest `draw`, and returns `ACTOR_STATS`."""
 
 
 class _GpuTanhGaussianActions:
@@ -60,7 +66,7 @@ class _GpuTanhGaussianActions:
         (self._differentiate,) = graphs.graphed(self._run_differentiate)
 
     def draw(self, step: int, noise_std: float, noise_clip: float, /) -> bool:
-        # New memory each time: the upload may still be reading the last.
+        # A new tensor each time, since the upload may still be reading the previous one.
         noise = torch.empty_like(self._mean, device="cpu", pin_memory=self._mean.is_cuda)
         core.draw_normals(noise, self._key, step)
         if self._log_std is None:
@@ -105,8 +111,8 @@ class _GpuTanhGaussianActions:
         d_x = 2 * alpha * self._actions - dq_da * self._log_derivative.exp()
         torch.div(d_x, len(d_x), out=d_mean)
         if d_log_std is not None and self._log_std is not None:
-            is_free = self._log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD) == self._log_std
-            torch.div((d_x * self._deviation - alpha) * is_free, len(d_x), out=d_log_std)
+            is_unclamped = self._log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD) == self._log_std
+            torch.div((d_x * self._deviation - alpha) * is_unclamped, len(d_x), out=d_log_std)
         value, entropy = minimum.mean(), -self._log_probs.mean()
         torch.stack([-(alpha * entropy + value), value, entropy], out=self._stats)
 
@@ -135,7 +141,10 @@ def bind_td_targets(
     out: Tensor,
     graphs: GraphRecorder,
 ) -> Callable[[], None]:
-    """returns = rewards + discounts * (the minimum of next_values - alpha * log_probs)"""
+    """Returns a function that computes the TD targets. `next_values` is `[critics, batch]`.
+
+    out = rewards + discounts * (min over critics of next_values - alpha * log_probs)
+    """
     if gpu_holding(out) is None:
         return core.TdTargets(rewards, discounts, next_values, log_probs, log_alpha, out).run
 
@@ -147,8 +156,11 @@ def bind_td_targets(
 
 
 def bind_temperature_gradient(gradient: Tensor, target_entropy: float) -> Callable[[Stats], None]:
-    """A function of ACTOR_STATS that sets the gradient of log(alpha) * (entropy - target)."""
-    # On the CPU, an array takes a number several times faster than a tensor does.
+    """Returns a function that takes `ACTOR_STATS`, and writes the temperature's gradient.
+
+    The loss is log(alpha) * (entropy - target_entropy), and the parameter is log(alpha).
+    """
+    # On the CPU, writing a number to an array is several times faster than to a tensor.
     entry = gradient if gpu_holding(gradient) else gradient.numpy()
     entropy = ACTOR_STATS.index("entropy")
 

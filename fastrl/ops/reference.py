@@ -1,4 +1,8 @@
-"""Each op's twin in plain PyTorch: the same arguments and results, on any device and dtype."""
+"""The reference implementation of each op, in plain PyTorch.
+
+Each takes the same arguments and gives the same results as the op in `fastrl.ops`. They run on any
+device and floating-point dtype, and autograd can differentiate them more than once.
+"""
 
 import torch
 from torch import Tensor
@@ -18,20 +22,20 @@ ppo_loss_gaussian = _losses.ppo_loss_gaussian
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """A long sum in half precision would lose most of its terms."""
+    """Promotes to at least float32: a long sum in half precision would lose most of its terms."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Tensor:
-    """See `fastrl.ops.discount_cumsum`."""
+    """Computes `fastrl.ops.discount_cumsum` in plain PyTorch, with the same arguments."""
     _checks.check_discount_cumsum(x, gamma, dones)
     if len(x) == 0:
         return x.clone()
-    cuts = None if dones is None else _checks.broadcast_flags(dones, x)
+    ends = None if dones is None else _checks.broadcast_flags(dones, x)
     terms = _widened(x).unbind()
     sums = [terms[-1]]
     for t in reversed(range(len(x) - 1)):
-        later = sums[-1] if cuts is None else sums[-1].masked_fill(cuts[t], 0)
+        later = sums[-1] if ends is None else sums[-1].masked_fill(ends[t], 0)
         sums.append(terms[t] + gamma * later)
     return torch.stack(sums[::-1]).to(x.dtype)
 
@@ -46,7 +50,7 @@ def gae(
     gae_lambda: float = 0.95,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """See `fastrl.ops.gae`."""
+    """Computes `fastrl.ops.gae` in plain PyTorch, with the same arguments."""
     _checks.check_gae(rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out)
     terminated = _checks.broadcast_flags(terminated, rewards)
     ended = terminated | _checks.broadcast_flags(truncated, rewards)

@@ -38,7 +38,9 @@ def a_gpu_is_there(monkeypatch):
         ({}, {"envs_gpu": "cuda:1"}, "cuda:1", "environments are there"),
     ],
 )
-def test_auto_beside_a_gpu(a_gpu_is_there, settings, workload, device, reason):
+def test_which_device_auto_picks_when_there_is_a_gpu(
+    a_gpu_is_there, settings, workload, device, reason
+):
     chosen = backend_for(PPOSettings(threads=8, **settings), **workload)
     assert str(chosen.device) == device and reason in chosen.device_reason
 
@@ -94,7 +96,7 @@ def test_a_budget_too_short_for_the_gpu_preset_gets_a_warning(emulated_as_cuda, 
     assert "GPU preset is tuned for" in warning and "total_timesteps=" in warning
 
 
-def test_the_command_runs_fused_says_so_and_resumes(emulated_as_cuda, scratch_folder, capsys):
+def test_the_command_runs_fused_reports_it_and_resumes(emulated_as_cuda, scratch_folder, capsys):
     command = "train --env LunarLander-v2 --device cuda --n-envs 4 --n-steps 8 --batch-size 16"
     command += " --learning-rate 0.01 --eval-episodes 1"
     for run, steps in (("whole", 96), ("parts", 64)):

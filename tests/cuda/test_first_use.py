@@ -79,7 +79,7 @@ def with_spoiled_envs(module, name, spoil):
     return SimpleNamespace(**{**vars(module), "Envs": make_envs})
 
 
-def test_a_wrong_environment_runs_on_the_cpu(emulated, caplog):
+def test_a_wrong_environment_kernel_falls_back_to_the_cpu(emulated, caplog):
     module = with_spoiled_envs(emulated, "step", lambda step, _: step.rewards.add_(1))
     with standing_in(Gpu(CPU, module)):
         agent = fastrl.PPO("CartPole-v1", **SMALL).learn(16)
@@ -89,7 +89,7 @@ def test_a_wrong_environment_runs_on_the_cpu(emulated, caplog):
     assert (agent.backend["collector"], agent.backend["update"]) == ("python", "fused")
 
 
-def test_a_wrong_rollout_takes_a_launch_a_step(emulated, caplog):
+def test_a_wrong_rollout_kernel_falls_back_to_one_launch_per_step(emulated, caplog):
     module = with_spoiled_envs(emulated, "collect", lambda _, given: given[6].add_(0.1))
     with standing_in(Gpu(CPU, module)):
         agent = fastrl.PPO("CartPole-v1", **SMALL)
@@ -100,7 +100,7 @@ def test_a_wrong_rollout_takes_a_launch_a_step(emulated, caplog):
     assert take_launches(emulated).count("step_envs") == SMALL["n_steps"]
 
 
-def test_a_wrong_update_leaves_the_network_to_torch(emulated, caplog):
+def test_a_wrong_update_kernel_falls_back_to_torch(emulated, caplog):
     module = spoiled(emulated, "run_update", lambda *given: given[6].means.mul_(1.1))
     with standing_in(Gpu(CPU, module)):
         backend = fastrl.PPO("CartPole-v1", **SMALL).learn(16).backend
@@ -109,7 +109,7 @@ def test_a_wrong_update_leaves_the_network_to_torch(emulated, caplog):
     assert backend["net_backend"] == "torch" and "failed their check" in backend["fallbacks"][0]
 
 
-def test_a_build_without_kernels_says_so_once(caplog, monkeypatch, capsys):
+def test_a_build_without_kernels_warns_once(caplog, monkeypatch, capsys):
     gpu = Gpu(torch.device("cuda", 0), None)
     assert not any(kernel.is_available(gpu) for kernel in KERNELS)
     (line,) = caplog.messages
@@ -143,7 +143,7 @@ def test_a_tensor_that_does_not_fit_is_refused_before_any_launch(emulated, kerne
     for holder, index in _leaves(arguments):
         right = holder[index]
         wrongs = [right[1:] if right.ndim else right[None], right.to(torch.int16)]
-        if kernel is GATHER:  # Any number of rows is right, and tables of any dtype.
+        if kernel is GATHER:  # Any number of rows is right, and tensors of any dtype.
             del wrongs[0 if holder is arguments else 1]
         if kernel is UPDATE_MOMENTS and right.ndim == 2:
             wrongs[0] = right[:, 1:].contiguous()

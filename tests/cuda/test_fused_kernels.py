@@ -169,7 +169,7 @@ def test_the_gradient_at_larger_sizes(kernels, rows, net_arch):
 
 @pytest.mark.parametrize("shape", [(1, 1), (7, 33), (40, 300)])
 @pytest.mark.parametrize("normalizes", [False, True])
-def test_advantages(kernels, shape, normalizes):
+def test_advantages_match_float64(kernels, shape, normalizes):
     rewards, values, finals = torch.randn(3, *shape)
     last, (terminated, truncated) = torch.randn(shape[1]), torch.rand(2, *shape) < 0.2
     c = ReturnCoefficients(0.9, 0.8, 0.5, 0.25, 3.0, 2.0)

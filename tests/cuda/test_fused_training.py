@@ -73,7 +73,7 @@ def test_an_iteration_gives_the_cpus_rollout_and_from_the_same_minibatches_its_w
         on_cpu = fastrl.PPO(env, device="cpu", **settings)
         start = on_cpu.state_dict()
         cpu_report, cpu_rollout, cpu_tensors = one_iteration(on_cpu)
-    # A real GPU's sines round otherwise, and a lander's contacts magnify that.
+    # A real GPU's sines round differently, and a lander's contacts magnify that.
     tolerance = 1e-2 if kernels.device.type == "cuda" else 2e-5
     torch.testing.assert_close(rollout, cpu_rollout, rtol=tolerance, atol=5 * tolerance)
     assert report == pytest.approx(cpu_report, rel=10 * tolerance, abs=1e-6)
@@ -113,7 +113,7 @@ def launches_of_an_iteration(gpu, kind, env, **settings):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize(("steps", "epochs", "minibatches"), [(8, 1, 2), (20, 3, 5)])
-def test_a_rollout_is_one_launch_and_a_minibatch_three(
+def test_a_rollout_takes_one_launch_and_a_minibatch_takes_three(
     emulated_gpu, env, steps, epochs, minibatches
 ):
     settings = {"n_steps": steps, "n_epochs": epochs, "batch_size": 16, "target_kl": 9}

@@ -66,7 +66,7 @@ ON_POLICY = {
     "own module": lambda: ("Pendulum-v1", {"encoder": normalizing_encoder()}),
     "own loss": lambda: ("CartPole-v1", {"loss": lambda outputs, batch, loss: 2 * loss}),
     "images": lambda: (partial(rich_envs.Rich, rich_envs.IMAGE), {}),
-    "memory": lambda: ("CartPole-v1", {"rnn": "gru", "rnn_size": 4}),
+    "recurrent": lambda: ("CartPole-v1", {"rnn": "gru", "rnn_size": 4}),
 }
 
 
@@ -81,7 +81,9 @@ def test_graphs_change_no_result_of_ppo(compiled_gpu, graphs, monkeypatch, caplo
 
 
 @pytest.mark.parametrize("member", ["ewma", "ppg", "trpo", *off_policy.MEMBERS])
-def test_nor_of_the_other_algorithms(compiled_gpu, graphs, monkeypatch, caplog, member):
+def test_graphs_change_no_result_of_the_other_algorithms(
+    compiled_gpu, graphs, monkeypatch, caplog, member
+):
     maker = off_policy.make if member in off_policy.MEMBERS else on_policy.make
     settings = {"device": str(compiled_gpu.device), "net_backend": "torch", "normalize_obs": True}
     steps = 60 if member in off_policy.MEMBERS else 384

@@ -25,7 +25,7 @@ def moved(gpu, *values):
 
 @DTYPES
 @pytest.mark.parametrize("shape", WIDE + LONG, ids=str)
-def test_scans(kernels, shape, dtype):
+def test_scans_match_float64(kernels, shape, dtype):
     rollout = cases.rollout(shape, dtype, end_rate=0.01 if shape in LONG else 0.1)
     there = moved(kernels, *rollout)
     for found, wanted in zip(
@@ -60,7 +60,7 @@ def test_scans_of_any_layout_into_out_and_backwards(kernels):
 
 
 def losses(gpu, outputs, recorded, masks=None, **options):
-    """Of the op and of the oracle: the loss, the statistics and the gradients."""
+    """The loss, the statistics and the gradients, from the op and from the reference."""
     gaussian = len(outputs) == 3
     leaves = [x.requires_grad_() for x in moved(gpu, *outputs)]
     keywords = dict(zip(options, moved(gpu, *options.values()), strict=True))
@@ -78,7 +78,7 @@ def losses(gpu, outputs, recorded, masks=None, **options):
 @DTYPES
 @pytest.mark.parametrize("kind", ["categorical", "masked", "gaussian", "gaussian by row"])
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (2, 3), (33, 18), (257, 4), (1000, 2)])
-def test_losses(kernels, kind, rows, size, dtype):
+def test_losses_match_float64(kernels, kind, rows, size, dtype):
     masks = None
     if kind == "masked":
         masks = (torch.rand(rows, size) < 0.5).index_fill(1, torch.tensor(size // 2), True)

@@ -1,4 +1,4 @@
-"""Replay memory and Q-learning's steps on a device."""
+"""The replay buffer and Q-learning's steps on a device."""
 
 import numpy as np
 import pytest
@@ -10,13 +10,13 @@ from support.toy_envs import same_tensors
 
 
 @pytest.mark.parametrize("check", [check_random_buffer, check_squashing, check_weighted_cumsum])
-def test_against_the_references(gpu, check):
+def test_replay_and_td_steps_match_the_references(gpu, check):
     rng = np.random.default_rng(0)
     for _ in range(6):
         check(rng, gpu.device)
 
 
-def test_it_draws_what_the_cpu_does(gpu):
+def test_a_gpu_samples_the_same_transitions_as_the_cpu(gpu):
     def sampled(device):
         journal = Journal(np.random.default_rng(3), device)
         for _ in range(50):

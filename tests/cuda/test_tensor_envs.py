@@ -62,7 +62,7 @@ def test_environments_that_take_and_return_tensors(trainer_gpu, kind, mode, monk
         assert step.observations.data_ptr() == env.returned[0].data_ptr()
 
 
-def test_on_the_cpu_such_an_environment_gets_the_actions_that_it_takes():
+def test_a_cpu_tensor_environment_gets_actions_in_the_type_that_it_takes():
     class TakesArrays(InTensors):
         def step(self, actions):
             return super().step(torch.from_numpy(actions))

@@ -47,7 +47,7 @@ CASES = {
         lambda: partial(rich_envs.Rich, rich_envs.VECTOR, Discrete(5), masks="key", state="key"),
         {"central_critic": True, **NORMALIZED},
     ),
-    "images and memory": (
+    "images and an RNN": (
         lambda: partial(rich_envs.Rich, rich_envs.IMAGE),
         {"rnn": "gru", "rnn_size": 4, "n_envs": 2},
     ),
@@ -64,7 +64,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_learns_what_the_native_path_does(trainer_gpu, case):
+def test_ppo_learns_the_same_as_on_the_cpu(trainer_gpu, case):
     env, settings = CASES[case]
     agent = make(trainer_gpu, env(), **settings)
     found, collector = outcome(agent), collector_of(agent)
@@ -79,7 +79,7 @@ def test_it_learns_what_the_native_path_does(trainer_gpu, case):
     assert case != "kl stop" or 0 < found[0][0]["gradient_steps"] < 12
 
 
-FAMILY_CASES = {
+ON_POLICY_CASES = {
     "a2c": ("CartPole-v1", {"baseline": "linear", "normalize_obs": True, "warmup_episodes": 3}),
     "kl_penalty": (
         "Pendulum-v1",
@@ -92,27 +92,27 @@ FAMILY_CASES = {
 }
 
 
-@pytest.mark.parametrize("member", FAMILY_CASES)
-def test_so_do_the_other_algorithms(trainer_gpu, member, tmp_path):
-    env, settings = FAMILY_CASES[member]
-    settings = settings | ({} if member == "a2c" else {"batch_size": None})
-    agent = on_policy.make(member, env, device=str(trainer_gpu.device), **settings)
+@pytest.mark.parametrize("algo", ON_POLICY_CASES)
+def test_the_other_on_policy_algorithms_learn_the_same_as_on_the_cpu(trainer_gpu, algo, tmp_path):
+    env, settings = ON_POLICY_CASES[algo]
+    settings = settings | ({} if algo == "a2c" else {"batch_size": None})
+    agent = on_policy.make(algo, env, device=str(trainer_gpu.device), **settings)
     found = outcome(agent)
     with on_the_host():
-        assert_same_outcome(found, outcome(on_policy.make(member, env, device="cpu", **settings)))
+        assert_same_outcome(found, outcome(on_policy.make(algo, env, device="cpu", **settings)))
     agent.save(tmp_path / "agent")
     resumed = fastrl.load(tmp_path / "agent", device=str(trainer_gpu.device))
     torch.testing.assert_close(resumed.learn(1).state_dict(), agent.learn(1).state_dict())
 
 
-@pytest.mark.parametrize("member", off_policy.MEMBERS)
-def test_so_do_the_off_policy_ones(trainer_gpu, member, tmp_path):
+@pytest.mark.parametrize("algo", off_policy.MEMBERS)
+def test_off_policy_algorithms_learn_the_same_as_on_the_cpu(trainer_gpu, algo, tmp_path):
     settings = {"normalize_obs": True, "normalize_reward": True, "buffer_size": 30}
-    agent = off_policy.make(member, device=str(trainer_gpu.device), **settings)
+    agent = off_policy.make(algo, device=str(trainer_gpu.device), **settings)
     found = outcome(agent, 2)
     agent.save(tmp_path / "agent")
     with on_the_host():
-        assert_same_outcome(found, outcome(off_policy.make(member, device="cpu", **settings), 2))
+        assert_same_outcome(found, outcome(off_policy.make(algo, device="cpu", **settings), 2))
         moved = fastrl.load(tmp_path / "agent", device="cpu").learn(10).state_dict()
     resumed = fastrl.load(tmp_path / "agent", device=str(trainer_gpu.device)).learn(10)
     assert same_tensors(*map(off_policy.whole_state, (resumed, agent.learn(10))))

@@ -71,11 +71,12 @@ def test_recording(gpu, envs, size, keeps_every_successor):
     for env, found in enumerate(zip(*(field.tolist() for field in fields), strict=True)):
         valid = bool(flags[2, env])
         terminated, truncated = (valid and bool(flag) for flag in flags[:2, env])
-        reward, cut = rewards[env] if valid else torch.tensor(0.0), truncated and not terminated
+        reward = rewards[env] if valid else torch.tensor(0.0)
+        bootstraps = truncated and not terminated
         episode, none = [float(returns[env] + reward), env + valid], [0, 0]
         ended, running = (episode, none) if terminated or truncated else (none, episode)
         successor = [0] * size
-        if cut or keeps_every_successor:
+        if bootstraps or keeps_every_successor:
             successor = tables[int(terminated or truncated), env].tolist()
         faults = [math.inf if valid and env == 0 else 0, -math.inf if -math.inf in successor else 0]
         observations = [tables[0, env].tolist(), successor]
@@ -106,7 +107,7 @@ def test_a_buffer_on_the_device_gathers_any_fields(gpu):
         buffer.record(0, **{name: torch.zeros(1, dtype=torch.int64)})
 
 
-def test_rows_outside_a_table_are_never_read(kernels):
+def test_indices_outside_a_tensor_are_never_read(kernels):
     module, table = kernels.module, torch.ones(4, 3, device=kernels.device)
     rows, out = torch.tensor([3, 4, -1], device=kernels.device), torch.zeros_like(table[:3])
     module.gather([table], rows, [out], kernels.stream())
@@ -162,7 +163,7 @@ def test_the_example_header_compiles_for_a_gpu(emulated):
 
 @pytest.mark.parametrize("env_id", NATIVE_ENVS)
 def test_environments_step_and_reset_as_on_the_cpu(kernels, env_id):
-    """The CPU's are tested against Gymnasium's. Emulated, the kernels give their very bits."""
+    """The CPU's are tested against Gymnasium's, and the emulated kernels give the same bits."""
     windy = {"enable_wind": True} if env_id == "LunarLander-v3" else {}
     task, rng = NativeTask.build(env_id, NATIVE_ENVS[env_id], windy, 90), np.random.default_rng(0)
     host, codec = NativeEnvs(task, 67, 1), ActionCodec(task.spaces()[1])

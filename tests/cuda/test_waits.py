@@ -56,7 +56,7 @@ def test_a_fused_update_waits_twice_however_long_it_is(distant, env):
 
 @pytest.mark.parametrize("member", ["a2c", "ppo", "kl_penalty", "ewma"])
 @pytest.mark.parametrize("net_backend", ["native", "torch"])
-def test_ppos_relatives_and_torchs_layers_wait_no_more(distant, member, net_backend):
+def test_ppo_variants_and_torch_layers_wait_no_more_often(distant, member, net_backend):
     # Any device but a real GPU gets its shuffles from the host, so these take none.
     settings = {} if member == "a2c" else {"batch_size": None}
     agent = on_policy.make(

@@ -1,4 +1,4 @@
-"""Actions of several parts, masks in the row, and vector values, against float64."""
+"""Actions of several parts, masks in the input vector, and vector values, against float64."""
 
 import numpy as np
 import pytest
@@ -68,7 +68,7 @@ class Case:
         return references.Product(outputs["policy"], outputs.get("log_std"), self.counts, masks)
 
     def record(self):
-        """Samples of the policy, with ratios inside and outside the clip, and an anchor near it."""
+        """Policy samples with ratios inside and outside the clip, and a nearby reference policy."""
         distribution, network = self.policy.distribution, self.policy.actor
         outputs, actions = network.forward(self.rows, distribution.heads), self.rollout["actions"]
         assert distribution.sampler(
@@ -171,7 +171,7 @@ def test_segments_that_do_not_fit_are_refused(segments):
 
 
 @pytest.mark.parametrize("row", [(2, 0, 0), (5, 4, 2), (5, -1, 2), (9, 3, 3), (5, 3, -1)])
-def test_a_mask_outside_the_row_is_refused(row):
+def test_a_mask_outside_the_input_vector_is_refused(row):
     flat = torch.zeros(2, 8)
     with pytest.raises(FastRLError, match="row"):
         core.Mlp(3, [(core.INPUT, 2, "none")], {"policy": 0}, *flat, None, None, None, None, row, 1)

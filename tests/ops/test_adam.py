@@ -44,7 +44,7 @@ def test_moments_of_dead_units_reach_zero_rather_than_denormals(isa):
     assert (stepper.adam.means == 0).all()
 
 
-def test_messages_add_up_to_the_mean_over_all_rows():
+def test_messages_add_up_to_the_mean_over_all_samples():
     gradients, messages = torch.randn(2, 33), torch.zeros(2, 36)
     expected = (gradients[0].double() + 3 * gradients[1].double()) / 4
     first, second = map(core.GradientMean, gradients, messages)

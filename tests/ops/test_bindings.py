@@ -293,10 +293,10 @@ def test_environments_must_exist_and_fit(index, value, message):
 
 
 @pytest.mark.parametrize(
-    ("stranger", "message"),
+    ("foreign_part", "message"),
     [(0, "does not read these"), (1, "sampler does not read"), (3, "other environments")],
 )
-def test_a_collector_takes_only_parts_that_belong_together(stranger, message):
+def test_a_collector_takes_only_parts_that_belong_together(foreign_part, message):
     def parts():
         tables, means, log_stds = env_arguments(), floats(4, 1), floats(4, 1)
         buffers, arguments = core.EnvBuffers(*tables), pendulum_arguments()
@@ -314,7 +314,7 @@ def test_a_collector_takes_only_parts_that_belong_together(stranger, message):
 
     own = parts()
     assert core.collect(*own, 0) is None
-    own[stranger] = parts()[stranger]
+    own[foreign_part] = parts()[foreign_part]
     with pytest.raises(FastRLError, match=message):
         core.collect(*own, 0)
 

@@ -19,7 +19,7 @@ def run(impl, outputs, recorded, **options):
     return loss, stats, torch.autograd.grad(loss, leaves)
 
 
-def run_oracle(outputs, recorded, action_masks=None, **options):
+def run_float64(outputs, recorded, action_masks=None, **options):
     leaves = [cases.widened(output).requires_grad_() for output in outputs]
     policy = references.distribution(*leaves[:-1], masks=action_masks)
     options = {name: cases.widened(value) for name, value in options.items()}
@@ -49,7 +49,7 @@ def check_random_case(impl, gaussian, dtype, rng):
         options |= {"old_values": torch.randn(rows, dtype=dtype), "clip_range_vf": 0.5}
     if rng.integers(2):
         options["weights"] = (0.5 + torch.rand(rows, dtype=dtype)) * (torch.arange(rows) % 3 != 1)
-    expected = run_oracle(outputs, recorded, **options)
+    expected = run_float64(outputs, recorded, **options)
     if rng.integers(2):
         outputs, recorded = ([cases.disguised(t, rng) for t in ts] for ts in (outputs, recorded))
     assert_same_results(
@@ -84,9 +84,9 @@ def test_the_same_bits_on_any_thread_count(gaussian):
 
 @both
 @kinds
-def test_rows_of_weight_zero_may_hold_anything(impl, gaussian):
+def test_samples_of_weight_zero_may_hold_anything(impl, gaussian):
     outputs, recorded = cases.minibatch(20, 3, gaussian=gaussian, shared_log_std=False)
-    expected = run_oracle([t[5:] for t in outputs], [t[5:] for t in recorded], ent_coef=0.1)
+    expected = run_float64([t[5:] for t in outputs], [t[5:] for t in recorded], ent_coef=0.1)
     for tensor in (*outputs, *recorded):
         tensor[:5] = torch.nan if tensor.is_floating_point() else 99
     loss, stats, gradients = run(
@@ -107,10 +107,10 @@ def test_constant_advantages_give_no_policy_gradient(impl, constant):
 
 
 @both
-def test_advantages_with_a_large_offset_keep_their_spread(impl):
+def test_advantages_with_a_large_offset_keep_their_standard_deviation(impl):
     outputs, recorded = cases.minibatch(300, 3, gaussian=False)
     recorded[2] += 1e5
-    assert_same_results(run(impl, outputs, recorded), run_oracle(outputs, recorded), 2e-5)
+    assert_same_results(run(impl, outputs, recorded), run_float64(outputs, recorded), 2e-5)
 
 
 def test_extreme_and_impossible_logits(isa):
@@ -118,7 +118,7 @@ def test_extreme_and_impossible_logits(isa):
     logits = outputs[0] = 300 * outputs[0] + 1000
     recorded[:2] = logits.argmax(1), logits.log_softmax(1).amax(1) - 0.1
     masks = torch.ones(40, 5, dtype=torch.bool).scatter(1, logits.argmin(1, keepdim=True), False)
-    expected = run_oracle(outputs, recorded, ent_coef=0.1, action_masks=masks)
+    expected = run_float64(outputs, recorded, ent_coef=0.1, action_masks=masks)
     logits[~masks] = -torch.inf
     for impl in (ops, reference):
         assert_same_results(run(impl, outputs, recorded, ent_coef=0.1), expected, 2e-5)
@@ -181,7 +181,7 @@ def test_a_second_derivative_is_refused_rather_than_wrong():
 
 
 @pytest.mark.parametrize("target", [torch.bfloat16, "meta"])
-def test_what_has_no_kernel_takes_the_twin(target):
+def test_what_has_no_kernel_falls_back_to_the_reference(target):
     outputs, recorded = ([t.to(target) for t in ts] for ts in cases.minibatch(9, 3, gaussian=True))
     loss, _, gradients = run(ops, outputs, recorded)
     assert (loss.dtype, loss.device) == (outputs[0].dtype, outputs[0].device)
@@ -198,7 +198,7 @@ def test_what_has_no_kernel_takes_the_twin(target):
         ({"values": None}, "values must be a torch.Tensor"),
         ({"logits": None}, "logits must be a torch.Tensor"),
         ({"advantages": torch.zeros(4, device="meta")}, "advantages is on meta"),
-        ({"logits": torch.zeros(4)}, r"logits must be \[rows, actions\]"),
+        ({"logits": torch.zeros(4)}, r"logits must be \[samples, actions\]"),
         ({"logits": torch.zeros(4, 0)}, "not empty"),
         ({"actions": torch.zeros(4)}, "actions must have an integer dtype"),
         ({"actions": torch.tensor([0, 1, 3, 0])}, r"actions\[2\] is"),

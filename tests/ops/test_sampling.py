@@ -21,7 +21,7 @@ def sample(policy, log_std=None, threads=2, step=STEP):
     return fields[0][1], fields[1][1]
 
 
-def test_the_oracle_gives_philox_known_answer():
+def test_the_reference_gives_philox_known_answer():
     assert references.philox((0, 0, 0, 0), (0, 0)) == (
         0x6627E8D5,
         0xE169C58D,
@@ -65,7 +65,7 @@ def test_normals_are_standard_and_independent_across_dimensions_rows_and_steps()
     assert (columns**4).mean().item() == pytest.approx(3, abs=0.06)
 
 
-def test_a_row_does_not_depend_on_the_batch_or_the_threads(isa):
+def test_a_sample_does_not_depend_on_the_batch_or_the_threads(isa):
     mean, log_std = torch.randn(2, 3000, 3)
     everything, _ = sample(mean, log_std, threads=1)
     assert torch.equal(sample(mean, log_std, threads=3)[0], everything)

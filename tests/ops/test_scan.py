@@ -11,7 +11,7 @@ from support.references import assert_close
 both = pytest.mark.parametrize("impl", [ops, reference], ids=["kernel", "reference"])
 
 
-def check_against_oracle(impl, dtype, rng):
+def check_against_definition(impl, dtype, rng):
     shape = [int(rng.choice(cases.ODD_SIZES)) for _ in range(rng.integers(1, 3))]
     shape += [int(rng.integers(1, 4))] * (len(shape) == 2 and rng.random() < 0.3)
     gamma, gae_lambda = rng.choice([0.0, 0.5, 0.99, 1.0], 2).tolist()
@@ -30,14 +30,14 @@ def check_against_oracle(impl, dtype, rng):
 def test_kernels_match_the_definition(isa, dtype):
     rng = np.random.default_rng(0)
     for _ in range(60):
-        check_against_oracle(ops, dtype, rng)
+        check_against_definition(ops, dtype, rng)
 
 
 @pytest.mark.parametrize("dtype", cases.TOLERANCE)
 def test_the_references_match_the_definition(dtype):
     rng = np.random.default_rng(1)
     for _ in range(20):
-        check_against_oracle(reference, dtype, rng)
+        check_against_definition(reference, dtype, rng)
 
 
 @pytest.mark.parametrize("shape", [(5000,), (3, 32768), (5, 16385), (70, 1001)])
@@ -117,7 +117,7 @@ def test_out_may_not_overlap_an_input():
         ops.gae(rewards, values[:-1], values[1:], *flags, out=(torch.empty(4, 2), values[:-1]))
 
 
-def test_half_precision_takes_the_twin_and_sums_in_float32():
+def test_half_precision_falls_back_to_the_reference_and_sums_in_float32():
     sums = ops.discount_cumsum(torch.ones(1024, dtype=torch.bfloat16), 1.0)
     assert (sums.dtype, sums[0].item()) == (torch.bfloat16, 1024)
 

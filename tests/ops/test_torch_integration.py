@@ -1,4 +1,4 @@
-"""The ops as citizens of torch: opcheck, gradcheck, torch.compile and dispatch modes."""
+"""The ops under torch's own tools: opcheck, gradcheck, torch.compile and dispatch modes."""
 
 import pytest
 import torch
