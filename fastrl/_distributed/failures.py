@@ -1,7 +1,8 @@
-"""How ranks tell each other that they have failed or ended. All of it goes through rank 0.
+"""Failure propagation: how ranks tell each other that they have failed or are exiting.
 
-Rank 0 shows a failure's cause and then lets everyone exit. Where a rank does not answer in time,
-the one that waits for it shows the cause and aborts the job.
+Every message goes to or from rank 0, which prints the cause of a failure and then lets all ranks
+exit. If a rank does not answer in time, the rank that waits for it prints the cause and aborts the
+job.
 """
 
 import atexit
@@ -17,7 +18,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from fastrl._distributed.log_filter import RankLogFilter, Warnings
 from fastrl._utils.errors import FastRLError, RunError, Signalled, exit_status, log
 
-Show = Callable[[BaseException], None]
+ShowError = Callable[[BaseException], None]
 
 FAILURE_TAG = 32_700  # The standard guarantees tags up to 32,767.
 _SECONDS_TO_ANSWER = 4.0
@@ -27,22 +28,22 @@ _SECONDS_FOR_A_SIGNAL = 0.2
 _SECONDS_FOR_OUTPUT = 0.2
 
 
-def turn_of(rank: int) -> float:
-    """Seconds to hold back, so that a lower rank with the same news ends the job first."""
+def stagger_seconds(rank: int) -> float:
+    """How long a rank waits, so that a lower rank with the same error ends the job first."""
     return min(0.7 * rank, 2 + 0.002 * rank)
 
 
 class _Message(NamedTuple):
-    kind: Literal["failed", "left", "dismissed"]
+    kind: Literal["failed", "left", "released"]
     rank: int
     position: tuple[int, int]
-    """The sender's failures, and its exchanges since the last of them."""
+    """The sender's number of failures, and its number of collectives since the last failure."""
     error: BaseException | None
     warnings: Warnings
 
 
-def _portable(error: BaseException, rank: int) -> BaseException:
-    """As the other ranks raise it."""
+def _for_other_ranks(error: BaseException, rank: int) -> BaseException:
+    """Returns the picklable exception that the other ranks raise when `rank` raises `error`."""
     if getattr(error, "from_a_rank", False):
         return error
     portable: BaseException
@@ -66,57 +67,61 @@ def _log_cause(error: BaseException) -> None:
 
 class FailurePropagator:
     def __init__(self, mpi: Any, log_filter: RankLogFilter) -> None:
-        self._mpi, self._log_filter, self._everyone = mpi, log_filter, mpi.COMM_WORLD
-        self._rank = self._everyone.rank
-        self._size = self._everyone.size
-        self._process = os.getpid()
+        self._mpi, self._log_filter, self._world = mpi, log_filter, mpi.COMM_WORLD
+        self._rank = self._world.rank
+        self._size = self._world.size
+        self._pid = os.getpid()
         self._received: list[_Message] = []
         self._sent: list[Any] = []
         self.failures = 0
         self.exchanges = 0
         self.all_have_joined = self.has_left = False
-        # MPI deletes this first when it is finalized, which a caller may do before exit.
+        # The user may finalize MPI before exit. That deletes this attribute first, calling `leave`.
         self._finalizer = mpi.Comm.Create_keyval(delete_fn=lambda *_: self.leave())
         mpi.COMM_SELF.Set_attr(self._finalizer, None)
         atexit.register(self._at_exit)
 
     def announce(self, error: BaseException) -> None:
-        self._send("failed", _portable(error, self._rank))
+        self._send("failed", _for_other_ranks(error, self._rank))
         self.failures, self.exchanges = self.failures + 1, 0
 
     def check(self) -> None:
-        """Raises if the exchange that this rank waits in can never finish."""
+        """Raises if the collective that this rank is waiting in can never finish."""
         position = (self.failures, self.exchanges)
         for message in self._receive():
             if message.kind == "failed" and message.position[0] != self.failures:
                 continue
             if isinstance(message.error, KeyboardInterrupt):
-                # This rank's own signal is likely on its way, and must not cut into a save.
+                # This rank probably gets the signal too. Wait, so that it cannot interrupt a save.
                 time.sleep(_SECONDS_FOR_A_SIGNAL)
             if message.error is not None:
                 raise message.error
             if message.position <= position:
-                raise _portable(RunError("it ended while the others were training"), message.rank)
+                error = RunError("it ended while the others were training")
+                raise _for_other_ranks(error, message.rank)
 
-    def leave(self, error: BaseException | None = None, show: Show = _log_cause) -> int:
-        """The last word of this process. Returns the job's exit status."""
-        if self.has_left or os.getpid() != self._process:
+    def leave(self, error: BaseException | None = None, show: ShowError = _log_cause) -> int:
+        """Tells the other ranks that this one is exiting, and returns the job's exit status."""
+        if self.has_left or os.getpid() != self._pid:
             if error is not None:
                 show(error)
             return exit_status(error)
         self.has_left = True
         if self._rank == 0 and error is not None:
             show(error)
-        self._send("left", error and _portable(error, self._rank))
-        if error is None and not self.all_have_joined:  # Some may never answer.
+        self._send("left", error and _for_other_ranks(error, self._rank))
+        if error is None and not self.all_have_joined:  # Some ranks may never answer.
             return 0
-        return exit_status((self._await_dismissal if self._rank else self._dismiss)(error, show))
+        if self._rank == 0:
+            return exit_status(self._release_ranks(error, show))
+        return exit_status(self._await_release(error, show))
 
-    def _dismiss(self, cause: BaseException | None, show: Show) -> BaseException | None:
+    def _release_ranks(self, cause: BaseException | None, show: ShowError) -> BaseException | None:
+        """On rank 0, waits until all ranks have left, and lets them exit. Returns any failure."""
         deadline = math.inf
         while True:
             departures = [message for message in self._receive() if message.kind == "left"]
-            if cause is None and (cause := next((n.error for n in departures if n.error), None)):
+            if cause is None and (cause := next((m.error for m in departures if m.error), None)):
                 show(cause)
                 self._send("failed", cause)
             if len(departures) == self._size - 1:
@@ -130,21 +135,24 @@ class FailurePropagator:
         if cause is None:
             for message in departures:
                 self._log_filter.repeat(message.warnings)
-        self._send("dismissed", cause and _portable(cause, 0))
+        self._send("released", cause and _for_other_ranks(cause, 0))
         self._mpi.Request.Waitall(self._sent)
         return cause
 
-    def _await_dismissal(self, error: BaseException | None, show: Show) -> BaseException | None:
+    def _await_release(self, error: BaseException | None, show: ShowError) -> BaseException | None:
+        """On the other ranks, waits until rank 0 lets this one exit. Returns any failure."""
         since = time.monotonic()
         while True:
             messages = self._receive()
-            if messages and messages[-1].kind == "dismissed":
+            if messages and messages[-1].kind == "released":
                 self._mpi.Request.Waitall(self._sent)
                 return messages[-1].error
-            root_knows = any(n.error and n.position[0] >= self.failures - 1 for n in messages)
-            patience = _SECONDS_TO_SAVE if root_knows else _SECONDS_TO_ANSWER
-            if error is not None and time.monotonic() > since + patience + turn_of(self._rank - 1):
-                show(_portable(error, self._rank) if isinstance(error, FastRLError) else error)
+            root_knows = any(m.error and m.position[0] >= self.failures - 1 for m in messages)
+            timeout = _SECONDS_TO_SAVE if root_knows else _SECONDS_TO_ANSWER
+            deadline = since + timeout + stagger_seconds(self._rank - 1)
+            if error is not None and time.monotonic() > deadline:
+                is_ours = isinstance(error, FastRLError)
+                show(_for_other_ranks(error, self._rank) if is_ours else error)
                 self._abort(error)
             if (interruption := _pause()) and error is None:
                 error, since = interruption, time.monotonic()
@@ -153,10 +161,10 @@ class FailurePropagator:
         warnings = self._log_filter.take() if kind == "left" else {}
         message = _Message(kind, self._rank, (self.failures, self.exchanges), error, warnings)
         for rank in [0] if self._rank else range(1, self._size):
-            self._sent.append(self._everyone.isend(message, rank, FAILURE_TAG))
+            self._sent.append(self._world.isend(message, rank, FAILURE_TAG))
 
     def _receive(self) -> list[_Message]:
-        while message := self._everyone.improbe(tag=FAILURE_TAG):
+        while message := self._world.improbe(tag=FAILURE_TAG):
             self._received.append(message.recv())
         return self._received
 
@@ -164,12 +172,12 @@ class FailurePropagator:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        time.sleep(_SECONDS_FOR_OUTPUT)  # A launcher drops what it has not yet passed on.
-        self._everyone.Abort(exit_status(cause))
+        time.sleep(_SECONDS_FOR_OUTPUT)  # A launcher drops output that it has not forwarded.
+        self._world.Abort(exit_status(cause))
         os._exit(exit_status(cause))
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._process and not self._mpi.Is_finalized():
+        if os.getpid() == self._pid and not self._mpi.Is_finalized():
             self._mpi.COMM_SELF.Delete_attr(self._finalizer)
 
 

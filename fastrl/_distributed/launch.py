@@ -1,4 +1,4 @@
-"""What a launcher has told this process, read without starting MPI."""
+"""Reads the environment variables that an MPI launcher sets, without starting MPI."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from typing import Any
 from fastrl._utils.errors import FastRLError
 
 SWITCH = "FASTRL_MPI"
-# The size, the rank, the size on this node and the rank on it. Slurm comes last: under it, mpirun's
-# ranks inherit the numbers of mpirun's daemons.
+# Each launcher's variables for the size, the rank, the size on this node and the rank on this node.
+# Slurm comes last, because under Slurm, mpirun's ranks inherit the numbers of mpirun's daemons.
 _LAUNCHERS = (
     (
         "OMPI_COMM_WORLD_SIZE",
@@ -21,16 +21,23 @@ _LAUNCHERS = (
     ("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "", "SLURM_LOCALID"),
 )
-_WITHOUT_A_SIZE = ("PMIX_RANK", "PMI_RANK", "PMI_ID")
-_OF_A_RANK = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "MPI_LOCAL")
+_RANK_ONLY_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID")
+_RANK_VARIABLE_PREFIXES = (
+    "PMI_",
+    "PMIX_",
+    "OMPI_COMM_WORLD_",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_orte_",
+    "MPI_LOCAL",
+)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """None is what only MPI itself can tell."""
+    """How this process was launched. A size is None if only MPI itself can tell it."""
 
     variable: str
-    """The environment variable that shows it."""
+    """The environment variable that revealed the launcher."""
     size: int | None = None
     rank: int = 0
     local_size: int | None = None
@@ -45,7 +52,7 @@ def _number(variable: str) -> int | None:
 
 
 def _slurm_tasks_on_this_node() -> int | None:
-    """Slurm writes the counts 4, 4 and 3 as 4(x2),3."""
+    """Slurm lists each node's number of tasks, and writes 4, 4 and 3 as `4(x2),3`."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
     node = _number("SLURM_NODEID") or 0
@@ -53,7 +60,7 @@ def _slurm_tasks_on_this_node() -> int | None:
 
 
 def running_mpi() -> Any:
-    """mpi4py's MPI, if anyone has started it in this process."""
+    """Returns `mpi4py.MPI` if MPI is running in this process, and None otherwise."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
@@ -66,18 +73,22 @@ def find_launch() -> Launch | None:
         return None
     for size_variable, rank, local_size, local_rank in _LAUNCHERS:
         size = _number(size_variable)
-        # `srun --pty` gives one task a shell, and what is typed there runs alone.
+        # `srun --pty` gives one task a shell, and a command typed there is a single process.
         if size is None or (not local_size and "SLURM_PTY_PORT" in os.environ):
             continue
         on_node = _number(local_size) if local_size else _slurm_tasks_on_this_node()
         return Launch(size_variable, size, _number(rank) or 0, on_node, _number(local_rank) or 0)
-    for variable in _WITHOUT_A_SIZE:
+    for variable in _RANK_ONLY_VARIABLES:
         if variable in os.environ:
             return Launch(variable, rank=_number(variable) or 0)
     return Launch(SWITCH) if switch or running_mpi() else None
 
 
 def environment_of_no_rank() -> dict[str, str]:
-    """For a child process. With this one's, it would try to start MPI as the same rank."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_RANK)}
+    """Environment variables for a child process, which must not start MPI as this same rank."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_RANK_VARIABLE_PREFIXES)
+    }
     return kept | {SWITCH: "0"}

@@ -1,7 +1,7 @@
-"""The exchanges over MPI.
+"""The collective operations over MPI.
 
-None of them blocks inside MPI: a rank polls instead, so that it still gets signals, and hears when
-the rank that it waits for has failed.
+None of them blocks inside MPI. A rank polls instead, so that it still handles signals, and notices
+when the rank that it waits for has failed.
 """
 
 import os
@@ -25,7 +25,7 @@ from fastrl._utils.resources import usable_cpus
 
 _SECONDS_BETWEEN_FAILURE_CHECKS = 1e-3
 _SECONDS_TO_SPIN = 3e-4
-_ROLL_CALL_TAGS = 256
+_BARRIER_TAGS = 256
 
 
 class MpiCommunicator(Communicator):
@@ -33,18 +33,18 @@ class MpiCommunicator(Communicator):
         self._launch = launch
         self._private: Any = None
         self._shared: core.SharedSum | None = None
-        # Requests that nobody waits for, with the memory that MPI may still write.
+        # Abandoned requests, each with the buffer that MPI may still write to.
         self._unfinished: list[tuple[Any, Any]] = []
         if launch.size is None or launch.local_size is None:
-            everyone = self._mpi.COMM_WORLD
-            node = everyone.Split_type(self._mpi.COMM_TYPE_SHARED)
-            launch = Launch(launch.variable, everyone.size, everyone.rank, node.size, node.rank)
+            world = self._mpi.COMM_WORLD
+            node = world.Split_type(self._mpi.COMM_TYPE_SHARED)
+            launch = Launch(launch.variable, world.size, world.rank, node.size, node.rank)
             node.Free()
         self.size, self.local_size = launch.size or 1, launch.local_size or 1
         self.rank, self.local_rank = launch.rank, launch.local_rank
-        # With more ranks than cores, the rank that is awaited needs this core at once.
+        # With more ranks than cores, spinning would keep the awaited rank from running.
         has_a_core = self.local_size <= usable_cpus(os.getppid())
-        self._seconds_to_spin = _SECONDS_TO_SPIN * has_a_core
+        self._seconds_to_spin = _SECONDS_TO_SPIN if has_a_core else 0.0
 
     @cached_property
     def _mpi(self) -> Any:
@@ -90,14 +90,17 @@ class MpiCommunicator(Communicator):
         self._end(started)
 
     def sum_gradient(self, values: Any) -> None:
-        (self.sum if isinstance(values, np.ndarray) else self._sum_on_gpu)(values)
+        if isinstance(values, np.ndarray):
+            self.sum(values)
+        else:
+            self._sum_on_gpu(values)
 
     def _sum_on_gpu(self, tensor: Any) -> None:
         import torch
 
         if self.all_on_gpus and self._cuda_aware:
             torch.cuda.current_stream(tensor.device).synchronize()
-            # Open MPI reduces device memory only in a blocking call, so all must be here first.
+            # Open MPI reduces device memory only in a blocking call, so wait for all ranks first.
             self.vote(True)
             comm, started = self._begin()
             comm.Allreduce(self._mpi.IN_PLACE, tensor)
@@ -109,27 +112,27 @@ class MpiCommunicator(Communicator):
 
     def broadcast(self, value: T) -> T:
         comm, started = self._begin()
-        value = self._down_the_tree(comm, 0, value)
+        value = self._tree_broadcast(comm, 0, value)
         self._end(started)
         return value
 
     def reduce_to_root(self, value: T, combine: Callable[[T, T], T]) -> T:
         comm, started = self._begin()
-        value = self._up_the_tree(comm, 0, value, combine)
+        value = self._tree_reduce(comm, 0, value, combine)
         self._end(started)
         return value
 
     def vote(self, go_on: bool) -> bool:
-        against = np.array([not go_on], np.int32)
-        self._all_reduce(against, self._mpi.SUM)  # As `withdraw` does.
-        return not against[0]
+        stop_votes = np.array([not go_on], np.int32)
+        self._all_reduce(stop_votes, self._mpi.SUM)  # The same collective as in `withdraw`.
+        return not stop_votes[0]
 
     def withdraw(self) -> None:
         if self._private is not None and not self.propagator.has_left:
-            against = np.ones(1, np.int32)
+            stop_votes = np.ones(1, np.int32)
             self._unfinished = [pair for pair in self._unfinished if not pair[0].Test()]
-            request = self._private.Iallreduce(self._mpi.IN_PLACE, against)
-            self._unfinished.append((request, against))
+            request = self._private.Iallreduce(self._mpi.IN_PLACE, stop_votes)
+            self._unfinished.append((request, stop_votes))
             self.propagator.exchanges += 1
 
     def pass_on_warnings(self) -> None:
@@ -146,22 +149,26 @@ class MpiCommunicator(Communicator):
             yield
         except BaseException as error:
             if self.failures == failures and not propagator.has_left:
-                # Its exchanges are out of step, so whatever comes next takes a new one.
+                # The collectives are out of step, so the next one needs a new MPI communicator.
                 self._private = None
                 propagator.announce(error)
             raise
 
     def _begin(self) -> tuple[Any, float]:
-        """A communicator of our own keeps the caller's messages apart from ours."""
+        """Starts a collective, and returns the MPI communicator for it and the time.
+
+        The communicator is a private duplicate, which keeps the user's messages apart from ours.
+        """
         if self._private is None:
-            # All must be here first: MPI complains at exit of a duplication that never finished.
-            everyone, tag = self._mpi.COMM_WORLD, FAILURE_TAG - 1 - self.failures % _ROLL_CALL_TAGS
-            self._agree(everyone, tag, 0, max)
+            # Wait for all ranks first: MPI complains at exit about an unfinished duplication.
+            world, tag = self._mpi.COMM_WORLD, FAILURE_TAG - 1 - self.failures % _BARRIER_TAGS
+            self._tree_all_reduce(world, tag, 0, max)
             self.propagator.all_have_joined = True
-            private, request = everyone.Idup()
+            private, request = world.Idup()
             self._finish(request, private)
             if self.local_size == self.size:
-                self._shared = shared_sum(self.rank, self.size, partial(self._agree, private, 0))
+                all_reduce = partial(self._tree_all_reduce, private, 0)
+                self._shared = shared_sum(self.rank, self.size, all_reduce)
             self._private = private
         return self._private, time.perf_counter()
 
@@ -170,7 +177,7 @@ class MpiCommunicator(Communicator):
         self.seconds += time.perf_counter() - started
 
     def _children(self) -> Iterator[int]:
-        """In a binomial tree, whose subtrees are runs of consecutive ranks."""
+        """This rank's children in a binomial tree, whose subtrees are runs of consecutive ranks."""
         distance = 1
         while not self.rank & distance and self.rank + distance < self.size:
             yield self.rank + distance
@@ -180,17 +187,17 @@ class MpiCommunicator(Communicator):
     def _parent(self) -> int:
         return self.rank & (self.rank - 1)
 
-    def _agree(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
-        return self._down_the_tree(comm, tag, self._up_the_tree(comm, tag, value, combine))
+    def _tree_all_reduce(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
+        return self._tree_broadcast(comm, tag, self._tree_reduce(comm, tag, value, combine))
 
-    def _up_the_tree(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
+    def _tree_reduce(self, comm: Any, tag: int, value: T, combine: Callable[[T, T], T]) -> T:
         for child in self._children():
             value = combine(value, self._receive(comm, child, tag))
         if self.rank:
             self._finish(comm.isend(value, self._parent, tag))
         return value
 
-    def _down_the_tree(self, comm: Any, tag: int, value: T) -> T:
+    def _tree_broadcast(self, comm: Any, tag: int, value: T) -> T:
         if self.rank:
             value = self._receive(comm, self._parent, tag)
         for child in reversed(list(self._children())):
@@ -209,11 +216,12 @@ class MpiCommunicator(Communicator):
 
     def _wait(self, poll: Callable[[], Any]) -> Any:
         started = time.perf_counter()
-        patience, due = started + self._seconds_to_spin, started + _SECONDS_BETWEEN_FAILURE_CHECKS
+        spin_until = started + self._seconds_to_spin
+        next_check = started + _SECONDS_BETWEEN_FAILURE_CHECKS
         while not (result := poll()):
-            if (now := time.perf_counter()) > patience:
+            if (now := time.perf_counter()) > spin_until:
                 os.sched_yield()
-            if now > due:
+            if now > next_check:
                 self.propagator.check()
-                due = now + _SECONDS_BETWEEN_FAILURE_CHECKS
+                next_check = now + _SECONDS_BETWEEN_FAILURE_CHECKS
         return result

@@ -14,7 +14,7 @@ _SEPARATE_AGENTS_ADVICE = f"To train each process alone, set {SWITCH}=0"
 
 
 def load_mpi() -> Any:
-    """mpi4py's MPI, not yet started unless the caller has done that."""
+    """Imports `mpi4py.MPI` without starting MPI. The user may have started it already."""
     if "mpi4py.MPI" in sys.modules:
         return sys.modules["mpi4py.MPI"]
     try:
@@ -38,7 +38,7 @@ def start_mpi(launch: Launch) -> Any:
     # MPICH would abort under Open MPI's launcher, before it could be asked for its size.
     fits = not launch.variable.startswith("OMPI") or describe(mpi).startswith("Open MPI")
     if fits and not mpi.Is_initialized():
-        with warnings.catch_warnings():  # Of a wrong launcher, which gets an error below.
+        with warnings.catch_warnings():  # A wrong launcher gets an error below instead.
             warnings.filterwarnings("ignore", "suspicious MPI")
             mpi.Init_thread(mpi.THREAD_SERIALIZED)
     if not mpi.Is_initialized() or launch.size not in (None, mpi.COMM_WORLD.size):

@@ -1,4 +1,4 @@
-"""Memory that the ranks of one machine all map. Through it, a small sum is quicker than MPI's."""
+"""Shared memory for the ranks of one machine, which sums small arrays faster than MPI does."""
 
 import mmap
 import os
@@ -10,16 +10,17 @@ from typing import Any
 from fastrl._utils.extension import core
 
 FOLDER = "/dev/shm"
-# Each rank reads every term, so for more bytes than half of this, MPI's trees are the better way.
+# Each rank reads all ranks' arrays, so MPI's trees are faster once those fill half of this size.
 _BYTES = 1 << 20
 _MOST_RANKS = 64
 
-Agree = Callable[[Any, Callable[[Any, Any], Any]], Any]
-"""Combines a value of each rank, for all of them."""
+AllReduce = Callable[[Any, Callable[[Any, Any], Any]], Any]
+"""Takes this rank's value and a function that combines two, and returns the result for all ranks.
+"""
 
 
-def shared_sum(rank: int, ranks: int, agree: Agree) -> core.SharedSum | None:
-    """None on every rank, unless all could map the memory. Its file is gone afterwards."""
+def shared_sum(rank: int, ranks: int, all_reduce: AllReduce) -> core.SharedSum | None:
+    """Returns None on every rank unless all could map the memory. It leaves no file behind."""
     if ranks > _MOST_RANKS or not hasattr(os, "posix_fallocate"):
         return None
     path, block = "", None
@@ -29,10 +30,10 @@ def shared_sum(rank: int, ranks: int, agree: Agree) -> core.SharedSum | None:
                 file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="fastrl", dir=FOLDER))
                 os.posix_fallocate(file.fileno(), 0, _BYTES)  # Or a full disk would be a SIGBUS.
                 path = file.name
-        path = agree(path, max)
+        path = all_reduce(path, max)
         with suppress(OSError), open(path, "r+b") as opened:
             block = mmap.mmap(opened.fileno(), _BYTES)
-        if not agree(block is not None, min):
+        if not all_reduce(block is not None, min):
             return None
     assert block is not None
     return core.SharedSum(block, rank, ranks)

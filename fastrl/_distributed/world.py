@@ -1,4 +1,4 @@
-"""The job that this process belongs to, and its end."""
+"""The communicator of the job that this process belongs to, and how that job ends."""
 
 import atexit
 import os
@@ -13,14 +13,14 @@ from fastrl._distributed.launch import Launch, find_launch, running_mpi
 from fastrl._utils.errors import FastRLError, exit_status
 
 if TYPE_CHECKING:
-    from fastrl._distributed.failures import Show
+    from fastrl._distributed.failures import ShowError
     from fastrl._distributed.mpi import MpiCommunicator
 
 _ranks: "MpiCommunicator | None" = None
 
 
 def world() -> Communicator:
-    """Without a launcher it is one process, and MPI is never loaded."""
+    """Returns the job's communicator. Without a launcher, MPI is never loaded."""
     global _ranks
     if (launch := find_launch()) is None or launch.size == 1:
         return SINGLE_PROCESS
@@ -31,7 +31,7 @@ def world() -> Communicator:
     return _ranks if _ranks.size > 1 else SINGLE_PROCESS
 
 
-def _launch_of_several() -> Launch | None:
+def _multi_rank_launch() -> Launch | None:
     try:
         launch = find_launch()
     except FastRLError:
@@ -39,9 +39,9 @@ def _launch_of_several() -> Launch | None:
     return None if launch is None or launch.size == 1 else launch
 
 
-def end_job(error: BaseException | None, show: "Show") -> int:
-    """Has one rank show the cause of a failure, and ends the others. Returns the exit status."""
-    launch, mpi = _launch_of_several(), running_mpi()
+def end_job(error: BaseException | None, show: "ShowError") -> int:
+    """Has one rank show the cause of any failure, ends the others, and returns the exit status."""
+    launch, mpi = _multi_rank_launch(), running_mpi()
     ranks = 1 if mpi is None else mpi.COMM_WORLD.size
     if launch is not None and ranks > 1 and launch.size in (None, ranks):
         world()
@@ -49,9 +49,9 @@ def end_job(error: BaseException | None, show: "Show") -> int:
         return _ranks.propagator.leave(error, show)
     if error is not None:
         if launch is not None:
-            from fastrl._distributed.failures import turn_of
+            from fastrl._distributed.failures import stagger_seconds
 
-            time.sleep(2 * turn_of(launch.rank))
+            time.sleep(2 * stagger_seconds(launch.rank))
             # MPICH's launcher waits for ever for a rank that exits before MPI has started.
             if "PMI_FD" in os.environ or "PMI_PORT" in os.environ:
                 atexit.register(_die_by_signal)
@@ -66,8 +66,8 @@ def _die_by_signal() -> None:
 
 
 def end_job_on_uncaught_exceptions() -> None:
-    """Otherwise the failed rank waits for the others in MPI_Finalize, and they wait for it."""
-    if _launch_of_several() is None:
+    """Otherwise the failed rank would wait in `MPI_Finalize`, while the others wait for it."""
+    if _multi_rank_launch() is None:
         return
     print_exception = sys.excepthook
 

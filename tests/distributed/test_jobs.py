@@ -151,7 +151,7 @@ def test_a_failing_rank_ends_the_job(launcher, ranks, env, cause, saves):
         ("", "--eval-episodes 1", "eval_episodes is 1 here and 100 on rank 0"),
     ],
 )
-def test_a_wrong_call_gets_one_line_and_writes_nothing(first, second, cause):
+def test_a_wrong_call_prints_one_error_line_and_writes_nothing(first, second, cause):
     launcher, (first, second) = (
         mpich(),
         (command(f"--env CartPole-v1 {f}") for f in (first, second)),

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.mpi
 OF_ANY_SIZE = (
     "sums",
     "as_one",
-    "family_as_one",
+    "on_policy_as_one",
     "minibatches",
     "resuming",
     "callbacks",
@@ -29,7 +29,7 @@ OF_ANY_SIZE = (
 OF_TWO = (
     *(
         "uneven",
-        "a_rank_without_rows",
+        "a_rank_without_samples",
         "moments",
         "unlike_starts",
         "caught_failures",
@@ -39,10 +39,10 @@ OF_TWO = (
         "env_workers",
         "off_policy_learning",
         "off_policy_resuming",
-        "family_resuming",
-        "family_without_rows",
+        "on_policy_resuming",
+        "on_policy_without_samples",
         "everything_at_once",
-        "memory_as_one",
+        "recurrent_as_one",
         "self_play",
         "staging",
         "finalize_by_hand",
@@ -79,29 +79,29 @@ def pair(request, jobs):
 
 @pytest.fixture(scope="module")
 def alone():
-    return scenarios.as_one() | scenarios.family_as_one()
+    return scenarios.as_one() | scenarios.on_policy_as_one()
 
 
 @pytest.mark.parametrize("case", scenarios.AS_ONE)
-def test_ranks_equal_one_process_with_all_of_their_rows(job, alone, case):
+def test_ppo_ranks_equal_one_process_with_all_of_their_samples(job, alone, case):
     assert_as_one([results[case] for results in job["as_one"]], alone[case])
 
 
-@pytest.mark.parametrize("member", scenarios.FAMILY_AS_ONE)
-def test_so_do_those_of_the_other_algorithms(job, alone, member):
-    assert_as_one([results[member] for results in job["family_as_one"]], alone[member])
+@pytest.mark.parametrize("algo", scenarios.ON_POLICY_AS_ONE)
+def test_the_other_algorithms_ranks_equal_one_process(job, alone, algo):
+    assert_as_one([results[algo] for results in job["on_policy_as_one"]], alone[algo])
 
 
-def test_the_other_algorithms_resume_exactly_and_bear_a_rank_without_rows(pair):
-    assert all(same_tensors(*both) for rank in pair["family_resuming"] for both in rank)
-    for outcomes in zip(*pair["family_without_rows"], strict=True):
+def test_the_other_algorithms_resume_exactly_and_allow_a_rank_without_samples(pair):
+    assert all(same_tensors(*both) for rank in pair["on_policy_resuming"] for both in rank)
+    for outcomes in zip(*pair["on_policy_without_samples"], strict=True):
         assert_identical(outcomes)
         assert all(tensor.isfinite().all() for tensor in outcomes[0][1][-1].values())
 
 
-@pytest.mark.parametrize("member", off_policy.MEMBERS)
-def test_off_policy_ranks_replay_their_own_steps_into_one_gradient(pair, member):
-    first, second = (results[member] for results in pair["off_policy_learning"])
+@pytest.mark.parametrize("algo", off_policy.MEMBERS)
+def test_off_policy_ranks_replay_their_own_steps_into_one_gradient(pair, algo):
+    first, second = (results[algo] for results in pair["off_policy_learning"])
     assert_identical([first, second])
     assert first[0][-1]["timesteps"] == 90 and first[0][-1]["gradient_steps"]
     assert (len(first[2]), len(second[2])) == (30, 50) and not first[2][-9:].equal(second[2][-9:])
@@ -116,7 +116,7 @@ def test_off_policy_ranks_resume_exactly_with_every_buffer(pair, caplog):
     assert "1 of the 2 ranks' replay buffers are dropped" in caplog.text
 
 
-def test_those_cases_take_their_branches(alone):
+def test_the_compared_cases_backtrack_stop_early_and_adapt(alone):
     assert any(report["backtracks"] for report in alone["trpo"][0])
     assert min(report["kl"] for report in alone["kl_penalty"][0]) > 2e-5
     assert 0 < min(report["gradient_steps"] for report in alone["kl_stop"][0]) < 30
@@ -138,16 +138,16 @@ def test_a_minibatch_is_the_union_of_the_ranks_minibatches(job):
     assert_as_one(outcomes, scenarios.minibatches(lambda order, *_: order.copy_(next(unions))))
 
 
-def test_uneven_episodes_and_rows_count_by_their_number(pair):
+def test_ranks_are_weighted_by_their_numbers_of_episodes_and_samples(pair):
     assert_as_one(pair["uneven"], scenarios.uneven())
     first = pair["uneven"][0][0][0]
     assert (first["timesteps"], first["episodes"]) == (8 + 12 + 14 + 16, 8 + 4 + 2)
     assert first["episode_length"] == pytest.approx((8 * 1 + 4 * 3 + 2 * 5) / 14)
 
 
-def test_a_rank_may_have_no_rows(pair):
-    assert_identical(pair["a_rank_without_rows"])
-    reports, states = pair["a_rank_without_rows"][0]
+def test_a_rank_may_have_no_samples(pair):
+    assert_identical(pair["a_rank_without_samples"])
+    reports, states = pair["a_rank_without_samples"][0]
     assert [report["timesteps"] for report in reports] == [4, 7, 11, 14]
     assert {report["gradient_steps"] for report in reports} == {4}
     assert all(tensor.isfinite().all() for tensor in states[-1].values())
@@ -178,7 +178,7 @@ def on_devices(emulated, tmp_path_factory):
     return run_scenarios(mpich(), 2, folder, "unlike_devices")["unlike_devices"]
 
 
-def test_ranks_with_unlike_numbers_of_rows_keep_step_on_the_fused_kernels(on_devices):
+def test_ranks_with_different_sample_counts_stay_in_step_on_the_fused_kernels(on_devices):
     first, second = (rank["uneven minibatches"] for rank in on_devices)
     assert first[0] == second[0] and min(first[0]) > 0 and same_tensors(first[1], second[1])
 
@@ -250,7 +250,7 @@ def test_rank_0_logs_each_warning_once_and_for_all(pair):
     assert "Pendulum-v0" in retired and no_gpu.startswith("rank 1: device cuda:99") and not silent
 
 
-def test_environment_workers_are_no_ranks(pair):
+def test_environment_workers_do_not_join_mpi(pair):
     assert pair["env_workers"] == [[([], False)] * 5] * 2
 
 
@@ -265,7 +265,7 @@ def test_a_gpus_gradient_is_staged_unless_mpi_can_read_it(pair):
         assert results == [([3.0] * 5, ["cpu"], 0), ([3.0] * 5, [], 1)]
 
 
-def test_memory_masks_dicts_and_a_central_critic_resume_on_two_ranks(pair):
+def test_an_rnn_masks_dicts_and_a_central_critic_resume_on_two_ranks(pair):
     (whole, resumed), (other_whole, other_resumed) = pair["everything_at_once"]
     assert [*map(untimed, whole[0])] == [*map(untimed, resumed[0])]
     assert whole[0][-1]["timesteps"] == 192 and not same_tensors(*whole[1])
@@ -274,12 +274,12 @@ def test_memory_masks_dicts_and_a_central_critic_resume_on_two_ranks(pair):
     assert {"actor_rnn", "critic_rnn", "state_normalizer"} < {n.split(".")[0] for n in whole[1][0]}
 
 
-def test_they_equal_one_process_with_all_of_their_sequences(pair):
-    alone = scenarios.memory_as_one()[1][-1]
-    torch.testing.assert_close(pair["memory_as_one"][1][1][-1], alone, rtol=1e-3, atol=2e-5)
+def test_recurrent_ranks_equal_one_process_with_all_of_their_sequences(pair):
+    alone = scenarios.recurrent_as_one()[1][-1]
+    torch.testing.assert_close(pair["recurrent_as_one"][1][1][-1], alone, rtol=1e-3, atol=2e-5)
 
 
-def test_ranks_promote_together_on_all_of_their_games(pair):
+def test_ranks_promote_opponents_together_on_all_of_their_episodes(pair):
     (reports, pool, _), (other_reports, *other_pools) = pair["self_play"]
     assert [*map(untimed, reports)] == [*map(untimed, other_reports)]
     assert reports[-1]["promotions"] >= 2 and all(same_tensors(pool, p) for p in other_pools)

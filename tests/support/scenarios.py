@@ -57,7 +57,7 @@ def as_one():
 
 
 # The same for the other algorithms, which take whole batches here.
-FAMILY_AS_ONE = {
+ON_POLICY_AS_ONE = {
     "a2c": ("CartPole-v1", {"normalize_advantage": True, "baseline": "linear"}),
     "kl_penalty": (
         "Pendulum-v1",
@@ -76,39 +76,39 @@ FAMILY_AS_ONE = {
 }
 
 
-def family_as_one():
+def on_policy_as_one():
     results, ranks = {}, world().size
-    for member, (env, settings) in FAMILY_AS_ONE.items():
+    for algo, (env, settings) in ON_POLICY_AS_ONE.items():
         shares = {
             name: value // ranks for name, value in settings.items() if name.endswith("_episodes")
         }
         shape = {"n_envs": ALL_ENVS // ranks, "threads": 1} | (
-            {} if member == "a2c" else {"batch_size": None}
+            {} if algo == "a2c" else {"batch_size": None}
         )
-        results[member] = outcome(
-            on_policy.make(member, env, **settings | shares | shape), 3 * 32 * ALL_ENVS
+        results[algo] = outcome(
+            on_policy.make(algo, env, **settings | shares | shape), 3 * 32 * ALL_ENVS
         )
     return results
 
 
-def family_resuming():
-    """In the middle of what each carries from one update to the next."""
+def on_policy_resuming():
+    """Resumes each algorithm while it has state that carries over to its next update."""
     results = []
-    for member in ("ppg", "kl_penalty", "ewma", "trpo"):
-        subsample = {"sub_sampling_factor": 3} if member == "trpo" else {}
+    for algo in ("ppg", "kl_penalty", "ewma", "trpo"):
+        subsample = {"sub_sampling_factor": 3} if algo == "trpo" else {}
         whole = on_policy.make(
-            member, "Pendulum-v1", threads=1, baseline_fit="both", **subsample
+            algo, "Pendulum-v1", threads=1, baseline_fit="both", **subsample
         ).learn(1)
-        whole.save(path := f"own{world().rank}/{member}")
+        whole.save(path := f"own{world().rank}/{algo}")
         results.append(
             [snapshot_of(a.learn(1).learn(1)).tensors for a in (fastrl.load(path), whole)]
         )
     return results
 
 
-def family_without_rows():
+def on_policy_without_samples():
     results = []
-    for member in on_policy.MEMBERS:
+    for algo in on_policy.MEMBERS:
         env = SyncVectorEnv([partial(Counter, 1 + 100 * world().rank)] * (1 + 2 * world().rank))
         settings = {
             "n_envs": env.num_envs,
@@ -116,15 +116,15 @@ def family_without_rows():
             "max_episode_steps": None,
             "baseline": "linear",
         }
-        results.append(outcome(on_policy.make(member, env, threads=1, **settings), 14))
+        results.append(outcome(on_policy.make(algo, env, threads=1, **settings), 14))
     return results
 
 
 def off_policy_learning():
     """Also each rank's stored actions, and its first gradient before and after the sum."""
     results = {}
-    for member in off_policy.MEMBERS:
-        agent = off_policy.make(member, threads=1, n_envs=1 + world().rank, normalize_obs=True)
+    for algo in off_policy.MEMBERS:
+        agent = off_policy.make(algo, threads=1, n_envs=1 + world().rank, normalize_obs=True)
         gradients, total = [], world().sum_gradient
 
         def recording(message, gradients=gradients, total=total):
@@ -134,23 +134,23 @@ def off_policy_learning():
 
         with mock.patch.object(world(), "sum_gradient", recording):
             found = outcome(agent, 90)
-        results[member] = (*found, off_policy.replay_of(agent)["actions"], gradients[:2])
+        results[algo] = (*found, off_policy.replay_of(agent)["actions"], gradients[:2])
     return results
 
 
 def off_policy_resuming():
     """From rank 0's file, which the other ranks never see, and from a run."""
     results = []
-    for member in ("sac", "ddpg", "acer"):
-        make = partial(off_policy.make, member, threads=1, total_timesteps=240)
+    for algo in ("sac", "ddpg", "acer"):
+        make = partial(off_policy.make, algo, threads=1, total_timesteps=240)
         first = make().learn(120)
         if world().rank == 0:
-            first.save(f"own0/{member}")
-        resumed = fastrl.load(f"own0/{member}") if world().rank == 0 else make()
+            first.save(f"own0/{algo}")
+        resumed = fastrl.load(f"own0/{algo}") if world().rank == 0 else make()
         quiet = {"eval_episodes": 0, "quiet": True}
-        fastrl.train(make(total_timesteps=120), run_dir=member, save_seconds=0, **quiet)
-        from_run = fastrl.load(member, total_timesteps=240)
-        fastrl.train(from_run, resume=member, **quiet)
+        fastrl.train(make(total_timesteps=120), run_dir=algo, save_seconds=0, **quiet)
+        from_run = fastrl.load(algo, total_timesteps=240)
+        fastrl.train(from_run, resume=algo, **quiet)
         results.append(
             [*map(off_policy.whole_state, (make().learn(240), resumed.learn(120), from_run))]
         )
@@ -158,7 +158,7 @@ def off_policy_resuming():
 
 
 def minibatches(shuffle=None):
-    """Also the rows in each epoch's order."""
+    """Also the sample indices in each epoch's order."""
     module, orders = fastrl._algos.common.sgd, []
     original = module.shuffle
 
@@ -176,14 +176,14 @@ def minibatches(shuffle=None):
 
 
 def uneven(lengths=((1,), (3, 5, 1000))):
-    """Other numbers of environments, of episodes, and of rows that only reset."""
+    """Other numbers of environments, of episodes, and of steps that only reset."""
     own = lengths[world().rank] if world().size > 1 else sum(lengths, ())
     makers = [partial(Counter, length, reward=length / 10, offset=length) for length in own]
     settings = SMALL | NORMALIZED | {"batch_size": None, "learning_rate": 3e-3}
     return outcome(fastrl.PPO(SyncVectorEnv(makers), **settings), 150)
 
 
-def a_rank_without_rows():
+def a_rank_without_samples():
     """Every other step of rank 0 only resets its environment."""
     env = SyncVectorEnv([partial(Counter, 1 + 100 * world().rank)] * (1 + 2 * world().rank))
     return outcome(fastrl.PPO(env, **SMALL | NORMALIZED | {"n_steps": 1, "batch_size": 2}), 14)
@@ -211,7 +211,7 @@ def sums():
 
 
 def unlike_starts():
-    """Own modules that start differently, with statistics that each rank's rows would move."""
+    """Custom modules that start differently, with statistics that a rank's samples would move."""
     torch.manual_seed(world().rank)
     encoder = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4))
     envs = [Counter(offset=world().rank) for _ in range(3)]
@@ -228,7 +228,7 @@ def everything_at_once():
     return outcome(whole, 96), outcome(fastrl.load(path), 96)
 
 
-def memory_as_one():
+def recurrent_as_one():
     shape = {"n_envs": ALL_ENVS // world().size, "batch_size": None, "learning_rate": 3e-3}
     own = {"central_critic": True, "rnn": "gru", "rnn_size": 4, "sequence_length": 5}
     return outcome(
