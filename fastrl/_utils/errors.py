@@ -1,4 +1,4 @@
-"""How fastrl refuses things, and how it says what it changed."""
+"""fastrl's exceptions and logger, and functions that word its messages."""
 
 import difflib
 import logging
@@ -9,7 +9,11 @@ log = logging.getLogger("fastrl")
 
 
 class FastRLError(ValueError):
-    """Input that fastrl cannot use. The message names the cause."""
+    """The error that fastrl raises for input that it cannot use. It is a `ValueError`.
+
+    The message names the cause, such as a setting that is out of range, an environment that returns
+    NaN, or a damaged checkpoint.
+    """
 
     __module__ = "fastrl"
 
@@ -19,6 +23,8 @@ class RunError(FastRLError):
 
 
 class Signalled(KeyboardInterrupt):
+    """A signal, such as SIGINT or SIGTERM, has stopped the run."""
+
     def __init__(self, number: int = signal.SIGINT) -> None:
         super().__init__(number)
         self.number = number
@@ -28,7 +34,7 @@ class Signalled(KeyboardInterrupt):
 
 
 def exit_status(error: BaseException | None) -> int:
-    """0 done, 1 a failure while running, 2 a wrong call or input, 128 + n for signal n."""
+    """0 for success, 1 for a failure while running, 2 for bad input, and 128 + n for signal n."""
     if error is None:
         return 0
     if isinstance(error, KeyboardInterrupt):
@@ -37,14 +43,14 @@ def exit_status(error: BaseException | None) -> int:
 
 
 def fall_back(problem: str, replacement: str, *, strict: bool) -> None:
-    """Announces that one thing stands in for another, or refuses it when `strict`."""
+    """Logs a warning that `replacement` is used as a fallback, or raises if `strict`."""
     if strict:
         raise FastRLError(f"{problem}, and strict rules out using {replacement} instead")
     log.warning("%s; using %s instead", problem, replacement)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A "did you mean" to end a message with, or nothing."""
+    """Returns a "did you mean" to end a message with, or an empty string if nothing is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""

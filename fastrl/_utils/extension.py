@@ -1,4 +1,4 @@
-"""Loads the compiled module and applies FASTRL_ISA."""
+"""Loads the compiled core, and selects the instruction set that `FASTRL_ISA` names."""
 
 import os
 

@@ -32,7 +32,7 @@ def cannot_write(path: Path, error: OSError) -> RunError:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Of writes that were killed. Only for a folder that nobody else is writing in."""
+    """Deletes the temporary files of killed writes. No other process may be writing in `folder`."""
     for leftover in folder.glob(f".*{_TEMPORARY_SUFFIX}"):
         with contextlib.suppress(OSError):
             leftover.unlink()

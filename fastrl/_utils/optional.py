@@ -1,4 +1,4 @@
-"""Importing what only some commands need."""
+"""Imports optional dependencies, and says how to install one that is missing."""
 
 import importlib
 from typing import Any
@@ -7,7 +7,7 @@ from fastrl._utils.errors import FastRLError
 
 
 def import_extra(module: str, package: str, extra: str, purpose: str) -> Any:
-    """`package` is what pip calls it, and `extra` is the one of ours that brings it."""
+    """`package` is the module's name for pip, and `extra` is the fastrl extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -11,7 +11,7 @@ from fastrl._utils.errors import FastRLError
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _MEMINFO = Path("/proc/meminfo")
-# Requests this small skip the look at the system's files.
+# Allocations this small are not checked, which saves reading the system's files.
 _ALWAYS_FITS = 1 << 24
 
 
@@ -32,7 +32,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def usable_cpus(process: int = 0) -> int:
-    """The processors that the affinity of a process, by default this one, and any quota leave."""
+    """The number of CPUs that a process's affinity (by default this one's) and any quota allow."""
     count = os.cpu_count() or 1
     with contextlib.suppress(AttributeError, OSError):
         count = len(os.sched_getaffinity(process))
@@ -47,7 +47,7 @@ def usable_cpus(process: int = 0) -> int:
 
 
 def usable_memory() -> int:
-    """The bytes that are free for the taking, within any container limit."""
+    """The number of bytes that are available, within any container limit."""
     info = _words(_MEMINFO)
     if "MemAvailable:" in info:
         size = int(info[info.index("MemAvailable:") + 1]) * 1024
@@ -67,7 +67,7 @@ def format_bytes(size: int) -> str:
 
 
 def require_memory(size: int, what: str) -> None:
-    """Refuses an allocation before it is tried: the kernel would grant it, and kill us later."""
+    """Raises if `size` bytes do not fit. The OS would grant them, and kill the process later."""
     if size > _ALWAYS_FITS and size > (usable := usable_memory()):
         raise FastRLError(
             f"{what} would need {format_bytes(size)} of memory,"

@@ -1,4 +1,4 @@
-"""Independent random streams from one seed. Hashed, since `seed + i` makes runs share streams."""
+"""Independent random streams, hashed from one seed. With `seed + i`, runs would share streams."""
 
 from enum import IntEnum
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class RngStream(IntEnum):
-    """These numbers decide what a seed gives: add to them, but never change one."""
+    """The id of each random stream. Seeded results depend on these, so never change a number."""
 
     WEIGHTS = 0
     TRAINING_ENVS = 1
@@ -25,11 +25,11 @@ class RngStream(IntEnum):
 
 
 def stream_key(seed: int, stream: RngStream, index: int = 0) -> int:
-    """A 64-bit key."""
+    """Returns the 64-bit key of a random stream."""
     sequence = np.random.SeedSequence(seed, spawn_key=(int(stream), index))
     return int(sequence.generate_state(1, np.uint64)[0])
 
 
 def first_env_seed(seed: int, stream: RngStream, index: int = 0) -> int:
-    """Environment i takes this plus i, which stays in the int32 range that some simulators need."""
+    """Environment instance `i` is seeded with this plus `i`. Some simulators need an int32."""
     return stream_key(seed, stream, index) % (2**31 - 2**24)

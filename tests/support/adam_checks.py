@@ -39,14 +39,14 @@ class Stepper:
 def check_against_float64(device, size, steps, rule, rms_prop_epsilon=None):
     start, norms = torch.randn(size), []
     expected = start.double().requires_grad_()
-    oracle = torch.optim.AdamW([expected], 0.01, eps=1e-5, weight_decay=rule.weight_decay)
+    torch_optimizer = torch.optim.AdamW([expected], 0.01, eps=1e-5, weight_decay=rule.weight_decay)
     if rms_prop_epsilon:
-        oracle = torch.optim.RMSprop([expected], 0.01, alpha=0.99, eps=rms_prop_epsilon)
+        torch_optimizer = torch.optim.RMSprop([expected], 0.01, alpha=0.99, eps=rms_prop_epsilon)
     stepper = Stepper(start, rule, device, rms_prop_epsilon=rms_prop_epsilon)
     for step in range(steps):
         expected.grad = stepper.gradients.normal_(std=10.0 ** -(step % 5)).cpu().double()
         norms.append(torch.nn.utils.clip_grad_norm_(expected, rule.max_grad_norm).item())
-        oracle.step()
+        torch_optimizer.step()
         stepper.step()
         assert stepper.metrics()["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=1e-9)
     assert_close(stepper.parameters.cpu() - start, expected - start, 1e-4)

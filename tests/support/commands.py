@@ -24,7 +24,7 @@ def train(flags):
 
 
 def refusal(arguments, capsys):
-    """The one line that a wrong call gets."""
+    """Returns the one-line error that a wrong call prints."""
     capsys.readouterr()
     assert fastrl_command(arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -85,5 +85,5 @@ def minibatch_of(agent):
 
 
 def opponent_pool_of(agent):
-    """The tensors that a checkpoint holds of it."""
+    """The opponent pool's tensors, as a checkpoint holds them."""
     return trainer_of(agent)._pool.state_dict().per_rank

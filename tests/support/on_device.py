@@ -1,4 +1,4 @@
-"""Small agents on a device, and their like on the host."""
+"""Small agents on a device, and the same agents on the host."""
 
 from itertools import islice
 

@@ -32,7 +32,7 @@ class Listener(fastrl.Callback):
 
     @property
     def steps(self):
-        """Of a `Telling`: each episode's copy, its length, and the steps until its end."""
+        """For a `Telling`: each episode's instance, its length, and the steps until its end."""
         return [(e.env_index, e.length, e.info["steps"]["taken"]) for e in self.episodes]
 
 
@@ -49,7 +49,7 @@ def updates(agent, count=1):
 
 
 def in_float64(agent):
-    """Its weights, as the leaves of a reference."""
+    """The agent's weights, as float64 autograd leaves for a reference computation."""
     trained = {n for net in policy_of(agent).networks for n in net.by_name(net.parameters)}
     return {n: w.double().requires_grad_(n in trained) for n, w in agent.state_dict().items()}
 

@@ -1,4 +1,4 @@
-"""PPO for several agents in the same launches, written directly on the fused kernels."""
+"""PPO for a population of agents that share launches, written directly on the fused kernels."""
 
 import math
 
@@ -105,13 +105,13 @@ class Population:
             self._gpu.stream(),
         )
         rows = torch.arange(tables[0].shape[1], device=self._gpu.device)
-        cut = (len(rows), len(rows), batch_size)
-        shapes = self._module.workspace_shapes(self._network, cut, STAT_COUNT)
+        sizes = (len(rows), len(rows), batch_size)
+        shapes = self._module.workspace_shapes(self._network, sizes, STAT_COUNT)
         workspace = [
             self._zeros(*shape[1:], dtype=dtype)
             for shape, dtype in zip(shapes, WORKSPACE_DTYPES, strict=True)
         ]
-        batch = (self._network, tables, True, rows, cut, self._keys)
+        batch = (self._network, tables, True, rows, sizes, self._keys)
         optimizer = (self._adam, (0.9, 0.999, 1e-5, True))
         self._module.run_update(
             *batch, *optimizer, workspace, epochs, first_shuffle, [None] * 3, stream

@@ -63,19 +63,19 @@ class Product:
         return sum(map(kl_divergence, other.parts, self.parts))
 
 
-def recurrent_step(weights, prefix, x, memory):
-    """The output and the next memory of an LSTM (Hochreiter 1997) or a GRU (Cho 2014)."""
+def recurrent_step(weights, prefix, x, state):
+    """The output and the next hidden state of an LSTM (Hochreiter 1997) or a GRU (Cho 2014)."""
     w_x, w_h, b_x, b_h = (
         weights[f"{prefix}.cell.{n}"] for n in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
     )
     size = w_h.shape[1]
-    of_x, of_h = (w_x @ x + b_x).split(size), (w_h @ memory[:size] + b_h).split(size)
+    of_x, of_h = (w_x @ x + b_x).split(size), (w_h @ state[:size] + b_h).split(size)
     if len(of_x) == 3:
         reset, keep = (torch.sigmoid(of_x[i] + of_h[i]) for i in (0, 1))
-        hidden = keep * memory + (1 - keep) * torch.tanh(of_x[2] + reset * of_h[2])
+        hidden = keep * state + (1 - keep) * torch.tanh(of_x[2] + reset * of_h[2])
         return hidden, hidden
     enter, keep, new, out = (a + b for a, b in zip(of_x, of_h, strict=True))
-    cell = keep.sigmoid() * memory[size:] + enter.sigmoid() * new.tanh()
+    cell = keep.sigmoid() * state[size:] + enter.sigmoid() * new.tanh()
     hidden = out.sigmoid() * cell.tanh()
     return hidden, torch.cat([hidden, cell])
 
@@ -103,8 +103,8 @@ def ppo_loss(
         return (weights * x).sum() / weights.sum()
 
     if normalize_advantage and weights.count_nonzero() > 1:
-        spread = np.sqrt(np.cov(advantages.numpy(), aweights=weights.numpy()))
-        advantages = (advantages - mean(advantages)) / (spread + 1e-8)
+        std = np.sqrt(np.cov(advantages.numpy(), aweights=weights.numpy()))
+        advantages = (advantages - mean(advantages)) / (std + 1e-8)
     ratio = (policy.log_prob(actions) - old_log_probs).exp()
     bounded = ratio.clip(1 - clip_range, 1 + clip_range)
     if clip_range_vf is not None:
@@ -184,7 +184,7 @@ def kl_hessian_product(weights, inputs, vector, activation="tanh"):
 
 
 def rollout_targets(weights, rollout, gamma, gae_lambda):
-    """The advantages and returns of a rollout's rows, under an agent's tanh critic."""
+    """The advantages and returns of a rollout's samples, under an agent's tanh critic."""
     buffer = rollout.buffer
     following = torch.cat([buffer["observations"][1:], rollout.last_observations[None]])
     following.flatten(0, 1)[rollout.truncated_indices] = rollout.final_observations

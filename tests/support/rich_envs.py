@@ -100,8 +100,8 @@ class Rich(gymnasium.Env):
 
 
 class Race:
-    """A parallel game. Agent i earns i + 1 a step, and leaves after lengths[i] steps; the last one
-    is truncated. It observes its number and the time.
+    """A parallel multi-agent environment. Agent i earns i + 1 a step, and leaves after lengths[i]
+    steps; the last one is truncated. Each observes its index and the time.
     """
 
     metadata = {"name": "race"}
@@ -135,7 +135,10 @@ class Race:
         self.time, acted, last = self.time + 1, self.agents, self.possible_agents[-1]
         self.agents = [a for a in acted if self.lengths[a] > self.time]
         rewards = {a: self.possible_agents.index(a) + 1.0 for a in acted}
-        flags = ({a: a not in self.agents and (a == last) == cut for a in acted} for cut in (0, 1))
+        flags = (
+            {a: a not in self.agents and (a == last) == timed_out for a in acted}
+            for timed_out in (0, 1)
+        )
         return self.look(acted), rewards, *flags, {a: {"who": a} for a in acted}
 
     def close(self):

@@ -37,7 +37,7 @@ class Counter(gymnasium.Env):
 
 
 class Endless(Counter):
-    """One state that pays for ever, cut by a time limit: its value is reward / (1 - gamma)."""
+    """One state that pays until a time limit truncates it: its value is reward / (1 - gamma)."""
 
     def __init__(self, ending="truncated", **options):
         super().__init__(length=4, ending=ending, **options)
@@ -47,7 +47,7 @@ class Endless(Counter):
 
 
 class Squares(Counter):
-    """Observes 1, 4, 9 and 16, where a time limit cuts it."""
+    """Observes 1, 4, 9 and 16, where a time limit truncates it."""
 
     def __init__(self):
         super().__init__(ending="truncated")
