@@ -1,10 +1,13 @@
-"""The settings of the commands that read runs. Apart, so that their help needs no torch."""
+"""The settings of `eval`, `play`, `plot` and `export`.
+
+They are kept apart from the commands' code so that `--help` does not import torch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fastrl._cli.flags import Operand, read_flags
+from fastrl._cli.flags import Positional, read_flags
 from fastrl._config.fields import (
     BOOLEAN,
     COUNT,
@@ -12,6 +15,7 @@ from fastrl._config.fields import (
     NATURAL,
     FieldType,
     choice,
+    fields_of,
     optional,
     parse_settings,
     setting,
@@ -29,77 +33,126 @@ _NAMES = replace(text("NAME [NAME ...]"), takes_many_words=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredFile:
+class CheckpointSettings:
     checkpoint: str | int | None = setting(
-        None, optional(_CHECKPOINT), "Which of a run's checkpoints; none takes the last."
+        None,
+        optional(_CHECKPOINT),
+        "The checkpoint to open in a run folder: `last`, `best`, or a snapshot's number of"
+        " timesteps. By default, `last` is opened.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredAgent(StoredFile):
-    env: str | None = setting(None, optional(text("ID")), "An environment other than its own.")
-    env_kwargs: dict[str, Any] = setting({}, KEYWORDS, "Keyword arguments to add or to change.")
+class EpisodeSettings(CheckpointSettings):
+    env: str | None = setting(
+        None,
+        optional(text("ID")),
+        "The id of the environment to use. By default, the agent plays in the environment that it"
+        " was trained on.",
+    )
+    env_kwargs: dict[str, Any] = setting(
+        {},
+        KEYWORDS,
+        "Keyword arguments for the environment, which add to or override those used in training.",
+    )
     max_episode_steps: int | None = setting(
-        None, optional(COUNT), "Truncate episodes at this length."
+        None,
+        optional(COUNT),
+        "Truncate episodes after this many steps. By default, the limit used in training applies.",
     )
-    deterministic: bool = setting(True, BOOLEAN, "Take the likeliest actions, or else sample them.")
-    seed: int = setting(0, NATURAL, "Decides the episodes and the samples.")
+    deterministic: bool = setting(
+        True, BOOLEAN, "Take the policy's most likely action. If this is off, actions are sampled."
+    )
+    seed: int = setting(0, NATURAL, "The random seed for the episodes and for sampled actions.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(StoredAgent):
-    episodes: int = setting(100, COUNT, "How many to play.")
-    n_envs: int = setting(8, COUNT, "How many to play side by side.")
-    json: bool = setting(False, BOOLEAN, "Print one JSON object, with every episode's return.")
+class EvalSettings(EpisodeSettings):
+    episodes: int = setting(100, COUNT, "The number of episodes to evaluate on.")
+    n_envs: int = setting(
+        8, COUNT, "The number of environment instances that run episodes in parallel."
+    )
+    json: bool = setting(
+        False,
+        BOOLEAN,
+        "Print the result as one JSON object, which includes every episode's return and length.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlaySettings(StoredAgent):
-    episodes: int = setting(1, COUNT, "How many to play.")
+class PlaySettings(EpisodeSettings):
+    episodes: int = setting(1, COUNT, "The number of episodes to play.")
     video: str | None = setting(
-        None, optional(text("FILE")), "A .gif or .mp4 to write; none opens a window."
+        None,
+        optional(text("FILE")),
+        "Record the episodes to this `.gif` or `.mp4` file. By default, they are shown in a"
+        " window.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlotSettings:
-    output: str = setting("curves.png", text("FILE"), "A .png, .svg or .pdf.", letter="o")
-    x: str = setting("timesteps", choice("timesteps", "steps", "seconds"), "The horizontal axis.")
-    y: str = setting("episode_return", _NAMES, "Metrics of metrics.jsonl, a panel each.")
+    output: str = setting(
+        "curves.png",
+        text("FILE"),
+        "The image file to write, which must end in `.png`, `.svg` or `.pdf`.",
+        letter="o",
+    )
+    x: str = setting(
+        "timesteps",
+        choice("timesteps", "steps", "seconds"),
+        "The quantity on the horizontal axis. `steps` is another name for `timesteps`.",
+    )
+    y: str = setting(
+        "episode_return",
+        _NAMES,
+        "The metrics to plot, by their keys in `metrics.jsonl`. Each metric gets its own panel.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(StoredFile):
-    output: str | None = setting(None, text("FILE"), "The file to write. Required.", letter="o")
+class ExportSettings(CheckpointSettings):
+    output: str | None = setting(
+        None, text("FILE"), "The file to write. This flag is required.", letter="o"
+    )
     format: str | None = setting(
-        None, optional(choice("onnx", "npz", "mat")), "None goes by the file's suffix."
+        None,
+        optional(choice("onnx", "npz", "mat")),
+        "The format to write. By default, the suffix of the output file decides the format.",
     )
 
 
 class Command(NamedTuple):
     description: str
     settings: type[Any]
-    operand: Operand
+    positional: Positional
 
     def read(self, name: str, arguments: Sequence[str]) -> tuple[Any, Any]:
-        """The operand and the settings."""
-        given, operand = read_flags(
-            arguments, name, self.description, [self.settings], self.operand
+        """Parses the command's arguments, and returns the positional argument and the settings."""
+        given, positional = read_flags(
+            arguments, name, self.description, fields_of(self.settings), self.positional
         )
-        return operand, self.settings(**parse_settings(given, self.settings))
+        return positional, self.settings(**parse_settings(given, self.settings))
 
 
-_SOURCE = Operand("RUN_OR_FILE", "A run folder or a checkpoint.")
+_SOURCE = Positional("RUN_OR_FILE", "A run folder or a checkpoint file.")
 COMMANDS = {
-    "eval": Command("Score an agent on whole episodes.", EvalSettings, _SOURCE),
-    "play": Command("Watch an agent in a window, or film it.", PlaySettings, _SOURCE),
+    "eval": Command(
+        "Evaluate a trained agent, and print its mean episode return.", EvalSettings, _SOURCE
+    ),
+    "play": Command(
+        "Show a trained agent's episodes in a window, or record them as a video.",
+        PlaySettings,
+        _SOURCE,
+    ),
     "plot": Command(
-        "Draw learning curves. Runs that differ only in their seeds become one line and a band.",
+        "Plot learning curves. Runs that differ only in their seed are drawn as one curve of their"
+        " mean, with a band from the lowest to the highest run.",
         PlotSettings,
-        Operand("RUN [RUN ...]", "Run folders, or folders of them.", many=True),
+        Positional("RUN [RUN ...]", "Run folders, or folders that contain run folders.", many=True),
     ),
     "export": Command(
-        "Write the policy as ONNX, or the weights, settings and logs for NumPy or MATLAB.",
+        "Export a policy as ONNX, or its weights, settings and metrics for NumPy or MATLAB.",
         ExportSettings,
         _SOURCE,
     ),

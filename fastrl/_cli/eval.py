@@ -11,10 +11,10 @@ from fastrl._training.evaluation import describe, evaluate
 
 def run(source: str, settings: EvalSettings) -> None:
     agent = load_with_env(Path(source), settings)
-    envs = internals_of(agent).require_env_factory().original
+    env_factory = internals_of(agent).require_env_factory().original
     result = evaluate(
         agent,
-        envs,
+        env_factory,
         settings.episodes,
         settings.n_envs,
         settings.seed,
@@ -23,7 +23,8 @@ def run(source: str, settings: EvalSettings) -> None:
     if not settings.json:
         actions = "deterministic" if settings.deterministic else "sampled"
         print(
-            f"{envs.name} on {envs.backend}, {actions} actions, after {agent.num_timesteps:,} steps"
+            f"{env_factory.name} on {env_factory.backend}, {actions} actions,"
+            f" after {agent.num_timesteps:,} steps"
         )
         print(describe(result))
         print(
@@ -31,9 +32,9 @@ def run(source: str, settings: EvalSettings) -> None:
             f" mean length {result.lengths.mean():.1f}"
         )
         return
-    facts = {
-        "env": envs.name,
-        "env_backend": envs.backend,
+    summary = {
+        "env": env_factory.name,
+        "env_backend": env_factory.backend,
         "timesteps": agent.num_timesteps,
         "deterministic": settings.deterministic,
         "seed": settings.seed,
@@ -44,4 +45,4 @@ def run(source: str, settings: EvalSettings) -> None:
         "returns": result.returns.tolist(),
         "lengths": result.lengths.tolist(),
     }
-    print(json.dumps(facts))
+    print(json.dumps(summary))

@@ -1,7 +1,7 @@
-"""A command's flags, which tyro makes from dataclasses of settings."""
+"""Parses a command's flags and prints its help, with tyro, from the fields of its settings."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import tyro
@@ -10,15 +10,15 @@ from fastrl._config.fields import BOOLEAN
 from fastrl._utils.errors import FastRLError, suggest
 
 
-class Operand(NamedTuple):
-    """What a command takes besides flags."""
+class Positional(NamedTuple):
+    """A command's positional argument. With `many`, it takes any number of words."""
 
     metavar: str
     help: str
     many: bool = False
 
 
-def _words(metavar: str, *, many: bool) -> Any:
+def _raw_words(metavar: str, *, many: bool) -> Any:
     return tyro.constructors.PrimitiveConstructorSpec[str](
         nargs="*" if many else 1,
         metavar=metavar,
@@ -28,28 +28,38 @@ def _words(metavar: str, *, many: bool) -> Any:
     )
 
 
-def _shown(value: Any) -> str:
+def _format_default(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
 
 
-def _flag(field: "dataclasses.Field[Any]") -> tuple[str, Any, Any]:
-    """tyro only collects the words: the kinds read them, as they do for Python and for files."""
+def _tyro_field(field: "dataclasses.Field[Any]") -> tuple[str, Any, Any]:
+    """The `(name, annotation, default)` from which tyro makes a setting's flag.
+
+    tyro only collects the flag's words. The setting's `FieldType` converts them later, so that
+    flags, files and Python arguments are all parsed in the same way.
+    """
     field_type, letter = field.metadata["type"], field.metadata["letter"]
     default = None if field.default is dataclasses.MISSING else field.default
-    shown, others = _shown(default), field.metadata.get("other_defaults", {})
-    hint = "".join(f"; {users}: {_shown(value)}" for users, value in others.items())
+    shown = _format_default(default)
     description = tyro.conf.arg(
         help=field.metadata["help"],
-        help_behavior_hint=f"(default: {shown}{hint})",
+        help_behavior_hint=f"(default: {shown})",
         aliases=[f"-{letter}"] if letter else None,
     )
     if field_type is BOOLEAN:
         return field.name, Annotated[bool, description], default
-    words = _words(field_type.metavar, many=field_type.takes_many_words)
+    words = _raw_words(field_type.metavar, many=field_type.takes_many_words)
     return field.name, Annotated[str, words, description], shown
 
 
-def _named_in(arguments: Sequence[str], fields: dict[str, "dataclasses.Field[Any]"]) -> list[str]:
+def _settings_named_in(
+    arguments: Sequence[str], fields: dict[str, "dataclasses.Field[Any]"]
+) -> list[str]:
+    """The settings that have a flag in `arguments`. An unknown flag is an error.
+
+    tyro's result cannot tell a default from a value that was passed, and only the latter may
+    override a config file or a preset.
+    """
     flags = {f"--{name}": name for name in fields}
     flags |= {f"--no_{n}": n for n, field in fields.items() if field.metadata["type"] is BOOLEAN}
     letters = {f"-{f.metadata['letter']}": n for n, f in fields.items() if f.metadata["letter"]}
@@ -71,19 +81,22 @@ def read_flags(
     arguments: Sequence[str],
     command: str,
     description: str,
-    schemas: Sequence[type],
-    operand: Operand | None = None,
+    settings: Iterable["dataclasses.Field[Any]"],
+    positional: Positional | None = None,
 ) -> tuple[dict[str, Any], Any]:
-    """The settings that the arguments name, not yet checked, and the operand."""
-    fields = {field.name: field for schema in schemas for field in dataclasses.fields(schema)}
-    named = _named_in(arguments, fields)
-    members: list[Any] = [_flag(field) for field in fields.values()]
-    if operand is not None:
-        label = tyro.conf.arg(metavar=operand.metavar, help=operand.help)
-        words: Any = list[str] if operand.many else str
-        members.insert(0, ("operand", Annotated[words, tyro.conf.Positional, label]))
+    """Returns the unparsed values of the flags that were passed, and the positional argument.
+
+    For `--help` or malformed arguments, tyro prints a message and raises `SystemExit`.
+    """
+    fields = {field.name: field for field in settings}
+    named = _settings_named_in(arguments, fields)
+    members: list[Any] = [_tyro_field(field) for field in fields.values()]
+    if positional is not None:
+        label = tyro.conf.arg(metavar=positional.metavar, help=positional.help)
+        words: Any = list[str] if positional.many else str
+        members.insert(0, ("positional", Annotated[words, tyro.conf.Positional, label]))
     parser = dataclasses.make_dataclass("Flags", members)
     parsed: Any = tyro.cli(
         parser, args=arguments, prog=f"fastrl {command}", description=description
     )
-    return {name: getattr(parsed, name) for name in named}, getattr(parsed, "operand", None)
+    return {name: getattr(parsed, name) for name in named}, getattr(parsed, "positional", None)

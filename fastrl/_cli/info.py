@@ -15,8 +15,8 @@ from fastrl.ops._device import NOT_BUILT, cuda_module, gpu_of
 from fastrl.ops._registry import KERNELS
 
 
-def _installed(*distributions: str) -> str:
-    """Read from the metadata: importing mpi4py's MPI would start it."""
+def _installed_version(*distributions: str) -> str:
+    """Reads the version from package metadata, because importing `mpi4py.MPI` would start MPI."""
     for name in distributions:
         try:
             return metadata.version(name)
@@ -51,9 +51,9 @@ def _gpu() -> str:
 def print_info() -> None:
     rows = {
         **versions(),
-        "Box2D": _installed("box2d", "box2d-py"),
-        "EnvPool": _installed("envpool"),
-        "mpi4py": _installed("mpi4py"),
+        "Box2D": _installed_version("box2d", "box2d-py"),
+        "EnvPool": _installed_version("envpool"),
+        "mpi4py": _installed_version("mpi4py"),
         "mpiexec": _launcher(),
         "compiler": core.compiler,
         "SIMD": f"{core.isa()} (available: {', '.join(core.available_isas())})",

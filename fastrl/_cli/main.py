@@ -1,4 +1,4 @@
-"""Picks the subcommand, and turns how it ends into an exit status."""
+"""The entry point: runs a subcommand, and turns errors and signals into an exit status."""
 
 import gc
 import logging
@@ -16,17 +16,17 @@ from fastrl._version import __version__
 _USAGE = """\
 usage: fastrl COMMAND [OPTIONS]
 
-Reinforcement learning on a compiled core.
+Train and use reinforcement-learning agents.
 
 commands:
-  train   train an agent: fastrl train --algo ppo --env LunarLander-v3
-  eval    score a run or a checkpoint
-  play    watch it in a window, or film it
-  plot    draw the learning curves of runs
-  export  write it as ONNX, .npz or .mat
+  train   train an agent, as in: fastrl train --algo ppo --env LunarLander-v3
+  eval    evaluate a trained agent from a run folder or a checkpoint
+  play    show a trained agent in a window, or record a video
+  plot    plot the learning curves of runs
+  export  export a trained agent as ONNX, .npz or .mat
   info    show the versions, kernels and devices of this installation
 
-`fastrl COMMAND --help` lists its settings."""
+`fastrl COMMAND --help` describes a command and its flags."""
 _COMMANDS = ("train", "eval", "play", "plot", "export", "info")
 
 
@@ -35,8 +35,8 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 @contextmanager
-def _ending_with_the_pipe() -> Iterator[None]:
-    """`fastrl train --help | head` should end as quietly as any other command does."""
+def _quiet_on_broken_pipe() -> Iterator[None]:
+    """Lets `fastrl train --help | head` end without a traceback, as other Unix commands do."""
     before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         yield
@@ -45,9 +45,11 @@ def _ending_with_the_pipe() -> Iterator[None]:
         signal.signal(signal.SIGPIPE, before)
 
 
-def _command(name: str) -> ModuleType:
-    """What torch makes as it loads is never garbage, and searching it for some, then and at exit,
-    takes most of a second.
+def _import_command(name: str) -> ModuleType:
+    """Imports a subcommand's module, keeping the garbage collector away from torch's objects.
+
+    The objects that importing torch creates never become garbage. Scanning them, during the import
+    and again at exit, would take most of a second.
     """
     if "torch" in sys.modules or not gc.isenabled():
         return import_module(f"fastrl._cli.{name}")
@@ -60,19 +62,19 @@ def _command(name: str) -> ModuleType:
 
 
 def _train(flags: Sequence[str]) -> None:
-    from fastrl._cli.mpi_launch import with_its_workers
+    from fastrl._cli.mpi_launch import relaunch_for_workers
     from fastrl._cli.train_flags import read_train_flags
 
     comm = world()
     comm.join()
-    with _ending_with_the_pipe():
-        request = read_train_flags(flags, comm)
-    request = with_its_workers(request, comm)
-    _command("train").train(request, comm)
+    with _quiet_on_broken_pipe():
+        given = read_train_flags(flags, comm)
+    given = relaunch_for_workers(given, comm)
+    _import_command("train").train(given, comm)
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
-    """Imports as late as it can: torch takes seconds, and help and wrong flags do without it."""
+    """Imports are delayed: torch takes seconds to load, and help and errors do not need it."""
     match arguments:
         case ["-h" | "--help", *_] | ["info", "-h" | "--help"]:
             print(_USAGE)
@@ -83,13 +85,13 @@ def _dispatch(arguments: Sequence[str]) -> None:
         case [("eval" | "play" | "plot" | "export") as name, *flags]:
             from fastrl._cli.commands import COMMANDS
 
-            with _ending_with_the_pipe():
-                operand, settings = COMMANDS[name].read(name, flags)
-            _command(name).run(operand, settings)
+            with _quiet_on_broken_pipe():
+                positional, settings = COMMANDS[name].read(name, flags)
+            _import_command(name).run(positional, settings)
         case ["info"]:
             from fastrl._cli.info import print_info
 
-            with _ending_with_the_pipe():
+            with _quiet_on_broken_pipe():
                 print_info()
         case ["info", extra, *_]:
             raise FastRLError(f"info takes no arguments, not {extra}")
@@ -100,7 +102,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
             raise FastRLError(f"no command given\n{_USAGE}")
 
 
-def _show(cause: BaseException) -> None:
+def _log_failure(cause: BaseException) -> None:
     log.error("%s" if isinstance(cause, Signalled) else "error: %s", cause)
 
 
@@ -113,9 +115,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
     except (FastRLError, Signalled) as error:
-        return end_job(error, _show)
+        return end_job(error, _log_failure)
     else:
-        return end_job(None, _show)
+        return end_job(None, _log_failure)
     finally:
         for number, before in previous.items():
             signal.signal(number, before)

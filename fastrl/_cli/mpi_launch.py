@@ -1,4 +1,4 @@
-"""`--workers N`: the command becomes the MPI launcher of N copies of itself."""
+"""`--workers N`: the process replaces itself with `mpiexec`, which runs the command on N ranks."""
 
 import os
 import shutil
@@ -7,14 +7,14 @@ import sysconfig
 from pathlib import Path
 from typing import NoReturn
 
-from fastrl._cli.train_flags import Request, split_settings
+from fastrl._cli.train_flags import GivenSettings, split_settings
 from fastrl._distributed.base import Communicator
 from fastrl._distributed.launch import SWITCH, environment_of_no_rank
 from fastrl._distributed.mpi_loader import INSTALL_ADVICE
 from fastrl._training.runs.run_dir import read_run_config
 from fastrl._utils.errors import FastRLError
 
-# For Open MPI 4 and 5, which would refuse more ranks than cores, and give a rank a single core.
+# Without these, Open MPI 4 and 5 refuse more ranks than cores, and bind each rank to one core.
 _LAUNCHER_DEFAULTS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -23,32 +23,39 @@ _LAUNCHER_DEFAULTS = {
 }
 
 
-def with_its_workers(request: Request, comm: Communicator) -> Request:
-    """The request, in a process that is one of as many ranks as it asks for."""
-    workers, resume = request.task.get("workers"), request.run.get("resume")
-    stored = None
+def relaunch_for_workers(given: GivenSettings, comm: Communicator) -> GivenSettings:
+    """Relaunches the command under MPI if `workers` asks for more ranks than are running.
+
+    Otherwise, returns `given` with `workers` filled in. A resumed run defaults to its stored
+    `workers`.
+    """
+    workers, resume = given.task.get("workers"), given.run.get("resume")
+    stored_workers = None
     if resume is not None:
         config = comm.from_root(lambda: read_run_config(Path(resume).expanduser()))
-        stored = split_settings(config).task.get("workers")
-    if "workers" not in request.task and comm.size in (1, stored):
-        workers = stored
+        stored_workers = split_settings(config).task.get("workers")
+    if "workers" not in given.task and comm.size in (1, stored_workers):
+        workers = stored_workers
     if workers not in (None, comm.size):
         if comm.size > 1 or os.environ.get(SWITCH) == "1":
             raise FastRLError(f"workers is {workers}, but the launcher has started {comm.size}")
         if os.environ.get(SWITCH) == "0":
             raise FastRLError(f"workers is {workers}, but {SWITCH}=0 rules out MPI")
-        _launch(workers)
-    return request._replace(task={**request.task, "workers": workers})
+        _exec_launcher(workers)
+    return given._replace(task={**given.task, "workers": workers})
 
 
 def find_launcher() -> str:
-    """mpi4py prefers a library in its own environment, unless it is told of another."""
+    """Finds the `mpiexec` that belongs to the MPI library that mpi4py will load.
+
+    mpi4py prefers a library in its own Python environment, unless `MPI4PY_LIBMPI` names another.
+    """
     folders = os.get_exec_path()
-    own = sysconfig.get_path("scripts")
+    scripts = sysconfig.get_path("scripts")
     if "MPI4PY_LIBMPI" in os.environ:
-        folders = [folder for folder in folders if folder != own] + [own]
+        folders = [folder for folder in folders if folder != scripts] + [scripts]
     else:
-        folders = [own, *folders]
+        folders = [scripts, *folders]
     for folder in folders:
         for name in ("mpiexec", "mpirun"):
             if launcher := shutil.which(name, path=folder):
@@ -56,11 +63,11 @@ def find_launcher() -> str:
     raise FastRLError(f"workers needs MPI's mpiexec, which is not on the PATH: {INSTALL_ADVICE}")
 
 
-def _launch(workers: int) -> NoReturn:
-    """In place of this process, so that its signals and its exit status are the launcher's."""
+def _exec_launcher(workers: int) -> NoReturn:
+    """Replaces this process, so that the launcher gets its signals and sets its exit status."""
     launcher = find_launcher()
     command = [launcher, "-n", str(workers), sys.executable, *sys.orig_argv[1:]]
-    # With the switch on, a rank that cannot tell that it is one fails, and does not launch more.
+    # With `SWITCH` set to 1, a rank that does not detect its launcher fails instead of relaunching.
     environment = _LAUNCHER_DEFAULTS | environment_of_no_rank() | {SWITCH: "1"}
     try:
         os.execve(launcher, command, environment)

@@ -26,19 +26,19 @@ from fastrl._utils.optional import import_extra
 from fastrl._utils.resources import require_memory
 
 AddFrame = Callable[[Any], None]
-# Viewers slow down anything faster.
-_FASTEST_GIF = 50
+# GIF viewers slow down any animation that has a higher frame rate.
+_MAX_GIF_FPS = 50
 
 
-def filming(path: Path, fps: float) -> AbstractContextManager[AddFrame]:
-    """The file appears when the block ends without an error."""
-    writers = {".gif": _gif, ".mp4": _mp4}
+def _video_writer(path: Path, fps: float) -> AbstractContextManager[AddFrame]:
+    """Yields a function that adds a frame. The file is written if the block raises no error."""
+    writers = {".gif": _gif_writer, ".mp4": _mp4_writer}
     if path.suffix.lower() not in writers:
-        raise FastRLError(f"a video must end in .gif or .mp4, unlike {path}")
+        raise FastRLError(f"a video must end in .gif or .mp4, and {path} does not")
     return writers[path.suffix.lower()](path.expanduser(), fps)
 
 
-def _pixels(frame: Any) -> Array:
+def _to_rgb(frame: Any) -> Array:
     pixels = np.asarray(frame)
     if pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or pixels.dtype != np.uint8:
         raise RunError(f"render() gave {pixels.dtype} of shape {pixels.shape}, not an RGB image")
@@ -46,22 +46,23 @@ def _pixels(frame: Any) -> Array:
 
 
 @contextmanager
-def _gif(path: Path, fps: float) -> Iterator[AddFrame]:
+def _gif_writer(path: Path, fps: float) -> Iterator[AddFrame]:
     image = import_extra("PIL.Image", "pillow", "video", "a GIF")
-    stride, seen = math.ceil(fps / _FASTEST_GIF), 0
+    stride, seen = math.ceil(fps / _MAX_GIF_FPS), 0
     frames: list[Any] = []
 
     def add(frame: Any) -> None:
         nonlocal seen
         if seen % stride == 0:
-            pixels = _pixels(frame)
-            if len(frames) % 100 == 0:  # Saving takes about as much again.
+            pixels = _to_rgb(frame)
+            if len(frames) % 100 == 0:  # Saving needs about as much memory again.
                 require_memory(len(frames) * pixels.size // 2, "this GIF (an MP4 needs little)")
             frames.append(image.fromarray(pixels).quantize(method=image.Quantize.FASTOCTREE))
         seen += 1
 
     yield add
-    # A GIF counts in hundredths of a second, so round the times and not the durations.
+    # A GIF's durations are in hundredths of a second. Rounding each frame's start time, instead of
+    # its duration, keeps the errors from adding up.
     times = np.round(np.arange(len(frames) + 1) * 100 * stride / fps).astype(int)
     content = io.BytesIO()
     durations = (10 * np.diff(times)).tolist()
@@ -72,15 +73,15 @@ def _gif(path: Path, fps: float) -> Iterator[AddFrame]:
 
 
 @contextmanager
-def _mp4(path: Path, fps: float) -> Iterator[AddFrame]:
+def _mp4_writer(path: Path, fps: float) -> Iterator[AddFrame]:
     ffmpeg = import_extra("imageio_ffmpeg", "imageio-ffmpeg", "video", "an MP4")
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder) / "draft.mp4"
-        encoders: list[Any] = []  # One, once a frame has shown the size.
+        encoders: list[Any] = []  # Empty until the first frame gives the video's size.
 
         def add(frame: Any) -> None:
-            pixels = _pixels(frame)
-            # H.264 needs even sides.
+            pixels = _to_rgb(frame)
+            # H.264 needs an even width and height.
             pixels = np.pad(
                 pixels, [(0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge"
             )
@@ -101,10 +102,13 @@ def _mp4(path: Path, fps: float) -> Iterator[AddFrame]:
 _DEFAULT_FPS = 30
 
 
-def _filmed(env: Any, add_frame: Callable[[Any], None]) -> Any:
-    """Changed in place, since each kind of environment has wrappers of its own."""
+def _record_frames(env: Any, add_frame: Callable[[Any], None]) -> Any:
+    """Makes `env` add a frame after every reset and step.
 
-    def with_a_frame(method: Callable[..., Any]) -> Callable[..., Any]:
+    The methods are patched in place, because Gymnasium and PettingZoo have different wrappers.
+    """
+
+    def then_add_frame(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
             result = method(*arguments, **options)
             add_frame(env.render())
@@ -112,7 +116,7 @@ def _filmed(env: Any, add_frame: Callable[[Any], None]) -> Any:
 
         return call
 
-    env.reset, env.step = with_a_frame(env.reset), with_a_frame(env.step)
+    env.reset, env.step = then_add_frame(env.reset), then_add_frame(env.step)
     return env
 
 
@@ -129,33 +133,33 @@ def run(source: str, settings: PlaySettings) -> None:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     agent = load_with_env(Path(source), settings)
-    envs, mode = (
-        internals_of(agent).require_env_factory().original,
-        "human" if settings.video is None else "rgb_array",
-    )
-    if envs.backend not in ("gymnasium", "pettingzoo") or not is_known(envs.name):
+    internals = internals_of(agent)
+    env_factory = internals.require_env_factory().original
+    mode = "human" if settings.video is None else "rgb_array"
+    if env_factory.backend not in ("gymnasium", "pettingzoo") or not is_known(env_factory.name):
         raise FastRLError(
-            f"only Gymnasium's and PettingZoo's environments render, and this is {envs.backend}'s"
+            "only registered Gymnasium and PettingZoo environments can render, and this one runs"
+            f" on {env_factory.backend}"
         )
-    metadata = envs.unwrapped.metadata
+    metadata = env_factory.unwrapped.metadata
     if not {mode, "rgb_array"} & set(metadata.get("render_modes", ())):
-        raise FastRLError(f"{envs.name} has no {mode} render mode")
+        raise FastRLError(f"{env_factory.name} has no {mode} render mode")
 
-    kwargs = {**internals_of(agent).settings.env_kwargs, "render_mode": mode}
-    is_pettingzoo_env, limit = (
-        envs.backend == "pettingzoo",
-        internals_of(agent).settings.max_episode_steps,
-    )
+    kwargs = {**internals.settings.env_kwargs, "render_mode": mode}
+    is_pettingzoo_env = env_factory.backend == "pettingzoo"
+    limit = internals.settings.max_episode_steps
     fps = metadata.get("render_fps") or _DEFAULT_FPS
-    film = nullcontext() if settings.video is None else filming(Path(settings.video), fps)
-    with film as add_frame:
+    recording = (
+        nullcontext() if settings.video is None else _video_writer(Path(settings.video), fps)
+    )
+    with recording as add_frame:
 
         def make() -> Any:
             if is_pettingzoo_env:
-                env = make_pettingzoo_env(envs.name, kwargs)
+                env = make_pettingzoo_env(env_factory.name, kwargs)
             else:
-                env = make_registered(find_spec(envs.name), kwargs, limit)
-            return env if add_frame is None else _filmed(env, add_frame)
+                env = make_registered(find_spec(env_factory.name), kwargs, limit)
+            return env if add_frame is None else _record_frames(env, add_frame)
 
         try:
             result = evaluate(
@@ -169,7 +173,7 @@ def run(source: str, settings: PlaySettings) -> None:
                 deterministic=settings.deterministic,
             )
         except gymnasium.error.DependencyNotInstalled as error:
-            raise FastRLError(f"{envs.name} cannot render: {error}") from None
+            raise FastRLError(f"{env_factory.name} cannot render: {error}") from None
     for number, (total, length) in enumerate(zip(result.returns, result.lengths, strict=True), 1):
         print(f"episode {number}: return {total:.1f} in {length:,} steps")
     if settings.video is not None:

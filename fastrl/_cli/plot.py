@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,15 +23,17 @@ from fastrl._utils.files import write_atomically
 from fastrl._utils.optional import import_extra
 
 # Runs that differ only in these are the same experiment.
-_INCIDENTAL = {"seed", "preset", *MACHINE_SETTINGS, *names_of(RunSettings)} - {"init_from"}
-_POINTS = 400
+_IGNORED_SETTINGS = {"seed", "preset", *MACHINE_SETTINGS, *names_of(RunSettings)} - {"init_from"}
+_MAX_POINTS = 400
 
 
 class Group(NamedTuple):
+    """Runs of the same experiment, which are drawn as one curve."""
+
     env: str
     label: str
     runs: list[list[dict[str, Any]]]
-    """Each one's reports."""
+    """For each run, the lines of its `metrics.jsonl`."""
 
 
 class Curve(NamedTuple):
@@ -52,11 +55,15 @@ def find_runs(paths: Sequence[str]) -> list[Path]:
 
 
 def group_runs(runs: Sequence[Path]) -> list[Group]:
-    """Each group is labelled by what tells it from its algorithm's others on its environment."""
+    """Groups the runs that have the same settings.
+
+    A group's label shows the settings in which it differs from the other groups that have the same
+    algorithm and environment.
+    """
     by_env: dict[str, list[tuple[Path, dict[str, str]]]] = defaultdict(list)
     for run in runs:
-        config = {n: str(v) for n, v in read_run_config(run).items() if n not in _INCIDENTAL}
-        config.pop("workers", None)  # Under mpirun, only the summary knows them.
+        config = {n: str(v) for n, v in read_run_config(run).items() if n not in _IGNORED_SETTINGS}
+        config.pop("workers", None)  # Under mpirun, only the summary has the number of ranks.
         with suppress(OSError, ValueError, LookupError, TypeError):
             config["workers"] = str(json.loads((run / SUMMARY).read_text())["workers"])
         by_env[config.pop("env", "")].append((run, config))
@@ -64,26 +71,29 @@ def group_runs(runs: Sequence[Path]) -> list[Group]:
     for env, members in by_env.items():
         by_label = defaultdict(list)
         for run, config in members:
-            alike = [other for _, other in members if other.get("algo") == config.get("algo")]
+            same_algo = [other for _, other in members if other.get("algo") == config.get("algo")]
             # A setting that an older release did not record cannot tell runs apart.
-            names = [n for n in alike[0] if len({other[n] for other in alike if n in other}) > 1]
+            names = [
+                n for n in same_algo[0] if len({other[n] for other in same_algo if n in other}) > 1
+            ]
             differences = [f"{n}={config.get(n, '?')}" for n in names]
             by_label[", ".join([config.get("algo", "?"), *differences])].append(read_metrics(run))
-        groups += [Group(env, label, reports) for label, reports in by_label.items()]
+        groups += [Group(env, label, rows) for label, rows in by_label.items()]
     return groups
 
 
 def curve(group: Group, x: str, y: str) -> Curve | None:
-    """The mean and the range over its runs. A run that has ended counts no further."""
+    """The mean and the range of metric `y` over a group's runs, each counted until it ends."""
     lines = []
-    for reports in group.runs:
-        points = [(r[x], r[y]) for r in reports if r.get(x) is not None and r.get(y) is not None]
-        lines += [np.array(points, float).T] if points else []
+    for rows in group.runs:
+        points = [(r[x], r[y]) for r in rows if r.get(x) is not None and r.get(y) is not None]
+        if points:
+            lines.append(np.array(points, float).T)
     if not lines:
         return None
     grid = np.unique(np.concatenate([line[0] for line in lines]))
-    if len(lines) > 1 and len(grid) > _POINTS:
-        grid = grid[np.linspace(0, len(grid) - 1, _POINTS).round().astype(int)]
+    if len(lines) > 1 and len(grid) > _MAX_POINTS:
+        grid = grid[np.linspace(0, len(grid) - 1, _MAX_POINTS).round().astype(int)]
     values = np.array([np.interp(grid, xs, ys, left=np.nan, right=np.nan) for xs, ys in lines])
     return Curve(grid, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0))
 
@@ -98,7 +108,7 @@ def _draw(axes: Any, groups: list[Group], x: str, y: str) -> None:
             log.warning("%s on %s has no %s to draw", group.label, group.env, y)
             continue
         colour, count = f"C{index % _COLOURS}", len(group.runs)
-        label = group.label + f" (mean and range of {count} runs)" * (count > 1)
+        label = f"{group.label} (mean and range of {count} runs)" if count > 1 else group.label
         axes.plot(
             line.x,
             line.mean,
@@ -124,12 +134,12 @@ def _draw(axes: Any, groups: list[Group], x: str, y: str) -> None:
 def run(paths: list[str], settings: PlotSettings) -> None:
     output = Path(settings.output).expanduser()
     if (suffix := output.suffix.lower()) not in (".png", ".svg", ".pdf"):
-        raise FastRLError(f"a plot must end in .png, .svg or .pdf, unlike {output}")
+        raise FastRLError(f"a plot must end in .png, .svg or .pdf, and {output} does not")
     groups, metrics = group_runs(find_runs(paths)), settings.y.split()
-    reports = [report for group in groups for run in group.runs for report in run]
+    rows = [row for group in groups for run in group.runs for row in run]
     for metric in metrics:
-        if all(report.get(metric) is None for report in reports):
-            known = {name for report in reports for name in report} - {metric}
+        if all(row.get(metric) is None for row in rows):
+            known = {name for row in rows for name in row} - {metric}
             raise FastRLError(f"no run has a value for {metric}{suggest(metric, known)}")
     figures = import_extra("matplotlib.figure", "matplotlib", "plot", "plot")
     ticker = import_extra("matplotlib.ticker", "matplotlib", "plot", "plot")
@@ -137,11 +147,11 @@ def run(paths: list[str], settings: PlotSettings) -> None:
     x = "seconds" if settings.x == "seconds" else "timesteps"
     panels = [(env, y) for env in dict.fromkeys(group.env for group in groups) for y in metrics]
     columns = len(metrics) if 1 < len(metrics) <= 3 else min(len(panels), 2)
-    rows = -(-len(panels) // columns)
-    size = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows)
+    panel_rows = math.ceil(len(panels) / columns)
+    size = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * panel_rows)
     figure = figures.Figure(size, dpi=130, layout="constrained")
     for place, (env, y) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, place)
+        axes = figure.add_subplot(panel_rows, columns, place)
         _draw(axes, [group for group in groups if group.env == env], x, y)
         if x == "timesteps":
             axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))

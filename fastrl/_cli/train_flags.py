@@ -1,67 +1,85 @@
-"""What `fastrl train` is asked for, from its flags and its config file."""
+"""Reads the settings of `fastrl train` from its flags and its config file, and prints its help."""
 
 import dataclasses
 import io
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastrl._cli.flags import read_flags
 from fastrl._config import rl_zoo
-from fastrl._config.fields import names_of, parse_settings, setting, text
-from fastrl._config.files import plain_names, read_table
+from fastrl._config.fields import fields_of, names_of, parse_settings, setting, text
+from fastrl._config.files import normalize_keys, read_table
 from fastrl._config.registry import ALGORITHM_SETTINGS, ANY_ALGORITHM
-from fastrl._config.retired_ids import names_for
+from fastrl._config.retired_ids import equivalent_ids
 from fastrl._config.run import RunSettings, TaskSettings
 from fastrl._distributed.base import Communicator, require_agreement
 from fastrl._utils.errors import FastRLError
 
 _DESCRIPTION = """Train an agent and write a run folder.
 
-A flag overrides the config file, which overrides the environment's preset, which overrides the
-defaults below. A COEF is a number, or a linear schedule: lin_START (to 0) or lin_START_END.
-Brackets name the algorithms that have a setting, unless all do."""
-# These decide which files rank 0 reads for the others.
-_SOURCES = ("config", "resume", "init_from", "env", "algo")
-_SCHEMAS = (TaskSettings, RunSettings, ANY_ALGORITHM)
+A flag overrides the config file, which overrides the environment's preset (its tuned settings),
+which overrides the defaults below. Those are the defaults of `--algo {algo}`.
+
+A COEF is a number or a linear schedule: `lin_START` falls to 0, and `lin_START_END` goes to END."""
+_COMMON_FLAGS = (
+    *("algo", "env", "config", "total_timesteps", "seed", "device", "threads"),
+    *("run_dir", "resume", "init_from", "eval_episodes", "eval_freq", "tensorboard"),
+    *("n_envs", "n_steps", "batch_size", "learning_rate", "gamma", "net_arch"),
+)
+_COMMON_HELP_ENDING = """\
+These are only the common flags.
+`fastrl train --algo NAME --help` lists every flag of one algorithm."""
+_HELP_FLAGS = ("-h", "--help")
+# These settings decide which files rank 0 reads on behalf of the other ranks.
+_MUST_MATCH_ACROSS_RANKS = ("config", "resume", "init_from", "env", "algo")
 
 
 @dataclasses.dataclass
 class _ConfigFlag:
     config: str | None = setting(
-        None, text("FILE"), "These settings in TOML, YAML or JSON, or one of the RL Zoo's files."
+        None,
+        text("FILE"),
+        "Read settings from this TOML, YAML or JSON file, which may be an RL Zoo hyperparameter"
+        " file.",
     )
 
 
-class Request(NamedTuple):
-    """Only what was given."""
+class GivenSettings(NamedTuple):
+    """The settings that the user gave, without defaults or presets, in three groups."""
 
     task: dict[str, Any]
     run: dict[str, Any]
     agent: dict[str, Any]
 
 
+def _parse_algorithm(name: Any) -> str:
+    return str(parse_settings({"algo": name}, TaskSettings)["algo"])
+
+
 def _algorithm_of(values: dict[str, Any]) -> str | None:
-    """None if it is that of a stored run."""
+    """The algorithm's name, or `None` if a stored run or checkpoint will decide it."""
     if "algo" not in values and (values.get("resume") or values.get("init_from")):
         return None
-    return str(
-        parse_settings({"algo": values.get("algo", TaskSettings.algo)}, TaskSettings)["algo"]
-    )
+    return _parse_algorithm(values.get("algo", TaskSettings.algo))
 
 
 def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """Checked, but as the file has them. The flags' env picks the entry of a file keyed by id."""
+    """Returns a config file's settings, which are checked but not yet converted.
+
+    If the file has an entry for each environment, as the RL Zoo's do, `flags["env"]` chooses one.
+    """
     table, env = read_table(path), flags.get("env")
-    _algorithm_of(flags)  # A wrong flag is not the file's fault.
+    _algorithm_of(flags)  # Check `--algo` first, so that its error does not blame the file.
     try:
         if is_keyed := rl_zoo.is_keyed_by_env(table):
             if env is None and len(table) > 1:
                 raise FastRLError("its entries are keyed by environment, so pass --env")
             env = env or str(next(iter(table)))
-            table = dict(rl_zoo.pick_entry(table, names_for(env)))
-        table = plain_names(table)
+            table = dict(rl_zoo.pick_entry(table, equivalent_ids(env)))
+        table = normalize_keys(table)
         algo = _algorithm_of(table | flags)
         schemas = (TaskSettings, RunSettings, ALGORITHM_SETTINGS[algo] if algo else ANY_ALGORITHM)
         values = rl_zoo.translate(
@@ -73,39 +91,64 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     return {**rl_zoo.defaults(algo), "env": env, **values} if is_keyed else values
 
 
-def split_settings(values: dict[str, Any]) -> Request:
+def split_settings(values: dict[str, Any]) -> GivenSettings:
     task, run = (
         parse_settings({n: values[n] for n in names_of(schema) if n in values}, schema)
         for schema in (TaskSettings, RunSettings)
     )
     rest = {name: value for name, value in values.items() if name not in task | run}
-    return Request(task, run, parse_settings(rest, ANY_ALGORITHM))
+    return GivenSettings(task, run, parse_settings(rest, ANY_ALGORITHM))
+
+
+def _flag_fields(agent_schema: type) -> list["dataclasses.Field[Any]"]:
+    schemas = (TaskSettings, _ConfigFlag, RunSettings, agent_schema)
+    return [field for schema in schemas for field in fields_of(schema)]
+
+
+def _print_help_and_exit(arguments: Sequence[str]) -> None:
+    """Prints every flag of the algorithm that `--algo` names, or else only the common flags."""
+    words = [part for word in arguments if word not in _HELP_FLAGS for part in word.split("=", 1)]
+    algos = [value for flag, value in pairwise(words) if flag == "--algo"]
+    algo = _parse_algorithm(algos[-1]) if algos else TaskSettings.algo
+    fields = _flag_fields(ALGORITHM_SETTINGS[algo])
+    if not algos:
+        by_name = {field.name: field for field in fields}
+        fields = [by_name[name] for name in _COMMON_FLAGS]
+    try:
+        read_flags(["--help"], "train", _DESCRIPTION.format(algo=algo), fields)
+    except SystemExit:  # tyro exits as soon as it has printed the help.
+        if not algos:
+            print(_COMMON_HELP_ENDING)
+        raise
 
 
 def _read_flags_once(arguments: Sequence[str], comm: Communicator) -> dict[str, Any]:
-    """tyro prints help and errors itself, which every rank would do."""
-    schemas = (TaskSettings, _ConfigFlag, *_SCHEMAS[1:])
+    """Reads the flags so that under MPI, tyro's help and errors appear once, not on every rank."""
     errors = io.StringIO()
     with ExitStack() as stack:
         if comm.size > 1:
             stack.enter_context(redirect_stderr(errors))
         if comm.rank:
             stack.enter_context(redirect_stdout(io.StringIO()))
+        if any(word in _HELP_FLAGS for word in arguments):
+            _print_help_and_exit(arguments)
         try:
-            return read_flags(arguments, "train", _DESCRIPTION, schemas)[0]
-        except SystemExit as ending:
-            if ending.code and comm.size > 1:
+            return read_flags(arguments, "train", "", _flag_fields(ANY_ALGORITHM))[0]
+        except SystemExit as exit_request:
+            if exit_request.code and comm.size > 1:
                 raise FastRLError(f"the flags cannot be read:\n{errors.getvalue()}") from None
             raise
 
 
-def read_train_flags(arguments: Sequence[str], comm: Communicator) -> Request:
+def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSettings:
     values = _read_flags_once(arguments, comm)
-    require_agreement(comm, {name: values[name] for name in _SOURCES if name in values})
+    require_agreement(
+        comm, {name: values[name] for name in _MUST_MATCH_ACROSS_RANKS if name in values}
+    )
     if "config" in values:
         path = Path(values.pop("config")).expanduser()
         values = comm.from_root(lambda: read_settings_file(path, values)) | values
-    request = split_settings(values)
-    if not ("env" in request.task or request.run.get("resume") or request.run.get("init_from")):
+    given = split_settings(values)
+    if not ("env" in given.task or given.run.get("resume") or given.run.get("init_from")):
         raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")
-    return request
+    return given

@@ -27,9 +27,9 @@ from fastrl._config.schedules import Budget, Coefficient
 from fastrl._utils.errors import FastRLError
 
 DEFAULT_N_ENVS = 8
-# Where a checkpoint was written says nothing about where it is loaded.
+# These depend on the machine, so loading a checkpoint does not restore them.
 MACHINE_SETTINGS = ("device", "threads", "env_workers", "strict")
-# Ranks may differ in these, and must agree on all others.
+# MPI ranks may differ in these settings, and must agree on all the others.
 SETTINGS_OF_A_RANK = (
     *MACHINE_SETTINGS,
     *("seed", "preset", "n_envs", "env_kwargs", "max_episode_steps", "env_backend", "net_backend"),
@@ -38,16 +38,19 @@ ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool", "pettingzoo")
 
 
 class NetworkSpec(NamedTuple):
-    """What an algorithm needs of its networks."""
+    """The parts and heads that an algorithm needs the network builder to make."""
 
     std_mode: str = "learned"
     separate_critic: bool = False
-    """With an optimiser of its own."""
+    """Whether the critic is trained apart from the actor, with its own optimiser."""
     copies_encoder: bool = False
-    """Such a critic gets its own, where otherwise an encoder would be refused."""
+    """Whether a separate critic gets a copy of the user's encoder. If not, an encoder is refused.
+    """
     linear_baseline: bool = False
     auxiliary_head: bool = False
+    """Whether the actor has an extra head that predicts the value."""
     other_actions: bool = False
+    """Whether the critic's input includes the other agents' actions."""
     rnn: str | None = None
     rnn_size: int = 0
     recurrent_actor: bool = False
@@ -61,126 +64,237 @@ class AgentSettings:
     total_timesteps: int | None = setting(
         None,
         optional(COUNT),
-        "Environment steps of the whole run, on all ranks. Schedules span them.",
+        "The number of environment steps to train for, summed over all environment instances and"
+        " MPI ranks. If no limit is set, `fastrl train` uses the preset's, or else a million.",
     )
     total_episodes: int | None = setting(
-        None, optional(COUNT), "The same in episodes. With both, the first to be reached counts."
+        None,
+        optional(COUNT),
+        "The number of episodes to train for, summed over all MPI ranks. If `total_timesteps` is"
+        " also set, training ends at whichever limit it reaches first.",
     )
     seed: int = setting(
-        0, NATURAL, "Decides the weights, the episodes, the actions and the shuffling."
+        0,
+        NATURAL,
+        "The random seed for the initial weights, the environments, the actions and the"
+        " minibatches.",
     )
     preset: bool = setting(
-        True, BOOLEAN, "Start from the built-in settings for this environment id, if it has any."
+        True,
+        BOOLEAN,
+        "Use the preset, which is fastrl's tuned settings for this algorithm and environment id,"
+        " if there is one. A setting that you pass overrides the preset.",
     )
     strict: bool = setting(
-        False, BOOLEAN, "Make any stand-in an error, such as for a retired id or a missing GPU."
+        False,
+        BOOLEAN,
+        "Raise an error where fastrl would otherwise warn and use a fallback, such as the CPU for"
+        " a missing GPU, or the successor of a retired environment id.",
     )
 
     n_envs: int = setting(
         DEFAULT_N_ENVS,
         COUNT,
-        "Copies of the environment on each rank. An environment object brings its own count.",
+        "The number of environment instances on each MPI rank. An environment object that you"
+        " pass in Python has its own number.",
     )
-    env_kwargs: dict[str, Any] = setting({}, KEYWORDS, "Keyword arguments for an environment id.")
+    env_kwargs: dict[str, Any] = setting(
+        {}, KEYWORDS, "The keyword arguments for making the environment from its id."
+    )
     env_backend: str = setting(
-        "auto", ENV_BACKEND, "What simulates an id; auto takes the native version if there is one."
+        "auto",
+        ENV_BACKEND,
+        "The simulator that runs an environment id. `auto` chooses fastrl's compiled `native`"
+        " version if possible, and otherwise Gymnasium or PettingZoo.",
     )
     env_workers: int = setting(
-        0, integer(0, 1024), "Processes that step the environments; 0 steps them in this one."
+        0,
+        integer(0, 1024),
+        "The number of subprocesses that step the environment instances, as in `SubprocVecEnv`."
+        " `0` steps them in the training process.",
     )
     max_episode_steps: int | None = setting(
-        None, optional(COUNT), "Truncate episodes at this length. It replaces an id's own limit."
+        None,
+        optional(COUNT),
+        "Truncate episodes after this many steps, in place of the time limit that the environment"
+        " id is registered with.",
     )
 
-    use_masks: bool = setting(True, BOOLEAN, "Apply the environment's action masks, if it has any.")
+    use_masks: bool = setting(
+        True,
+        BOOLEAN,
+        "Apply the environment's action masks to discrete actions, if the environment provides"
+        " masks.",
+    )
     central_critic: bool = setting(
-        False, BOOLEAN, "The critic also reads a privileged state, which the actor never sees."
+        False,
+        BOOLEAN,
+        "Give the critic a privileged state, which the actor never sees, as well as the"
+        " observation.",
     )
     state_key: str = setting(
-        "state", text("KEY"), "That state's key in the observation or the info; or else state()."
+        "state",
+        text("KEY"),
+        "The key of the observation or of `info` that holds the privileged state for"
+        " `central_critic`. If neither has the key, fastrl calls `env.state()`.",
     )
     self_play: bool | None = setting(
         None,
         optional(BOOLEAN),
-        "Take one seat of a game, against frozen snapshots; none does if it is played in turns.",
+        "In a multi-agent environment, control one player and train against frozen snapshots of"
+        " the policy. By default, self-play is on if the environment can only be played in turns.",
     )
-    pool_size: int = setting(16, integer(1, 10_000), "How many of those snapshots are kept.")
-    promotion_games: int = setting(200, COUNT, "Games against the newest for each verdict.")
+    pool_size: int = setting(
+        16,
+        integer(1, 10_000),
+        "The largest number of policy snapshots that self-play keeps as opponents.",
+    )
+    promotion_games: int = setting(
+        200,
+        COUNT,
+        "The number of self-play games against the newest opponent between two checks of whether"
+        " the policy should join the opponent pool.",
+    )
     promotion_score: float = setting(
-        0.1, FINITE, "A mean return above this in those games makes the policy the newest."
+        0.1,
+        FINITE,
+        "The mean return against the newest self-play opponent above which a snapshot of the"
+        " policy joins the opponent pool.",
     )
 
     frame_stack: int = setting(
-        1, integer(1, 1024), "How many of the latest observations the networks see."
+        1,
+        integer(1, 1024),
+        "The number of most recent observations that are stacked to form the networks' input.",
     )
     obs_differences: int = setting(
-        0, integer(0, 2), "Append each observation's first, or first and second, differences."
+        0,
+        integer(0, 2),
+        "`1` appends to each observation its difference from the previous observation. `2` also"
+        " appends the second difference, and `0` appends nothing.",
     )
-    reward_shift: float = setting(0.0, FINITE, "Added to the rewards that training sees.")
-    reward_scale: float = setting(1.0, POSITIVE, "Multiplies them, after the shift.")
+    reward_shift: float = setting(
+        0.0,
+        FINITE,
+        "The constant that training adds to each reward, before `reward_scale` is applied. Logged"
+        " returns stay raw.",
+    )
+    reward_scale: float = setting(
+        1.0,
+        POSITIVE,
+        "The factor by which training multiplies each reward, after `reward_shift` is added."
+        " Logged returns stay raw.",
+    )
     reward_clip: float | None = setting(
-        None, optional(POSITIVE), "Limits their size, after the scale and any normalisation."
+        None,
+        optional(POSITIVE),
+        "Clip each training reward to plus or minus this value, after any scaling and"
+        " normalisation. `none` turns clipping off.",
     )
 
     batch_size: int | None = setting(
-        64, optional(COUNT), "Rows per minibatch on each rank; none takes the whole rollout."
+        64,
+        optional(COUNT),
+        "The number of samples in a minibatch on each MPI rank. `none` uses the whole rollout.",
     )
-    learning_rate: Coefficient = setting(3e-4, NOT_NEGATIVE_COEF, "The optimiser's step size.")
+    learning_rate: Coefficient = setting(3e-4, NOT_NEGATIVE_COEF, "The optimiser's learning rate.")
     max_grad_norm: Coefficient | None = setting(
-        0.5, optional(POSITIVE_COEF), "Gradients are clipped to this norm."
+        0.5,
+        optional(POSITIVE_COEF),
+        "The norm to which gradients are clipped. `none` turns clipping off.",
     )
-    weight_decay: Coefficient = setting(0.0, NOT_NEGATIVE_COEF, "Decoupled, as in AdamW.")
+    weight_decay: Coefficient = setting(
+        0.0, NOT_NEGATIVE_COEF, "The coefficient of decoupled weight decay, as in AdamW."
+    )
 
-    gamma: Coefficient = setting(0.99, FRACTION_COEF, "The discount.")
+    gamma: Coefficient = setting(0.99, FRACTION_COEF, "The discount factor.")
 
     device: str = setting(
-        "auto", DEVICE, "Where training runs; auto takes a GPU if that is likely faster."
+        "auto",
+        DEVICE,
+        "The device to train on. `auto` chooses a GPU if that is likely to be faster.",
     )
     threads: int | None = setting(
         None,
         optional(integer(1, 1024)),
-        "Compute threads; none takes this rank's share of the processors.",
+        "The number of CPU threads on each MPI rank. By default, the ranks divide the usable"
+        " processors.",
     )
     net_backend: str = setting(
-        "auto", choice("auto", "native", "torch"), "The compiled MLP, or torch with autograd."
+        "auto",
+        choice("auto", "native", "torch"),
+        "The implementation of the networks: `native` is fastrl's compiled MLP, and `torch` uses"
+        " autograd. `auto` chooses `native` if it supports the network.",
     )
-    net_arch: tuple[int, ...] = setting((64, 64), SIZES, "Hidden layer sizes.")
+    net_arch: tuple[int, ...] = setting(
+        (64, 64), SIZES, "The sizes of the hidden layers of the actor and the critic."
+    )
     critic_net_arch: tuple[int, ...] | None = setting(
-        None, optional(SIZES), "The critic's hidden layer sizes, if not net_arch."
+        None,
+        optional(SIZES),
+        "The sizes of the critic's hidden layers. By default, the critic uses `net_arch`.",
     )
     cnn: bool | None = setting(
-        None, optional(BOOLEAN), "Read uint8 images with a CNN; none does if there are any."
+        None,
+        optional(BOOLEAN),
+        "Use a CNN for uint8 image observations. By default, one is used whenever the observation"
+        " contains an image.",
     )
     shared_trunk: bool = setting(
-        False, BOOLEAN, "Actor and critic share the hidden layers and have linear heads."
+        False,
+        BOOLEAN,
+        "Make the actor and the critic share their hidden layers, each with a linear head.",
     )
-    activation: str = setting("tanh", choice("tanh", "relu", "elu"), "Of the hidden layers.")
+    activation: str = setting(
+        "tanh", choice("tanh", "relu", "elu"), "The activation function of the hidden layers."
+    )
     ortho_init: bool = setting(
-        True, BOOLEAN, "Start from orthogonal weights, or else from torch's uniform ones."
+        True,
+        BOOLEAN,
+        "Initialise the weights orthogonally. If this is off, they are initialised as in"
+        " `nn.Linear`.",
     )
     log_std_init: float = setting(
-        0.0, number(-20, 20), "The log standard deviation of Box actions, at the start."
+        0.0,
+        number(-20, 20),
+        "The initial log standard deviation of the Gaussian policy for `Box` actions.",
     )
 
     normalize_obs: bool = setting(
-        False, BOOLEAN, "Standardise observations by running statistics, and clip them to 10."
+        False,
+        BOOLEAN,
+        "Standardise observations with a running mean and variance, and clip them to plus or"
+        " minus 10, as `VecNormalize` does.",
     )
     norm_obs_keys: tuple[str, ...] | None = setting(
-        None, optional(NAMES), "The keys of a Dict observation that it applies to; none is all."
+        None,
+        optional(NAMES),
+        "The keys of a `Dict` observation that `normalize_obs` standardises. By default, every"
+        " key is standardised.",
     )
     normalize_state: bool | None = setting(
-        None, optional(BOOLEAN), "The same for what a central critic reads; none is normalize_obs."
+        None,
+        optional(BOOLEAN),
+        "Standardise the privileged state of `central_critic` with a running mean and variance."
+        " By default, the state is standardised if `normalize_obs` is on.",
     )
     normalize_reward: bool = setting(
-        False, BOOLEAN, "Divide rewards by the running spread of the discounted return."
+        False,
+        BOOLEAN,
+        "Divide rewards by the running standard deviation of the discounted return, as"
+        " `VecNormalize` does.",
     )
     normalize_value: bool = setting(
-        False, BOOLEAN, "Fit the critic to targets standardised by running statistics."
+        False,
+        BOOLEAN,
+        "Train the critic on value targets that are standardised with a running mean and variance.",
     )
 
     def __post_init__(self) -> None:
         if self.shared_trunk and self.critic_net_arch is not None:
-            raise FastRLError("critic_net_arch needs a critic of its own: turn shared_trunk off")
+            raise FastRLError(
+                "critic_net_arch needs a critic with its own layers: turn shared_trunk off"
+            )
         if self.env_workers > self.n_envs:
             raise FastRLError(
                 f"env_workers ({self.env_workers}) is more than n_envs ({self.n_envs})"
@@ -191,7 +305,10 @@ class AgentSettings:
         return Budget(self.total_timesteps, self.total_episodes)
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
-        """Settings that the others, or the kind of action, leave without effect, and why."""
+        """Maps each setting that has no effect, given the other settings, to the reason.
+
+        `continuous` says whether the action space has a `Box` part.
+        """
         reasons = {} if continuous else {"log_std_init": "the actions are discrete"}
         if not self.central_critic:
             reasons |= dict.fromkeys(("state_key", "normalize_state"), "central_critic is off")
@@ -205,11 +322,11 @@ class AgentSettings:
 
     @property
     def normalizes_state(self) -> bool:
-        asked = self.normalize_obs if self.normalize_state is None else self.normalize_state
-        return asked and self.central_critic
+        is_on = self.normalize_obs if self.normalize_state is None else self.normalize_state
+        return is_on and self.central_critic
 
     def resolved(self) -> dict[str, Any]:
-        """The values that it has worked out, for settings that may be none."""
+        """The values that are actually used for settings whose `None` means a computed default."""
         return {}
 
     @property
@@ -218,19 +335,20 @@ class AgentSettings:
 
     @property
     def rms_prop_epsilon(self) -> float | None:
-        """None takes Adam."""
+        """RMSprop's epsilon, or `None` if the optimiser is Adam."""
         return None
 
     @property
     def rollout_steps(self) -> int:
-        """Those that the collector takes at a time."""
+        """The number of steps that each environment instance takes in one call of the collector."""
         raise NotImplementedError
 
     @property
     def minibatch_rows(self) -> int:
+        """The number of samples in a minibatch."""
         raise NotImplementedError
 
     @property
     def passes(self) -> float:
-        """How often a collected row is trained on."""
+        """The mean number of times that each collected sample is trained on."""
         raise NotImplementedError

@@ -16,19 +16,25 @@ from fastrl._utils.errors import FastRLError, suggest
 
 _LARGEST_INTEGER = 2**63 - 1
 _LARGEST_FLOAT32 = 3.4e38
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
 class FieldType:
-    """`convert` raises ValueError or TypeError for what `expected` does not describe."""
+    """How one type of setting is converted and checked, whether it comes from Python or from text.
+
+    `metavar` stands for the value in `--help`, and `expected` describes valid values in error
+    messages. `convert` returns the parsed value, and raises `ValueError` or `TypeError` for an
+    invalid one.
+    """
 
     metavar: str
     expected: str
     convert: Callable[[Any], Any]
     takes_many_words: bool = False
-    results: "FieldType | None" = None
-    """What a function that is given as the value must return."""
+    """Whether the flag takes several command-line words, as in `--net-arch 64 64`."""
+    return_type: "FieldType | None" = None
+    """If the value is a schedule function, the type that the function's results must have."""
 
     def parse(self, name: str, value: Any) -> Any:
         try:
@@ -37,14 +43,15 @@ class FieldType:
             shown = repr(value)
             shown = shown if len(shown) <= 80 else shown[:77] + "..."
             raise FastRLError(f"{name} must be {self.expected}, not {shown}") from None
-        if isinstance(parsed, Function) and self.results is not None:
+        if isinstance(parsed, Function) and self.return_type is not None:
             label = f"what the function for {name} returns"
-            return replace(parsed, check=partial(self.results.parse, label))
+            return replace(parsed, check=partial(self.return_type.parse, label))
         return parsed
 
 
-def _checked(value: Any, holds: bool) -> Any:
-    if not holds:
+def _require(value: Any, condition: bool) -> Any:
+    """Returns `value` if `condition` holds. `FieldType.parse` gives the error its message."""
+    if not condition:
         raise ValueError
     return value
 
@@ -53,7 +60,7 @@ def _to_float(value: Any) -> float:
     if getattr(value, "shape", None) == ():  # NumPy's and torch's scalars
         value = value.item()
     is_number = isinstance(value, numbers.Real | str) and not isinstance(value, bool)
-    return float(_checked(value, is_number))
+    return float(_require(value, is_number))
 
 
 def _to_integer(value: Any) -> int:
@@ -62,11 +69,11 @@ def _to_integer(value: Any) -> int:
     if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d+\s*", value):
         return int(value)
     real = _to_float(value)
-    return int(_checked(real, real.is_integer()))
+    return int(_require(real, real.is_integer()))
 
 
-def _word(value: Any) -> str:
-    return str(_checked(value, isinstance(value, str))).strip().lower()
+def _to_lower_case(value: Any) -> str:
+    return str(_require(value, isinstance(value, str))).strip().lower()
 
 
 def integer(low: int, high: int = _LARGEST_INTEGER) -> FieldType:
@@ -74,7 +81,7 @@ def integer(low: int, high: int = _LARGEST_INTEGER) -> FieldType:
 
     def convert(value: Any) -> Any:
         whole = _to_integer(value)
-        return _checked(whole, low <= whole <= high)
+        return _require(whole, low <= whole <= high)
 
     return FieldType("INT", f"a whole number {bounds}", convert)
 
@@ -88,7 +95,7 @@ def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = Fals
 
     def convert(value: Any) -> Any:
         real = _to_float(value)
-        return _checked(real, low <= real <= high and not (above_low and real == low))
+        return _require(real, low <= real <= high and not (above_low and real == low))
 
     return FieldType("FLOAT", f"a finite number{bounds}", convert)
 
@@ -96,11 +103,16 @@ def number(low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = Fals
 def coefficient(
     low: float, high: float = _LARGEST_FLOAT32, *, above_low: bool = False
 ) -> FieldType:
-    """A number or a schedule. A schedule may end on `low`, which it never quite reaches."""
+    """A number or a schedule.
+
+    Even with `above_low`, a schedule may end at `low`, because training never uses the final value.
+    """
     start, end = number(low, high, above_low=above_low), number(low, high)
 
     def convert(value: Any) -> Any:
-        if isinstance(value, str | Linear) and (text := _word(str(value))).startswith("lin_"):
+        if isinstance(value, str | Linear) and (text := _to_lower_case(str(value))).startswith(
+            "lin_"
+        ):
             first, *rest = text.split("_")[1:]
             (last,) = rest or ["0"]
             return Linear(start.convert(first), end.convert(last))
@@ -111,19 +123,21 @@ def coefficient(
         return start.convert(value)
 
     expected = f"{start.expected}, or a schedule lin_START or lin_START_END"
-    return FieldType("COEF", expected, convert, results=end)
+    return FieldType("COEF", expected, convert, return_type=end)
 
 
 def choice(*names: str) -> FieldType:
     def convert(value: Any) -> Any:
-        return _checked(_word(value), _word(value) in names)
+        return _require(_to_lower_case(value), _to_lower_case(value) in names)
 
     return FieldType("{" + ",".join(names) + "}", "one of " + ", ".join(names), convert)
 
 
 def optional(field_type: FieldType) -> FieldType:
     def convert(value: Any) -> Any:
-        is_none = value is None or (isinstance(value, str) and _word(value) in ("none", "null"))
+        is_none = value is None or (
+            isinstance(value, str) and _to_lower_case(value) in ("none", "null")
+        )
         return None if is_none else field_type.convert(value)
 
     return replace(
@@ -135,7 +149,7 @@ def optional(field_type: FieldType) -> FieldType:
 
 
 def either(*field_types: FieldType) -> FieldType:
-    """The first of them that takes the value."""
+    """A type that converts a value with the first of `field_types` that accepts it."""
 
     def convert(value: Any) -> Any:
         for field_type in field_types[:-1]:
@@ -143,46 +157,44 @@ def either(*field_types: FieldType) -> FieldType:
                 return field_type.convert(value)
         return field_types[-1].convert(value)
 
-    metavar, expected = (
-        [getattr(field_type, part) for field_type in field_types]
-        for part in ("metavar", "expected")
-    )
-    return replace(
-        field_types[0], metavar="|".join(metavar), expected=", or ".join(expected), convert=convert
-    )
+    metavar = "|".join(field_type.metavar for field_type in field_types)
+    expected = ", or ".join(field_type.expected for field_type in field_types)
+    return replace(field_types[0], metavar=metavar, expected=expected, convert=convert)
 
 
 def _to_boolean(value: Any) -> bool:
     if isinstance(value, str):
-        return _TRUTH[_checked(_word(value), _word(value) in _TRUTH)]
-    return bool(_checked(value, value in (True, False)))
+        return _BOOLEAN_WORDS[
+            _require(_to_lower_case(value), _to_lower_case(value) in _BOOLEAN_WORDS)
+        ]
+    return bool(_require(value, value in (True, False)))
 
 
 def _entries(value: Any) -> Any:
-    """Of a list, or of one that is typed."""
+    """The entries of a list, or of text such as `[64, 64]` or `64 64`."""
     if isinstance(value, str):
         return value.strip("[]() ").replace(",", " ").split()
-    return _checked(value, not isinstance(value, Mapping | bytes))
+    return _require(value, not isinstance(value, Mapping | bytes))
 
 
 def _to_sizes(value: Any) -> tuple[int, ...]:
-    entries = _checked(_entries(value), not isinstance(value, set))
+    entries = _require(_entries(value), not isinstance(value, set))
     sizes = tuple(integer(1, 2**24).convert(size) for size in entries)
-    _checked(sizes, len(sizes) <= 1000)
+    _require(sizes, len(sizes) <= 1000)
     return sizes
 
 
 def _to_names(value: Any) -> tuple[str, ...]:
-    return tuple(str(_checked(x, isinstance(x, str) or type(x) is int)) for x in _entries(value))
+    return tuple(str(_require(x, isinstance(x, str) or type(x) is int)) for x in _entries(value))
 
 
 def _to_device(value: Any) -> Any:
-    name = _word(str(value))  # A torch.device prints as its name.
-    return _checked(name, re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name) is not None)
+    name = _to_lower_case(str(value))  # A torch.device prints as its name.
+    return _require(name, re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name) is not None)
 
 
 def _to_literal(text: str) -> Any:
-    """What a typed value means: a JSON value, Python's spelling of one, or else the text."""
+    """Reads the VALUE of `KEY=VALUE` as JSON, `True`, `False`, `None` or a float, else as text."""
     spelled = {"true": "true", "false": "false", "none": "null"}.get(text.lower(), text)
     for read in (json.loads, float):
         try:
@@ -198,21 +210,21 @@ def _to_keywords(value: Any) -> dict[str, Any]:
     elif isinstance(value, str):
         pairs = (pair.split("=", 1) for pair in re.split(r"\s+(?=\w+=)", value.strip()) if pair)
         value = {key: _to_literal(text) for key, text in pairs}
-    _checked(value, isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    _require(value, isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
     return dict(value)
 
 
 def _to_code(value: Any) -> Code:
     if isinstance(value, Code):
         return value
-    return Code(
-        None if isinstance(value, str) and value == FUNCTION else _checked(value, callable(value))
-    )
+    if isinstance(value, str) and value == FUNCTION:
+        return Code(None)
+    return Code(_require(value, callable(value)))
 
 
 def _to_text(value: Any) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return _checked(value, isinstance(value, str) and value.strip() != "" and "\0" not in value)
+    return _require(value, isinstance(value, str) and value.strip() != "" and "\0" not in value)
 
 
 BOOLEAN = FieldType("BOOL", "true or false", _to_boolean)
@@ -242,7 +254,7 @@ def text(metavar: str) -> FieldType:
 def setting(
     default: Any, field_type: FieldType, help_text: str, *, letter: str | None = None
 ) -> Any:
-    """`letter` gives it a short flag too."""
+    """Declares a dataclass field as a setting. `letter="o"` also gives it the short flag `-o`."""
     metadata = {"type": field_type, "help": help_text, "letter": letter}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
@@ -250,17 +262,18 @@ def setting(
 
 
 def revised(base: type[Any], name: str, default: Any, help_text: str | None = None) -> Any:
-    """A setting of `base`, for a subclass in which it has another default."""
+    """Redeclares a setting of `base` in a subclass, with another default or help text."""
     metadata = base.__dataclass_fields__[name].metadata
     return setting(default, metadata["type"], help_text or metadata["help"])
 
 
 def fixed(value: Any) -> Any:
-    """A setting of the base class that a subclass does not offer."""
+    """Fixes an inherited setting at `value`, so that users of the subclass cannot set it."""
     return dataclasses.field(default=value, init=False)
 
 
 def fields_of(schema: Any) -> list["dataclasses.Field[Any]"]:
+    """The fields of a settings dataclass that users can set, which leaves out the `fixed` ones."""
     return [field for field in dataclasses.fields(schema) if field.init]
 
 
@@ -278,12 +291,12 @@ def names_of(schema: type[Any]) -> list[str]:
 
 
 def require_functions(settings: Any) -> None:
-    """Refuses to train on functions that a file could not hold."""
+    """Raises an error if a setting was a Python function that was lost in saving and loading."""
     values = vars(settings).items()
-    if lost := [n for n, v in values if isinstance(v, Code) and v.function is None]:
+    if missing := [n for n, v in values if isinstance(v, Code) and v.function is None]:
         raise FastRLError(
-            f"a file cannot hold the Python function that {' and '.join(lost)} came from: to train,"
-            f" give it again, as in fastrl.load(path, {lost[0]}=...)"
+            f"a file cannot hold the Python function that {' and '.join(missing)} came from: to"
+            f" train, give it again, as in fastrl.load(path, {missing[0]}=...)"
         )
 
 

@@ -1,6 +1,6 @@
 """Reads and writes config files: TOML, YAML and JSON."""
 
-import codecs
+import io
 import json
 import re
 import sys
@@ -13,34 +13,43 @@ import yaml
 
 from fastrl._utils.errors import FastRLError
 
-DEEPEST = 16
-TOO_DEEP = f"it is nested more than {DEEPEST} deep"
-# Aliases let a few lines stand for billions of values.
-_MOST_VALUES = 100_000
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_MAX_DEPTH = 16
+_TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep"
+# YAML's aliases let a few lines expand to billions of values.
+_MAX_VALUES = 100_000
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"\d[\d_]*"
-_WHOLE = re.compile(rf"[-+]?{_DIGITS}$")
-_REAL = re.compile(
+_INTEGER = re.compile(rf"[-+]?{_DIGITS}$")
+_FLOAT = re.compile(
     rf"[-+]?(?:(?:{_DIGITS}\.?[\d_]*|\.{_DIGITS})(?:[eE][-+]?\d+)?|\.(?:inf|Inf|INF|nan|NaN|NAN))$"
 )
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    # Without YAML 1.1's dates and its octal and base-60 numbers.
+    # Drop YAML 1.1's dates and its octal and base-60 numbers, which would misread `010` or `1:30`.
+    # Plain decimal numbers, including `1e-4`, are added back below.
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [entry for entry in entries if not entry[0].endswith(("int", "float", "timestamp"))]
         for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
 
-_Loader.add_implicit_resolver(_TAG + "int", _WHOLE, list("-+0123456789"))
-_Loader.add_implicit_resolver(_TAG + "float", _REAL, list("-+.0123456789"))
+_Loader.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
+_Loader.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
 
 
-class _Open:
-    """A list or a table whose end is still to come."""
+class _OpenCollection:
+    """A YAML list or mapping whose end the parser has not reached yet.
+
+    `size` counts its values with aliases expanded. `keys` is `None` for a list.
+    """
 
     def __init__(self, event: Any) -> None:
         self.anchor, self.size, self.entries = event.anchor, 1, 0
@@ -53,19 +62,19 @@ class _Open:
                 raise ValueError(f"it sets {event.value} twice, line {event.start_mark.line + 1}")
             self.keys.add(event.value)
         self.size, self.entries = self.size + size, self.entries + 1
-        if self.size > _MOST_VALUES:
-            raise ValueError(f"it stands for more than {_MOST_VALUES:,} values")
+        if self.size > _MAX_VALUES:
+            raise ValueError(f"it expands to more than {_MAX_VALUES:,} values")
 
 
-def _survey(text: str) -> None:
-    """Checks depth, size and repeated keys, before anything is built."""
+def _check_yaml_limits(text: str) -> None:
+    """Checks depth, expanded size and repeated keys, before loading builds any object."""
     sizes: dict[str | None, int] = {}
-    stack: list[_Open] = []
+    stack: list[_OpenCollection] = []
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Open(event))
-            if len(stack) > DEEPEST:
-                raise ValueError(TOO_DEEP)
+            stack.append(_OpenCollection(event))
+            if len(stack) > _MAX_DEPTH:
+                raise ValueError(_TOO_DEEP)
             continue
         if isinstance(event, yaml.CollectionEndEvent):
             closed = stack.pop()
@@ -82,36 +91,31 @@ def _survey(text: str) -> None:
             stack[-1].add(event, size)
 
 
-def parse_yaml(text: str) -> Any:
-    """Raises ValueError for what it cannot read."""
+def _parse_yaml(text: str) -> Any:
+    """Raises `ValueError` for invalid YAML, as the JSON and TOML parsers do for their formats."""
     try:
-        _survey(text)
+        _check_yaml_limits(text)
         table = yaml.load(text, _Loader)
     except (yaml.YAMLError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from None
     return {} if table is None else table
 
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-_LARGEST_FILE = 256 << 10
-# tomllib takes quadratic time over these.
+_MAX_FILE_BYTES = 256 << 10
+# tomllib takes quadratic time on a key such as `a.a.a.a...`, so long ones are refused first.
 _LONG_DOTTED_KEY = re.compile(
-    rf"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){{{DEEPEST}}}""", re.MULTILINE
+    rf"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){{{_MAX_DEPTH}}}""", re.MULTILINE
 )
 
 
 def _parse_toml(text: str) -> Any:
     if _LONG_DOTTED_KEY.search(text):
-        raise ValueError(TOO_DEEP)
+        raise ValueError(_TOO_DEEP)
     return tomllib.loads(text)
 
 
 def _parse_json(text: str) -> Any:
-    def table(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
             if key in found:
@@ -119,13 +123,13 @@ def _parse_json(text: str) -> Any:
             found[key] = value
         return found
 
-    return json.loads(text, object_pairs_hook=table)
+    return json.loads(text, object_pairs_hook=without_repeats)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "JSON": _parse_json,
     "TOML": _parse_toml,
-    "YAML": parse_yaml,
+    "YAML": _parse_yaml,
 }
 _FORMATS = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
 
@@ -133,40 +137,38 @@ _FORMATS = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
+            content = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise FastRLError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > _LARGEST_FILE:
+    if len(content) > _MAX_FILE_BYTES:
         raise FastRLError(f"{path} is larger than the 256 KiB that a config file may have")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise FastRLError(f"{path} is not UTF-8 text (line {line}): save it as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
-def _is_too_deep(value: Any, room: int = DEEPEST) -> bool:
+def _is_too_deep(value: Any, levels_left: int = _MAX_DEPTH) -> bool:
     if not isinstance(value, dict | list):
         return False
     inner = value.values() if isinstance(value, dict) else value
-    return room == 0 or any(_is_too_deep(entry, room - 1) for entry in inner)
+    return levels_left == 0 or any(_is_too_deep(entry, levels_left - 1) for entry in inner)
 
 
 def read_table(path: Path) -> dict[Any, Any]:
-    """The file's content as it is. Without a known suffix, it may be in any of the formats."""
+    """Returns the file's top-level mapping. If the suffix is unknown, each format is tried."""
     text, problems = _read_text(path), []
-    known = _FORMATS.get(path.suffix.lower())
-    for name in [known] if known else _PARSERS:
+    suffix_format = _FORMATS.get(path.suffix.lower())
+    for name in [suffix_format] if suffix_format else _PARSERS:
         try:
             table = _PARSERS[name](text)
             if _is_too_deep(table):
-                raise ValueError(TOO_DEEP)
+                raise ValueError(_TOO_DEEP)
             if not isinstance(table, dict):
                 raise ValueError("it must be a table of settings")
         except (ValueError, RecursionError) as error:
-            cause = TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split())
+            cause = _TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split())
             problems.append(f"{name} ({cause})")
         else:
             if not table:
@@ -175,8 +177,8 @@ def read_table(path: Path) -> dict[Any, Any]:
     raise FastRLError(f"{path} is not valid {' or '.join(problems)}")
 
 
-def plain_names(table: Mapping[Any, Any], source: object = "it") -> dict[str, Any]:
-    """The values under names in lower case with underscores."""
+def normalize_keys(table: Mapping[Any, Any], source: object = "it") -> dict[str, Any]:
+    """Rewrites each key in lower case with underscores. `source` names the table in errors."""
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = str(key).strip().lower().replace("-", "_")
@@ -187,14 +189,17 @@ def plain_names(table: Mapping[Any, Any], source: object = "it") -> dict[str, An
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A flat file's values, not yet checked."""
-    return plain_names(read_table(path), path)
+    """Returns the settings in a config file by name, without checking their values."""
+    return normalize_keys(read_table(path), path)
 
 
 def format_config(values: Mapping[str, Any]) -> str:
-    """TOML has no null, so None becomes "none", and a table that holds one becomes JSON text."""
+    """Formats settings as TOML.
 
-    def spelled(value: Any) -> Any:
+    TOML has no null, so `None` becomes `"none"`, and a dict that contains `None` becomes JSON text.
+    """
+
+    def to_toml(value: Any) -> Any:
         if value is None:
             return "none"
         try:
@@ -203,4 +208,4 @@ def format_config(values: Mapping[str, Any]) -> str:
             return json.dumps(value, default=str)
         return value
 
-    return tomli_w.dumps({name: spelled(value) for name, value in values.items()})
+    return tomli_w.dumps({name: to_toml(value) for name, value in values.items()})

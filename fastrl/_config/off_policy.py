@@ -29,7 +29,7 @@ from fastrl._utils.errors import FastRLError
 AUTO = "auto"
 
 
-def _to_automatic(value: Any) -> str:
+def _to_auto_temperature(value: Any) -> str:
     word, separator, start = str(value).strip().lower().partition("_")
     if word != AUTO:
         raise ValueError
@@ -48,7 +48,7 @@ def _to_gradient_steps(value: Any) -> Any:
 
 
 _TEMPERATURE = either(
-    NOT_NEGATIVE_COEF, FieldType("auto[_START]", "auto or auto_START", _to_automatic)
+    NOT_NEGATIVE_COEF, FieldType("auto[_START]", "auto or auto_START", _to_auto_temperature)
 )
 _NOISE_TYPE = FieldType(
     "{normal,ornstein-uhlenbeck}|none", "normal, ornstein-uhlenbeck or none", _to_noise_type
@@ -58,10 +58,26 @@ _GRADIENT_STEPS = FieldType("INT", "a whole number of at least 1, or -1", _to_gr
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(AgentSettings):
-    buffer_size: int = setting(1_000_000, COUNT, "Transitions in each rank's replay buffer.")
-    learning_starts: int = setting(100, NATURAL, "Timesteps before the first replayed minibatch.")
-    save_replay: bool = setting(True, BOOLEAN, "Keep the replay buffer in the last checkpoint.")
-    report_steps: int = setting(1000, COUNT, "Timesteps from one report of metrics to the next.")
+    buffer_size: int = setting(
+        1_000_000, COUNT, "The number of transitions that the replay buffer holds on each MPI rank."
+    )
+    learning_starts: int = setting(
+        100,
+        NATURAL,
+        "The number of timesteps to collect before training on the replay buffer starts.",
+    )
+    save_replay: bool = setting(
+        True,
+        BOOLEAN,
+        "Include the replay buffer in a run's `last` checkpoint and in the file that `agent.save`"
+        " writes.",
+    )
+    report_steps: int = setting(
+        1000,
+        COUNT,
+        "The number of timesteps in a logging interval. Metrics, callbacks, evaluations and"
+        " checkpoints happen at the end of an interval.",
+    )
 
     normalize_value: bool = fixed(False)
 
@@ -75,29 +91,64 @@ class OffPolicySettings(AgentSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyActorCriticSettings(OffPolicySettings):
-    """Of an actor that climbs its critics' action values."""
+    """What DDPG, TD3 and SAC share: each trains its actor to maximise its critics' Q-values."""
 
     adam_epsilon = 1e-8
 
     n_envs: int = revised(AgentSettings, "n_envs", 1)
-    batch_size: int = setting(256, COUNT, "Replayed transitions per gradient step on each rank.")
+    batch_size: int = setting(
+        256, COUNT, "The number of replayed transitions in a minibatch on each MPI rank."
+    )
     max_grad_norm: Coefficient | None = revised(AgentSettings, "max_grad_norm", None)
     activation: str = revised(AgentSettings, "activation", "relu")
     ortho_init: bool = revised(AgentSettings, "ortho_init", False)
     critic_learning_rate: Coefficient | None = setting(
-        None, optional(NOT_NEGATIVE_COEF), "The critics' step size, if not learning_rate."
+        None,
+        optional(NOT_NEGATIVE_COEF),
+        "The critics' learning rate. By default, the critics use `learning_rate`.",
     )
-    n_critics: int = setting(2, integer(1, 64), "Targets take the least of this many critics.")
-    n_steps: int = setting(1, COUNT, "Rewards in a target before it bootstraps.")
-    tau: Coefficient = setting(0.005, FRACTION_COEF, "How far a target network moves at a time.")
-    train_freq: int = setting(1, COUNT, "Steps of each environment between rounds of learning.")
-    gradient_steps: int = setting(1, _GRADIENT_STEPS, "In each round; -1 is one a transition.")
-    noise_type: str | None = setting(None, _NOISE_TYPE, "What is added to actions while training.")
+    n_critics: int = setting(
+        2, integer(1, 64), "The number of critics. The TD target uses the minimum of their values."
+    )
+    n_steps: int = setting(
+        1, COUNT, "The number of rewards that the n-step TD target sums before it bootstraps."
+    )
+    tau: Coefficient = setting(
+        0.005,
+        FRACTION_COEF,
+        "The Polyak coefficient: the fraction of the way that each update moves a target network"
+        " towards the trained network.",
+    )
+    train_freq: int = setting(
+        1,
+        COUNT,
+        "The number of steps that each environment instance takes in an iteration, before the"
+        " agent trains.",
+    )
+    gradient_steps: int = setting(
+        1,
+        _GRADIENT_STEPS,
+        "The number of gradient steps in an iteration, which follow every `train_freq`"
+        " environment steps. `-1` takes one gradient step for each transition collected.",
+    )
+    noise_type: str | None = setting(
+        None,
+        _NOISE_TYPE,
+        "The type of exploration noise that is added to actions during training. `none` adds no"
+        " noise.",
+    )
     noise_std: Coefficient = setting(
-        0.1, NOT_NEGATIVE_COEF, "Its scale, where actions span -1 to 1."
+        0.1,
+        NOT_NEGATIVE_COEF,
+        "The standard deviation (sigma) of the exploration noise, in units where actions range"
+        " from -1 to 1.",
     )
-    noise_theta: float = setting(0.15, number(0), "How fast Ornstein-Uhlenbeck noise returns to 0.")
-    noise_dt: float = setting(0.01, POSITIVE, "That noise's time step.")
+    noise_theta: float = setting(
+        0.15, number(0), "The rate at which Ornstein-Uhlenbeck exploration noise reverts to 0."
+    )
+    noise_dt: float = setting(
+        0.01, POSITIVE, "The time step of Ornstein-Uhlenbeck exploration noise."
+    )
 
     shared_trunk: bool = fixed(False)
 
@@ -109,11 +160,13 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
             )
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
-        idle = ("noise_theta", "noise_dt") * (self.noise_type != "ornstein-uhlenbeck")
-        idle += ("noise_std",) * (self.noise_type is None)
-        return super().unused(continuous=continuous) | dict.fromkeys(
-            idle, f"noise_type is {self.noise_type or 'none'}"
-        )
+        reasons = super().unused(continuous=continuous)
+        reason = f"noise_type is {self.noise_type or 'none'}"
+        if self.noise_type != "ornstein-uhlenbeck":
+            reasons |= dict.fromkeys(("noise_theta", "noise_dt"), reason)
+        if self.noise_type is None:
+            reasons["noise_std"] = reason
+        return reasons
 
     @property
     def rollout_steps(self) -> int:
@@ -125,8 +178,10 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
 
     @property
     def passes(self) -> float:
-        share = self.gradient_steps / (self.train_freq * self.n_envs)
-        return self.batch_size * (1 if share < 0 else share)
+        if self.gradient_steps == -1:
+            return self.batch_size
+        steps_per_transition = self.gradient_steps / (self.train_freq * self.n_envs)
+        return self.batch_size * steps_per_transition
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,19 +190,29 @@ class TD3Settings(OffPolicyActorCriticSettings):
     net_arch: tuple[int, ...] = revised(AgentSettings, "net_arch", (400, 300))
     noise_type: str | None = revised(OffPolicyActorCriticSettings, "noise_type", "normal")
     policy_delay: int = setting(
-        2, COUNT, "Steps of the critics for each of the actor and the targets."
+        2,
+        COUNT,
+        "The number of critic updates for each update of the actor and the target networks.",
     )
     target_policy_noise: Coefficient = setting(
-        0.2, NOT_NEGATIVE_COEF, "The spread of the noise on the actions in a target."
+        0.2,
+        NOT_NEGATIVE_COEF,
+        "The standard deviation of the smoothing noise that is added to the action in the TD"
+        " target.",
     )
-    target_noise_clip: float = setting(0.5, number(0), "The limit of that noise.")
+    target_noise_clip: float = setting(
+        0.5,
+        number(0),
+        "The smoothing noise on the action in the TD target is clipped to plus or minus this"
+        " value.",
+    )
 
     log_std_init: float = fixed(0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGSettings(TD3Settings):
-    """TD3 without its three additions."""
+    """DDPG is TD3 with one critic, no policy delay and no target policy noise."""
 
     n_critics: int = fixed(1)
     policy_delay: int = fixed(1)
@@ -158,20 +223,32 @@ class DDPGSettings(TD3Settings):
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(OffPolicyActorCriticSettings):
     net_arch: tuple[int, ...] = revised(AgentSettings, "net_arch", (256, 256))
-    log_std_init: float = setting(0.0, number(-20, 2), "The same, before the tanh.")
+    log_std_init: float = setting(
+        0.0,
+        number(-20, 2),
+        "The initial log standard deviation of the policy's Gaussian, before the tanh squashes it.",
+    )
     ent_coef: Coefficient | str = setting(
-        AUTO, _TEMPERATURE, "The temperature; auto learns it, from 1 or from START."
+        AUTO,
+        _TEMPERATURE,
+        "SAC's temperature, which weights the entropy bonus. `auto` learns the temperature from"
+        " an initial value of 1, and `auto_START` learns it from `START`.",
     )
     target_entropy: float | str = setting(
         AUTO,
         either(FINITE, choice(AUTO)),
-        "What it is learnt for; auto is minus the actions' size.",
+        "The entropy that SAC's temperature is tuned towards. `auto` is minus the number of"
+        " action dimensions.",
     )
-    target_update_interval: int = setting(1, COUNT, "Gradient steps for each move of the targets.")
+    target_update_interval: int = setting(
+        1, COUNT, "The number of gradient steps for each update of the target networks."
+    )
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
-        own = {} if isinstance(self.ent_coef, str) else {"target_entropy": "ent_coef is not auto"}
-        return super().unused(continuous=continuous) | own
+        reasons = super().unused(continuous=continuous)
+        if not isinstance(self.ent_coef, str):
+            reasons["target_entropy"] = "ent_coef is not auto"
+        return reasons
 
     @property
     def network_spec(self) -> NetworkSpec:
@@ -180,24 +257,45 @@ class SACSettings(OffPolicyActorCriticSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ACERSettings(OffPolicySettings):
-    n_steps: int = setting(20, COUNT, "The length of a rollout, and of a replayed sequence.")
+    n_steps: int = setting(
+        20,
+        COUNT,
+        "The number of steps that each environment instance takes in a rollout, which is also the"
+        " length of a replayed sequence.",
+    )
     batch_size: int | None = setting(
-        None, optional(COUNT), "Sequences in a replayed minibatch; none takes n_envs."
+        None,
+        optional(COUNT),
+        "The number of sequences in a replayed minibatch. `none` means `n_envs` sequences.",
     )
     buffer_size: int = revised(OffPolicySettings, "buffer_size", 50_000)
     learning_starts: int = revised(OffPolicySettings, "learning_starts", 1000)
-    replay_ratio: float = setting(4.0, number(0, 1e6), "The mean number of those for a rollout.")
+    replay_ratio: float = setting(
+        4.0,
+        number(0, 1e6),
+        "The mean number of replayed minibatches to train on after each rollout.",
+    )
     learning_rate: Coefficient = revised(AgentSettings, "learning_rate", 7e-4)
     max_grad_norm: Coefficient | None = revised(AgentSettings, "max_grad_norm", 10.0)
     use_rms_prop: bool = revised(A2CSettings, "use_rms_prop", True)
     rms_prop_eps: float = revised(A2CSettings, "rms_prop_eps", 1e-5)
     ent_coef: Coefficient = revised(A2CSettings, "ent_coef", 0.01)
     vf_coef: Coefficient = revised(A2CSettings, "vf_coef", 0.5)
-    importance_clip: float = setting(10.0, POSITIVE, "Where importance weights are truncated.")
-    trust_region: float | None = setting(
-        1.0, optional(number(0)), "How fast the KL from the average policy may grow along a step."
+    importance_clip: float = setting(
+        10.0, POSITIVE, "The value at which the policy gradient's importance ratios are truncated."
     )
-    average_decay: float = setting(0.99, number(0, 1), "Of that average, at each gradient step.")
+    trust_region: float | None = setting(
+        1.0,
+        optional(number(0)),
+        "The limit on how fast the KL divergence from the average policy may grow along each"
+        " sample's gradient (delta in the ACER paper). `none` turns the trust region off.",
+    )
+    average_decay: float = setting(
+        0.99,
+        number(0, 1),
+        "The decay, at each gradient step, of the moving average of weights that defines the"
+        " trust region's average policy.",
+    )
 
     log_std_init: float = fixed(0.0)
     central_critic: bool = fixed(False)

@@ -19,10 +19,10 @@ from fastrl._config.fields import (
 from fastrl._config.schedules import Coefficient
 from fastrl._utils.errors import FastRLError
 
-_DEFAULT_ROLLOUT_ROWS = 2048
-_FEWEST_DEFAULT_STEPS = 16
-# Whole episodes are collected in pieces of this many steps.
-_STEPS_OF_A_PIECE = 64
+_DEFAULT_ROLLOUT_SAMPLES = 2048
+_MIN_DEFAULT_STEPS = 16
+# With `batch_episodes`, the collector is called for this many steps at a time.
+_EPISODE_CHUNK_STEPS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,92 +32,146 @@ class OnPolicySettings(AgentSettings):
     n_steps: int | None = setting(
         None,
         optional(COUNT),
-        "Steps of each environment per rollout; none takes 2048 / n_envs, and at least 16.",
+        "The number of steps that each environment instance takes in a rollout. `none` means"
+        " `2048 / n_envs`, but at least 16.",
     )
     batch_episodes: int | None = setting(
-        None, optional(COUNT), "Make each rank's rollout this many whole episodes instead."
+        None,
+        optional(COUNT),
+        "Make each MPI rank's rollout consist of this many whole episodes, instead of `n_steps`"
+        " steps.",
     )
     warmup_episodes: int = setting(
-        0, NATURAL, "Episodes that each rank plays for normalize_obs before the first rollout."
+        0,
+        NATURAL,
+        "The number of episodes that each MPI rank plays before the first rollout, only to fit"
+        " the statistics of `normalize_obs`.",
     )
-    gae_lambda: Coefficient = setting(0.95, FRACTION_COEF, "The decay of the advantage trace.")
-    normalize_advantage: bool = setting(True, BOOLEAN, "Standardise each batch's advantages.")
+    gae_lambda: Coefficient = setting(
+        0.95,
+        FRACTION_COEF,
+        "The lambda of generalised advantage estimation (GAE), which trades bias for variance.",
+    )
+    normalize_advantage: bool = setting(
+        True, BOOLEAN, "Standardise the advantages of each batch that the policy trains on."
+    )
     ent_coef: Coefficient = setting(0.0, NOT_NEGATIVE_COEF, "The weight of the entropy bonus.")
     std_mode: str = setting(
         "learned",
         choice("learned", "fixed", "state_dependent"),
-        "Where the standard deviation of Box actions comes from.",
+        "The source of the log standard deviation for `Box` actions: a `learned` parameter for"
+        " each dimension, a `fixed` constant, or a `state_dependent` extra head on the actor.",
     )
     bounds_loss_coef: Coefficient = setting(
-        0.0, NOT_NEGATIVE_COEF, "The weight of a penalty on means beyond the actions' bounds."
+        0.0,
+        NOT_NEGATIVE_COEF,
+        "The weight of a penalty on Gaussian means that lie outside the bounds of `Box` actions.",
     )
 
     rnn: str | None = setting(
-        None, optional(choice("lstm", "gru")), "A recurrent layer before the hidden layers."
+        None,
+        optional(choice("lstm", "gru")),
+        "The type of recurrent layer to insert before the hidden layers. `none` keeps the"
+        " networks feed-forward.",
     )
-    rnn_size: int = setting(64, integer(1, 2**16), "Its units.")
-    rnn_for: str = setting("both", choice("both", "actor", "critic"), "Who gets one.")
-    sequence_length: int = setting(32, COUNT, "The most steps that gradients go back through it.")
+    rnn_size: int = setting(
+        64, integer(1, 2**16), "The number of units in the recurrent layer, if `rnn` is set."
+    )
+    rnn_for: str = setting(
+        "both",
+        choice("both", "actor", "critic"),
+        "The networks that get a recurrent layer, if `rnn` is set.",
+    )
+    sequence_length: int = setting(
+        32,
+        COUNT,
+        "The largest number of steps in truncated backpropagation through time, if `rnn` is set.",
+    )
 
     baseline: str = setting(
         "mlp",
         choice("mlp", "linear"),
-        "The critic: a network, or a least-squares fit on observation and time features.",
+        "The type of critic: `mlp` is a neural network, and `linear` is a least-squares fit on"
+        " features of the observation and the step number.",
     )
     baseline_fit: str = setting(
         "previous",
         choice("previous", "current", "both"),
-        "The rollouts that the critic was last fitted on when it gives a rollout's advantages.",
+        "The data that the critic was last fitted on when it gives a rollout's advantages: the"
+        " `previous` rollout, the `current` rollout, or `both`. With `current` or `both`, the"
+        " critic is separate, with its own optimiser.",
     )
     value_target: str = setting(
         "gae",
         choice("gae", "reward_to_go"),
-        "What the critic fits: advantages plus values, or discounted rewards.",
+        "The critic's regression target: `gae` is the advantage plus the value, and"
+        " `reward_to_go` is the discounted sum of rewards.",
     )
     vf_coef: Coefficient = setting(0.5, NOT_NEGATIVE_COEF, "The weight of the value loss.")
     clip_range_vf: Coefficient | None = setting(
-        None, optional(POSITIVE_COEF), "How far the critic's output may move in one update."
+        None,
+        optional(POSITIVE_COEF),
+        "In the value loss, clip the critic's output to within this distance of its value before"
+        " the update. `none` turns clipping off.",
     )
     critic_learning_rate: Coefficient | None = setting(
         None,
         optional(NOT_NEGATIVE_COEF),
-        "Gives the critic its own optimiser, with this step size.",
+        "The critic's learning rate, which by default is the actor's. Setting a value makes the"
+        " critic separate, with its own optimiser.",
     )
     n_critic_updates: int | None = setting(
-        None, optional(COUNT), "Gives the critic its own optimiser, with this many passes."
+        None,
+        optional(COUNT),
+        "The number of passes that the critic makes over each rollout, which by default is the"
+        " actor's number. Setting a value makes the critic separate, with its own optimiser.",
     )
     critic_batch_size: int | None = setting(
-        None, optional(COUNT), "Gives the critic its own optimiser, with minibatches of this size."
+        None,
+        optional(COUNT),
+        "The number of samples in the critic's minibatches, which by default is the actor's"
+        " number. Setting a value makes the critic separate, with its own optimiser.",
     )
     critic_max_grad_norm: Coefficient | None = setting(
-        None, optional(POSITIVE_COEF), "Gives the critic its own optimiser, with this clipping."
+        None,
+        optional(POSITIVE_COEF),
+        "The norm to which the critic's gradients are clipped, which by default is"
+        " `max_grad_norm`. Setting a value makes the critic separate, with its own optimiser.",
     )
     critic_sees_actions: bool = setting(
-        False, BOOLEAN, "A central critic also reads what the other agents do."
+        False,
+        BOOLEAN,
+        "In a multi-agent environment, also give the critic the other agents' actions. This"
+        " requires `central_critic`.",
     )
     actor_value_head: bool = setting(
-        False, BOOLEAN, "Beside a critic that stands apart, fit a value head on the actor too."
+        False,
+        BOOLEAN,
+        "Also train an extra head on the actor to predict the returns. This requires a separate"
+        " critic, which is a critic with its own optimiser.",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.shared_trunk and (reason := self._why_separate()):
+        if self.shared_trunk and (reason := self._separate_critic_cause()):
             raise FastRLError(f"{reason} a critic of its own: turn shared_trunk off")
         if self.critic_sees_actions and not self.central_critic:
             raise FastRLError("critic_sees_actions needs central_critic")
         if self.actor_value_head and not self.separate_critic:
             raise FastRLError(
-                "actor_value_head needs a critic that stands apart, as central_critic's does"
+                "actor_value_head needs a critic that stands apart from the actor, with its own"
+                " optimiser: set central_critic or critic_learning_rate"
             )
         if self.rnn and self.rnn_for == "critic" and self.baseline == "linear":
             raise FastRLError("rnn_for is critic, but baseline linear is no network")
         if self.baseline_fit == "both" and self.clip_range_vf is not None:
             raise FastRLError(
-                "clip_range_vf holds the critic near its outputs on one rollout, so it cannot go"
+                "clip_range_vf keeps the critic near its outputs on one rollout, so it cannot go"
                 " with baseline_fit both"
             )
 
-    def _why_separate(self) -> str | None:
+    def _separate_critic_cause(self) -> str | None:
+        """What makes the critic separate, if anything, worded to start an error message."""
         if self.critic_is_always_separate:
             return "this algorithm needs"
         if self.critic_learning_rate is not None or self.n_critic_updates is not None:
@@ -128,9 +182,9 @@ class OnPolicySettings(AgentSettings):
             return "central_critic needs"
         if self.baseline == "linear":
             return "baseline linear is"
-        return (
-            None if self.baseline_fit == "previous" else f"baseline_fit {self.baseline_fit} needs"
-        )
+        if self.baseline_fit != "previous":
+            return f"baseline_fit {self.baseline_fit} needs"
+        return None
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
         reasons = super().unused(continuous=continuous)
@@ -143,14 +197,14 @@ class OnPolicySettings(AgentSettings):
         if not self.normalizes_inputs:
             reasons["warmup_episodes"] = "normalize_obs is off"
         if self.baseline == "linear":
-            of_a_network = ("critic_net_arch", "critic_learning_rate", "n_critic_updates")
-            of_its_steps = ("critic_batch_size", "critic_max_grad_norm", "vf_coef", "clip_range_vf")
-            reasons |= dict.fromkeys(of_a_network + of_its_steps, "the baseline is linear")
+            network_settings = ("critic_net_arch", "critic_learning_rate", "n_critic_updates")
+            sgd_settings = ("critic_batch_size", "critic_max_grad_norm", "vf_coef", "clip_range_vf")
+            reasons |= dict.fromkeys(network_settings + sgd_settings, "the baseline is linear")
         return reasons
 
     @property
     def separate_critic(self) -> bool:
-        return self._why_separate() is not None
+        return self._separate_critic_cause() is not None
 
     @property
     def network_spec(self) -> NetworkSpec:
@@ -178,8 +232,8 @@ class OnPolicySettings(AgentSettings):
     @property
     def rollout_steps(self) -> int:
         if self.batch_episodes is not None:
-            return _STEPS_OF_A_PIECE
-        return self.n_steps or max(_DEFAULT_ROLLOUT_ROWS // self.n_envs, _FEWEST_DEFAULT_STEPS)
+            return _EPISODE_CHUNK_STEPS
+        return self.n_steps or max(_DEFAULT_ROLLOUT_SAMPLES // self.n_envs, _MIN_DEFAULT_STEPS)
 
     @property
     def passes(self) -> int:
@@ -187,8 +241,8 @@ class OnPolicySettings(AgentSettings):
 
     @property
     def minibatch_rows(self) -> int:
-        """For whole episodes, whose lengths nobody knows yet, this is a guess."""
+        """With `batch_episodes`, this is a guess, because the episodes' lengths are not known."""
         if self.batch_episodes is not None:
-            return self.batch_size or _DEFAULT_ROLLOUT_ROWS
-        rows = self.rollout_steps * self.n_envs
-        return min(self.batch_size or rows, rows)
+            return self.batch_size or _DEFAULT_ROLLOUT_SAMPLES
+        samples = self.rollout_steps * self.n_envs
+        return min(self.batch_size or samples, samples)

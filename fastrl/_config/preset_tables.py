@@ -7,14 +7,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Preset:
-    """`timesteps` is the command line's default budget, which `settings` are tuned for."""
+    """Tuned settings, and the `timesteps` that they are tuned for: `fastrl train`'s default."""
 
     timesteps: int
     settings: Mapping[str, Any]
 
 
 Table = Mapping[str, tuple[float | None, ...]]
-"""A row named lin_NAME is a schedule that falls to 0."""
+"""One row for each setting, and one column for each environment in `_IDS`.
+
+`None` leaves a setting out. A row named `lin_NAME` gives `NAME` a schedule that falls to 0.
+"""
 
 # fmt: off
 _IDS = (
@@ -62,7 +65,7 @@ _A2C: Table = {
     "log_std_init":        (None,    None,      None,    None,    None,    None,      -0.3),
     "normalize_advantage": (True,    False,     True,    True,    True,    True,      True),
 }
-_NATURAL: Table = {
+_TRPO: Table = {
     "timesteps":         (102_400, 409_600, 204_800, 409_600, 409_600, 1_474_560, 1_474_560),
     "n_envs":            (32,      32,      64,      32,      32,      64,        32),
     "n_steps":           (64,      128,     32,      64,      256,     128,       256),
@@ -110,20 +113,18 @@ _NORMALIZED = {"normalize_obs": True, "normalize_value": True}
 def _presets(table: Table, **shared: Any) -> dict[str, Preset]:
     presets = {}
     for column, env_id in enumerate(_IDS):
-        own: dict[str, Any] = {
-            name.removeprefix("lin_"): f"lin_{row[column]}"
-            if name.startswith("lin_")
-            else row[column]
-            for name, row in table.items()
-            if row[column] is not None
-        }
-        timesteps = own.pop("timesteps")
-        presets[env_id] = Preset(timesteps, own | shared)
+        settings: dict[str, Any] = {}
+        for name, row in table.items():
+            if (value := row[column]) is not None:
+                is_schedule = name.startswith("lin_")
+                settings[name.removeprefix("lin_")] = f"lin_{value}" if is_schedule else value
+        timesteps = settings.pop("timesteps")
+        presets[env_id] = Preset(timesteps, settings | shared)
     return presets
 
 
-_OF_BOTH_NATURAL = _presets(
-    _NATURAL,
+_TRPO_AND_NPG = _presets(
+    _TRPO,
     **_NORMALIZED,
     batch_size=256,
     n_critic_updates=4,
@@ -131,22 +132,22 @@ _OF_BOTH_NATURAL = _presets(
     sub_sampling_factor=4,
 )
 # fmt: off
-_SWINGING = {
+_PENDULUM = {
     "n_envs": 1, "net_arch": (64, 64), "batch_size": 100, "buffer_size": 200_000,
     "learning_starts": 500, "gamma": 0.98, "tau": 0.02,
 }
-_NOISY = {**_SWINGING, "noise_std": 0.2}
-_REPLAYING = {
+_NOISY_PENDULUM = {**_PENDULUM, "noise_std": 0.2}
+_OFF_POLICY_BASE = {
     "net_arch": (64, 64), "batch_size": 128, "gradient_steps": 2, "normalize_obs": True,
     "buffer_size": 200_000, "report_steps": 8000,
 }
-_LANDING = {**_REPLAYING, "n_envs": 32, "learning_starts": 16_000, "tau": 0.05}
-_NOISY_LANDING = {
-    **_LANDING, "n_steps": 6, "learning_rate": "lin_0.001", "critic_learning_rate": "lin_0.002",
+_LANDER = {**_OFF_POLICY_BASE, "n_envs": 32, "learning_starts": 16_000, "tau": 0.05}
+_NOISY_LANDER = {
+    **_LANDER, "n_steps": 6, "learning_rate": "lin_0.001", "critic_learning_rate": "lin_0.002",
     "noise_std": 0.4,
 }
-_CLIMBING = {
-    **_REPLAYING, "n_envs": 8, "learning_starts": 0, "n_steps": 4, "tau": 0.03,
+_MOUNTAIN_CAR = {
+    **_OFF_POLICY_BASE, "n_envs": 8, "learning_starts": 0, "n_steps": 4, "tau": 0.03,
     "learning_rate": "lin_0.001", "noise_type": "ornstein-uhlenbeck",
 }
 _ACER = {"n_envs": 32, "replay_ratio": 2, "use_rms_prop": False, "normalize_obs": True}
@@ -156,19 +157,19 @@ _SMALL_ACER = {
 }
 _OFF_POLICY = {
     "ddpg": {
-        "Pendulum-v1": Preset(16_000, {**_NOISY, "learning_rate": "lin_0.002"}),
-        "MountainCarContinuous-v0": Preset(120_000, {**_CLIMBING, "noise_std": 0.5}),
-        "LunarLanderContinuous-v3": Preset(960_000, _NOISY_LANDING),
+        "Pendulum-v1": Preset(16_000, {**_NOISY_PENDULUM, "learning_rate": "lin_0.002"}),
+        "MountainCarContinuous-v0": Preset(120_000, {**_MOUNTAIN_CAR, "noise_std": 0.5}),
+        "LunarLanderContinuous-v3": Preset(960_000, _NOISY_LANDER),
     },
     "td3": {
-        "Pendulum-v1": Preset(20_000, {**_NOISY, "learning_rate": "lin_0.003"}),
-        "MountainCarContinuous-v0": Preset(120_000, {**_CLIMBING, "noise_std": 1.0}),
-        "LunarLanderContinuous-v3": Preset(1_280_000, _NOISY_LANDING),
+        "Pendulum-v1": Preset(20_000, {**_NOISY_PENDULUM, "learning_rate": "lin_0.003"}),
+        "MountainCarContinuous-v0": Preset(120_000, {**_MOUNTAIN_CAR, "noise_std": 1.0}),
+        "LunarLanderContinuous-v3": Preset(1_280_000, _NOISY_LANDER),
     },
     "sac": {
-        "Pendulum-v1": Preset(12_000, {**_SWINGING, "learning_rate": 2e-3, "ent_coef": "auto_0.3"}),
+        "Pendulum-v1": Preset(12_000, {**_PENDULUM, "learning_rate": 2e-3, "ent_coef": "auto_0.3"}),
         "LunarLanderContinuous-v3": Preset(960_000, {
-            **_LANDING, "n_steps": 5, "learning_rate": "lin_0.002", "ent_coef": "auto_0.3",
+            **_LANDER, "n_steps": 5, "learning_rate": "lin_0.002", "ent_coef": "auto_0.3",
             "target_entropy": -1,
         }),
     },
@@ -185,41 +186,41 @@ _TAXI = Preset(307_200, {
     "n_envs": 32, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "learning_rate": "lin_0.01",
     "ent_coef": 0.02, "net_arch": [64], "normalize_value": True,
 })
-_SPREADING = Preset(307_200, {
+_SIMPLE_SPREAD = Preset(307_200, {
     "n_envs": 32, "n_steps": 25, "batch_size": 240, "n_epochs": 8, "learning_rate": "lin_0.002",
     "gamma": 0.9, "gae_lambda": 0.8, "ent_coef": 0.01, "net_arch": [128, 128],
     "activation": "relu", "normalize_obs": True, "normalize_value": True,
 })
-_RUNNING = {
+_MUJOCO = {
     "n_envs": 2, "n_steps": 512, "learning_rate": "lin_0.0006", "gamma": 0.995,
     "log_std_init": -0.5, "normalize_obs": True, "normalize_reward": True,
 }
-_PPO_IN_PYTHON = {
-    "Hopper-v4": Preset(614_400, {**_RUNNING, "n_envs": 4, "log_std_init": 0.0}),
-    "HalfCheetah-v4": Preset(409_600, {**_RUNNING, "gamma": 0.98}),
-    "Walker2d-v4": Preset(716_800, {**_RUNNING, "learning_rate": "lin_0.0004"}),
+_PPO_ON_PYTHON_ENVS = {
+    "Hopper-v4": Preset(614_400, {**_MUJOCO, "n_envs": 4, "log_std_init": 0.0}),
+    "HalfCheetah-v4": Preset(409_600, {**_MUJOCO, "gamma": 0.98}),
+    "Walker2d-v4": Preset(716_800, {**_MUJOCO, "learning_rate": "lin_0.0004"}),
     **dict.fromkeys(("Taxi-v3", "Taxi-v4"), _TAXI),
-    **dict.fromkeys(("mpe/simple_spread-v4", "mpe2:mpe/simple_spread-v4"), _SPREADING),
+    **dict.fromkeys(("mpe/simple_spread-v4", "mpe2:mpe/simple_spread-v4"), _SIMPLE_SPREAD),
     "classic/tictactoe-v3": Preset(204_800, {
         "n_envs": 128, "n_steps": 16, "batch_size": 256, "n_epochs": 6, "gamma": 1.0,
         "learning_rate": "lin_0.002", "ent_coef": 0.15, "net_arch": [128, 128],
         "activation": "relu",
     }),
 }
-# fmt: on
-# By algorithm, or by PPO's variant.
+# The keys are algorithms, or variants of PPO.
 PRESETS = {
-    "ppo": _presets(_PPO, **_NORMALIZED) | _PPO_IN_PYTHON,
+    "ppo": _presets(_PPO, **_NORMALIZED) | _PPO_ON_PYTHON_ENVS,
     "kl_penalty": _presets(_KL_PENALTY, **_NORMALIZED),
-    # The average trails by 8 steps and not by a whole update, so its range is narrower.
+    # The proximal policy lags by 8 gradient steps, not by a whole update, so the range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),
     "ppg": _presets(_PPG, **_NORMALIZED, n_aux_epochs=2, aux_batch_size=512),
     "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32),
-    "trpo": _OF_BOTH_NATURAL,
-    "npg": _OF_BOTH_NATURAL,
+    "trpo": _TRPO_AND_NPG,
+    "npg": _TRPO_AND_NPG,
     **_OFF_POLICY,
 }
-# On a GPU a rollout's time follows n_steps and hardly n_envs, and each minibatch has a fixed cost.
+# On a GPU, a rollout's time depends on `n_steps` and hardly on `n_envs`, and each minibatch has a
+# fixed cost. These presets therefore have many environment instances and large minibatches.
 GPU_PRESETS = {
     "ppo": _presets(_PPO_ON_GPU, **_NORMALIZED),
     "a2c": _presets(_A2C_ON_GPU, **_NORMALIZED, normalize_advantage=True),

@@ -1,4 +1,4 @@
-"""Built-in settings by algorithm and environment id."""
+"""Looks up the preset for an algorithm and an environment id, and adapts it to the run."""
 
 import math
 from collections.abc import Mapping
@@ -10,50 +10,55 @@ Tables = Mapping[str, Mapping[str, Preset]]
 
 NO_PRESET = Preset(1_000_000, {})
 LEAST_SHARE = 0.75
-"""Of a GPU preset's environments and timesteps. With less, the CPU's preset learns better."""
+"""Below this fraction of a GPU preset's `n_envs` or timesteps, the CPU preset learns better."""
 _BATCH_SIZES = ("batch_size", "aux_batch_size")
-_NOT_FOR_A_GPU_PRESET = ("obs_differences", "rnn", "batch_episodes", "total_episodes")
+_RULE_OUT_GPU_PRESET = ("obs_differences", "rnn", "batch_episodes", "total_episodes")
 
 
-def _listed(tables: Tables, algo: str, env_id: str, given: Mapping[str, Any]) -> Preset:
+def _look_up(tables: Tables, algo: str, env_id: str, given: Mapping[str, Any]) -> Preset:
     env_id = "CartPole-v1" if env_id == "CartPole-v0" else env_id
     variant = given.get("variant", "") if algo == "ppo" else ""
     return tables.get(variant if variant in PRESETS else algo, {}).get(env_id, NO_PRESET)
 
 
 def suits_gpu_preset(algo: str, env_id: str, given: Mapping[str, Any], ranks: int) -> bool:
-    """Whether there is a GPU preset, and `given` leaves it worth taking.
+    """Whether there is a GPU preset, and it is worth using with the user's settings, `given`.
 
-    It has many environments and few updates. So it pays only if the environments step on the GPU,
-    and it learns only with about its own number of environments and timesteps.
+    A GPU preset has many environment instances and few updates. It is therefore only faster if the
+    environments step on the GPU, and it only learns with about the `n_envs` and timesteps that it
+    was tuned for.
     """
-    preset = _listed(GPU_PRESETS, algo, env_id, given)
+    preset = _look_up(GPU_PRESETS, algo, env_id, given)
     if preset is NO_PRESET or not given.get("preset", True):
         return False
-    if given.get("frame_stack", 1) > 1 or any(given.get(name) for name in _NOT_FOR_A_GPU_PRESET):
+    if given.get("frame_stack", 1) > 1 or any(given.get(name) for name in _RULE_OUT_GPU_PRESET):
         return False
     envs, timesteps = given.get("n_envs", math.inf) * ranks, given.get("total_timesteps")
     has_enough_envs = envs >= LEAST_SHARE * preset.settings["n_envs"]
     return has_enough_envs and (timesteps is None or timesteps >= LEAST_SHARE * preset.timesteps)
 
 
-def _divided(preset: Preset, ranks: int) -> Preset:
-    """A preset is tuned for its whole batch, so each rank takes a share of that."""
-    whole, envs = preset.settings, preset.settings["n_envs"]
-    own = math.ceil(envs / ranks)
-    sizes = {name: whole[name] * own // envs for name in _BATCH_SIZES if name in whole}
-    return Preset(preset.timesteps, {**whole, "n_envs": own, **sizes})
+def _divide_among_ranks(preset: Preset, ranks: int) -> Preset:
+    """Divides `n_envs` and the batch sizes among MPI ranks: a preset is tuned for their totals."""
+    total, envs = preset.settings, preset.settings["n_envs"]
+    rank_envs = math.ceil(envs / ranks)
+    sizes = {name: total[name] * rank_envs // envs for name in _BATCH_SIZES if name in total}
+    return Preset(preset.timesteps, {**total, "n_envs": rank_envs, **sizes})
 
 
-def _for_a_gpu(preset: Preset, given: Mapping[str, Any]) -> Preset:
-    """More environments make larger minibatches there, and not more: each has a fixed cost."""
-    own = preset.settings
-    if "batch_size" not in own or "buffer_size" in own:
+def _scale_batch_for_gpu(preset: Preset, given: Mapping[str, Any]) -> Preset:
+    """Grows an on-policy `batch_size` with `n_envs`, to keep the number of minibatches the same.
+
+    On a GPU, each minibatch has a fixed cost.
+    """
+    tuned = preset.settings
+    if "batch_size" not in tuned or "buffer_size" in tuned:
         return preset
-    envs = given.get("n_envs", own["n_envs"])
-    batch = own["batch_size"] * envs // own["n_envs"]
-    rows = envs * (given.get("n_steps") or own["n_steps"])
-    return Preset(preset.timesteps, {**own, "batch_size": max(own["batch_size"], min(batch, rows))})
+    envs = given.get("n_envs", tuned["n_envs"])
+    batch = tuned["batch_size"] * envs // tuned["n_envs"]
+    rollout_samples = envs * (given.get("n_steps") or tuned["n_steps"])
+    batch = max(tuned["batch_size"], min(batch, rollout_samples))
+    return Preset(preset.timesteps, {**tuned, "batch_size": batch})
 
 
 def find_preset(
@@ -65,15 +70,16 @@ def find_preset(
     on_gpu: bool = False,
     tables: Tables = PRESETS,
 ) -> Preset:
-    """The preset for each rank of a run whose caller has set `given`."""
+    """The preset for each MPI rank of a run, adjusted to the user's settings, `given`."""
     if env_id is None or not given.get("preset", True):
         return NO_PRESET
-    if (preset := _listed(tables, algo, env_id, given)) is NO_PRESET:
+    if (preset := _look_up(tables, algo, env_id, given)) is NO_PRESET:
         return preset
-    preset = _divided(preset, ranks)
-    settings = dict((_for_a_gpu(preset, given) if on_gpu else preset).settings)
+    preset = _divide_among_ranks(preset, ranks)
+    settings = dict((_scale_batch_for_gpu(preset, given) if on_gpu else preset).settings)
     if given.get("desired_kl") is not None and isinstance(settings["learning_rate"], str):
-        settings["learning_rate"] = settings["learning_rate"].removeprefix("lin_")  # It adapts.
+        # `desired_kl` adapts the learning rate, so the rate cannot also follow a schedule.
+        settings["learning_rate"] = settings["learning_rate"].removeprefix("lin_")
     if given.get("variant") == "kl_penalty":
         settings.pop("clip_range", None)
     if given.get("batch_episodes") is not None:

@@ -22,8 +22,8 @@ ALGORITHM_SETTINGS: dict[str, type[AgentSettings]] = {
     "td3": TD3Settings,
     "sac": SACSettings,
 }
-# What a checkpoint's weights depend on.
-_SHAPING = (
+# A checkpoint's weights depend on these settings, so they carry over to another algorithm.
+_TRANSFERABLE = (
     *("seed", "preset", "env_kwargs", "env_backend", "max_episode_steps", "frame_stack"),
     *("obs_differences", "reward_shift", "reward_scale", "reward_clip", "net_backend", "net_arch"),
     *("critic_net_arch", "shared_trunk", "activation", "std_mode", "baseline", "n_critics"),
@@ -33,61 +33,45 @@ _SHAPING = (
 )
 
 
+def _fields_by_name() -> dict[str, dict[str, "dataclasses.Field[Any]"]]:
+    fields: dict[str, dict[str, dataclasses.Field[Any]]] = {}
+    for algo, schema in ALGORITHM_SETTINGS.items():
+        for field in fields_of(schema):
+            fields.setdefault(field.name, {})[algo] = field
+    return fields
+
+
+FIELDS_BY_NAME = _fields_by_name()
+"""For each setting's name, the field of every algorithm that has the setting."""
+
+
+def _most_permissive_field(name: str) -> Any:
+    """A copy of the field whose type accepts the values that any algorithm accepts for `name`."""
+    by_algo = FIELDS_BY_NAME[name]
+    # That is the first algorithm's field, except that only SAC's `ent_coef` accepts `auto`.
+    field = by_algo["sac"] if name == "ent_coef" else next(iter(by_algo.values()))
+    default = None if field.default is dataclasses.MISSING else field.default
+    return dataclasses.field(default=default, metadata=field.metadata)
+
+
+ANY_ALGORITHM = dataclasses.make_dataclass(
+    "AnyAlgorithm", [(name, Any, _most_permissive_field(name)) for name in FIELDS_BY_NAME]
+)
+"""The settings of all algorithms, for parsing flags and files before the algorithm is known."""
+
+
 def parse_for(algo: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """`parse_settings`, whose error says so if a name is another algorithm's."""
+    """Parses the settings of `algo`. For another algorithm's setting, the error names its owner."""
     for name in values:
-        owners = list(_VERSIONS.get(name, [algo]))
+        owners = list(FIELDS_BY_NAME.get(name, [algo]))
         if algo not in owners:
             raise FastRLError(f"{algo} has no setting {name}, which is for {', '.join(owners)}")
     return parse_settings(values, ALGORITHM_SETTINGS[algo])
 
 
-def _versions() -> dict[str, dict[str, "dataclasses.Field[Any]"]]:
-    """Each setting as each algorithm has it."""
-    versions: dict[str, dict[str, dataclasses.Field[Any]]] = {}
-    for algo, schema in ALGORITHM_SETTINGS.items():
-        for field in fields_of(schema):
-            versions.setdefault(field.name, {})[algo] = field
-    return versions
-
-
-def _merged(versions: Mapping[str, "dataclasses.Field[Any]"]) -> Any:
-    """The first algorithm's version, with the help of all, and their values."""
-    helps: dict[str, list[str]] = {}
-    defaults: dict[Any, list[str]] = {}
-    for algo, field in versions.items():
-        helps.setdefault(field.metadata["help"], []).append(algo)
-        defaults.setdefault(field.default, []).append(algo)
-    first = next(iter(versions.values()))
-    texts = [
-        text if len(algos) == len(ALGORITHM_SETTINGS) else f"[{', '.join(algos)}] {text}"
-        for text, algos in helps.items()
-    ]
-    others = {", ".join(algos): default for default, algos in list(defaults.items())[1:]}
-    # The first algorithm's kinds take all that the others' do, but for SAC's temperature.
-    field_type = (
-        versions["sac"].metadata["type"] if first.name == "ent_coef" else first.metadata["type"]
-    )
-    metadata = {
-        **first.metadata,
-        "type": field_type,
-        "help": " ".join(texts),
-        "other_defaults": others,
-    }
-    default = None if first.default is dataclasses.MISSING else first.default
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-_VERSIONS = _versions()
-ANY_ALGORITHM = dataclasses.make_dataclass(
-    "AnyAlgorithm", [(name, Any, _merged(versions)) for name, versions in _VERSIONS.items()]
-)
-"""The schema of flags and files, which are read before the algorithm is known."""
-
-
-def shared_by(algo: str, other: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """What `algo` can take over from the settings of `other`: all, or what shapes the policy."""
-    if algo == other:
+def transferable_settings(algo: str, source_algo: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that `algo` inherits when it starts from a checkpoint of `source_algo`."""
+    if algo == source_algo:
         return dict(values)
-    own = names_of(ALGORITHM_SETTINGS[algo])
-    return {name: value for name, value in values.items() if name in _SHAPING and name in own}
+    accepted = set(_TRANSFERABLE) & set(names_of(ALGORITHM_SETTINGS[algo]))
+    return {name: value for name, value in values.items() if name in accepted}

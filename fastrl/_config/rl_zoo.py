@@ -1,4 +1,4 @@
-"""The RL Zoo's hyperparameter files, and its names for settings. Nothing in them is evaluated."""
+"""Translates the RL Zoo's hyperparameter files to fastrl's settings, without executing any code."""
 
 import ast
 import re
@@ -12,34 +12,39 @@ from fastrl._utils.errors import FastRLError, log, suggest
 _LONGEST_EXPRESSION = 4096
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
 _VEC_NORMALIZE = {"norm_obs": True, "norm_reward": True, "clip_obs": 10, "clip_reward": 10}
-# Options that fastrl lacks, at the value that asks for nothing.
-_NEUTRAL = {"use_sde": False, "sde_sample_freq": -1, "env_wrapper": None, "callback": None}
+# Options that fastrl lacks, each with the value that turns it off and so can be ignored.
+_DISABLED_OPTIONS = {"use_sde": False, "sde_sample_freq": -1, "env_wrapper": None, "callback": None}
 
 Settings = dict[str, Any]
 
 
 class _Unsupported(ValueError):
-    """Its text names what cannot be honoured."""
+    """The message names the Zoo option that fastrl does not support."""
 
 
 def defaults(algo: str | None) -> Settings:
-    """What the Zoo and Stable-Baselines3 do where an entry is silent, if fastrl might not."""
-    own: Settings = {"n_steps": 2048} if algo in ("ppo", "ppg", "trpo", "npg") else {}
-    own |= {"noise_type": None} if algo in ("ddpg", "td3") else {}
-    return {"preset": False, "n_envs": 1, **own}
+    """The defaults of the Zoo and Stable-Baselines3, wherever fastrl's might differ from them."""
+    settings: Settings = {"preset": False, "n_envs": 1}
+    if algo in ("ppo", "ppg", "trpo", "npg"):
+        settings["n_steps"] = 2048
+    if algo in ("ddpg", "td3"):
+        settings["noise_type"] = None
+    return settings
 
 
 def is_keyed_by_env(table: Mapping[Any, Any]) -> bool:
+    """Whether a file has one entry for each environment id, as the Zoo's files do."""
     keys = {str(key).lower().replace("-", "_") for key in table}
     has_tables = bool(table) and all(isinstance(entry, dict) for entry in table.values())
     return has_tables and not keys & {"env_kwargs", "policy_kwargs", "normalize"}
 
 
 def pick_entry(table: Mapping[Any, Any], ids: Iterable[str]) -> Mapping[Any, Any]:
-    """`ids` are the names that the environment may go by, the likeliest first."""
+    """Returns the entry of the first of `ids` that has one, or else the `default` entry."""
     ids = list(ids)
-    is_atari = ids[0].startswith("ALE/") or "NoFrameskip" in ids[0]
-    for name in ids + ["atari"] * is_atari:
+    if ids[0].startswith("ALE/") or "NoFrameskip" in ids[0]:
+        ids.append("atari")
+    for name in ids:
         if name in table:
             entry: Mapping[Any, Any] = table[name]
             return entry
@@ -51,6 +56,7 @@ def pick_entry(table: Mapping[Any, Any], ids: Iterable[str]) -> Mapping[Any, Any
 
 
 def _value_of(node: ast.expr) -> Any:
+    """The value of an expression made of literals, names and `dict(...)`, without running it."""
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
         return {keyword.arg: _value_of(keyword.value) for keyword in node.keywords}
     if isinstance(node, ast.Dict) and all(isinstance(key, ast.Constant) for key in node.keys):
@@ -59,12 +65,12 @@ def _value_of(node: ast.expr) -> Any:
     if isinstance(node, ast.List | ast.Tuple):
         return [_value_of(entry) for entry in node.elts]
     if isinstance(node, ast.Attribute | ast.Name):
-        return ast.unparse(node)  # Such as nn.ReLU, as its name.
+        return ast.unparse(node)  # A name such as `nn.ReLU` stays a string.
     return ast.literal_eval(node)
 
 
 def _as_table(name: str, value: Any) -> Settings:
-    """From a table, or from Python's spelling of one."""
+    """Returns `value` as a dict. It may be a string of Python, such as `"dict(g=3.5)"`."""
     if isinstance(value, str) and len(value) <= _LONGEST_EXPRESSION:
         try:
             value = _value_of(ast.parse(value.strip(), mode="eval").body)
@@ -85,7 +91,7 @@ def _policy(value: Any) -> Settings:
 
 
 def _implied_by_policy(settings: Settings) -> Settings:
-    """Stable-Baselines3's sizes for the kind of network that an entry names."""
+    """Stable-Baselines3's default sizes for a CNN policy or an LSTM policy."""
     implied: Settings = {"net_arch": []} if settings.get("cnn") else {}
     return implied | ({"rnn_size": 256, "sequence_length": 2**31} if "rnn" in settings else {})
 
@@ -99,7 +105,9 @@ def _normalize(value: Any) -> Settings:
         both = BOOLEAN.parse("normalize", value)
         options = _VEC_NORMALIZE | {"norm_obs": both, "norm_reward": both}
     unknown = [key for key in options if key not in _VEC_NORMALIZE]
-    if unknown := unknown + ["clip_obs"] * (options["clip_obs"] != _VEC_NORMALIZE["clip_obs"]):
+    if options["clip_obs"] != _VEC_NORMALIZE["clip_obs"]:
+        unknown.append("clip_obs")
+    if unknown:
         raise _Unsupported(", ".join(f"normalize's {key}" for key in unknown))
     rewards = BOOLEAN.parse("norm_reward", options["norm_reward"])
     clip = {"reward_clip": options["clip_reward"]} if rewards else {}
@@ -119,7 +127,7 @@ def _net_arch(value: Any) -> Settings:
 
 def _policy_kwargs(value: Any) -> Settings:
     settings: Settings = {}
-    refused = []
+    rejected = []
     for key, option in _as_table("policy_kwargs", value).items():
         if key in ("log_std_init", "ortho_init", "n_critics"):
             settings[key] = option
@@ -131,10 +139,12 @@ def _policy_kwargs(value: Any) -> Settings:
             settings |= _net_arch(option)
         elif key == "activation_fn" and (name := str(option).rpartition(".")[2]) in _ACTIVATIONS:
             settings["activation"] = _ACTIVATIONS[name]
+        elif key == "activation_fn":
+            rejected.append(f"policy_kwargs' {key} {option}")
         else:
-            refused.append(f"policy_kwargs' {key}" + f" {option}" * (key == "activation_fn"))
-    if refused:
-        raise _Unsupported(", ".join(refused))
+            rejected.append(f"policy_kwargs' {key}")
+    if rejected:
+        raise _Unsupported(", ".join(rejected))
     return settings
 
 
@@ -154,29 +164,32 @@ _TRANSLATIONS: dict[str, Callable[[Any], Settings]] = {
 
 
 def translate(values: Settings, known: Iterable[str], algo: str | None = None) -> Settings:
-    """Under fastrl's names. One error names every key that cannot be honoured."""
+    """Returns `values` under fastrl's names, which must be among `known`.
+
+    A single error lists every key that is unknown or unsupported.
+    """
     known = list(known)
     settings: Settings = {}
-    refused, hints = [], []
+    rejected, hints = [], []
     for key, value in values.items():
-        if key in _NEUTRAL and value == _NEUTRAL[key]:
+        if key in _DISABLED_OPTIONS and value == _DISABLED_OPTIONS[key]:
             continue
         try:
-            meant = _TRANSLATIONS[key](value) if key in _TRANSLATIONS else {key: value}
+            translated = _TRANSLATIONS[key](value) if key in _TRANSLATIONS else {key: value}
         except _Unsupported as unsupported:
-            refused.append(str(unsupported))
+            rejected.append(str(unsupported))
             continue
-        for name in meant:
+        for name in translated:
             if name in settings:
                 raise FastRLError(f"it sets {name} twice, once through {key} or another name")
             if name not in known:
-                refused.append(name)
-                hints.append("" if name in _NEUTRAL else suggest(name, known))
-        settings |= meant
-    if refused:
-        hint = hints[0] if len(refused) == len(hints) == 1 else ""
-        if algo and set(refused) & set(names_of(ANY_ALGORITHM)):
+                rejected.append(name)
+                hints.append("" if name in _DISABLED_OPTIONS else suggest(name, known))
+        settings |= translated
+    if rejected:
+        hint = hints[0] if len(rejected) == len(hints) == 1 else ""
+        if algo and set(rejected) & set(names_of(ANY_ALGORITHM)):
             hint = f"; the algorithm is {algo}, so pass --algo if the file is for another"
-        raise FastRLError(f"unknown or unsupported: {', '.join(refused)}{hint}")
+        raise FastRLError(f"unknown or unsupported: {', '.join(rejected)}{hint}")
     is_on_policy = "policy" in values and "rnn" in known
     return _implied_by_policy(settings) | settings if is_on_policy else settings

@@ -19,40 +19,79 @@ from fastrl._config.registry import ALGORITHM_SETTINGS
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
-    algo: str = setting("ppo", choice(*ALGORITHM_SETTINGS), "The algorithm.")
-    env: str | None = setting(None, text("ID"), "A Gymnasium id, or module:Id. Required.")
+    algo: str = setting("ppo", choice(*ALGORITHM_SETTINGS), "The algorithm to train with.")
+    env: str | None = setting(
+        None,
+        text("ID"),
+        "The Gymnasium or PettingZoo id of the environment. `module:Id` first imports the module"
+        " that registers the id. A new run requires an id.",
+    )
     workers: int | None = setting(
-        None, optional(integer(1, 4096)), "Start this many MPI ranks, as mpirun -n would."
+        None, optional(integer(1, 4096)), "The number of MPI ranks to launch, as `mpirun -n` would."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     run_dir: str | None = setting(
-        None, optional(text("DIR")), "A new or empty folder for the run; none makes one in runs/."
+        None,
+        optional(text("DIR")),
+        "The run folder, which must be new or empty. By default, fastrl makes a new folder in"
+        " `runs/`.",
     )
     resume: str | None = setting(
-        None, optional(text("RUN")), "Go on with this run from its last checkpoint."
+        None, optional(text("RUN")), "Continue the run in this folder from its last checkpoint."
     )
     init_from: str | None = setting(
-        None, optional(text("RUN_OR_FILE")), "Start a new run from these weights and normalisers."
+        None,
+        optional(text("RUN_OR_FILE")),
+        "Start a new run from the weights, normalisers and settings of this run or checkpoint.",
     )
     stop_at_return: float | None = setting(
-        None, optional(FINITE), "Stop at this mean return: of evaluations if any, or of training."
+        None,
+        optional(FINITE),
+        "Stop training when the mean return reaches this value. The return is that of the"
+        " periodic evaluations if `eval_freq` is set, and otherwise that of the latest training"
+        " episodes.",
     )
-    eval_episodes: int = setting(100, NATURAL, "Episodes of the closing evaluation; 0 skips it.")
-    eval_freq: int | None = setting(None, optional(COUNT), "Evaluate every this many timesteps.")
-    periodic_eval_episodes: int = setting(20, COUNT, "Episodes of each of those evaluations.")
-    save_seconds: float = setting(30.0, number(0), "Write the last checkpoint this often.")
+    eval_episodes: int = setting(
+        100, NATURAL, "The number of episodes in the final evaluation. `0` skips the evaluation."
+    )
+    eval_freq: int | None = setting(
+        None,
+        optional(COUNT),
+        "The number of timesteps between periodic evaluations. `none` turns them off.",
+    )
+    periodic_eval_episodes: int = setting(
+        20, COUNT, "The number of episodes in each periodic evaluation, if `eval_freq` is set."
+    )
+    save_seconds: float = setting(
+        30.0,
+        number(0),
+        "The least number of seconds between two saves of the `last` checkpoint during training.",
+    )
     save_freq: int | None = setting(
-        None, optional(COUNT), "Timesteps between snapshots; none takes a fifth of the run."
+        None,
+        optional(COUNT),
+        "The number of timesteps between snapshots, which are checkpoints named by their"
+        " timestep. By default, a snapshot is saved after each fifth of the run.",
     )
-    keep_snapshots: int = setting(5, NATURAL, "How many of the latest snapshots to keep.")
-    csv: bool = setting(True, BOOLEAN, "Also log to progress.csv.")
-    tensorboard: bool = setting(False, BOOLEAN, "Also log to the run's tensorboard folder.")
-    quiet: bool = setting(False, BOOLEAN, "Print warnings and errors only.")
+    keep_snapshots: int = setting(
+        5, NATURAL, "The number of checkpoint snapshots to keep. The oldest are deleted first."
+    )
+    csv: bool = setting(
+        True,
+        BOOLEAN,
+        "Write the metrics to `progress.csv` in the run folder, under Stable-Baselines3's tags.",
+    )
+    tensorboard: bool = setting(
+        False,
+        BOOLEAN,
+        "Write the metrics as TensorBoard events to `tensorboard/` in the run folder.",
+    )
+    quiet: bool = setting(False, BOOLEAN, "Print only warnings and errors.")
 
     @property
     def score(self) -> str:
-        """The metric that the best checkpoint and stop_at_return go by."""
+        """The metric that chooses the `best` checkpoint and is compared with `stop_at_return`."""
         return "episode_return" if self.eval_freq is None else "eval_return_mean"

@@ -21,7 +21,10 @@ class Linear:
 
 @dataclass(frozen=True)
 class Code:
-    """A caller's function. A file holds only the word for it, so after loading there is none."""
+    """A setting whose value is a Python function.
+
+    A file stores only the word `function` for it, so `function` is `None` after loading.
+    """
 
     function: Callable[..., Any] | None
 
@@ -31,7 +34,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Function(Code):
-    """Of the progress that remains, from 1 to 0, as in Stable-Baselines3."""
+    """A user's function of the remaining progress, from 1 to 0, as in Stable-Baselines3."""
 
     check: Callable[[Any], float] = float
 
@@ -54,6 +57,8 @@ def value_at(coefficient: Coefficient | None, progress: float) -> float | None:
 
 
 class Budget(NamedTuple):
+    """The limits on the length of training, which ends at whichever limit it reaches first."""
+
     timesteps: int | None = None
     episodes: int | None = None
 
@@ -63,22 +68,24 @@ class Budget(NamedTuple):
 
     @property
     def shown(self) -> tuple[str, int]:
-        """The metric that a progress bar goes by, and its goal."""
+        """The metric that the progress bar shows, and the value at which the bar is full."""
         return ("timesteps", self.timesteps) if self.timesteps else ("episodes", self.episodes or 0)
 
     def share(self, timesteps: int, episodes: int) -> float:
-        """How much of it these use up."""
+        """The fraction of the budget that these counts use, by whichever limit is nearer."""
         used = zip((timesteps, episodes), self, strict=True)
         return max(count / limit for count, limit in used if limit is not None)
 
     def spent_by(self, timesteps: int, episodes: int) -> str | None:
-        """The setting whose limit these reach, if any."""
+        """The name of the setting whose limit these counts have reached, or `None`."""
         used = zip(self._fields, (timesteps, episodes), self, strict=True)
-        return next(
-            (f"total_{name}" for name, count, limit in used if limit and count >= limit), None
-        )
+        for name, count, limit in used:
+            if limit and count >= limit:
+                return f"total_{name}"
+        return None
 
     def less(self, timesteps: int, episodes: int) -> "Budget":
+        """The budget that remains after these counts."""
         used = zip((timesteps, episodes), self, strict=True)
         return Budget(*(None if limit is None else limit - count for count, limit in used))
 

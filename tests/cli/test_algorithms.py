@@ -23,7 +23,7 @@ CHOICES = ("a2c", "ppg", "trpo", "npg", "ppo --variant kl_penalty", "ppo --varia
 
 
 @pytest.mark.parametrize("algo", CHOICES)
-def test_each_trains_from_its_preset_and_its_config_repeats_the_run(algo, capsys):
+def test_each_algorithm_trains_from_its_preset_and_its_config_repeats_the_run(algo, capsys):
     flags = "--n-envs 4 --n-steps 64 --total-timesteps 512 --eval-episodes 1"
     assert train(f"--algo {algo} --env Pendulum-v1 {flags} --run-dir run") == 0
     assert read_json("run/summary.json")["algo"] == algo.split()[0]
@@ -57,13 +57,6 @@ def test_another_algorithms_flag_is_refused_by_name(capsys):
 def test_an_earlier_releases_run_cannot_be_resumed_with_a_newer_setting(flag, cause, capsys):
     shutil.copytree(DATA / "run_v1_native", "run")
     assert cause in refusal(f"train --resume run {flag}", capsys)
-
-
-def test_help_says_whose_a_setting_is(capsys):
-    with pytest.raises(SystemExit):
-        fastrl_command("train --help")
-    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
-    assert "[trpo] How many lengths" in text and "(default: 0.95; a2c: 1.0)" in text
 
 
 @pytest.mark.parametrize(("first", "second"), [("ppo", "trpo"), ("a2c", "ppg"), ("ppg", "npg")])

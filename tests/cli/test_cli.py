@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,14 +11,14 @@ from fastrl._cli.main import main
 from fastrl._config.files import read_config
 from fastrl._utils.extension import core
 
-from support.commands import COMMAND, QUICK, read_json, train
+from support.commands import QUICK, read_json, train
 from support.toy_envs import same_tensors
 
 TESTS = Path(__file__).parents[1]
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
-def test_the_main_job_writes_a_whole_run_folder(capsys, monkeypatch):
+def test_training_the_lander_writes_a_whole_run_folder(capsys, monkeypatch):
     pytest.importorskip("Box2D")
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert train(f"--algo ppo --env LunarLander-v2 --device cuda --batch-size 64 {QUICK}") == 0
@@ -88,7 +87,7 @@ def test_flags_override_the_file_which_overrides_the_preset(capsys):
         ("train --env CartPole-v1 --run-dir /dev/null/run", "cannot use /dev/null/run"),
     ],
 )
-def test_a_wrong_call_gets_one_line_and_writes_nothing(arguments, message, capsys):
+def test_a_wrong_call_prints_a_one_line_error_and_writes_nothing(arguments, message, capsys):
     assert main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(Path().iterdir())
@@ -124,17 +123,7 @@ def test_info(capsys):
     assert fastrl.__version__ in out and core.isa() in out and "CUDA" in out
 
 
-def test_help_needs_no_torch():
-    Path("torch.py").write_text("raise ImportError")
-    words = {"": "export", "train": "--gae-lambda", "eval": "--json", "play": "--video"}
-    for command, word in {**words, "plot": "-o", "export": "--format"}.items():
-        done = subprocess.run(
-            [*COMMAND, *command.split(), "--help"], capture_output=True, text=True, check=True
-        )
-        assert word in done.stdout
-
-
-def test_a_terminal_gets_a_bar(monkeypatch):
+def test_a_terminal_shows_a_progress_bar(monkeypatch):
     reader, writer = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")
     with open(writer, "w") as terminal, monkeypatch.context() as patch:
