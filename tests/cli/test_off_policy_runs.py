@@ -22,14 +22,16 @@ def has_replay(path):
 
 
 @pytest.mark.parametrize("algo", ENVS)
-def test_an_interrupted_run_resumes_exactly_though_its_ring_has_moved_on(algo, monkeypatch):
+def test_a_run_resumes_exactly_though_its_buffer_was_written_after_the_checkpoint(
+    algo, monkeypatch
+):
     flags = f"--algo {algo} --env {ENVS[algo]} {SMALL} --total-timesteps 280"
     assert train(f"{flags} --run-dir whole") == 0
     store = fastrl._algos.common.replay_sampler.ReplaySampler.store
 
-    def interrupted(memory):
-        store(memory)
-        if memory.steps_added == 100:
+    def interrupted(sampler):
+        store(sampler)
+        if sampler.steps_added == 100:
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
@@ -80,7 +82,7 @@ def test_a_diverging_critic_leaves_the_last_good_checkpoint(rate, cause, capsys)
     assert abs(agent.value(np.zeros(3))) < 1e6
 
 
-def test_the_zoos_keys_for_these_algorithms(capsys):
+def test_the_zoos_off_policy_keys_are_translated(capsys):
     Path("zoo.yml").write_text(
         "Pendulum-v1:\n  n_timesteps: 8\n  policy: MlpPolicy\n  noise_type: 'ornstein-uhlenbeck'\n"
         "  noise_std: 0.5\n  gradient_steps: -1\n  train_freq: 4\n  learning_rate: !!float 1e-3\n"

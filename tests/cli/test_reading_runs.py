@@ -72,8 +72,8 @@ def test_play_writes_an_mp4(run):
     ffmpeg = pytest.importorskip("imageio_ffmpeg")
     pytest.importorskip("pygame")
     assert fastrl_command("play run --video films/out.mp4") == 0
-    facts, *frames = ffmpeg.read_frames("films/out.mp4")
-    assert (facts["size"], facts["fps"], len(frames)) == ((500, 500), 30, 13)
+    metadata, *frames = ffmpeg.read_frames("films/out.mp4")
+    assert (metadata["size"], metadata["fps"], len(frames)) == ((500, 500), 30, 13)
     assert frames[0] != frames[-1]
 
 
@@ -108,11 +108,11 @@ def test_runs_are_grouped_by_their_settings(run):
 @pytest.mark.slow
 def test_plot_draws_without_torch_even_while_a_line_is_half_written(run):
     pytest.importorskip("matplotlib")
-    shutil.copytree("run", "twin")
-    with Path("twin/metrics.jsonl").open("a") as file:
+    shutil.copytree("run", "copy")
+    with Path("copy/metrics.jsonl").open("a") as file:
         file.write('{"timesteps": 38')
     Path("torch.py").write_text("raise ImportError")
-    arguments = "plot run twin -o out.svg --x seconds --y episode_return approx_kl"
+    arguments = "plot run copy -o out.svg --x seconds --y episode_return approx_kl"
     done = subprocess.run(
         [*COMMAND, *arguments.split()], capture_output=True, text=True, check=True
     )
@@ -166,7 +166,9 @@ def test_npz_and_mat_hold_the_weights_the_settings_and_the_logs(run):
         ("export run -o out.mat", "pip install scipy"),
     ],
 )
-def test_wrong_calls_and_missing_extras_get_one_line(run, arguments, message, capsys, monkeypatch):
+def test_wrong_calls_and_missing_extras_are_one_line_errors(
+    run, arguments, message, capsys, monkeypatch
+):
     for module in ("PIL.Image", "imageio_ffmpeg", "matplotlib.figure", "onnx", "scipy.io"):
         monkeypatch.setitem(sys.modules, module, None)
     for variable in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):

@@ -23,7 +23,7 @@ PENDULUM = f"--env Pendulum-v1 {SMALL} --normalize-reward --learning-rate 1e-3"
 
 @contextmanager
 def running(flags, rows):
-    """A training process that has logged that many updates."""
+    """Yields a training process once it has logged `rows` updates."""
     command = [*COMMAND, "train", *flags.split(), "--run-dir=run", "--quiet"]
     metrics = Path("run/metrics.jsonl")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -104,7 +104,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_whole_rows(capsys):
     assert_same_run("run", "whole")
 
 
-def test_elsewhere_it_says_that_episodes_restart(capsys):
+def test_resuming_on_a_python_environment_warns_that_episodes_restart(capsys):
     assert (
         train(f"--env support.toy_envs:Counter-v0 {SMALL} --total-timesteps 128 --run-dir run") == 0
     )
@@ -113,7 +113,7 @@ def test_elsewhere_it_says_that_episodes_restart(capsys):
     assert [row["timesteps"] for row in read_rows("run")] == [128, 256]
 
 
-def test_a_gpus_run_goes_on_natively_where_there_is_none(capsys):
+def test_a_gpu_run_resumes_with_the_native_network_if_there_is_no_gpu(capsys):
     assert train(f"{PENDULUM} --total-timesteps 128 --run-dir run") == 0
     config = Path("run/config.toml")
     as_on_a_gpu = read_config(config) | {"device": "cuda", "net_backend": "torch"}
@@ -159,7 +159,7 @@ def test_a_version_1_run_resumes(name, total):
         ("--init-from run --no-normalize-obs", "obs_normalizer"),
     ],
 )
-def test_what_cannot_go_on_is_refused_and_changes_nothing(flags, message, capsys):
+def test_an_invalid_resume_or_init_from_is_refused_and_changes_nothing(flags, message, capsys):
     assert train(f"{PENDULUM} --total-timesteps 128 --run-dir run") == 0
     before = {path: path.read_bytes() for path in Path().rglob("*.*")}
     assert re.search(message, refusal(f"train {flags}", capsys))

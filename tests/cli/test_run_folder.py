@@ -30,14 +30,14 @@ def steps_in(name):
         ("--keep-snapshots 0", []),
     ],
 )
-def test_snapshots_are_numbered_and_the_oldest_go(flags, kept):
+def test_snapshots_are_numbered_and_the_oldest_are_deleted(flags, kept):
     assert train(f"{CARTPOLE} --total-timesteps 1280 {flags}") == 0
     assert snapshot_steps(Path("run")) == kept
     assert [steps_in(f"step_{steps:012}") for steps in kept] == kept
 
 
 @pytest.mark.parametrize(("seconds", "stored"), [(0, [1, 2, 3]), (1000, [1, 1, 1])])
-def test_last_is_written_after_the_first_update_and_then_by_the_clock(seconds, stored):
+def test_last_is_written_after_the_first_update_and_then_every_save_seconds(seconds, stored):
     seen = []
 
     def look(run, report):
@@ -70,7 +70,7 @@ def test_periodic_evaluation_does_not_disturb_training():
 @pytest.mark.parametrize(
     ("flags", "score"), [("", "episode_return"), ("--eval-freq 512", "eval_return_mean")]
 )
-def test_it_stops_at_the_first_update_that_reaches_the_return(flags, score):
+def test_a_run_stops_at_the_first_update_that_reaches_the_return(flags, score):
     assert train(f"{CARTPOLE} --total-timesteps 1e6 --stop-at-return 60 {flags}") == 0
     *earlier, last = read_rows("run")
     assert last[score] >= 60 and all((row.get(score) or 0) < 60 for row in earlier)
@@ -79,7 +79,7 @@ def test_it_stops_at_the_first_update_that_reaches_the_return(flags, score):
     assert train("--resume run") == 0 and read_rows("run")[-1] == last
 
 
-def test_a_few_lucky_episodes_do_not_stop_it():
+def test_a_few_lucky_episodes_do_not_stop_a_run():
     assert train(f"{CARTPOLE} --total-timesteps 1e6 --stop-at-return 1") == 0
     rows = read_rows("run")
     assert rows[-2]["episodes"] < 20 <= rows[-1]["episodes"]
@@ -125,7 +125,7 @@ def test_a_failure_saves_the_last_good_state():
 
 
 def test_from_python_with_functions_modules_and_callbacks(capsys):
-    def parts():
+    def custom_arguments():
         return {"actor": nn.Linear(1, 2), "learning_rate": lambda left: 1e-3 * left}
 
     def stop_early(run, report):
@@ -133,13 +133,16 @@ def test_from_python_with_functions_modules_and_callbacks(capsys):
         if report["updates"] == 2:
             run.stop()
 
-    agent = PPO(Counter, n_steps=8, total_timesteps=256, **parts())
+    agent = PPO(Counter, n_steps=8, total_timesteps=256, **custom_arguments())
     summary = fastrl.train(agent, stop_early, run_dir=Path("run"), eval_episodes=3)
     assert summary["ended_by"] == "callback" and summary["eval_return_mean"] == 3
     assert "resume it with fastrl.train" in refusal("train --resume run", capsys)
     with pytest.raises(FastRLError, match="load its last checkpoint"):
         fastrl.train(PPO(Counter, total_timesteps=256), resume="run")
-    assert fastrl.train(fastrl.load("run", Counter, **parts()), resume="run")["timesteps"] == 256
+    assert (
+        fastrl.train(fastrl.load("run", Counter, **custom_arguments()), resume="run")["timesteps"]
+        == 256
+    )
     rows = read_rows("run")
     assert [row.get("mine/double") for row in rows] == [2, 4, None, None]
     assert [row["learning_rate"] for row in rows] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])

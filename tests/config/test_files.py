@@ -41,7 +41,7 @@ env_kwargs: {g: 1e1}
 "normalize_obs": true, "activation": "ReLU", "net_arch": [32, 16], "seed": 10, "target_kl": null,
 "env_kwargs": {"g": 10}}""",
 }
-MEANT = {
+EXPECTED = {
     "algo": "ppo",
     "learning_rate": 1e-4,
     "total_timesteps": 10**6,
@@ -81,16 +81,17 @@ Ant-v4:
 
 def read(name, content, env=None):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    request = split_settings(read_settings_file(Path(name), {"env": env}))
-    return request.task | request.run | request.agent
+    given = split_settings(read_settings_file(Path(name), {"env": env}))
+    return given.task | given.run | given.agent
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["no_bom", "bom"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("name", TEXTS)
-def test_files_as_people_save_them(name, newline, encoding):
-    content = TEXTS[name].replace("\n", newline).encode(encoding)
-    assert read(name, content) == read("no_suffix", content) == MEANT
+def test_every_format_opens_in_every_encoding_and_line_ending(name, newline, mark, encoding):
+    content = (mark + TEXTS[name]).replace("\n", newline).encode(encoding)
+    assert read(name, content) == read("no_suffix", content) == EXPECTED
 
 
 def test_a_zoo_entry_means_what_it_means_in_the_zoo():
@@ -114,7 +115,7 @@ def test_a_zoo_entry_means_what_it_means_in_the_zoo():
     }
 
 
-def test_a_zoo_file_trains_under_flags(capsys):
+def test_a_zoo_file_trains_and_flags_override_it(capsys):
     Path("ppo.yml").write_text(ZOO)
     flags = "--config ppo.yml --total-timesteps 64 --n-steps 64 --n-envs 1 --eval-episodes 1"
     assert train(f"{flags} --env Pendulum-v1 --run-dir a") == 0
@@ -124,7 +125,7 @@ def test_a_zoo_file_trains_under_flags(capsys):
     assert read_config(Path("b/config.toml"))["learning_rate"] == 3e-4
 
 
-def test_every_key_that_cannot_be_honoured_is_named():
+def test_one_error_names_every_unsupported_key():
     with pytest.raises(FastRLError) as caught:
         read("ppo.yml", ZOO, "Ant-v4")
     words = "GraphPolicy use_sde noise_type env_wrapper nn.GELU share_features_extractor"
@@ -168,7 +169,7 @@ BAD_FILES = [
 
 
 @pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=range(len(BAD_FILES)))
-def test_bad_files_get_one_line(name, content, message):
+def test_bad_files_are_one_line_errors(name, content, message):
     with pytest.raises(FastRLError, match=message) as caught:
         read(name, content)
     assert name in str(caught.value) and "\n" not in str(caught.value)

@@ -17,7 +17,7 @@ from support.toy_envs import Counter
 
 
 @pytest.mark.parametrize(
-    ("name", "typed", "meant"),
+    ("name", "typed", "expected"),
     [
         ("total_timesteps", "1e6", 1_000_000),
         ("total_timesteps", 1e3, 1000),
@@ -42,9 +42,9 @@ from support.toy_envs import Counter
         ("env_kwargs", '{"size": [1, 2]}', {"size": [1, 2]}),
     ],
 )
-def test_values_as_people_type_them(name, typed, meant):
+def test_values_as_people_type_them(name, typed, expected):
     value = parse_settings({name: typed}, PPOSettings)[name]
-    assert value == meant and type(value) is type(meant)
+    assert value == expected and type(value) is type(expected)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_arguments_override_the_preset_which_overrides_the_defaults():
     assert settings_of(PPO("Pendulum-v1", preset=False)) == PPOSettings(preset=False)
 
 
-def test_settings_without_effect_are_announced(caplog):
+def test_settings_without_effect_log_a_warning(caplog):
     PPO(Counter, log_std_init=-1, n_steps=2)
     assert "log_std_init has no effect" in caplog.text and "batch_size 64 is more" in caplog.text
 
@@ -125,7 +125,7 @@ def test_all_settings_survive_a_config_file(tmp_path):
     assert len(values) == len(dataclasses.fields(settings)) and PPOSettings(**values) == settings
 
 
-def test_a_missing_gpu_is_announced_or_refused(monkeypatch, caplog):
+def test_a_missing_gpu_is_a_warning_or_with_strict_an_error(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     backend = backend_of(PPO(Counter, device="cuda"))
     assert (backend.device.type, backend.net) == ("cpu", "native")
