@@ -77,7 +77,7 @@ class HostToDeviceEnvs:
         self.checked, self.count, self.packed = FiniteCheckedEnvs(envs), envs.count, envs.packed
         shape = envs.buffers.observations.shape
         self._pinned = gpu.host_memory(StepBuffers.nbytes(*shape))
-        self._staged = StepBuffers.carve(shape[0], shape[1], self._pinned.numpy())
+        self._staged = StepBuffers.allocate(shape[0], shape[1], self._pinned.numpy())
         self._block = torch.zeros_like(self._pinned, device=gpu.device, pin_memory=False)
         self.latest = Step(*(_view(self._block, self._pinned, array) for array in self._staged))
         self._actions: Tensor | None = None

@@ -28,7 +28,7 @@ class _PolicyInputEnvs(VecEnv):
     def __init__(
         self, envs: VecEnv, layout: InputLayout, bind_hidden_state: BindHiddenState
     ) -> None:
-        inputs = StepBuffers.carve(envs.count, layout.size)
+        inputs = StepBuffers.allocate(envs.count, layout.size)
         super().__init__(envs.name, StepBuffers(*inputs[:2], *envs.buffers[2:]))
         self._envs, self._layout, self._frame_stack = envs, layout, layout.frame_stack
         self.packed, self.agents = layout.packed, envs.agents
@@ -82,7 +82,7 @@ class _PolicyInputEnvs(VecEnv):
 
     def _input_vectors(self, encoded: Array, stack: Array, hidden_state: Array | int) -> Array:
         try:
-            return self._layout.rows(encoded, stack, hidden_state)
+            return self._layout.input_vectors(encoded, stack, hidden_state)
         except FastRLError as error:
             raise RunError(f"{self.name}: {error}") from None
 

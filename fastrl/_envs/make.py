@@ -40,7 +40,7 @@ def _factory_for_object(env: Any, kwargs: Mapping[str, Any], limit: int | None) 
     return GymnasiumFactory(env, {}, limit, made=made)
 
 
-def own_implementation(env: Any) -> EnvFactory:
+def original_factory(env: Any) -> EnvFactory:
     """The factory for a resolved `env`, which never substitutes a native or EnvPool version."""
     is_gymnasium_id = isinstance(env, str) and not is_pettingzoo_id(env)
     return GymnasiumFactory(env, {}, None) if is_gymnasium_id else choose_env_factory(env, {})

@@ -52,7 +52,7 @@ def find_mask(info: Any, methods: Methods) -> Any:
 
 
 def require_legal(codec: StepCodec, masks: Array, describe: Callable[[int], str]) -> None:
-    if (closed := codec.masks.first_closed(masks)) is not None:
+    if (closed := codec.masks.first_without_legal_action(masks)) is not None:
         raise RunError(f"{describe(closed[0])}: {closed[1]}, and its episode has not ended")
 
 

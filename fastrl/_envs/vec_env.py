@@ -44,7 +44,7 @@ class StepBuffers(NamedTuple):
         return sum(padded_bytes for _, _, padded_bytes in cls._layout(count, size))
 
     @classmethod
-    def carve(cls, count: int, size: int, memory: Any = None) -> "StepBuffers":
+    def allocate(cls, count: int, size: int, memory: Any = None) -> "StepBuffers":
         """Lays out buffers of `count` rows, in new memory or in `memory` of `nbytes` bytes."""
         if memory is None:
             memory = np.zeros(cls.nbytes(count, size), np.uint8)

@@ -68,7 +68,7 @@ class Predictor(Stateful):
         masks = np.asarray(masks)
         if np.isnan(masks).any():
             raise FastRLError("the action mask holds NaN")
-        if (closed := codec.first_closed(masks)) is not None:
+        if (closed := codec.first_without_legal_action(masks)) is not None:
             index, problem = closed
             raise FastRLError(f"observation {index}: {problem}" if batched else problem)
         return masks

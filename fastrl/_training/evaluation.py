@@ -12,7 +12,7 @@ from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._envs.factory import EnvFactory, EnvRequest
 from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.frame_stack import with_input_layout
-from fastrl._envs.make import own_implementation
+from fastrl._envs.make import original_factory
 from fastrl._envs.registry import resolve
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import VecEnv
@@ -181,7 +181,7 @@ def _env_factory_for(agent: AgentInternals, env: Any) -> EnvFactory:
     elif env is None:
         env_factory = agent.require_env_factory().original
     else:
-        env_factory = own_implementation(resolve(env, {"strict": agent.settings.strict}))
+        env_factory = original_factory(resolve(env, {"strict": agent.settings.strict}))
     agent.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
     if agent.env_factory is not None and env_factory.shares_object_with(agent.env_factory):
         agent.trainer.restart_episodes()

@@ -2,7 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
+import write_api
 import write_settings
+
+import fastrl
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,3 +38,15 @@ def test_links_lead_somewhere(page):
 
 def test_the_page_of_settings_is_current():
     assert write_settings.PAGE.read_text() == write_settings.page(), "run docs/write_settings.py"
+
+
+def test_the_api_reference_is_current_and_has_every_public_name():
+    page = write_api.PAGE.read_text()
+    assert page == write_api.page(), "run docs/write_api.py"
+    assert all(f"fastrl.{name}" in page for name in fastrl.__all__)
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 50
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / "fastrl" / p).exists())] == []

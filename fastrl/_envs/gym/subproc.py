@@ -83,7 +83,7 @@ class SubprocVecEnv(VecEnv):
         self._close = weakref.finalize(self, _stop, self._workers)
         with tempfile.TemporaryFile() as file:
             file.truncate(StepBuffers.nbytes(*shape))
-            super().__init__(name, StepBuffers.carve(*shape, mmap.mmap(file.fileno(), 0)))
+            super().__init__(name, StepBuffers.allocate(*shape, mmap.mmap(file.fileno(), 0)))
             for index in range(workers):
                 rows = slice(*(count * i // workers * agents for i in (index, index + 1)))
                 self._workers.append(_start_worker(file.fileno(), rows))

@@ -57,7 +57,7 @@ class SyncVecEnv(VecEnv):
         first_index: int = 0,
         first_reset: Mapping[int, Any] | None = None,
     ) -> None:
-        super().__init__(name, buffers or StepBuffers.carve(len(envs), codec.size))
+        super().__init__(name, buffers or StepBuffers.allocate(len(envs), codec.size))
         self._envs, self._owned, self._first_index = envs, owned, first_index
         self._writer = StepWriter(codec, self.buffers, [methods_of(env) for env in envs])
         # Writing to a memoryview takes half the time of writing to a NumPy array.

@@ -57,7 +57,7 @@ class GymVectorAdapter(VecEnv):
         self, name: str, env: AnyVectorEnv, codec: StepCodec, *, owned: bool = False
     ) -> None:
         self._codec, self._methods = codec, methods_of(env) if codec.task_spec.masks else Methods()
-        super().__init__(name, StepBuffers.carve(env.num_envs, self._codec.size))
+        super().__init__(name, StepBuffers.allocate(env.num_envs, self._codec.size))
         self.env, self._owned = env, owned
         self.mode = _autoreset_mode(name, env)
         self._final_writer = StepWriter(codec, self.buffers, [Methods()] * self.count)

@@ -32,7 +32,7 @@ class Assignment(NamedTuple):
 
 
 def _make_envs(assignment: Assignment, memory_fd: int) -> VecEnv:
-    shared = StepBuffers.carve(*assignment.shape, mmap.mmap(memory_fd, 0))
+    shared = StepBuffers.allocate(*assignment.shape, mmap.mmap(memory_fd, 0))
     make, vectorize = pickle.loads(assignment.pickled_functions)
     envs = [make() for _ in range(assignment.rows.start, assignment.rows.stop, assignment.agents)]
     buffers = StepBuffers(*(array[assignment.rows] for array in shared))

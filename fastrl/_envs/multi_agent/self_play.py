@@ -60,13 +60,13 @@ class SelfPlayEnvs(VecEnv):
         *,
         owned: bool = True,
     ) -> None:
-        super().__init__(name, StepBuffers.carve(len(envs), codec.size))
+        super().__init__(name, StepBuffers.allocate(len(envs), codec.size))
         self._envs, self._opponents, self._owned = envs, opponents, owned
         self._agents = list(envs[0].agent_indices)
         self._no_reward = np.zeros(codec.task_spec.rewards)
         self._writer = StepWriter(codec, self.buffers, [env.methods for env in envs])
         methods = [env.methods for env in envs for _ in self._agents]
-        opponent_buffers = StepBuffers.carve(len(methods), codec.size)
+        opponent_buffers = StepBuffers.allocate(len(methods), codec.size)
         self._opponent_steps = opponent_buffers.observations
         self._opponent_writer = StepWriter(
             codec.without_privileged_state(), opponent_buffers, methods

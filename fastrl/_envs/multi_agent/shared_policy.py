@@ -28,7 +28,7 @@ class SharedPolicyEnvs(VecEnv):
         first_index: int = 0,
     ) -> None:
         agents = len(envs[0].agent_indices)
-        super().__init__(name, buffers or StepBuffers.carve(len(envs) * agents, codec.size))
+        super().__init__(name, buffers or StepBuffers.allocate(len(envs) * agents, codec.size))
         self.agents, self._envs = agents, envs
         self._owned, self._first_index = owned, first_index
         methods = [env.methods for env in envs for _ in range(agents)]

@@ -31,7 +31,7 @@ class NativeEnvs(VecEnv):
     def __init__(self, task: NativeTask, count: int, threads: int) -> None:
         require_memory(native_bytes(task, count), f"{count:,} instances of {task.name}")
         observation_space, action_space = task.spaces()
-        super().__init__(task.name, StepBuffers.carve(count, *observation_space.shape or ()))
+        super().__init__(task.name, StepBuffers.allocate(count, *observation_space.shape or ()))
         self.task = task
         self.records = np.zeros((count, task.descriptor.record_words), np.int64)
         """The whole state of each instance."""

@@ -107,7 +107,7 @@ class InputLayout:
     def frames(self, encoded: Array) -> Array:
         return encoded[:, : self.codec.observations.size]
 
-    def rows(self, encoded: Array, stack: Array, hidden_state: Any = 0) -> Array:
+    def input_vectors(self, encoded: Array, stack: Array, hidden_state: Any = 0) -> Array:
         """Returns the input vectors, `[count, size]`, for a batch of encoded steps."""
         codec, count, pixels = self.codec, len(encoded), self.codec.observations.pixels
         stacked = self.frame_stack.inputs(stack).reshape(
@@ -130,7 +130,7 @@ class InputLayout:
         """
         stack, count = self.frame_stack.start(frames := self.frames(encoded)), len(encoded)
         if state is None:
-            return encoded if self.is_raw else self.rows(encoded, stack), stack
+            return encoded if self.is_raw else self.input_vectors(encoded, stack), stack
         if not self.is_stateful:
             raise FastRLError(
                 "this policy has no hidden state or frame stack, so state must be None"
@@ -150,7 +150,7 @@ class InputLayout:
         if self.frame_stack.depth > 1:
             pushed = self.frame_stack.push(previous_stack.reshape(stack.shape), frames)
             stack = np.where(starts[:, None, None], stack, pushed)
-        return self.rows(encoded, stack, np.where(starts[:, None], 0, hidden_state)), stack
+        return self.input_vectors(encoded, stack, np.where(starts[:, None], 0, hidden_state)), stack
 
     def state_of(self, stack: Array, hidden_state: Array) -> Array:
         """Returns the `state` that `predict` gives the user to pass to its next call."""

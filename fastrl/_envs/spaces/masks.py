@@ -65,7 +65,7 @@ class MaskCodec:
         allowed: Array = np.logical_or.reduceat(rows, self._starts, axis=-1)
         return allowed
 
-    def first_closed(self, rows: Array) -> tuple[int, str] | None:
+    def first_without_legal_action(self, rows: Array) -> tuple[int, str] | None:
         """Returns the index of the first mask that allows no action and a message, or None."""
         if np.count_nonzero(allowed := self.allows_action(rows)) == allowed.size:
             return None
