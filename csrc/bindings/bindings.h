@@ -16,7 +16,7 @@ void bind_ranks(py::module_& module);
 void bind_shared_sum(py::module_& module);
 void bind_rollout(py::module_& module);
 void bind_replay(py::module_& module);
-void bind_q_learning(py::module_& module);
+void bind_td(py::module_& module);
 void bind_envs(py::module_& module);
 void bind_collector(py::module_& module);
 

@@ -12,7 +12,7 @@ namespace {
 void require_one_pipeline(const BoundForward& forward, const BoundSampler& sampler,
                           const envs::Batch& batch, const Recorder& recorder) {
   const EnvBuffers& buffers = batch.buffers();
-  const envs::Kind& kind = batch.kind();
+  const envs::Kind& descriptor = batch.descriptor();
   require(forward.inputs == buffers.observations && forward.rows == buffers.envs &&
               forward.network.mlp->row_size() == buffers.observation_size,
           "the network does not read these environments' observations");
@@ -21,9 +21,10 @@ void require_one_pipeline(const BoundForward& forward, const BoundSampler& sampl
               sampler.rows == forward.rows &&
               sampler.parts.outputs() == forward.network.mlp->head_size(kPolicyHead),
           "the sampler does not read this network's outputs");
-  require(kind.classes ? sampler.fields.classes && sampler.parts.logits == kind.classes
-                       : !sampler.parts.segments && sampler.parts.dims == kind.action_size,
-          "the policy's outputs do not fit the actions of ", kind.id);
+  require(descriptor.classes
+              ? sampler.fields.classes && sampler.parts.logits == descriptor.classes
+              : !sampler.parts.segments && sampler.parts.dims == descriptor.action_size,
+          "the policy's outputs do not fit the actions of ", descriptor.id);
   require(std::memcmp(&recorder.buffers(), &buffers, sizeof(buffers)) == 0 &&
               recorder.steps() == sampler.steps,
           "the recorder is for other environments, or another number of steps");
@@ -51,7 +52,7 @@ py::object collect_rollout(const BoundForward& forward, const BoundSampler& samp
   }
   if (collection.interrupted) throw py::error_already_set();
   if (const auto& fault = collection.fault) return py::make_tuple(fault->step, cast(fault->in_env));
-  for (Ending& ending : collection.endings) recorded.endings.push_back(std::move(ending));
+  for (FinishedEpisode& entry : collection.finished) recorded.finished.push_back(std::move(entry));
   return py::none();
 }
 

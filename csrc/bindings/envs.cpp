@@ -15,54 +15,56 @@ using envs::Kind;
 using Values = std::vector<double>;
 
 // The place of the kind that takes these parameters.
-int find_kind(const std::string& id, const Values& parameters) {
-  const envs::Kinds& kinds = *kernels().envs;
-  for (int place = 0; place < kinds.count; ++place) {
-    const Kind& kind = kinds.first[place];
-    if (id != kind.id) continue;
-    require(int(parameters.size()) == kind.parameter_count, id, " takes ", kind.parameter_count,
-            " parameters, not ", parameters.size());
-    return place;
+int find_descriptor(const std::string& id, const Values& parameters) {
+  const envs::Kinds& descriptors = *kernels().envs;
+  for (int index = 0; index < descriptors.count; ++index) {
+    const Kind& descriptor = descriptors.first[index];
+    if (id != descriptor.id) continue;
+    require(int(parameters.size()) == descriptor.parameter_count, id, " takes ",
+            descriptor.parameter_count, " parameters, not ", parameters.size());
+    return index;
   }
   fail("there is no native ", id);
 }
 
-py::list describe_kinds() {
+py::list describe_envs() {
   static const char* const uses[] = {"number", "switch", "reset option"};
-  const envs::Kinds& kinds = *kernels().envs;
+  const envs::Kinds& descriptors = *kernels().envs;
   py::list described;
-  for (const Kind* kind = kinds.first; kind < kinds.first + kinds.count; ++kind) {
+  for (const Kind* descriptor = descriptors.first;
+       descriptor < descriptors.first + descriptors.count; ++descriptor) {
     py::list parameters;
-    for (int i = 0; i < kind->parameter_count; ++i) {
-      const envs::Parameter& p = kind->parameters[i];
+    for (int i = 0; i < descriptor->parameter_count; ++i) {
+      const envs::Parameter& p = descriptor->parameters[i];
       parameters.append(
           py::make_tuple(p.name, p.fallback, uses[p.use], p.allowed.low, p.allowed.high));
     }
-    described.append(py::make_tuple(kind->id, kind->classes, kind->max_episode_steps,
-                                    kind->record_bytes / sizeof(Index), py::tuple(parameters)));
+    described.append(
+        py::make_tuple(descriptor->id, descriptor->classes, descriptor->max_episode_steps,
+                       descriptor->record_bytes / sizeof(Index), py::tuple(parameters)));
   }
   return described;
 }
 
 py::tuple describe_bounds(const std::string& id, const Values& parameters) {
-  const Kind& kind = kernels().envs->first[find_kind(id, parameters)];
+  const Kind& descriptor = kernels().envs->first[find_descriptor(id, parameters)];
   const auto pairs = [](const std::vector<envs::Interval>& intervals) {
     py::list list;
     for (const auto [low, high] : intervals) list.append(py::make_tuple(low, high));
     return list;
   };
-  const envs::Bounds bounds = envs::bounds_of(kind, parameters.data());
+  const envs::Bounds bounds = envs::bounds_of(descriptor, parameters.data());
   return py::make_tuple(pairs(bounds.observations), pairs(bounds.actions));
 }
 
-envs::Batch make_batch(Arguments& tensors, int place, const Values& parameters, Index limit,
+envs::Batch make_batch(Arguments& tensors, int index, const Values& parameters, Index limit,
                        py::handle records, const EnvBuffers& buffers) {
-  const Kind& kind = kernels().envs->first[place];
-  require(buffers.observation_size == kind.observation_size, kind.id, " has ",
-          kind.observation_size, " observations, not ", buffers.observation_size);
+  const Kind& descriptor = kernels().envs->first[index];
+  require(buffers.observation_size == descriptor.observation_size, descriptor.id, " has ",
+          descriptor.observation_size, " observations, not ", buffers.observation_size);
   require(limit >= 0, "max_episode_steps is negative");
-  const Shape shape{buffers.envs, kind.record_bytes / Index(sizeof(Index))};
-  return {place, parameters, limit,
+  const Shape shape{buffers.envs, descriptor.record_bytes / Index(sizeof(Index))};
+  return {index, parameters, limit,
           reinterpret_cast<char*>(tensors.write<Index>(records, "records", shape)), buffers};
 }
 
@@ -89,7 +91,7 @@ void seed(BoundEnvs& bound, const std::vector<Index>& rows, py::handle words) {
 
 void reset(BoundEnvs& bound, const std::vector<Index>& rows, const Values& parameters) {
   const BoundEnvs::Claim claim(bound);
-  find_kind(bound.batch.kind().id, parameters);
+  find_descriptor(bound.batch.descriptor().id, parameters);
   for_shares(bound, distinct_rows(bound, rows),
              [&](Rows share) { bound.batch.reset(share, parameters.data()); });
 }
@@ -118,14 +120,14 @@ void step(BoundEnvs& bound, const std::string& autoreset) {
 BoundEnvs::BoundEnvs(const std::string& id, const Values& parameters, Index max_episode_steps,
                      py::handle records, py::handle action_table, const BoundEnvBuffers& buffers,
                      Index thread_count)
-    : batch(make_batch(tensors, find_kind(id, parameters), parameters, max_episode_steps, records,
-                       buffers.buffers)),
+    : batch(make_batch(tensors, find_descriptor(id, parameters), parameters, max_episode_steps,
+                       records, buffers.buffers)),
       actions(tensors.read<double>(action_table, "actions",
-                                   {buffers.buffers.envs, batch.kind().action_size})),
+                                   {buffers.buffers.envs, batch.descriptor().action_size})),
       threads(checked_threads(thread_count)) {}
 
 void bind_envs(py::module_& module) {
-  module.def("env_kinds", &describe_kinds);
+  module.def("env_kinds", &describe_envs);
   module.def("env_bounds", &describe_bounds);
   py::class_<BoundEnvs>(module, "Envs")
       .def(py::init<const std::string&, const Values&, Index, py::handle, py::handle,

@@ -24,7 +24,7 @@ PYBIND11_MODULE(_core, module) {
   bind_shared_sum(module);
   bind_rollout(module);
   bind_replay(module);
-  bind_q_learning(module);
+  bind_td(module);
   bind_envs(module);
   bind_collector(module);
 }

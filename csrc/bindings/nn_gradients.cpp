@@ -2,74 +2,74 @@
 // with saved activations, and the gradients of its inputs.
 #include "bindings/action_parts.h"
 #include "bindings/mlp.h"
-#include "nn/tape.h"
+#include "nn/saved_forward.h"
 
 namespace fastrl {
 namespace {
 
 struct BoundFisher {
   const BoundMlp& network;
-  Index spreads;
+  Index log_std_size;
   BoundParts parts;
-  Tape tape;
+  SavedForward saved_forward;
 
   BoundFisher(const BoundMlp& bound, const SegmentSizes& segments)
       : network(bound),
-        spreads(bound.mlp->head_size(kLogStdHead)),
-        parts(bound.required_head_size(kPolicyHead), spreads > 0, segments),
-        tape(*bound.mlp, heads_of(PerHead<Index>{1, spreads, 0})) {
-    require(spreads == parts.dims, "the log_std head has ", spreads, " outputs for ", parts.dims,
-            " means");
+        log_std_size(bound.mlp->head_size(kLogStdHead)),
+        parts(bound.required_head_size(kPolicyHead), log_std_size > 0, segments),
+        saved_forward(*bound.mlp, heads_of(PerHead<Index>{1, log_std_size, 0})) {
+    require(log_std_size == parts.dims, "the log_std head has ", log_std_size, " outputs for ",
+            parts.dims, " means");
   }
 
   void linearize(py::handle table, py::handle rows) {
     BoundInputs bound(network, table);
     const RowOrder order(bound.tensors, rows);
     const py::gil_scoped_release release;
-    tape.forward(bound.inputs, order.part(0, order.size, bound.rows), {}, network.threads);
+    saved_forward.forward(bound.inputs, order.part(0, order.size, bound.rows), {}, network.threads);
   }
 
   void multiply(py::handle vector) {
     Arguments args = network.tensors;  // It must not be the gradients' memory.
     const float* values = args.read<float>(vector, "vector", {network.mlp->parameter_count()});
     const py::gil_scoped_release release;
-    tape.fisher_product(parts, values, network.threads);
+    saved_forward.fisher_product(parts, values, network.threads);
   }
 };
 
-struct BoundBothWays : BoundForward {
+struct BoundForwardBackward : BoundForward {
   PerHead<float*> d_outputs;
 
-  BoundBothWays(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
-                const HeadTensors& output_gradients)
+  BoundForwardBackward(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
+                       const HeadTensors& output_gradients)
       : BoundForward(bound, table, heads), d_outputs(hold_heads(output_gradients, false)) {
     require(rows > 0, "inputs has no rows");
     require(heads_of(outputs) == heads_of(d_outputs), "each output needs a gradient");
   }
 };
 
-struct BoundTape : BoundBothWays {
-  using BoundBothWays::BoundBothWays;
-  Tape tape{*network.mlp, heads_of(outputs)};
+struct BoundSavedForward : BoundForwardBackward {
+  using BoundForwardBackward::BoundForwardBackward;
+  SavedForward saved_forward{*network.mlp, heads_of(outputs)};
 
   void forward() {
     const py::gil_scoped_release release;
-    tape.forward(inputs, {nullptr, 0, rows}, outputs, network.threads);
+    saved_forward.forward(inputs, {nullptr, 0, rows}, outputs, network.threads);
   }
 
   void backward() {
     const py::gil_scoped_release release;
-    tape.backward(d_outputs, network.threads);
+    saved_forward.backward(d_outputs, network.threads);
   }
 };
 
-struct BoundSlopes : BoundBothWays {
+struct BoundInputGradients : BoundForwardBackward {
   Index width;
   float* d_inputs;
 
-  BoundSlopes(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
-              const HeadTensors& output_gradients, py::handle input_gradients)
-      : BoundBothWays(bound, table, heads, output_gradients),
+  BoundInputGradients(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
+                      const HeadTensors& output_gradients, py::handle input_gradients)
+      : BoundForwardBackward(bound, table, heads, output_gradients),
         width(Tensor(input_gradients, "input_gradients").length(1, 2)),
         d_inputs(tensors.write<float>(input_gradients, "input_gradients", {rows, width})) {
     require(width >= 1 && width <= bound.mlp->input_size() &&
@@ -79,7 +79,8 @@ struct BoundSlopes : BoundBothWays {
 
   void run() const {
     const py::gil_scoped_release release;
-    network.mlp->slopes(inputs, rows, outputs, d_outputs, width, d_inputs, network.threads);
+    network.mlp->input_gradients(inputs, rows, outputs, d_outputs, width, d_inputs,
+                                 network.threads);
   }
 };
 
@@ -90,16 +91,16 @@ void bind_nn_gradients(py::module_& module) {
       .def(py::init<const BoundMlp&, const SegmentSizes&>(), py::keep_alive<1, 2>())
       .def("linearize", &BoundFisher::linearize)
       .def("multiply", &BoundFisher::multiply);
-  py::class_<BoundSlopes>(module, "MlpInputGradients")
+  py::class_<BoundInputGradients>(module, "MlpInputGradients")
       .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&,
                     py::handle>(),
            py::keep_alive<1, 2>())
-      .def("run", &BoundSlopes::run);
-  py::class_<BoundTape>(module, "MlpSavedForward")
+      .def("run", &BoundInputGradients::run);
+  py::class_<BoundSavedForward>(module, "MlpSavedForward")
       .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&>(),
            py::keep_alive<1, 2>())
-      .def("forward", &BoundTape::forward)
-      .def("backward", &BoundTape::backward);
+      .def("forward", &BoundSavedForward::forward)
+      .def("backward", &BoundSavedForward::backward);
 }
 
 }  // namespace fastrl

@@ -82,11 +82,11 @@ struct BoundPpoLoss : BoundLoss {
     require(batch->advantages || !is_proximal, "a proximal policy needs a batch with actions");
     expect_penalty(!log_std.is_none());
     kl_coef = tensors.read<double>(coefficient, "kl_coef", {});
-    penalties.anchor_log_std =
-        tensors.read_optional<float>(log_std, "the anchor's log_std", {rows, batch->parts.dims});
-    penalties.anchor_policy =
-        tensors.read<float>(policy, "the anchor's policy", {rows, batch->parts.outputs()});
-    penalties.anchor_is_proximal = is_proximal;
+    penalties.reference_log_std =
+        tensors.read_optional<float>(log_std, "the reference's log_std", {rows, batch->parts.dims});
+    penalties.reference_policy =
+        tensors.read<float>(policy, "the reference's policy", {rows, batch->parts.outputs()});
+    penalties.reference_is_proximal = is_proximal;
   }
 
   void add_bounds(py::handle centre, py::handle scale, double coefficient) {

@@ -76,8 +76,8 @@ struct BoundMomentsMerge {
     if (*rows == 0) return;
     for (Index i = 0; i < all.width; ++i) {
       const double shift = distances[i] / *rows;
-      const double spread = std::max(squares[i] - distances[i] * shift, 0.0);
-      math::add_to_column(all, i, *all.count, {*rows, all.mean[i] + shift, spread});
+      const double squared_deviations = std::max(squares[i] - distances[i] * shift, 0.0);
+      math::add_to_column(all, i, *all.count, {*rows, all.mean[i] + shift, squared_deviations});
     }
     *all.count += *rows;
   }

@@ -149,8 +149,8 @@ void BoundRecorder::keep_next_observations(py::handle table) {
 
 std::vector<std::pair<Index, bool>> BoundRecorder::places() const {
   std::vector<std::pair<Index, bool>> found;
-  for (const Ending& ending : endings) {
-    found.emplace_back(ending.row % recorder.buffers().envs, ending.final_observation.empty());
+  for (const FinishedEpisode& entry : finished) {
+    found.emplace_back(entry.row % recorder.buffers().envs, entry.final_observation.empty());
   }
   return found;
 }
@@ -162,17 +162,17 @@ void BoundRecorder::begin() {
 
 void BoundRecorder::record(Index step) {
   check_step(step, recorder.steps());
-  recorder.record_outcome(step, all_envs(recorder.buffers()), endings);
+  recorder.record_outcome(step, all_envs(recorder.buffers()), finished);
 }
 
 py::tuple BoundRecorder::take_episodes() {
   py::list episodes, truncated_rows;
   std::vector<float> last;
-  for (const Ending& ending : std::exchange(endings, {})) {
-    episodes.append(py::make_tuple(ending.episode.total_reward, ending.episode.length));
-    if (ending.final_observation.empty()) continue;
-    truncated_rows.append(ending.row);
-    last.insert(last.end(), ending.final_observation.begin(), ending.final_observation.end());
+  for (const FinishedEpisode& entry : std::exchange(finished, {})) {
+    episodes.append(py::make_tuple(entry.episode.total_reward, entry.episode.length));
+    if (entry.final_observation.empty()) continue;
+    truncated_rows.append(entry.row);
+    last.insert(last.end(), entry.final_observation.begin(), entry.final_observation.end());
   }
   return py::make_tuple(
       episodes, truncated_rows,
@@ -185,10 +185,11 @@ void bind_rollout(py::module_& module) {
       .def(py::init<Object, Object, Object, Object, std::uint64_t, Index,
                     const std::optional<std::array<py::object, 6>>&, const SegmentSizes&>())
       .def("explore_with",
-           [](BoundSampler& sampler, std::uint64_t random_steps, float decay, float spread) {
+           [](BoundSampler& sampler, std::uint64_t random_steps, float decay, float noise_std) {
              require(bool(sampler.exploration), "this sampler does not explore");
              Exploration& e = *sampler.exploration;
-             std::tie(e.random_steps, e.decay, e.spread) = std::tie(random_steps, decay, spread);
+             std::tie(e.random_steps, e.decay, e.noise_std) =
+                 std::tie(random_steps, decay, noise_std);
            })
       .def("start_streams_at",
            [](BoundSampler& sampler, std::uint32_t first) { sampler.noise.first_stream = first; })
@@ -203,7 +204,7 @@ void bind_rollout(py::module_& module) {
                     Object>(),
            py::keep_alive<1, 2>())
       .def("keep_next_observations", &BoundRecorder::keep_next_observations)
-      .def("count_episodes", [](const BoundRecorder& bound) { return bound.endings.size(); })
+      .def("count_episodes", [](const BoundRecorder& bound) { return bound.finished.size(); })
       .def("places", &BoundRecorder::places)
       .def("begin", &BoundRecorder::begin)
       .def("record", &BoundRecorder::record)

@@ -42,7 +42,7 @@ py::object cast(const NotFinite& found);
 struct BoundRecorder {
   Arguments tensors;
   Recorder recorder;
-  std::vector<Ending> endings;
+  std::vector<FinishedEpisode> finished;
 
   BoundRecorder(const BoundEnvBuffers& envs, py::handle observations, py::handle rewards,
                 py::handle terminated, py::handle truncated, py::handle valid,

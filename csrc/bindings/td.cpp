@@ -36,18 +36,19 @@ struct BoundTdTargets {
 };
 
 // The actions are the last columns of `table`.
-struct BoundSquash {
+struct BoundTanhGaussian {
   Arguments tensors;
   Shape shape;
   bool gaussian;
   std::uint64_t key;
-  std::optional<SquashedActions> actions;
+  std::optional<TanhGaussianActions> actions;
   ActorLoss loss{};
 
-  BoundSquash(Object mean, Object log_std, Object table, Object log_probs, std::uint64_t noise_key)
+  BoundTanhGaussian(Object mean, Object log_std, Object table, Object log_probs,
+                    std::uint64_t noise_key)
       : shape(stacked_shape(mean, "mean")), gaussian(!log_std.is_none()), key(noise_key) {
     const Index rows = shape[0], size = shape[1], width = Tensor(table, "table").length(1, 2);
-    require(width >= size, "the table has no room for ", size, " actions");
+    require(width >= size, "the tensor has no room for ", size, " actions");
     actions.emplace(rows, size, tensors.read<float>(mean, "mean", shape),
                     tensors.read_optional<float>(log_std, "log_std", shape),
                     tensors.write<float>(table, "table", {rows, width}) + width - size, width,
@@ -79,29 +80,29 @@ struct BoundPolyakUpdate {
         target(tensors.write<float>(average, "average", flat)),
         source(tensors.read<float>(original, "original", flat)) {}
 
-  void run(double share) const {
-    if (share == 1) {
+  void run(double tau) const {
+    if (tau == 1) {
       std::copy_n(source, flat[0], target);
     } else {
-      kernels().lerp(target, source, float(share), flat[0]);
+      kernels().lerp(target, source, float(tau), flat[0]);
     }
   }
 };
 
 }  // namespace
 
-void bind_q_learning(py::module_& module) {
+void bind_td(py::module_& module) {
   py::class_<BoundTdTargets>(module, "TdTargets")
       .def(py::init<Object, Object, Object, Object, Object, Object>())
       .def("run", [](const BoundTdTargets& bound) { bound.targets.run(); });
-  py::class_<BoundSquash>(module, "TanhGaussianActions")
+  py::class_<BoundTanhGaussian>(module, "TanhGaussianActions")
       .def(py::init<Object, Object, Object, Object, std::uint64_t>())
-      .def("bind_loss", &BoundSquash::bind_loss)
+      .def("bind_loss", &BoundTanhGaussian::bind_loss)
       .def("draw",
-           [](BoundSquash& bound, std::uint64_t step, float noise_std, float noise_clip) {
+           [](BoundTanhGaussian& bound, std::uint64_t step, float noise_std, float noise_clip) {
              return bound.actions->draw(bound.key, step, noise_std, noise_clip);
            })
-      .def("differentiate", [](const BoundSquash& bound) {
+      .def("differentiate", [](const BoundTanhGaussian& bound) {
         require(bound.loss.critics > 0, "differentiate needs bind_loss first");
         return bound.actions->differentiate(bound.loss);
       });

@@ -38,14 +38,14 @@ struct PpoTiles {
 // What may join PPO's loss. The tables are row-major, and null pointers are left out.
 struct Penalties {
   // The outputs of another policy, whose divergence from this one is measured and weighted.
-  const float *anchor_policy = nullptr, *anchor_log_std = nullptr;
+  const float *reference_policy = nullptr, *reference_log_std = nullptr;
   double kl_coef = 0;
-  bool anchor_is_proximal = false;
+  bool reference_is_proximal = false;
   // For each dimension, (mean - centre) * scale is 1 at the upper bound of the actions.
   const float *bounds_centre = nullptr, *bounds_scale = nullptr;
   double bounds_coef = 0;
 
-  FASTRL_INLINE bool any() const { return anchor_policy || bounds_centre; }
+  FASTRL_INLINE bool any() const { return reference_policy || bounds_centre; }
 };
 // How many tiles of the policy's width they add to the loss's scratch.
 constexpr Index kPenaltyScratchTiles = 2;
@@ -107,12 +107,12 @@ FASTRL_INLINE constexpr Index dense_scratch_size(Index inputs, Index outputs) {
 
 // Actions in [-1, 1], from flat tables that are padded to whole vectors. With log_std they are
 // tanh(mean + std * noise), and otherwise tanh(mean) + noise, each part clipped.
-struct Squashing {
+struct TanhGaussianArgs {
   Index size;
   const float *mean, *log_std;
   float* noise;  // Standard normals. With log_std, they are multiplied by the std.
   float noise_std, noise_clip;
-  float *actions, *slopes;  // A slope is tanh's derivative.
+  float *actions, *tanh_derivatives;  // A slope is tanh's derivative.
   float* log_densities;
 };
 
@@ -144,8 +144,8 @@ struct Kernels {
   double (*sum_squares)(const float* values, Index size);
   void (*adam)(const math::AdamStep& step, const float* gradients, float* parameters, float* means,
                float* squares, Index size);
-  void (*lerp)(float* target, const float* source, float share, Index size);
-  void (*squash)(const Squashing& squashing);
+  void (*lerp)(float* target, const float* source, float weight, Index size);
+  void (*tanh_gaussian)(const TanhGaussianArgs& args);
   const envs::Kinds* envs;
 };
 

@@ -6,7 +6,7 @@
 #include "ops/adam/adam_simd.h"
 #include "ops/distributions/metric_simd.h"
 #include "ops/distributions/sampling_simd.h"
-#include "ops/distributions/squash_simd.h"
+#include "ops/distributions/tanh_gaussian_simd.h"
 #include "ops/ppo_loss/penalties_simd.h"
 #include "ops/ppo_loss/ppo_loss_simd.h"
 #include "ops/scan/scan_simd.h"
@@ -16,7 +16,7 @@
 
 namespace fastrl::FASTRL_ISA {
 
-extern const envs::Kinds env_kinds;
+extern const envs::Kinds env_descriptors;
 
 template <class T>
 constexpr TypedKernels<T> typed_table{scan<T>,       rows_to_tile<T>,  tile_to_rows<T>,
@@ -39,7 +39,7 @@ extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
                                sum_squares,
                                adam,
                                lerp,
-                               squash,
-                               &env_kinds};
+                               tanh_gaussian,
+                               &env_descriptors};
 
 }  // namespace fastrl::FASTRL_ISA

@@ -9,30 +9,30 @@
 
 namespace fastrl::envs {
 
-Bounds bounds_of(const Kind& kind, const double* parameters) {
-  Bounds bounds{std::vector<Interval>(kind.observation_size),
-                std::vector<Interval>(kind.action_size)};
-  kind.bounds(parameters, bounds.observations.data(), bounds.actions.data());
-  if (kind.classes) bounds.actions = {{0, kind.classes - 1.0}};
+Bounds bounds_of(const Kind& descriptor, const double* parameters) {
+  Bounds bounds{std::vector<Interval>(descriptor.observation_size),
+                std::vector<Interval>(descriptor.action_size)};
+  descriptor.bounds(parameters, bounds.observations.data(), bounds.actions.data());
+  if (descriptor.classes) bounds.actions = {{0, descriptor.classes - 1.0}};
   return bounds;
 }
 
-Batch::Batch(int kind, std::vector<double> parameters, Index max_episode_steps, char* records,
-             const EnvBuffers& buffers)
-    : kind_(kind),
+Batch::Batch(int descriptor_index, std::vector<double> parameters, Index max_episode_steps,
+             char* records, const EnvBuffers& buffers)
+    : descriptor_index_(descriptor_index),
       parameters_(std::move(parameters)),
       max_episode_steps_(max_episode_steps),
       records_(records),
-      record_bytes_(this->kind().record_bytes),
+      record_bytes_(this->descriptor().record_bytes),
       buffers_(buffers),
-      action_bounds_(bounds_of(this->kind(), parameters_.data()).actions),
+      action_bounds_(bounds_of(this->descriptor(), parameters_.data()).actions),
       actions_(buffers.envs * action_bounds_.size()) {}
 
-const Kind& Batch::kind() const { return kernels().envs->first[kind_]; }
+const Kind& Batch::descriptor() const { return kernels().envs->first[descriptor_index_]; }
 
 void Batch::check_actions(const double* actions) {
   const Index size = Index(action_bounds_.size());
-  const int classes = kind().classes;
+  const int classes = descriptor().classes;
   for (Index env = 0, at = 0; env < buffers_.envs; ++env) {
     for (Index i = 0; i < size; ++i, ++at) {
       // The space is float32, so a bound that rounds outwards still holds its own samples.
@@ -72,7 +72,7 @@ CopyTables Batch::tables(const double* parameters) const {
 
 void Batch::begin_episodes(Rows rows, const double* parameters) {
   if (rows.count == 0) return;
-  kind().reset(tables(parameters), rows);
+  descriptor().reset(tables(parameters), rows);
   for (Index r = 0; r < rows.count; ++r) header(rows[r]).begin();
 }
 
@@ -94,7 +94,7 @@ void Batch::step(Rows rows, Autoreset mode) {
     (b.valid[env] ? stepping[steps++] : restarting[restarts++]) = env;
   }
   reset({restarting, 0, std::exchange(restarts, 0)}, parameters_.data());
-  kind().step(tables(parameters_.data()), {stepping, 0, steps});
+  descriptor().step(tables(parameters_.data()), {stepping, 0, steps});
   for (Index r = 0; r < steps; ++r) {
     const Index env = stepping[r];
     if (count_step(header(env), max_episode_steps_, b, env)) restarting[restarts++] = env;

@@ -14,15 +14,15 @@ enum class Autoreset { kSameStep, kNextStep, kDisabled };
 struct Bounds {
   std::vector<Interval> observations, actions;
 };
-Bounds bounds_of(const Kind& kind, const double* parameters);
+Bounds bounds_of(const Kind& descriptor, const double* parameters);
 
 class Batch {
  public:
   // `kind` is a place in the kernels' table. A limit of zero is none.
-  Batch(int kind, std::vector<double> parameters, Index max_episode_steps, char* records,
-        const EnvBuffers& buffers);
+  Batch(int descriptor_index, std::vector<double> parameters, Index max_episode_steps,
+        char* records, const EnvBuffers& buffers);
 
-  const Kind& kind() const;
+  const Kind& descriptor() const;
   const EnvBuffers& buffers() const { return buffers_; }
   RecordHeader& header(Index env) const {
     return *reinterpret_cast<RecordHeader*>(records_ + env * record_bytes_);
@@ -42,7 +42,7 @@ class Batch {
   CopyTables tables(const double* parameters) const;
   void begin_episodes(Rows rows, const double* parameters);
 
-  int kind_;
+  int descriptor_index_;
   std::vector<double> parameters_;
   Index max_episode_steps_;
   char* records_;

@@ -21,23 +21,23 @@ void bounds(const double* parameters, envs::Interval* observations, envs::Interv
 }
 
 template <class Env>
-constexpr envs::Kind kind{Env::kId,
-                          Env::kObservationSize,
-                          Env::kActionSize,
-                          Env::kClasses,
-                          Env::kMaxEpisodeSteps,
-                          sizeof(envs::Record<Env>),
-                          std::data(Env::kParameters),
-                          int(std::size(Env::kParameters)),
-                          bounds<Env>,
-                          run<Env, true>,
-                          run<Env, false>};
+constexpr envs::Kind descriptor{Env::kId,
+                                Env::kObservationSize,
+                                Env::kActionSize,
+                                Env::kClasses,
+                                Env::kMaxEpisodeSteps,
+                                sizeof(envs::Record<Env>),
+                                std::data(Env::kParameters),
+                                int(std::size(Env::kParameters)),
+                                bounds<Env>,
+                                run<Env, true>,
+                                run<Env, false>};
 
-#define FASTRL_KIND(name) kind<envs::name::Env>,
-constexpr envs::Kind kinds[] = {FASTRL_EACH_TASK(FASTRL_KIND)};
+#define FASTRL_DESCRIPTOR(name) descriptor<envs::name::Env>,
+constexpr envs::Kind descriptors[] = {FASTRL_EACH_TASK(FASTRL_DESCRIPTOR)};
 
 }  // namespace
 
-extern constexpr envs::Kinds env_kinds{kinds, int(std::size(kinds))};
+extern constexpr envs::Kinds env_descriptors{descriptors, int(std::size(descriptors))};
 
 }  // namespace fastrl::FASTRL_ISA

@@ -70,7 +70,7 @@ void step(const NativeEnvs& envs, const Index* classes, const float* actions, St
 }
 
 template <class Env>
-EnvKind kind() {
+EnvDescriptor descriptor() {
   return {
       Env::kId,      Env::kObservationSize,     Env::kActionSize,
       Env::kClasses, sizeof(envs::Record<Env>), sizeof(typename Env::Parameters) / sizeof(double),
@@ -79,10 +79,10 @@ EnvKind kind() {
 
 }  // namespace
 
-const std::vector<EnvKind>& env_kinds() {
-#define FASTRL_KIND(name) kind<envs::name::Env>(),
-  static const std::vector<EnvKind> kinds{FASTRL_EACH_TASK(FASTRL_KIND)};
-  return kinds;
+const std::vector<EnvDescriptor>& env_descriptors() {
+#define FASTRL_DESCRIPTOR(name) descriptor<envs::name::Env>(),
+  static const std::vector<EnvDescriptor> descriptors{FASTRL_EACH_TASK(FASTRL_DESCRIPTOR)};
+  return descriptors;
 }
 
 }  // namespace fastrl::cuda

@@ -27,7 +27,7 @@ struct FusedRollout {
   Recording recording;
 };
 
-struct EnvKind {
+struct EnvDescriptor {
   std::string id;
   Index observation_size, action_size, classes, record_bytes, parameter_count;
   // Takes `classes` for Discrete actions, and `actions` otherwise.
@@ -36,6 +36,6 @@ struct EnvKind {
   void (*collect)(const FusedMlp& policy, const NativeEnvs& envs, const FusedRollout& rollout,
                   Stream stream);
 };
-const std::vector<EnvKind>& env_kinds();
+const std::vector<EnvDescriptor>& env_descriptors();
 
 }  // namespace fastrl::cuda

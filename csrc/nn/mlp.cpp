@@ -103,8 +103,9 @@ void Mlp::backward(const float* inputs, Index count, PerHead<float*> d_outputs, 
   });
 }
 
-void Mlp::slopes(const float* inputs, Index count, PerHead<float*> outputs,
-                 PerHead<float*> d_outputs, Index width, float* d_inputs, int threads) const {
+void Mlp::input_gradients(const float* inputs, Index count, PerHead<float*> outputs,
+                          PerHead<float*> d_outputs, Index width, float* d_inputs,
+                          int threads) const {
   const Index first = input_size_ - width;
   for_each_tile({nullptr, 0, count}, heads_of(outputs), threads, [&](Pass& pass, const Tile& tile) {
     pass.forward(inputs, tile.rows);

@@ -41,15 +41,15 @@ class Mlp {
                 int threads);
 
   // The outputs, and from their gradients, those of the last `width` inputs as scaled.
-  void slopes(const float* inputs, Index count, PerHead<float*> outputs, PerHead<float*> d_outputs,
-              Index width, float* d_inputs, int threads) const;
+  void input_gradients(const float* inputs, Index count, PerHead<float*> outputs,
+                       PerHead<float*> d_outputs, Index width, float* d_inputs, int threads) const;
 
   // Returns the loss on the given rows, and its statistics. If asked, it also sets the gradients.
   std::vector<double> evaluate(const float* inputs, Rows rows, Loss& loss, bool with_gradient,
                                int threads);
 
  private:
-  friend class Tape;
+  friend class SavedForward;
 
   struct Layer : LayerSpec {
     Index inputs;

@@ -15,7 +15,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kPollInterval{50};
 // The threads meet this often, so that a caller with no task left still gets to poll.
-constexpr Index kStepsPerLeg = 128;
+constexpr Index kStepsPerChunk = 128;
 // With fewer, a step takes no less time: it is all latency.
 constexpr Index kFewestEnvsPerTask = 16;
 
@@ -27,7 +27,7 @@ Index envs_per_task(Index envs, int threads) {
 
 std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& batch,
                                             Recorder& recorder, Index step, Rows envs,
-                                            std::vector<Ending>& endings) {
+                                            std::vector<FinishedEpisode>& finished) {
   const EnvBuffers& buffers = batch.buffers();
   const PolicyOutputs outputs{actor.parts, actor.outputs[kPolicyHead], actor.outputs[kLogStdHead]};
   const SampledActions sampled = actor.fields.from_row(step * buffers.envs, actor.parts);
@@ -47,7 +47,7 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
   if (const NotFinite found = find_not_finite(buffers, envs); found.env >= 0) {
     return CollectionFault{step, found};
   }
-  recorder.record_outcome(step, envs, endings);
+  recorder.record_outcome(step, envs, finished);
   return std::nullopt;
 }
 
@@ -70,13 +70,13 @@ Collection collect(const Actor& actor, envs::Batch& batch, Recorder& recorder, i
 
   recorder.record_observations(0, all);
   for (Index first = 0; first < recorder.steps() && !stopped && !whole.fault;
-       first += kStepsPerLeg) {
-    const Index last = least(first + kStepsPerLeg, recorder.steps());
+       first += kStepsPerChunk) {
+    const Index last = least(first + kStepsPerChunk, recorder.steps());
     parallel_for(tasks, threads, [&](Index task) {
       const Rows envs = all.slice(task * share, share);
       Collection& part = parts[task];
       for (Index step = first; step < last && !stopped; ++step) {
-        if (const auto fault = collect_step(actor, batch, recorder, step, envs, part.endings)) {
+        if (const auto fault = collect_step(actor, batch, recorder, step, envs, part.finished)) {
           part.fault = fault;
           return;
         }
@@ -93,10 +93,10 @@ Collection collect(const Actor& actor, envs::Batch& batch, Recorder& recorder, i
 
   whole.interrupted = stopped;
   for (Collection& part : parts) {
-    std::move(part.endings.begin(), part.endings.end(), std::back_inserter(whole.endings));
+    std::move(part.finished.begin(), part.finished.end(), std::back_inserter(whole.finished));
   }
-  std::sort(whole.endings.begin(), whole.endings.end(),
-            [](const Ending& a, const Ending& b) { return a.row < b.row; });
+  std::sort(whole.finished.begin(), whole.finished.end(),
+            [](const FinishedEpisode& a, const FinishedEpisode& b) { return a.row < b.row; });
   return whole;
 }
 

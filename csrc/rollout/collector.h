@@ -30,7 +30,7 @@ struct CollectionFault {
 };
 
 struct Collection {
-  std::vector<Ending> endings;  // By row.
+  std::vector<FinishedEpisode> finished;  // By row.
   std::optional<CollectionFault> fault;
   bool interrupted = false;
 };

@@ -44,7 +44,7 @@ void Recorder::record_observations(Index step, Rows envs) {
               rollout_.observations + (step * buffers_.envs + envs.first) * size);
 }
 
-void Recorder::record_outcome(Index step, Rows envs, std::vector<Ending>& endings) {
+void Recorder::record_outcome(Index step, Rows envs, std::vector<FinishedEpisode>& finished) {
   const EnvBuffers b = buffers_;
   const RolloutFields rollout = rollout_;
   for (Index env = envs.first; env < envs.first + envs.count; ++env) {
@@ -66,10 +66,10 @@ void Recorder::record_outcome(Index step, Rows envs, std::vector<Ending>& ending
     rollout.running_lengths[env] += 1;
     if (!terminated && !truncated) continue;
     const float* last = b.final_observations + env * b.observation_size;
-    endings.push_back({row,
-                       {std::exchange(rollout.running_returns[env], 0),
-                        std::exchange(rollout.running_lengths[env], 0)},
-                       {last, terminated ? last : last + b.observation_size}});
+    finished.push_back({row,
+                        {std::exchange(rollout.running_returns[env], 0),
+                         std::exchange(rollout.running_lengths[env], 0)},
+                        {last, terminated ? last : last + b.observation_size}});
   }
   if (step + 1 < rollout.steps) record_observations(step + 1, envs);
 }

@@ -24,7 +24,7 @@ struct Episode {
   Index length;
 };
 
-struct Ending {
+struct FinishedEpisode {
   Index row;  // In the flattened rollout.
   Episode episode;
   // Where a time limit cut the episode, the observation to bootstrap from. Otherwise empty.
@@ -53,7 +53,7 @@ class Recorder {
   // Stores the current observations as those of `step`.
   void record_observations(Index step, Rows envs);
   // Stores the outcome of `step`, and the observations of the next one if the rollout has it.
-  void record_outcome(Index step, Rows envs, std::vector<Ending>& endings);
+  void record_outcome(Index step, Rows envs, std::vector<FinishedEpisode>& finished);
 
  private:
   const EnvBuffers& buffers_;

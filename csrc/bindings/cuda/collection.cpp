@@ -31,7 +31,7 @@ void sample(Object policy, Object log_std, std::uint64_t key, std::uint32_t firs
 // `state` has the noise, the last step's two flags, the actions' centre and half range, and room
 // for the actions in the environment's units.
 void explore(Object policy, Object log_std, std::uint64_t key, std::uint32_t first_stream,
-             std::uint64_t step, std::uint64_t random_steps, float decay, float spread,
+             std::uint64_t step, std::uint64_t random_steps, float decay, float noise_std,
              const std::array<py::object, 6>& state, Object actions, Object log_probs,
              Handle stream) {
   const Tensor table(policy, "policy");
@@ -49,7 +49,7 @@ void explore(Object policy, Object log_std, std::uint64_t key, std::uint32_t fir
                                 nullptr};
   const Exploration exploration{random_steps,
                                 decay,
-                                spread,
+                                noise_std,
                                 args.write<float>(state[0], "noise", {rows, size}),
                                 args.read<Flag>(state[1], "terminated", {rows}),
                                 args.read<Flag>(state[2], "truncated", {rows}),
@@ -137,7 +137,7 @@ void summarize(const std::array<py::object, 7>& fields, Object valid_rows, Objec
 }
 
 void gather(const Objects& tables, Object rows, const Objects& targets, Handle stream) {
-  require(tables.size() == targets.size(), "each table needs one target");
+  require(tables.size() == targets.size(), "each tensor needs one target");
   Arguments args;
   const Rows chosen = hold_rows(args, rows);
   std::vector<cuda::Gathering> launches;
@@ -145,10 +145,10 @@ void gather(const Objects& tables, Object rows, const Objects& targets, Handle s
     const Tensor table = args.hold(Tensor(tables[i], "table"), false);
     const Tensor& target = args.hold(Tensor(targets[i], "out"), true);
     Shape shape = table.shape();
-    require(!shape.empty(), "a table must have at least one dimension");
+    require(!shape.empty(), "a gathered tensor must have at least one dimension");
     const Index length = std::exchange(shape[0], chosen.count);
     target.expect(table.dtype(), shape);
-    require(launches.empty() || launches[0].table_rows == length, "the tables differ in length");
+    require(launches.empty() || launches[0].table_rows == length, "the tensors differ in length");
     if (i % cuda::Gathering::kMostFields == 0) launches.push_back({0, {}, length, chosen});
     cuda::Gathering& last = launches.back();
     last.fields[last.count++] = {table.bytes(), target.bytes(),
@@ -158,42 +158,45 @@ void gather(const Objects& tables, Object rows, const Objects& targets, Handle s
     cuda::gather(gathering, {args.device(), stream});
 }
 
-const cuda::EnvKind& find_kind(const std::string& id) {
-  for (const cuda::EnvKind& kind : cuda::env_kinds()) {
-    if (kind.id == id) return kind;
+const cuda::EnvDescriptor& find_descriptor(const std::string& id) {
+  for (const cuda::EnvDescriptor& descriptor : cuda::env_descriptors()) {
+    if (descriptor.id == id) return descriptor;
   }
   fail(id, " has no CUDA kernel");
 }
 
 struct GpuEnvs {
-  const cuda::EnvKind& kind;
+  const cuda::EnvDescriptor& descriptor;
   Arguments tensors;
   cuda::NativeEnvs envs;
 
   GpuEnvs(const std::string& id, Object parameters, Index max_episode_steps, Object records,
           Object bounds, const Objects& step)
-      : kind(find_kind(id)) {
+      : descriptor(find_descriptor(id)) {
     const EnvBuffers buffers = hold_step(tensors, step, true);
-    require(buffers.observation_size == kind.observation_size, id, " has ", kind.observation_size,
-            " observations, not ", buffers.observation_size);
-    const float* low =
-        kind.classes ? nullptr : tensors.read<float>(bounds, "bounds", {2, kind.action_size});
-    const Shape words{buffers.envs, kind.record_bytes / Index(sizeof(Index))};
-    envs = {tensors.read<double>(parameters, "parameters", {kind.parameter_count}),
+    require(buffers.observation_size == descriptor.observation_size, id, " has ",
+            descriptor.observation_size, " observations, not ", buffers.observation_size);
+    const float* low = descriptor.classes
+                           ? nullptr
+                           : tensors.read<float>(bounds, "bounds", {2, descriptor.action_size});
+    const Shape words{buffers.envs, descriptor.record_bytes / Index(sizeof(Index))};
+    envs = {tensors.read<double>(parameters, "parameters", {descriptor.parameter_count}),
             max_episode_steps,
             reinterpret_cast<char*>(tensors.write<Index>(records, "records", words)),
             low,
-            low ? low + kind.action_size : nullptr,
+            low ? low + descriptor.action_size : nullptr,
             buffers};
   }
 
   void step(Object actions, Handle stream) const {
     Arguments args = tensors;
     const Index count = envs.buffers.envs;
-    const Index* classes = kind.classes ? args.read<Index>(actions, "actions", {count}) : nullptr;
+    const Index* classes =
+        descriptor.classes ? args.read<Index>(actions, "actions", {count}) : nullptr;
     const float* values =
-        kind.classes ? nullptr : args.read<float>(actions, "actions", {count, kind.action_size});
-    kind.step(envs, classes, values, {args.device(), stream});
+        descriptor.classes ? nullptr
+                           : args.read<float>(actions, "actions", {count, descriptor.action_size});
+    descriptor.step(envs, classes, values, {args.device(), stream});
   }
 
   void collect(const BoundFusedMlp& policy, Object keys, std::uint32_t first_env,
@@ -201,9 +204,11 @@ struct GpuEnvs {
                const Objects& fields, Handle stream) const {
     const cuda::FusedMlp& mlp = policy.mlp;
     const bool is_gaussian = mlp.head_sizes[kLogStdHead] != 0;
-    require(mlp.row_size == kind.observation_size && is_gaussian == (kind.classes == 0) &&
-                mlp.head_sizes[kPolicyHead] == (is_gaussian ? kind.action_size : kind.classes),
-            "the policy does not fit the spaces of ", kind.id);
+    require(mlp.row_size == descriptor.observation_size &&
+                is_gaussian == (descriptor.classes == 0) &&
+                mlp.head_sizes[kPolicyHead] ==
+                    (is_gaussian ? descriptor.action_size : descriptor.classes),
+            "the policy does not fit the spaces of ", descriptor.id);
     require(policy.tensors.device() == tensors.device(), "the policy is on another device");
     require(envs.buffers.envs % mlp.members == 0, mlp.members, " members cannot share ",
             envs.buffers.envs, " environments equally");
@@ -214,7 +219,7 @@ struct GpuEnvs {
         steps, args.write<float>(observations, "observations", extended(rows, mlp.row_size)),
         hold_policy_samples(args, mlp, rows, keys, first_env, first_step, actions, log_probs),
         hold_recording(args, fields, rows, envs.buffers, false)};
-    kind.collect(mlp, envs, rollout, {args.device(), stream});
+    descriptor.collect(mlp, envs, rollout, {args.device(), stream});
   }
 };
 
@@ -222,7 +227,7 @@ struct GpuEnvs {
 
 void bind_cuda_collection(py::module_& module) {
   py::list ids;
-  for (const cuda::EnvKind& kind : cuda::env_kinds()) ids.append(kind.id);
+  for (const cuda::EnvDescriptor& descriptor : cuda::env_descriptors()) ids.append(descriptor.id);
   module.attr("ENV_IDS") = ids;
   module.attr("SUMMARY_SCRATCH_SIZE") = cuda::RolloutSummary::kScratchSize;
   py::class_<GpuEnvs>(module, "Envs", py::module_local())

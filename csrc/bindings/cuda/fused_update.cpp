@@ -34,9 +34,9 @@ cuda::Normalizer hold_normalizer(Arguments& args, const NormalizerTensors& given
 void discount_rewards(const RewardTensors& given, Object running, Object sums, Handle stream) {
   Arguments args;
   const cuda::Rewards r = hold_rewards(args, given);
-  double* carried = args.write<double>(running, "running", {r.members, r.envs});
+  double* running_sums = args.write<double>(running, "running", {r.members, r.envs});
   double* out = args.write<double>(sums, "sums", {r.members, r.steps, r.envs});
-  cuda::discount_rewards(r, carried, out, {args.device(), stream});
+  cuda::discount_rewards(r, running_sums, out, {args.device(), stream});
 }
 
 void estimate_advantages(const RewardTensors& given, const NormalizerTensors& of_rewards,
@@ -76,7 +76,7 @@ cuda::Minibatches checked_minibatches(const std::array<Index, 3>& numbers) {
   constexpr Index kMostRows = Index(1) << 30;
   require(most_rows <= kMostRows, "an update takes at most ", kMostRows, " rows, not ", most_rows);
   require(rows >= 0 && rows <= most_rows && size >= 1 && size <= most_rows, rows, " of ", most_rows,
-          " rows cannot be cut into minibatches of ", size);
+          " rows cannot be split into minibatches of ", size);
   return {rows, most_rows, size};
 }
 
@@ -84,10 +84,10 @@ cuda::Minibatches checked_minibatches(const std::array<Index, 3>& numbers) {
 std::array<Shape, 5> workspace_shapes(const BoundFusedMlp& network,
                                       const std::array<Index, 3>& minibatches, Index stat_count) {
   const cuda::FusedMlp& mlp = network.mlp;
-  const cuda::Minibatches cut = checked_minibatches(minibatches);
-  const Index parts = cuda::Minibatches::gradient_parts(cut.size);
-  return {{{mlp.members, cut.rows},
-           {mlp.members, cut.count(), cut.advantage_parts(), 4},
+  const cuda::Minibatches split = checked_minibatches(minibatches);
+  const Index parts = cuda::Minibatches::gradient_parts(split.size);
+  return {{{mlp.members, split.rows},
+           {mlp.members, split.count(), split.advantage_parts(), 4},
            {mlp.members, parts, mlp.parameter_count},
            {mlp.members, parts, mlp.tower_count, cuda::PpoTables::kMostStats},
            {mlp.members, mlp.parameter_count + stat_count + 1}}};

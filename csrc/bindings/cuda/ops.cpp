@@ -45,7 +45,7 @@ void ppo_loss(const BoundPpoBatch& bound, Object policy, Object log_std, Object 
 
 Index moments_scratch_size(Index rows, Index width) {
   constexpr Index kLargest = Index(1) << 36;
-  require(rows >= 0 && rows <= kLargest && width >= 1 && width <= kLargest, "a table cannot have ",
+  require(rows >= 0 && rows <= kLargest && width >= 1 && width <= kLargest, "a tensor cannot have ",
           rows, " rows of ", width);
   return cuda::moments_scratch_size(rows, width);
 }

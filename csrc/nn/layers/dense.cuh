@@ -153,16 +153,17 @@ template <int Size>
 __device__ __forceinline__ void weight_gradient_patches(const FusedLayer& layer, const float* x,
                                                         const float* d_y,
                                                         PartialGradient gradient) {
-  const int spread = layer.padded_inputs / Size, patches = layer.padded_outputs / Size * spread;
+  const int input_stride = layer.padded_inputs / Size,
+            patches = layer.padded_outputs / Size * input_stride;
   for (int patch = threadIdx.x; patch < patches; patch += kBlock) {
-    const int output = patch / spread * Size, input = patch % spread;
+    const int output = patch / input_stride * Size, input = patch % input_stride;
     const auto each_weight = [&](auto visit) {
 #pragma unroll
       for (int o = 0; o < Size; ++o) {
         const int first = OutputParameters(layer, output + o).weights;
 #pragma unroll
         for (int i = 0; i < Size; ++i) {
-          const int column = input + i * spread;
+          const int column = input + i * input_stride;
           if (first != OutputGroup::kNone && column < layer.inputs) visit(o, i, first + column);
         }
       }
@@ -177,7 +178,7 @@ __device__ __forceinline__ void weight_gradient_patches(const FusedLayer& layer,
         d_quads[o] = load_quad(d_y + (output + o) * kTilePitch + sample);
 #pragma unroll
       for (int i = 0; i < Size; ++i) {
-        const Quad x_quad = load_quad(x + (input + i * spread) * kTilePitch + sample);
+        const Quad x_quad = load_quad(x + (input + i * input_stride) * kTilePitch + sample);
 #pragma unroll
         for (int s = 0; s < 4; ++s) {
 #pragma unroll

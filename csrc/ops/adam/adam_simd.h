@@ -23,9 +23,9 @@ inline void adam(const math::AdamStep& shared_step, const float* gradients, floa
   for (; at < size; ++at) update(at, 0.0f);
 }
 
-inline void lerp(float* __restrict target, const float* __restrict source, float share,
+inline void lerp(float* __restrict target, const float* __restrict source, float weight,
                  Index size) {
-  for (Index i = 0; i < size; ++i) target[i] += share * (source[i] - target[i]);
+  for (Index i = 0; i < size; ++i) target[i] += weight * (source[i] - target[i]);
 }
 
 }  // namespace fastrl::FASTRL_ISA

@@ -13,7 +13,7 @@ struct Exploration {
   std::uint64_t random_steps = 0;
   // At each step, noise = decay * noise + spread * a standard normal. That is Gaussian noise for a
   // decay of 0, and otherwise Ornstein-Uhlenbeck's. It starts from 0 after either flag.
-  float decay = 0, spread = 0;
+  float decay = 0, noise_std = 0;
   float* noise;
   const Flag *terminated, *truncated;
   // The same actions in the environment's units.
@@ -39,7 +39,7 @@ FASTRL_INLINE bool explore_row(const Exploration& e, const float* mean, const fl
       to_normals(bits.word[0], bits.word[1], normals);
       if (log_std) x += exp(clamp(log_std[at], kLowestLogStd, kHighestLogStd)) * normals[0];
       finite &= x >= -FLT_MAX && x <= FLT_MAX;
-      e.noise[at] = (is_new ? 0 : e.decay * e.noise[at]) + e.spread * normals[1];
+      e.noise[at] = (is_new ? 0 : e.decay * e.noise[at]) + e.noise_std * normals[1];
       action = clamp(tanh(x) + e.noise[at], -1, 1);
     }
     actions[at] = action;

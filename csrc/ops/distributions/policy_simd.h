@@ -27,9 +27,10 @@ struct PolicyTiles {
             features(logits_of(scratch, segment), row), parts.size(segment)};
   }
   // The spreads are those of `spread_row`, which rows that share a log_std may have in common.
-  FASTRL_INLINE math::Gaussian<Vec<T>> gaussian(Index row, Index spread_row, T* inverse_std) const {
+  FASTRL_INLINE math::Gaussian<Vec<T>> gaussian(Index row, Index log_std_row,
+                                                T* inverse_std) const {
     return {read_features(outputs + parts.logits * kTileStride, row),
-            read_features(log_std, spread_row), features(inverse_std, spread_row), parts.dims};
+            read_features(log_std, log_std_row), features(inverse_std, log_std_row), parts.dims};
   }
 };
 

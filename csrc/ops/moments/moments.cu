@@ -11,11 +11,11 @@ namespace {
 constexpr Index kFewestRowsPerThread = 8, kEnoughBlocks = 1024;
 
 // A block takes `lanes` neighbouring columns of one part of the rows.
-struct Cut {
+struct Split {
   int lanes;
   Index column_blocks, parts;
 
-  Cut(Index rows, Index width)
+  Split(Index rows, Index width)
       : lanes(power_of_two(width, kBlock)), column_blocks(ceil_div(width, lanes)) {
     const Index wanted = ceil_div(rows, kFewestRowsPerThread * (kBlock / lanes));
     parts = least(least(wanted, kMostParts), ceil_div(kEnoughBlocks, column_blocks));
@@ -44,24 +44,24 @@ struct Scratch {
 template <class T>
 FASTRL_KERNEL(kBlock)
 measure_columns(const Moments moments, const T* const tables, const Index table_rows,
-                const Rows rows, const Cut cut, double* const memory) {
-  const Index blocks_per_member = cut.parts * cut.column_blocks, width = moments.width;
+                const Rows rows, const Split split, double* const memory) {
+  const Index blocks_per_member = split.parts * split.column_blocks, width = moments.width;
   const Index member = blockIdx.x / blocks_per_member, block = blockIdx.x % blocks_per_member;
   const T* table = tables + member * table_rows * width;
-  const Scratch scratch(memory, member, cut.parts, width);
+  const Scratch scratch(memory, member, split.parts, width);
 
-  const int thread = threadIdx.x, height = kBlock / cut.lanes;
-  const Index part = block / cut.column_blocks;
-  const Index column = block % cut.column_blocks * cut.lanes + thread % cut.lanes;
+  const int thread = threadIdx.x, height = kBlock / split.lanes;
+  const Index part = block / split.column_blocks;
+  const Index column = block % split.column_blocks * split.lanes + thread % split.lanes;
   math::Spread own{};
-  for (Index r = part * height + thread / cut.lanes; column < width && r < rows.count;
-       r += cut.parts * height) {
+  for (Index r = part * height + thread / split.lanes; column < width && r < rows.count;
+       r += split.parts * height) {
     const Index row = rows[r];
     const double value = row >= 0 && row < table_rows ? double(table[row * width + column]) : NAN;
     own = math::pooled(own, {1, value, 0});
   }
-  own = merged_over_block(own, Pool{}, cut.lanes);
-  if (thread < cut.lanes && column < width) scratch.parts[part * width + column] = own;
+  own = merged_over_block(own, Pool{}, split.lanes);
+  if (thread < split.lanes && column < width) scratch.parts[part * width + column] = own;
   if (block == 0 && thread == 0) *scratch.seen = moments.count[member];
 }
 
@@ -95,18 +95,18 @@ derive_scaling(const InputStandardization inputs) {
 }  // namespace
 
 Index moments_scratch_size(Index rows, Index width) {
-  return Scratch::size(Cut(rows, width).parts, width);
+  return Scratch::size(Split(rows, width).parts, width);
 }
 
 template <class T>
 void update_moments(Index members, const Moments& moments, const T* tables, Index table_rows,
                     Rows rows, double* scratch, Stream stream) {
   if (rows.count == 0) return;
-  const Cut cut(rows.count, moments.width);
-  launch("measure_columns", measure_columns<T>, members * cut.parts * cut.column_blocks, kBlock,
-         stream, moments, tables, table_rows, rows, cut, scratch);
+  const Split split(rows.count, moments.width);
+  launch("measure_columns", measure_columns<T>, members * split.parts * split.column_blocks, kBlock,
+         stream, moments, tables, table_rows, rows, split, scratch);
   launch("pool_columns", pool_columns, blocks_for(members * moments.width), kBlock, stream, members,
-         moments, cut.parts, scratch);
+         moments, split.parts, scratch);
 }
 
 template void update_moments(Index, const Moments&, const float*, Index, Rows, double*, Stream);

@@ -27,8 +27,8 @@ void update_moments(const Moments& moments, const T* table, Rows rows) {
     }
   }
   for (Index i = 0; i < width; ++i) {
-    const double spread = std::max(squares[i] - sums[i] * sums[i] / added, 0.0);
-    math::add_to_column(moments, i, seen, {added, mean[i], spread});
+    const double squared_deviations = std::max(squares[i] - sums[i] * sums[i] / added, 0.0);
+    math::add_to_column(moments, i, seen, {added, mean[i], squared_deviations});
   }
   *moments.count = total;
 }

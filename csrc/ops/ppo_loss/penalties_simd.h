@@ -7,18 +7,18 @@
 namespace fastrl::FASTRL_ISA {
 
 // The anchor's outputs for a tile's rows.
-struct AnchorTiles {
+struct ReferenceTiles {
   float *policy, *log_std;
 };
 
-inline void anchor_log_probs(const PpoBatch<float>& batch, Rows rows, AnchorTiles anchor,
-                             const Column<float>& weights, float* scratch,
-                             Column<float>& log_probs) {
+inline void reference_log_probs(const PpoBatch<float>& batch, Rows rows, ReferenceTiles reference,
+                                const Column<float>& weights, float* scratch,
+                                Column<float>& log_probs) {
   const ActionParts parts = batch.parts;
-  const PolicyTiles<float> policy{parts, anchor.policy, anchor.log_std};
+  const PolicyTiles<float> policy{parts, reference.policy, reference.log_std};
   float *actions = scratch, *work = scratch + parts.outputs() * kTileStride;
   float* values = policy.values_of(actions);
-  gather_actions(batch, rows, weights, anchor.policy, actions);
+  gather_actions(batch, rows, weights, reference.policy, actions);
   for (Index row = 0; row < rows.count; row += kLanes) {
     Floats total{};
     for (Index segment = 0; segment < parts.segments; ++segment) {
@@ -35,10 +35,10 @@ inline void anchor_log_probs(const PpoBatch<float>& batch, Rows rows, AnchorTile
 }
 
 inline double divergence_penalty(const ActionParts parts, const Penalties& penalties, Index count,
-                                 AnchorTiles anchor, const PpoTiles<float>& tiles,
+                                 ReferenceTiles reference, const PpoTiles<float>& tiles,
                                  const Column<float>& weights) {
   const PolicyTiles<float> policy{parts, tiles.policy, tiles.log_std};
-  const PolicyTiles<float> other{parts, anchor.policy, anchor.log_std};
+  const PolicyTiles<float> other{parts, reference.policy, reference.log_std};
   float* others_scratch = tiles.scratch + parts.outputs() * kTileStride;
   WeightedTotal<float> total;
   for (Index row = 0; row < count; row += kLanes) {
@@ -97,16 +97,16 @@ inline void penalized_ppo_tile(const PpoBatch<float>& batch, const Penalties& pe
   const ActionParts parts = batch.parts;
   const Index size = parts.outputs(), tile = size * kTileStride;
   PpoTiles<float> tiles = given;
-  const AnchorTiles anchor{given.scratch, given.scratch + tile};
+  const ReferenceTiles reference{given.scratch, given.scratch + tile};
   tiles.scratch += kPenaltyScratchTiles * tile;
   Column<float> weights, proximal;
   row_shares(batch, scale, rows, weights);
-  if (penalties.anchor_policy)
-    rows_to_tile(penalties.anchor_policy, size, size, rows, anchor.policy);
-  if (penalties.anchor_log_std)
-    rows_to_tile(penalties.anchor_log_std, parts.dims, parts.dims, rows, anchor.log_std);
-  if (penalties.anchor_is_proximal) {
-    anchor_log_probs(batch, rows, anchor, weights, tiles.scratch, proximal);
+  if (penalties.reference_policy)
+    rows_to_tile(penalties.reference_policy, size, size, rows, reference.policy);
+  if (penalties.reference_log_std)
+    rows_to_tile(penalties.reference_log_std, parts.dims, parts.dims, rows, reference.log_std);
+  if (penalties.reference_is_proximal) {
+    reference_log_probs(batch, rows, reference, weights, tiles.scratch, proximal);
     tiles.proximal_log_probs = proximal.values;
   }
   ppo_tile(batch, scale, rows, tiles, sums);
@@ -114,8 +114,8 @@ inline void penalized_ppo_tile(const PpoBatch<float>& batch, const Penalties& pe
     std::memset(tiles.d_policy, 0, tile * sizeof(float));
     if (parts.dims) std::memset(tiles.d_log_std, 0, parts.dims * kTileStride * sizeof(float));
   }
-  if (penalties.anchor_policy)
-    sums.kl += divergence_penalty(parts, penalties, rows.count, anchor, tiles, weights);
+  if (penalties.reference_policy)
+    sums.kl += divergence_penalty(parts, penalties, rows.count, reference, tiles, weights);
   if (penalties.bounds_centre)
     sums.bounds += bounds_penalty(parts, penalties, rows.count, tiles, weights);
 }

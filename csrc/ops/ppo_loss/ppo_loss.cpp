@@ -112,7 +112,7 @@ std::vector<double> PpoLoss::finish(Rows rows) {
   const PpoResult plain = ppo_result(batch_, sums);
   std::vector<double> results(plain.begin(), plain.end());
   results[0] += penalties_.kl_coef * sums.kl + penalties_.bounds_coef * sums.bounds;
-  if (penalties_.anchor_policy) results.push_back(sums.kl);
+  if (penalties_.reference_policy) results.push_back(sums.kl);
   if (penalties_.bounds_centre) results.push_back(sums.bounds);
   return results;
 }

@@ -10,12 +10,12 @@ namespace fastrl::cuda {
 namespace {
 
 struct Advantages {
-  math::Spread spread;
+  math::Spread moments;
   double weight_squared;
 };
 struct MergeAdvantages {
   __device__ Advantages operator()(const Advantages& a, const Advantages& b) const {
-    return {math::pooled(a.spread, b.spread), a.weight_squared + b.weight_squared};
+    return {math::pooled(a.moments, b.moments), a.weight_squared + b.weight_squared};
   }
 };
 
@@ -61,11 +61,11 @@ __device__ PpoScale scale_of(const PpoBatch<T>& batch, Index rows, const Scratch
   if (!is_measured(batch)) return {1.0 / rows, {}};
   const Advantages own = threadIdx.x < gridDim.x ? scratch->advantages[threadIdx.x] : Advantages{};
   const Advantages all = merged_over_block(own, MergeAdvantages{});
-  const math::Spread spread = all.spread;
-  PpoScale scale{spread.weight == 0 ? 0 : 1 / spread.weight, {}};
+  const math::Spread moments = all.moments;
+  PpoScale scale{moments.weight == 0 ? 0 : 1 / moments.weight, {}};
   if (batch.normalize_advantage) {
-    scale.advantages =
-        math::standardization({spread.weight, all.weight_squared, 0, spread.squares}, spread.mean);
+    scale.advantages = math::standardization(
+        {moments.weight, all.weight_squared, 0, moments.squares}, moments.mean);
   }
   return scale;
 }
@@ -98,11 +98,11 @@ __device__ __forceinline__ void policy_row(const PpoBatch<T>& batch, const Segme
   };
   const auto with_gaussian = [&](auto visit) {
     if (!parts.dims) return;
-    const Index means = first + parts.logits, spreads = row * parts.dims;
+    const Index means = first + parts.logits, first_log_std = row * parts.dims;
     // d_log_std holds the inverse deviations until the backward pass, which does not read them.
     visit(math::Gaussian<T>{{out.policy + means, 1},
-                            {out.log_std + (out.shared_log_std ? 0 : spreads), 1},
-                            {out.d_log_std + spreads, 1},
+                            {out.log_std + (out.shared_log_std ? 0 : first_log_std), 1},
+                            {out.d_log_std + first_log_std, 1},
                             parts.dims},
           math::Strided<const T>{batch.actions + first_entry + parts.segments, 1},
           math::Strided<T>{out.d_policy + means, 1});

@@ -33,18 +33,18 @@ struct ValueSums {
 // A block takes one part of one minibatch of one member.
 FASTRL_KERNEL(kBlock)
 begin_epoch(const __grid_constant__ PpoUpdate u, const std::uint64_t shuffle) {
-  const Minibatches& cut = u.minibatches;
-  const Index parts = cut.advantage_parts(), part = blockIdx.x % parts;
-  const Index minibatch = blockIdx.x / parts % cut.count(),
-              member = blockIdx.x / parts / cut.count();
-  const math::Permutation permutation(cut.rows, std::uint64_t(u.keys[member]), shuffle);
-  const bool shuffles = cut.count() > 1;
+  const Minibatches& split = u.minibatches;
+  const Index parts = split.advantage_parts(), part = blockIdx.x % parts;
+  const Index minibatch = blockIdx.x / parts % split.count(),
+              member = blockIdx.x / parts / split.count();
+  const math::Permutation permutation(split.rows, std::uint64_t(u.keys[member]), shuffle);
+  const bool shuffles = split.count() > 1;
 
   ValueSums sums{};
-  for (Index place = cut.start(minibatch) + part * kBlock + threadIdx.x;
-       place < cut.start(minibatch + 1); place += parts * kBlock) {
+  for (Index place = split.start(minibatch) + part * kBlock + threadIdx.x;
+       place < split.start(minibatch + 1); place += parts * kBlock) {
     const Index row = u.rows[shuffles ? permutation[place] : place];
-    u.order[member * cut.rows + place] = row;
+    u.order[member * split.rows + place] = row;
     if (!u.tables.normalize_advantage) continue;
     const double advantage = u.tables.advantages[member * u.tables.rows + row];
     sums = sums + ValueSums{1, advantage, advantage * advantage};
@@ -225,24 +225,24 @@ add_partial_gradients(const __grid_constant__ PpoUpdate u, const int towers, con
 
 Index run_update(const FusedMlp& mlp, const PpoUpdate& u, Index epochs, std::uint64_t first_shuffle,
                  const RankExchanges& ranks, Stream stream) {
-  const Minibatches& cut = u.minibatches;
+  const Minibatches& split = u.minibatches;
   const int stat_count = u.tables.stat_count();
   const Index sum_blocks = ceil_div(u.adam.size + stat_count + 1, kSumsPerBlock);
   for (Index epoch = 0; epoch < epochs; ++epoch) {
-    launch("begin_epoch", begin_epoch, mlp.members * cut.count() * cut.advantage_parts(), kBlock,
-           stream, u, first_shuffle + epoch);
+    launch("begin_epoch", begin_epoch, mlp.members * split.count() * split.advantage_parts(),
+           kBlock, stream, u, first_shuffle + epoch);
     if (ranks.add_advantage_sums && u.tables.normalize_advantage) ranks.add_advantage_sums();
 
-    for (Index minibatch = 0; minibatch < cut.count(); ++minibatch) {
-      const Index start = cut.start(minibatch);
-      const int samples = int(cut.start(minibatch + 1) - start);
+    for (Index minibatch = 0; minibatch < split.count(); ++minibatch) {
+      const Index start = split.start(minibatch);
+      const int samples = int(split.start(minibatch + 1) - start);
       const int parts = int(Minibatches::gradient_parts(samples));
       launch("differentiate_tiles", differentiate_tiles, mlp.members * parts * mlp.tower_count,
              {kBlock, mlp.shared_bytes}, stream, mlp, u, minibatch, start, samples, parts);
       launch("add_partial_gradients", add_partial_gradients, mlp.members * sum_blocks, kBlock,
              stream, u, mlp.tower_count, samples, parts);
       if (ranks.add_gradient_sums) ranks.add_gradient_sums();
-      adam_step_from_sums(u.adam, u.sums, stat_count, minibatch + 1 == cut.count(), stream);
+      adam_step_from_sums(u.adam, u.sums, stat_count, minibatch + 1 == split.count(), stream);
       if (ranks.has_stopped && ranks.has_stopped()) return epoch + 1;
     }
   }

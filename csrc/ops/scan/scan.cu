@@ -15,7 +15,7 @@ constexpr Index kShortestLongScan = 128, kWidestLongScan = 2048;
 template <class T>
 struct Term {
   T term, value, decay;
-  bool cut;
+  bool ended;
 };
 
 template <bool IsGae, class T>
@@ -50,7 +50,7 @@ template <bool IsGae, class T>
 __device__ __forceinline__ void write_sums(const Scan<T>& s, Index column, Index start, Index stop,
                                            T later) {
   walk_back<IsGae>(s, column, start, stop, [&](Index at, const Term<T>& step) {
-    s.sums[at] = later = math::scan_step(step.term, step.decay, step.cut, later);
+    s.sums[at] = later = math::scan_step(step.term, step.decay, step.ended, later);
     if (IsGae) s.returns[at] = later + step.value;
   });
 }
@@ -68,10 +68,11 @@ scan_wide(const Scan<T> s) {
 template <class T>
 struct Stretch {
   T sum, decay;
-  bool cut;
+  bool ended;
 
   __device__ Stretch before(const Stretch& later) const {
-    return {math::scan_step(sum, decay, cut, later.sum), decay * later.decay, cut || later.cut};
+    return {math::scan_step(sum, decay, ended, later.sum), decay * later.decay,
+            ended || later.ended};
   }
 };
 
@@ -89,7 +90,7 @@ scan_long(const Scan<T> s, const int lanes) {
 
   Stretch<T> own{0, 1, false};
   walk_back<IsGae>(s, column, start, stop, [&](Index, const Term<T>& step) {
-    own = Stretch<T>{step.term, step.decay, step.cut}.before(own);
+    own = Stretch<T>{step.term, step.decay, step.ended}.before(own);
   });
   stretches[thread] = own;
   __syncthreads();

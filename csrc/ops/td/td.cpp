@@ -11,7 +11,7 @@ namespace fastrl {
 namespace {
 
 // Where that row's least value is. NaN counts as the least, so that it is not lost.
-Index place_of_least(const float* values, Index critics, Index rows, Index row) {
+Index index_of_minimum(const float* values, Index critics, Index rows, Index row) {
   Index best = row;
   for (Index at = row + rows; at < critics * rows; at += rows) {
     best = (values[at] < values[best]) | (values[at] != values[at]) ? at : best;
@@ -24,14 +24,15 @@ Index place_of_least(const float* values, Index critics, Index rows, Index row) 
 void TdTargets::run() const {
   const float alpha = log_probs ? std::exp(*log_alpha) : 0;
   for (Index row = 0; row < rows; ++row) {
-    float value = next_values[place_of_least(next_values, critics, rows, row)];
+    float value = next_values[index_of_minimum(next_values, critics, rows, row)];
     if (log_probs) value -= alpha * log_probs[row];
     returns[row] = rewards[row] + discounts[row] * value;
   }
 }
 
-SquashedActions::SquashedActions(Index rows, Index size, const float* mean, const float* log_std,
-                                 float* actions, Index stride, float* log_probs)
+TanhGaussianActions::TanhGaussianActions(Index rows, Index size, const float* mean,
+                                         const float* log_std, float* actions, Index stride,
+                                         float* log_probs)
     : rows_(rows),
       size_(size),
       stride_(stride),
@@ -44,14 +45,15 @@ SquashedActions::SquashedActions(Index rows, Index size, const float* mean, cons
   std::fill_n(tables_, kTableCount * padded_, 0.0f);
 }
 
-bool SquashedActions::draw(std::uint64_t key, std::uint64_t step, float noise_std,
-                           float noise_clip) {
+bool TanhGaussianActions::draw(std::uint64_t key, std::uint64_t step, float noise_std,
+                               float noise_clip) {
   const Index count = rows_ * size_;
   std::copy_n(mean_, count, table(kMean));
   if (log_std_) std::copy_n(log_std_, count, table(kLogStd));
   if (log_std_ || noise_std != 0) draw_normals(key, step, table(kNoise), count);
-  kernels().squash({count, table(kMean), log_std_ ? table(kLogStd) : nullptr, table(kNoise),
-                    noise_std, noise_clip, table(kActions), table(kSlopes), table(kLogDensities)});
+  kernels().tanh_gaussian({count, table(kMean), log_std_ ? table(kLogStd) : nullptr, table(kNoise),
+                           noise_std, noise_clip, table(kActions), table(kTanhDerivatives),
+                           table(kLogDensities)});
   const float *actions = table(kActions), *log_densities = table(kLogDensities);
   bool finite = true;
   for (Index row = 0; row < rows_; ++row) {
@@ -66,22 +68,23 @@ bool SquashedActions::draw(std::uint64_t key, std::uint64_t step, float noise_st
   return finite;
 }
 
-std::array<double, 3> SquashedActions::differentiate(const ActorLoss& loss) const {
+std::array<double, 3> TanhGaussianActions::differentiate(const ActorLoss& loss) const {
   const float alpha = log_std_ ? std::exp(*loss.log_alpha) : 0, share = float(1.0 / rows_);
-  const float *actions = table(kActions), *slopes = table(kSlopes);
-  const float *spreads = table(kNoise), *log_std = table(kLogStd);
+  const float *actions = table(kActions), *tanh_derivatives = table(kTanhDerivatives);
+  const float *scaled_noise = table(kNoise), *log_std = table(kLogStd);
   double value = 0, entropy = 0;
   for (Index row = 0; row < rows_; ++row) {
-    const Index least = place_of_least(loss.values, loss.critics, rows_, row);
+    const Index least = index_of_minimum(loss.values, loss.critics, rows_, row);
     value += loss.values[least];
     if (log_std_) entropy -= log_probs_[row];
     for (Index i = 0, at = row * size_; i < size_; ++i, ++at) {
       // With the noise held, the log-probability depends on tanh's argument by 2 tanh alone.
-      const float d_x = 2 * alpha * actions[at] - loss.d_actions[least * size_ + i] * slopes[at];
+      const float d_x =
+          2 * alpha * actions[at] - loss.d_actions[least * size_ + i] * tanh_derivatives[at];
       loss.d_mean[at] = share * d_x;
       if (!log_std_) continue;
       const bool is_clamped = log_std[at] < kLowestLogStd || log_std[at] > kHighestLogStd;
-      loss.d_log_std[at] = is_clamped ? 0 : share * (d_x * spreads[at] - alpha);
+      loss.d_log_std[at] = is_clamped ? 0 : share * (d_x * scaled_noise[at] - alpha);
     }
   }
   return {-(alpha * entropy + value) / rows_, value / rows_, entropy / rows_};

@@ -27,11 +27,11 @@ struct ActorLoss {
   float *d_mean, *d_log_std;
 };
 
-class SquashedActions {
+class TanhGaussianActions {
  public:
   // Each row of `actions` is `stride` after the one before. `log_std` may be null.
-  SquashedActions(Index rows, Index size, const float* mean, const float* log_std, float* actions,
-                  Index stride, float* log_probs);
+  TanhGaussianActions(Index rows, Index size, const float* mean, const float* log_std,
+                      float* actions, Index stride, float* log_probs);
 
   // Returns whether the actor's outputs were finite.
   bool draw(std::uint64_t key, std::uint64_t step, float noise_std, float noise_clip);
@@ -39,7 +39,7 @@ class SquashedActions {
   std::array<double, 3> differentiate(const ActorLoss& loss) const;
 
  private:
-  enum Table { kMean, kLogStd, kNoise, kActions, kSlopes, kLogDensities, kTableCount };
+  enum Table { kMean, kLogStd, kNoise, kActions, kTanhDerivatives, kLogDensities, kTableCount };
   float* table(Table which) const { return tables_ + which * padded_; }
 
   Index rows_, size_, stride_, padded_;

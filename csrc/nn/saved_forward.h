@@ -5,10 +5,10 @@
 
 namespace fastrl {
 
-class Tape {
+class SavedForward {
  public:
   // `heads` has a bit for each head that is evaluated.
-  Tape(Mlp& mlp, unsigned heads) : mlp_(mlp), heads_(heads) {}
+  SavedForward(Mlp& mlp, unsigned heads) : mlp_(mlp), heads_(heads) {}
 
   // The parameters must then stay as they are. Outputs that are not null are written.
   void forward(const float* inputs, Rows rows, PerHead<float*> outputs, int threads);
@@ -19,8 +19,8 @@ class Tape {
   void fisher_product(const ActionParts& parts, const float* vector, int threads);
 
  private:
-  Rows recorded_rows() const;
-  void rewind(Mlp::Pass& pass, const Mlp::Tile& tile) const;
+  Rows saved_rows() const;
+  void use_saved_activations(Mlp::Pass& pass, const Mlp::Tile& tile) const;
 
   Mlp& mlp_;
   unsigned heads_;
