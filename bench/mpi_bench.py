@@ -93,7 +93,7 @@ def measure() -> None:
         f" {exchanges:.1%}\nits {message.nbytes:,} bytes take {transfer * 1e6:.0f} us when no rank"
         f" is late: {transfer * len(reductions) / both:.1%}"
     )
-    small = (comm.notices.exchanges - len(idle) - len(reductions)) / updates
+    small = (comm.propagator.exchanges - len(idle) - len(reductions)) / updates
     estimate(one / updates, ratio / comm.size, len(reductions) / updates, small, message.nbytes)
 
 
