@@ -1,4 +1,4 @@
-"""Each native environment against EnvPool's: 256 copies, one thread, through `step`."""
+"""Times `step` of each native environment against EnvPool's: 256 instances, one thread."""
 
 import time
 import warnings
@@ -12,8 +12,8 @@ import numpy as np
 import fastrl
 from fastrl._envs.native.registry import GYMNASIUM_EQUIVALENTS
 
-COPIES, BAR = 256, 10
-# The warm-up spreads the copies over all stages of an episode.
+N_ENVS, BAR = 256, 10
+# The warm-up spreads the instances over all stages of an episode.
 WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 300, 6, 100
 LANDER_POLICIES = {
     "random": landers.random_policy,
@@ -23,7 +23,7 @@ LANDER_POLICIES = {
 
 
 def sampling_policy(env_id: str) -> landers.Policy:
-    space = fastrl.envs.make(env_id, COPIES).action_space
+    space = fastrl.envs.make(env_id, N_ENVS).action_space
     space.seed(0)
     return lambda observations: space.sample()
 
@@ -52,14 +52,14 @@ class Runner:
             started = time.perf_counter()
             self.observations = self.envs.step(actions)[0]
             seconds += time.perf_counter() - started
-        return seconds / (steps * COPIES)
+        return seconds / (steps * N_ENVS)
 
 
 def compare(envpool: Any, env_id: str, label: str, policy: Callable[[str], landers.Policy]) -> None:
-    native = fastrl.envs.make(env_id, COPIES, "native")
+    native = fastrl.envs.make(env_id, N_ENVS, "native")
     runners = [Runner(native, native.reset(seed=0)[0], policy(env_id))]
     if envpool:
-        pool = envpool.make(env_id, env_type="gymnasium", num_envs=COPIES, num_threads=1, seed=0)
+        pool = envpool.make(env_id, env_type="gymnasium", num_envs=N_ENVS, num_threads=1, seed=0)
         runners.append(Runner(pool, pool.reset()[0], policy(env_id)))
     # The cost follows what the landers are doing, so every round counts, not just the best.
     rounds = [[runner.run(STEPS_PER_ROUND) for runner in runners] for _ in range(ROUNDS)]
@@ -72,7 +72,7 @@ def compare(envpool: Any, env_id: str, label: str, policy: Callable[[str], lande
 
 
 def main() -> None:
-    harness.start(f"Native environments: {COPIES} copies, one thread")
+    harness.start(f"Native environments: {N_ENVS} copies, one thread")
     warnings.filterwarnings("ignore", ".*(precision lowered|out of date)")
     envpool = harness.peer("envpool")
     for env_id in GYMNASIUM_EQUIVALENTS:

@@ -1,4 +1,4 @@
-"""The cost of hard tasks' features: against plain PPO, and recurrent PPO against sb3-contrib."""
+"""Times PPO with each feature for hard tasks against plain PPO, and LSTMs against sb3-contrib."""
 
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ FEATURES = ("plain", "multi-discrete", "masks", "vector rewards", "central criti
 
 
 class Idle(gymnasium.Env):
-    """It does next to nothing, so that what fastrl adds is not hidden."""
+    """An environment that costs almost nothing, so that it does not hide fastrl's overhead."""
 
     observation_space = state_space = Box(-1, 1, (8,))
 
@@ -59,21 +59,21 @@ def against_plain(title: str, update: dict[str, int]) -> None:
         for name, a in agents.items()
     }
     print(f"\n{title}: a step's time, and the share of plain PPO's speed, as is and per flop")
-    for name, own in seconds.items():
-        step, share = 1e6 * own / (ENVS * STEPS), 100 * seconds["plain"] / own
+    for name, elapsed in seconds.items():
+        step, share = 1e6 * elapsed / (ENVS * STEPS), 100 * seconds["plain"] / elapsed
         per_flop = share * weights[name] / weights["plain"]
         verdict = harness.verdict(per_flop, None if name == "plain" else BAR, unit="%")
         print(f"  {name:<16}{step:6.1f} us {share:5.0f}% {per_flop:5.0f}%{verdict}")
 
 
 def against_sb3_contrib(size: int, turns: int) -> None:
-    """The peer's sequences end only with an episode, the rollout or a minibatch."""
+    """Times recurrent PPO. The peer's sequences end only with an episode, rollout or minibatch."""
     match = trainers.Match(
         peers=("sb3_contrib",),
         n_envs=8,
         peer_algo=("RecurrentPPO", "MlpLstmPolicy"),
-        own={"rnn": "lstm", "rnn_size": size, "sequence_length": 128},
-        theirs={"policy_kwargs": {"lstm_hidden_size": size}},
+        fastrl_settings={"rnn": "lstm", "rnn_size": size, "sequence_length": 128},
+        peer_settings={"policy_kwargs": {"lstm_hidden_size": size}},
     )
     print(f"\nLSTMs of {size}", end="")
     trainers.race(

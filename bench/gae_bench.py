@@ -29,7 +29,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 def make_rollout(steps: int, envs: int) -> list[torch.Tensor]:
-    """Terminations only, and next_values that follow from values: what every peer can express."""
+    """A rollout that every peer can express: no truncations, and next_values follow values."""
     rewards, values = torch.randn(steps, envs), torch.randn(steps + 1, envs)
     terminated = torch.rand(steps, envs) < 0.01
     return [rewards, values[:-1].clone(), values[1:].clone(), terminated, terminated & False]
@@ -82,16 +82,16 @@ def tuned_scalar_loop(
     for t in range(rewards.shape[0] - 1, -1, -1):
         for n in range(rewards.shape[1]):
             bootstrap = zero if terminated[t, n] else gamma
-            carried = zero if terminated[t, n] | truncated[t, n] else decay
+            trace_decay = zero if terminated[t, n] | truncated[t, n] else decay
             value = values[t, n]
-            total = rewards[t, n] + bootstrap * next_values[t, n] - value + carried * trace[n]
+            total = rewards[t, n] + bootstrap * next_values[t, n] - value + trace_decay * trace[n]
             trace[n] = advantages[t, n] = total
             returns[t, n] = total + value
     return advantages, returns
 
 
 def find_peers() -> dict[str, Callable[[list[torch.Tensor]], harness.Work]]:
-    """Each peer takes a rollout, and gives a call on it in the layout that the peer likes best."""
+    """Maps each peer to a function that binds its GAE to a rollout, in its preferred layout."""
 
     def bind_numpy(rollout: list[torch.Tensor]) -> harness.Work:
         arrays = [tensor.float().numpy() for tensor in rollout[:4]]
@@ -126,7 +126,7 @@ def check_results(rollout: list[torch.Tensor], contenders: dict[str, harness.Wor
 
 
 def bytes_allocated(work: harness.Work) -> int:
-    """By torch, and at the peak by Python and NumPy. The kernel itself uses only its stack."""
+    """Torch's allocations plus the peak of Python's and NumPy's. The kernel uses only its stack."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         tracemalloc.start()
         work()
@@ -155,7 +155,7 @@ def race_a_copy() -> None:
 def torch_loop(
     rewards: torch.Tensor, values: torch.Tensor, next_values: torch.Tensor, dones: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As most torch trainers have it, with all but the trace lifted out of the loop."""
+    """GAE as most torch trainers write it, with all but the recurrence moved out of the loop."""
     alive = 1.0 - dones
     errors, decays = rewards + GAMMA * next_values * alive - values, GAMMA * LAMBDA * alive
     advantages, trace = torch.empty_like(rewards), 0.0

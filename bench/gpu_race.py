@@ -1,4 +1,4 @@
-"""What the GPU training benchmarks share: timed turns, and the checks that make a time count.
+"""Shared code of the GPU training benchmarks: timed turns, and checks that a time is valid.
 
 On the CPU, these benchmarks are small smoke runs that judge neither speed nor learning.
 """
@@ -20,7 +20,7 @@ class Turn(NamedTuple):
     score: float
     """How well the policy does by the end of the turn."""
     gradient_steps: int
-    """How many the contender has counted in this turn."""
+    """The gradient steps that the contender itself counted in this turn."""
 
 
 # Trains for one more turn.
@@ -45,11 +45,11 @@ def start(description: str | None, title: str) -> str:
 
 
 def on_gpu(device: str, bar: float) -> float | None:
-    """The bars are for a GPU, so a smoke run has none."""
+    """Returns the target figure on a GPU, and None for a smoke run on the CPU."""
     return bar if device == "cuda" else None
 
 
-def own_turn(agent: Any, steps: int) -> Turn:
+def fastrl_turn(agent: Any, steps: int) -> Turn:
     reports = list(agent.iterate(steps))
     return Turn(reports[-1]["episode_return"], sum(report["gradient_steps"] for report in reports))
 
@@ -100,13 +100,13 @@ def describe(backend: Mapping[str, Any]) -> None:
 
 
 def unfused(backend: Mapping[str, Any], device: str) -> list[str]:
-    """A fallback must not be timed in the fused kernels' name."""
+    """Lists the parts that fell back, whose times must not be reported as the fused kernels'."""
     parts = ("collector", "update") if device == "cuda" else ()
     return [f"fastrl's {part} is not fused" for part in parts if backend[part] != "fused"]
 
 
 def problems(results: Mapping[str, Result], gradient_steps: int, learnt: float | None) -> list[str]:
-    """Everyone must take `gradient_steps` in each turn, and reach the score `learnt`."""
+    """Lists who did not take `gradient_steps` in each turn, or scored below `learnt`."""
     found, expected = [], TURNS * gradient_steps
     for name, result in results.items():
         if result.gradient_steps != expected:

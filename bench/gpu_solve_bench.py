@@ -23,8 +23,8 @@ def train(flags: str) -> dict[str, Any]:
         try:
             with mock.patch.object(sys, "argv", arguments):
                 runpy.run_module("fastrl", run_name="__main__")
-        except SystemExit as ending:
-            if ending.code:
+        except SystemExit as stop:
+            if stop.code:
                 raise
         return json.loads((Path(folder) / "summary.json").read_text())
 

@@ -88,7 +88,7 @@ class RslEnv:
         return self.get_observations(), rewards, truncated, {"time_outs": truncated}
 
 
-def own_agent(env: Targets) -> Any:
+def fastrl_agent(env: Targets) -> Any:
     return fastrl.PPO(
         env,
         device=env.device.type,
@@ -139,8 +139,8 @@ def measure(device: str, *, tf32: bool, with_peer: bool) -> list[str]:
     torch.backends.cuda.matmul.allow_tf32 = tf32
     n_envs, updates = (4096, 10) if device == "cuda" else (16, 1)
     steps, env = updates * n_envs * STEPS, Targets(n_envs, device)
-    agent = own_agent(env)
-    contenders = {"fastrl": lambda: gpu_race.own_turn(agent, steps)._replace(score=env.score())}
+    agent = fastrl_agent(env)
+    contenders = {"fastrl": lambda: gpu_race.fastrl_turn(agent, steps)._replace(score=env.score())}
     if with_peer:
         contenders["rsl_rl"] = rsl_contender(Targets(n_envs, device), updates)
 

@@ -19,9 +19,9 @@ class Task(NamedTuple):
     learnt: float
     """A return that training must reach. Random policies score about -180 and 22."""
     bar: float
-    """In millions of steps a second."""
+    """The target speed, in millions of steps a second."""
     settings: Mapping[str, Any] = {}
-    """Those that are not given come from the preset, unless it is turned off."""
+    """Settings that are not given come from the preset, unless it is turned off."""
     jax_bar: float | None = None
 
 
@@ -73,7 +73,7 @@ def measure(task: Task, device: str) -> list[str]:
     # Without a total, the preset's schedules would start again in every turn.
     total = (1 + gpu_race.TURNS) * steps
     agent = fastrl.PPO(task.env, device=device, total_timesteps=total, **settings)
-    contenders, peers = {"fastrl": partial(gpu_race.own_turn, agent, steps)}, {}
+    contenders, peers = {"fastrl": partial(gpu_race.fastrl_turn, agent, steps)}, {}
     if task.jax_bar is not None:
         contenders |= jax_contenders(settings, device)
         peers["JAX"] = gpu_race.on_gpu(device, task.jax_bar)

@@ -41,7 +41,10 @@ class Strict(gymnasium.Wrapper):
 
 
 def run(name: str, changes: dict[str, Any] | None, seed: int) -> tuple[float, float, float]:
-    """The mean return, the share of negative ones, and the seconds. No changes at all is chance."""
+    """Returns the mean return, the fraction of negative returns, and the seconds of training.
+
+    `changes` overrides the task's settings. With None, the untrained policy is evaluated.
+    """
     task = TASKS[name]
     agent, started = make(task, seed=seed, **changes or {}), time.perf_counter()
     if changes is not None:

@@ -1,7 +1,8 @@
 """Timing and reporting for the benchmarks.
 
 Contenders take turns in short rounds, so that a noisy moment falls on all of them, and each is
-judged by its best round.
+judged by its best round. A peer is another library that fastrl is compared with, and a bar is the
+target that a figure should meet.
 """
 
 import argparse
@@ -37,7 +38,7 @@ def asked_device(description: str | None) -> str:
 
 
 def start(title: str, device: str = "cpu") -> None:
-    """Holds torch to one thread, and prints what the figures are measured on."""
+    """Limits torch to one thread, and prints what the figures are measured on."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(f"{title}\n{_processor()}, {core.isa()} kernels, torch {torch.__version__}")
@@ -46,7 +47,8 @@ def start(title: str, device: str = "cpu") -> None:
     if reason := why_no_gpu():
         raise SystemExit(f"there is no usable GPU: {reason}")
     try:
-        for kernel in KERNELS:  # A reference op must not be timed in a kernel's name.
+        # A torch fallback's time must not be reported as a CUDA kernel's.
+        for kernel in KERNELS:
             kernel.is_available(gpu_of(torch.device(device)), strict=True)
     except FastRLError as error:
         raise SystemExit(str(error)) from None
@@ -54,7 +56,7 @@ def start(title: str, device: str = "cpu") -> None:
 
 
 def hold_to_one_core() -> None:
-    """For SBX: XLA has no setting that keeps all of its work on one thread."""
+    """Pins the process to one core, since no XLA setting keeps all of SBX's work on one thread."""
     os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
     os.environ["JAX_PLATFORMS"] = "cpu"
     if hasattr(os, "sched_setaffinity"):
@@ -77,7 +79,7 @@ def peer(module: str) -> ModuleType | None:
 
 
 def check(name: str, actual: object, expected: object, tolerance: float) -> None:
-    """A fast wrong answer is not a result. The tolerance is relative to the largest entry."""
+    """Exits unless `actual` matches `expected`. The tolerance is relative to the largest entry."""
     found, wanted = (torch.as_tensor(x).detach().cpu().double() for x in (actual, expected))
     error = float((found - wanted).abs().max() / wanted.abs().max())
     if not error <= tolerance:
@@ -122,7 +124,7 @@ def sgemm_contenders() -> dict[str, Work]:
 
 
 def against_sgemm(work: Work, flops: float, bar: float) -> tuple[float, str]:
-    """The work's seconds, and a line on its share of the sgemm rate."""
+    """Returns the seconds per call, and a line that gives its flop rate as a share of sgemm's."""
     sgemms = sgemm_contenders()
     seconds = race({"fastrl": work, **sgemms}, rounds=25)
     rate = SGEMM_FLOPS / min(seconds[name] for name in sgemms)

@@ -23,7 +23,7 @@ check() {
     env/bin/python -c 'import json; assert json.load(open("run/summary.json"))["eval_return_mean"] >= 200'
 }
 
-# The same programs, but for nvcc.
+# Prints a PATH with the same programs, except for nvcc.
 path_without_nvcc() {
     local folder kept=()
     while IFS= read -r -d : folder; do

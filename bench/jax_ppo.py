@@ -1,6 +1,6 @@
 """PPO and CartPole in JAX, with a whole turn of training in one jitted call.
 
-It does fastrl's work, with two savings that are usual in JAX and are left to it: a time limit ends
+It does the same work as fastrl, except for two shortcuts that are usual in JAX: a time limit ends
 an episode without bootstrapping, and matrix products keep JAX's default precision, which is TF32 on
 a recent GPU.
 """
@@ -40,7 +40,7 @@ class Carts(NamedTuple):
     ages: Array
 
 
-class Rows(NamedTuple):
+class Batch(NamedTuple):
     observations: Array
     actions: Array
     log_probs: Array
@@ -72,8 +72,8 @@ def step_carts(carts: Carts, actions: Array, key: Array) -> tuple[Carts, Array]:
 def initial_layers(key: Array, sizes: tuple[int, ...], head_gain: float) -> Layers:
     gains = [math.sqrt(2)] * (len(sizes) - 2) + [head_gain]
     return [
-        (jax.nn.initializers.orthogonal(gain)(own_key, shape), jnp.zeros(shape[1]))
-        for own_key, shape, gain in zip(
+        (jax.nn.initializers.orthogonal(gain)(layer_key, shape), jnp.zeros(shape[1]))
+        for layer_key, shape, gain in zip(
             random.split(key, len(gains)), pairwise(sizes), gains, strict=True
         )
     ]
@@ -87,13 +87,13 @@ def forward(layers: Layers, x: Array) -> Array:
 
 
 def of_actions(log_probs: Array, actions: Array) -> Array:
-    """There are only two actions, and a select spares the gradient a scatter."""
+    """There are only two actions, and a select avoids a scatter in the backward pass."""
     return jnp.where(actions == 1, log_probs[:, 1], log_probs[:, 0])
 
 
 class Ppo:
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        """`settings` has fastrl's names."""
+        """`settings` uses fastrl's names for the hyperparameters."""
         self.settings = s = SimpleNamespace(**settings)
         self.optimizer = optax.chain(
             optax.clip_by_global_norm(s.max_grad_norm), optax.adam(s.learning_rate, eps=1e-5)
@@ -108,7 +108,7 @@ class Ppo:
         carts = Carts(initial_states(keys[2], s.n_envs), jnp.zeros(s.n_envs, jnp.int32))
         return TrainState(networks, self.optimizer.init(networks)), carts
 
-    def collect(self, networks: Networks, carts: Carts, key: Array) -> tuple[Carts, Rows, Array]:
+    def collect(self, networks: Networks, carts: Carts, key: Array) -> tuple[Carts, Batch, Array]:
         def step(carts: Carts, keys: Array) -> tuple[Carts, tuple[Array, ...]]:
             log_probs = jax.nn.log_softmax(forward(networks.actor, carts.states))
             actions = random.categorical(keys[0], log_probs)
@@ -122,7 +122,7 @@ class Ppo:
         values = forward(networks.critic, visited)[..., 0]
         advantages = self.gae(values, lengths > 0)
         columns = observations, actions, log_probs, advantages, advantages + values[:-1]
-        return carts, Rows(*(lax.collapse(column, 0, 2) for column in columns)), lengths
+        return carts, Batch(*(lax.collapse(column, 0, 2) for column in columns)), lengths
 
     def gae(self, values: Array, ended: Array) -> Array:
         def step(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -135,38 +135,38 @@ class Ppo:
         last = jnp.zeros_like(values[0])
         return lax.scan(step, last, (deltas, discounts), reverse=True, unroll=16)[1]
 
-    def loss(self, networks: Networks, rows: Rows) -> Array:
+    def loss(self, networks: Networks, batch: Batch) -> Array:
         s = self.settings
-        log_probs = jax.nn.log_softmax(forward(networks.actor, rows.observations))
-        ratios = jnp.exp(of_actions(log_probs, rows.actions) - rows.log_probs)
+        log_probs = jax.nn.log_softmax(forward(networks.actor, batch.observations))
+        ratios = jnp.exp(of_actions(log_probs, batch.actions) - batch.log_probs)
         clipped = ratios.clip(1 - s.clip_range, 1 + s.clip_range)
-        advantages = (rows.advantages - rows.advantages.mean()) / (rows.advantages.std() + 1e-8)
+        advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
         surrogate = jnp.minimum(ratios * advantages, clipped * advantages).mean()
-        errors = forward(networks.critic, rows.observations)[:, 0] - rows.returns
+        errors = forward(networks.critic, batch.observations)[:, 0] - batch.returns
         entropy = -(jnp.exp(log_probs) * log_probs).sum(1).mean()
         return -surrogate + s.vf_coef * jnp.square(errors).mean() - s.ent_coef * entropy
 
-    def descend(self, learner: TrainState, minibatch: Rows) -> tuple[TrainState, None]:
-        gradients = jax.grad(self.loss)(learner.networks, minibatch)
-        changes, optimizer_state = self.optimizer.update(gradients, learner.optimizer_state)
-        return TrainState(optax.apply_updates(learner.networks, changes), optimizer_state), None
+    def sgd_step(self, train_state: TrainState, minibatch: Batch) -> tuple[TrainState, None]:
+        gradients = jax.grad(self.loss)(train_state.networks, minibatch)
+        changes, optimizer_state = self.optimizer.update(gradients, train_state.optimizer_state)
+        return TrainState(optax.apply_updates(train_state.networks, changes), optimizer_state), None
 
-    def epoch(self, rows: Rows, learner: TrainState, key: Array) -> tuple[TrainState, None]:
-        order = random.permutation(key, len(rows.actions)).reshape(-1, self.settings.batch_size)
-        return lax.scan(self.descend, learner, Rows(*(column[order] for column in rows)))
+    def epoch(self, batch: Batch, train_state: TrainState, key: Array) -> tuple[TrainState, None]:
+        order = random.permutation(key, len(batch.actions)).reshape(-1, self.settings.batch_size)
+        return lax.scan(self.sgd_step, train_state, Batch(*(column[order] for column in batch)))
 
     def update(
         self, state: tuple[TrainState, Carts], key: Array
     ) -> tuple[tuple[TrainState, Carts], tuple[Array, Array]]:
         """Also returns the total length of the episodes that ended, and their number."""
-        (learner, carts), keys = state, random.split(key, 1 + self.settings.n_epochs)
-        carts, rows, lengths = self.collect(learner.networks, carts, keys[0])
-        learner, _ = lax.scan(partial(self.epoch, rows), learner, keys[1:])
-        return (learner, carts), (lengths.sum(), jnp.count_nonzero(lengths))
+        (train_state, carts), keys = state, random.split(key, 1 + self.settings.n_epochs)
+        carts, batch, lengths = self.collect(train_state.networks, carts, keys[0])
+        train_state, _ = lax.scan(partial(self.epoch, batch), train_state, keys[1:])
+        return (train_state, carts), (lengths.sum(), jnp.count_nonzero(lengths))
 
 
 def contender(settings: Mapping[str, Any], updates: int, device: str) -> Contender | None:
-    """A turn has that many updates. Returns None if JAX cannot use the device."""
+    """Each turn runs `updates` updates. Returns None if JAX cannot use the device."""
     # JAX would otherwise reserve most of the GPU's memory, which torch needs too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:

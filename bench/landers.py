@@ -22,7 +22,7 @@ def random_policy(env_id: str) -> Policy:
 
 
 def heuristic_policy(env_id: str) -> Policy:
-    """Gymnasium's own, which lands."""
+    """Gymnasium's heuristic controller, which lands."""
     env = gymnasium.make(env_id)
     dtype = env.action_space.dtype
     return lambda observations: np.array([heuristic(env, row) for row in observations], dtype)
@@ -52,7 +52,7 @@ class Episodes(NamedTuple):
 
 
 def play_natively(env_id: str, policy: Policy, count: int, **kwargs: Any) -> Episodes:
-    """Episode i has seed i."""
+    """Plays `count` episodes on the native lander. Episode i has seed i."""
     envs = fastrl.envs.make(env_id, count, "native", **kwargs)
     observations, _ = envs.reset(seed=0)
     returns, lengths, running = np.zeros(count), np.zeros(count), np.ones(count, bool)
@@ -84,7 +84,7 @@ class Agreement(NamedTuple):
     box2d_return: float
     return_gap: float
     length_gap: float
-    """As a share of Box2D's mean length."""
+    """The difference in mean episode length, as a fraction of Box2D's."""
     within_50: float
     within_1: float
 

@@ -1,4 +1,4 @@
-"""What a run folder at its default settings adds to the lander preset's training, on one thread."""
+"""The time that default logs and checkpoints add to training the lander's preset, on one thread."""
 
 import statistics
 import tempfile
@@ -13,7 +13,7 @@ ENV, RUNS = "LunarLander-v3", 7
 
 
 def added_share() -> float:
-    """All of `train` that is not collecting or updating, over what is. So noise cancels."""
+    """The overhead of `train` relative to the same run's training time, so that noise cancels."""
     agent = fastrl.PPO(ENV, threads=1, total_timesteps=find_preset("ppo", ENV, {}).timesteps)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         started = time.perf_counter()

@@ -41,7 +41,7 @@ def differentiate(
 
 
 class NoWork(torch.autograd.Function):
-    """What autograd charges for any custom op: a floor that no kernel can get under."""
+    """An empty custom op. It measures autograd's overhead, a lower bound for any kernel."""
 
     @staticmethod
     def forward(ctx: Any, gradients: tuple[Tensor, ...], *outputs: Tensor) -> Tensor:

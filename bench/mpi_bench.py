@@ -39,7 +39,7 @@ def timed(calls: list[float], function: Callable[..., Any]) -> Callable[..., Any
 
 
 def sleep_until_all_are_here(everyone: Any) -> None:
-    """A spinning rank would slow the one that is being timed."""
+    """A barrier that sleeps, because a spinning rank would slow the one that is being timed."""
     request = everyone.Ibarrier()
     while not request.Test():
         time.sleep(0.002)
@@ -100,7 +100,7 @@ def measure() -> None:
 def estimate(compute: float, measured: float, reductions: float, small: float, size: int) -> None:
     """An all-reduce by halving and doubling costs 2 log2(n) latencies and twice its bytes.
 
-    That is added to the time of the `measured` efficiency, which has the waiting in it.
+    That cost is added to the time at the `measured` efficiency, which already includes waiting.
     """
     print(
         f"\nan update: {compute * 1e3:.1f} ms of compute, {reductions:.0f} all-reduces of the"

@@ -14,15 +14,17 @@ BARS = {"stable_baselines3": 25, "sbx": 8}
 
 
 def against_peers() -> None:
-    own = {"net_arch": [64, 64], "threads": 1, "preset": False, **SETTINGS}
+    fastrl_settings = {"net_arch": [64, 64], "threads": 1, "preset": False, **SETTINGS}
     contenders = {
-        name: partial(trainers.own_turn, fastrl.SAC(ENV, env_backend=backend, **own), TURN)
+        name: partial(
+            trainers.fastrl_turn, fastrl.SAC(ENV, env_backend=backend, **fastrl_settings), TURN
+        )
         for name, backend in (("fastrl", "native"), ("fastrl on Gymnasium", "gymnasium"))
     }
     for name in BARS:
         if library := harness.peer(name):
             model = library.SAC("MlpPolicy", ENV, policy_kwargs={"net_arch": [64, 64]}, **SETTINGS)
-            contenders[name] = partial(trainers.peers_turn, model, TURN)
+            contenders[name] = partial(trainers.peer_turn, model, TURN)
     # The first turn has the random steps, and JAX's compiling. A random policy scores about -1,200.
     curves = trainers.take_turns(contenders, TURNS, learnt=-900, warm_up_turns=1)
     seconds = {name: curve[-1][0] / (TURN * TURNS) for name, curve in curves.items()}

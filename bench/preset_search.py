@@ -1,7 +1,7 @@
 """Searches an algorithm's settings for an environment, by the cross-entropy method.
 
 Every trial has a seed of its own, from 1,000 up; solve_bench.py confirms a preset on lower ones.
-Trials get equal time, by a model of its cost, so that the result does not depend on a noisy clock.
+Trials get equal training time according to a cost model, so that no result depends on a clock.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import numpy as np
 import fastrl
 
 FIRST_SEED, EVALUATION_EPISODES = 1000, 200
-# The range that each starts from. All are searched by their logarithms.
+# The initial range of each setting. All are searched on a logarithmic scale.
 SHARED = {"n_envs": (16, 64), "horizon": (20, 1000), "trace_horizon": (4, 50), "std": (0.4, 1.5)}
 NATURAL = {
     "rollout": (2048, 16384),
@@ -76,7 +76,7 @@ def settings_at(algo: str, point: np.ndarray, *, continuous: bool) -> dict[str, 
 
 
 def affordable_steps(env: str, settings: dict[str, Any], seconds: float) -> int:
-    """From microseconds per step, as measured on the machine in docs/benchmarks.md."""
+    """The steps that fit in `seconds`, by microsecond costs from docs/benchmarks.md's machine."""
     rollout = settings["n_envs"] * settings["n_steps"]
     collecting = 0.7 + (1.5 + 12 / settings["n_envs"] if "Lander" in env else 0.1)
     overhead = 12 / settings.get("batch_size", rollout)
@@ -106,18 +106,18 @@ def main() -> None:
 
     continuous = fastrl.envs.make(args.env).single_action_space.dtype.kind == "f"
     low, high = np.log(list((SHARED | RANGES[args.algo]).values())).T
-    mean, spread = (low + high) / 2, (high - low) / 3
+    mean, std = (low + high) / 2, (high - low) / 3
     rng, seeds = np.random.default_rng(0), itertools.count(FIRST_SEED)
     with ProcessPoolExecutor() as pool:
         for generation in range(args.generations):
-            points = rng.normal(mean, spread, (args.population, len(mean)))
+            points = rng.normal(mean, std, (args.population, len(mean)))
             trials = [settings_at(args.algo, point, continuous=continuous) for point in points]
             scores = list(
                 pool.map(partial(score, args.algo, args.env, args.seconds), trials, seeds)
             )
             elite = points[np.argsort(scores)[-args.population // 4 :]]
-            # Scores are noisy, so the spread narrows slowly.
-            mean, spread = elite.mean(0), 0.6 * spread + 0.4 * elite.std(0)
+            # Scores are noisy, so the std narrows slowly.
+            mean, std = elite.mean(0), 0.6 * std + 0.4 * elite.std(0)
             best = settings_at(args.algo, mean, continuous=continuous)
             quartiles = np.percentile(scores, [0, 25, 50, 75, 100]).round(1).tolist()
             steps = affordable_steps(args.env, best, args.seconds)

@@ -12,12 +12,12 @@ import trainers
 
 import fastrl
 
-COPIES, SHARE_BAR, HOPPER_BAR = 16, 15, 5
-# Each for a few seconds.
+N_ENVS, SHARE_BAR, HOPPER_BAR = 16, 15, 5
+# Enough steps for each environment to run for a few seconds.
 STEPS = {"Hopper-v4": 2**15, "LunarLander-v3": 2**16, "Pendulum-v1": 2**17, "CartPole-v1": 2**18}
 
 
-def own_share(env_id: str, steps: int) -> None:
+def fastrl_share(env_id: str, steps: int) -> None:
     """Some of the timers' own cost falls outside of them, and so counts against fastrl."""
     inside, clock = 0.0, time.perf_counter
 
@@ -36,7 +36,7 @@ def own_share(env_id: str, steps: int) -> None:
         env.step, env.reset = timed(env.step), timed(env.reset)
         return env
 
-    agent = fastrl.PPO(make, n_envs=COPIES, threads=1, normalize_obs=True)
+    agent = fastrl.PPO(make, n_envs=N_ENVS, threads=1, normalize_obs=True)
     inside = 0.0
     whole = deque(agent.iterate(steps), 1)[0]["collect_seconds"]
     share = 100 * (1 - inside / whole)
@@ -48,7 +48,7 @@ def own_share(env_id: str, steps: int) -> None:
 
 
 def hopper(n_envs: int) -> None:
-    """At CleanRL's settings, without the clipped value and the schedule."""
+    """Times PPO at CleanRL's settings, without value clipping or the learning-rate schedule."""
     match = trainers.Match(
         peers=("stable_baselines3", "sbx"), n_envs=n_envs, normalized=True, warm_up_turns=1
     )
@@ -61,10 +61,10 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".*out of date")
     harness.hold_to_one_core()
     harness.start("PPO in Gymnasium's environments, one core")
-    print(f"\nA rollout of {COPIES} environments")
+    print(f"\nA rollout of {N_ENVS} environments")
     for env_id, steps in STEPS.items():
-        own_share(env_id, steps)
-    for n_envs in (1, COPIES):
+        fastrl_share(env_id, steps)
+    for n_envs in (1, N_ENVS):
         hopper(n_envs)
 
 

@@ -21,7 +21,7 @@ from fastrl._training.runs.run_dir import read_metrics
 from fastrl._utils.resources import usable_cpus
 
 _MUJOCO = "--no-preset --total-timesteps 1e6 --eval-episodes 20"
-# Its value loss has a factor of 1/2, besides its coefficient of 0.5.
+# CleanRL's value loss has a factor of 1/2, besides its coefficient of 0.5.
 CLEANRL = (
     f"{_MUJOCO} --n-envs 1 --n-steps 2048 --learning-rate lin_3e-4 --clip-range-vf 0.2"
     " --vf-coef 0.25 --normalize-obs --normalize-reward --reward-clip 10"
@@ -41,7 +41,7 @@ class Row(NamedTuple):
     flags: str
     seeds: int = 5
     score: str = "eval_return_mean"
-    """Or episode_return, which published figures are of: that of the last training episodes."""
+    """Published figures use `episode_return` instead: the mean of the last training episodes."""
 
     def run_dir(self, folder: Path, seed: int) -> Path:
         return folder / self.env / f"{self.label.replace(' ', '_')}_{seed}"
@@ -52,7 +52,7 @@ def flags_of(preset: str) -> str:
 
 
 def gpu_preset_row(algo: str, env: str) -> Row:
-    """It trains on the CPU like the others, so the preset is given as flags."""
+    """A GPU preset's row. It trains on the CPU like the others, so its settings become flags."""
     preset = GPU_PRESETS[algo][env]
     flags = [f"--algo {algo} --no-preset --total-timesteps {preset.timesteps}"]
     for name, value in preset.settings.items():
@@ -97,7 +97,7 @@ ROWS = [
 
 
 def result(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
-    """The steps, the score and the seconds of training. It trains unless that has been done."""
+    """Returns a run's steps, score and training seconds, after training it if it is unfinished."""
 
     def summary() -> dict:
         path = run / "summary.json"
@@ -116,7 +116,7 @@ _stopped = Event()
 
 
 def result_unless_stopped(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
-    """The pool cannot cancel what it has queued for a worker, so the worker must turn it down."""
+    """The pool cannot cancel what it has queued for a worker, so the worker must refuse it."""
     if _stopped.is_set():
         raise SystemExit(1)
     _stopped.set()
@@ -154,8 +154,8 @@ def main() -> None:
             ]
             for row in rows
         ]
-        for row, own in zip(rows, jobs, strict=True):
-            table.append(line(row, [job.result() for job in own]))
+        for row, row_jobs in zip(rows, jobs, strict=True):
+            table.append(line(row, [job.result() for job in row_jobs]))
             print(table[-1], flush=True)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -14,7 +14,7 @@ SETTINGS = {"preset": False, "n_steps": 64, "batch_size": 512, "n_epochs": 2, "t
 
 
 def train(env: str, n_envs: int, rollouts: int) -> None:
-    """From construction on. Without learning, so that every rollout meets the same episodes."""
+    """Builds and runs an agent. Its learning rate is 0, so all rollouts see similar episodes."""
     agent = fastrl.PPO(env, n_envs=n_envs, learning_rate=0, **SETTINGS)
     agent.learn(rollouts * n_envs * SETTINGS["n_steps"])
 
@@ -25,7 +25,7 @@ def peak_mebibytes() -> float:
 
 
 def watch_memory() -> None:
-    """Of a whole run, with its logs and checkpoints."""
+    """Prints the peak memory of a whole run, with its logs and checkpoints."""
     marks = [10**6, 10**7, 10**8]
 
     def show(run: Any, report: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ def watch_memory() -> None:
 
 def main() -> None:
     harness.start(f"Scaling of native training, {SETTINGS}")
-    # First, while the peak is still this run's own.
+    # This comes first, because the peak covers the whole life of the process.
     watch_memory()
 
     for env in ("CartPole-v1", "LunarLander-v3"):

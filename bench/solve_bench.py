@@ -25,9 +25,9 @@ ZOO_ROLLOUTS, SOLVED = 62, 200
 
 class Result(NamedTuple):
     score: float
-    """The closing evaluation's."""
+    """The mean return of the final evaluation."""
     seconds: dict[str, float]
-    """Of each phase, from process start to exit."""
+    """The duration of each phase, from process start to exit."""
     curve: trainers.Curve
 
     @property
@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
 
 def run(flags: list[str]) -> Result:
-    """The phases are told by when the command prints its lines."""
+    """Runs `fastrl train`, and times its phases by when it prints each line."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "fastrl", "train", *flags, "--run-dir", folder]
         started = time.perf_counter()

@@ -85,12 +85,12 @@ class EagerStep:
             parameter.data = parameter.data.clone()
         self._optimizer = torch.optim.Adam(self.parameters, LEARNING_RATE, eps=1e-5, fused=True)
         names = ("observations", "actions", "log_probs", "advantages", "returns")
-        self._tables = [native.rollout[name].flatten(0, 1) for name in names]
+        self._fields = [native.rollout[name].flatten(0, 1) for name in names]
         self._order, self._ranges = native.order, ranges(native.rows)
 
     def __call__(self) -> None:
         rows = self._order[slice(*next(self._ranges))]
-        observations, *recorded = (table[rows] for table in self._tables)
+        observations, *recorded = (field[rows] for field in self._fields)
         values = self._critic(observations)[:, 0]
         loss, _ = torch_ppo.categorical(self._actor(observations), values, *recorded)
         self._optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""PPO's loss as it is usually written in torch: the peer, and in float64 the check."""
+"""PPO's loss as it is usually written in torch: the baseline, and in float64 the reference."""
 
 import math
 

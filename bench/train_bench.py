@@ -13,13 +13,13 @@ PENDULUM = {"n_envs": 4, "n_steps": 1024, "batch_size": 256, "n_epochs": 2, "act
 
 def pendulum_against_sgemm() -> None:
     agent = fastrl.PPO("Pendulum-v1", threads=1, preset=False, env_backend="native", **PENDULUM)
-    rows = PENDULUM["n_envs"] * PENDULUM["n_steps"]
+    steps = PENDULUM["n_envs"] * PENDULUM["n_steps"]
     # Each of the two networks goes forward once to collect, and both ways in each epoch.
     weights = sum(inputs * outputs for inputs, outputs in pairwise((3, 64, 64, 1)))
     flops = 2 * 2 * weights * (1 + 3 * PENDULUM["n_epochs"])
-    seconds, share = harness.against_sgemm(lambda: agent.learn(rows), flops * rows, bar=50)
+    seconds, share = harness.against_sgemm(lambda: agent.learn(steps), flops * steps, bar=50)
     print(f"\nPendulum-v1 on native, {PENDULUM}")
-    print(f"  {rows / seconds:,.0f} steps/s at {flops:,} flops a step: {share}")
+    print(f"  {steps / seconds:,.0f} steps/s at {flops:,} flops a step: {share}")
 
 
 def main() -> None:
