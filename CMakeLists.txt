@@ -34,7 +34,7 @@ if(FASTRL_SANITIZE)
 endif()
 
 # Writes one source that includes the others. Most of the time that a binding takes to compile goes
-# into pybind11, and so it is spent once. The bindings' private names must differ for this.
+# into pybind11's headers, which are then compiled once. So the bindings' private names must differ.
 function(join_sources name)
   list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE includes)
   string(CONCAT content ${includes})
@@ -47,7 +47,7 @@ join_sources(${core_bindings} ${binding_sources})
 
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/*/*.cpp csrc/ops/*/*.cpp)
 list(REMOVE_ITEM portable_sources ${binding_sources})
-# add_isa compiles the tables, and cmake/cuda.cmake the host code of the CUDA kernels.
+# add_isa compiles the dispatch tables, and cmake/cuda.cmake the host code of the CUDA kernels.
 list(FILTER portable_sources EXCLUDE REGEX "_(table|cuda)\\.cpp$")
 pybind11_add_module(_core ${core_bindings} ${portable_sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
@@ -79,12 +79,12 @@ foreach(header ops/scan/scan_math.h ops/adam/adam_math.h ops/moments/moments_mat
   string(REGEX REPLACE ".*/|_loss|_math" "" name ${header})
   file(CONFIGURE OUTPUT generated/math/${name} CONTENT "#include \"${header}\"\n")
 endforeach()
-# What compilers put in place of these calls rounds otherwise than NumPy does.
+# The compilers' built-in versions of these functions round differently from NumPy's.
 set_source_files_properties(csrc/envs/env_table.cpp PROPERTIES COMPILE_OPTIONS
                             "-ffp-contract=off;-fno-builtin-sin;-fno-builtin-cos;-fno-builtin-pow")
 
-# Compiles every SIMD kernel once more, for one instruction set. Add them oldest first: of an
-# inline function that several objects define, the linker keeps the first copy.
+# Compiles every SIMD kernel once more, for one instruction set. Add the sets oldest first, because
+# the linker keeps the first copy of an inline function that several objects define.
 function(add_isa name vector_bytes)
   add_library(simd_${name} OBJECT csrc/core/simd_table.cpp csrc/envs/env_table.cpp)
   target_compile_definitions(simd_${name} PRIVATE

@@ -20,7 +20,7 @@ if(FASTRL_CUDA STREQUAL "AUTO")
 endif()
 enable_language(CUDA)
 
-# A caller's header may hold code for the host alone, so it says if it does not.
+# A user's header may hold host-only code, so nvcc compiles it only if it sets kRunsOnGpu.
 foreach(header IN LISTS own_headers)
   file(STRINGS "${header}" declaration REGEX "^[^/]*kRunsOnGpu *= *true")
   if(declaration)
@@ -30,7 +30,7 @@ endforeach()
 list_tasks(gpu_tasks.h ${task_headers} ${own_gpu_headers})
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu)
-# Apart from the module, since pybind11's and the linker's options are not for nvcc.
+# The kernels are a separate library, because nvcc must not get pybind11's or the linker's options.
 add_library(cuda_kernels STATIC ${cuda_sources})
 set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                       CUDA_RUNTIME_LIBRARY Static)

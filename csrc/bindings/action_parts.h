@@ -32,7 +32,7 @@ struct BoundParts : ActionParts {
             " outputs, ", gaussian ? "which leaves no means" : "and the rest have no log_std");
   }
 
-  // Such actions are int64. All others are rows of floats.
+  // Whether the action is a single class. Such actions are int64, and all others are float vectors.
   bool is_one_class() const { return segments == 1 && !ends; }
 
  private:

@@ -1,4 +1,4 @@
-// Adam's tensors, checked alike for the CPU and for CUDA.
+// Checks Adam's tensors. The CPU and CUDA bindings share this code.
 #pragma once
 
 #include <array>

@@ -20,7 +20,7 @@ void bind_td(py::module_& module);
 void bind_envs(py::module_& module);
 void bind_collector(py::module_& module);
 
-// Actions travel through the kernels as floats, which count exactly up to here.
+// The kernels hold class indices as floats, which represent every integer up to this one exactly.
 constexpr Index kMaxActionSize = Index(1) << 24;
 
 inline Index checked_action_size(Index size) {

@@ -1,4 +1,5 @@
-// The native collector, put together from the objects that the Python driver would call.
+// Binds the native collector, which reuses the network, sampler, environments and recorder that the
+// Python rollout loop would call one by one.
 #include "rollout/collector.h"
 
 #include <cstring>
@@ -30,7 +31,8 @@ void require_one_pipeline(const BoundForward& forward, const BoundSampler& sampl
           "the recorder is for other environments, or another number of steps");
 }
 
-// None, or the step of a fault and where the environments hold it (None for the policy).
+// Returns None on success. If a value was not finite, returns the step and where the environments
+// hold the value, or None in place of the latter if it came from the policy.
 py::object collect_rollout(const BoundForward& forward, const BoundSampler& sampler,
                            BoundEnvs& bound, BoundRecorder& recorded, std::uint64_t noise_step) {
   const BoundEnvs::Claim claim(bound);

@@ -1,4 +1,4 @@
-// The native environments: what there is, and stepping a batch of one.
+// Lists the native environments, and steps a batch of instances of one of them.
 #include "bindings/envs.h"
 
 #include <algorithm>
@@ -14,7 +14,7 @@ using envs::Autoreset;
 using envs::Kind;
 using Values = std::vector<double>;
 
-// The place of the kind that takes these parameters.
+// Returns the index of the descriptor of environment `id`, and checks the number of parameters.
 int find_descriptor(const std::string& id, const Values& parameters) {
   const envs::Kinds& descriptors = *kernels().envs;
   for (int index = 0; index < descriptors.count; ++index) {

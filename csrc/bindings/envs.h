@@ -16,7 +16,8 @@ struct BoundEnvs {
             py::handle records, py::handle action_table, const BoundEnvBuffers& buffers,
             Index thread_count);
 
-  // Held, with the GIL, around any use of the environments, since that goes on without it.
+  // Marks the environments as busy, because they are stepped without the GIL. Every use takes a
+  // claim, and must hold the GIL while it creates and destroys it.
   class Claim {
    public:
     explicit Claim(BoundEnvs& envs) : busy_(envs.busy) {

@@ -19,7 +19,7 @@ struct BoundMlp {
   Index required_head_size(int head) const;
 };
 
-// A table of inputs, bound to the network that it feeds.
+// A tensor of inputs, bound to the network that it feeds.
 struct BoundInputs {
   const BoundMlp& network;
   Arguments tensors;
@@ -30,7 +30,7 @@ struct BoundInputs {
   PerHead<float*> hold_heads(const HeadTensors& tables, bool written);
 };
 
-// Row numbers, which the caller may rewrite between calls.
+// The order in which samples are visited. The caller may rewrite the indices between calls.
 struct RowOrder {
   Index size;
   const Index* indices;

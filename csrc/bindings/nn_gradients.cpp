@@ -1,5 +1,5 @@
-// The native network's ways to a gradient without a compiled loss: Fisher products, a forward pass
-// with saved activations, and the gradients of its inputs.
+// The native network's gradients that need no compiled loss: Fisher-vector products, a forward pass
+// with saved activations and its backward pass, and input gradients.
 #include "bindings/action_parts.h"
 #include "bindings/mlp.h"
 #include "nn/saved_forward.h"
@@ -30,7 +30,8 @@ struct BoundFisher {
   }
 
   void multiply(py::handle vector) {
-    Arguments args = network.tensors;  // It must not be the gradients' memory.
+    // Checks that `vector` does not overlap the network's gradients.
+    Arguments args = network.tensors;
     const float* values = args.read<float>(vector, "vector", {network.mlp->parameter_count()});
     const py::gil_scoped_release release;
     saved_forward.fisher_product(parts, values, network.threads);

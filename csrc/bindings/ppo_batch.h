@@ -1,4 +1,4 @@
-// The arguments of PPO's loss, checked alike for the CPU and for CUDA.
+// Checks the arguments of PPO's loss. The CPU and CUDA bindings share this code.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ inline Shape values_shape(Index rows, Index value_size) {
   return value_size == 1 ? Shape{rows} : Shape{rows, value_size};
 }
 
-// The recorded side of PPO's loss, checked once and then used for any number of minibatches.
+// The rollout data that PPO's loss reads, checked once and then used for any number of minibatches.
 struct BoundPpoBatch {
   Arguments tensors;
   Index rows = 0;
@@ -71,8 +71,8 @@ inline BoundPpoBatch bind_batch(Index action_size, bool gaussian, py::handle act
   return bound;
 }
 
-// Each array has the policy's tensor, log_std's and the values'. `per_row` asks for a row of
-// log_std's gradient for each row, even if they share one log_std.
+// `outputs` and `gradients` each hold three tensors: policy, log_std and values. With `per_row`,
+// log_std's gradient has a row for each sample, even if the samples share one log_std.
 template <class T>
 PpoOutputs<T> hold_outputs(Arguments& args, const PpoBatch<T>& batch, Index rows,
                            const std::array<py::handle, 3>& outputs,

@@ -1,4 +1,5 @@
-// Means over several ranks, each in two calls, between which the ranks add up a buffer.
+// Statistics over all ranks. Each takes two calls: the first fills a buffer, the caller all-reduces
+// (sums) that buffer, and the second reads the result.
 #include <algorithm>
 
 #include "bindings/bindings.h"
@@ -7,7 +8,8 @@
 namespace fastrl {
 namespace {
 
-// The message is the gradient and the statistics, each times the rows, and then the rows.
+// Averages the gradient and the loss statistics over the ranks. The message holds both, multiplied
+// by the rank's sample count, and then that count.
 struct BoundGradientMean {
   Arguments tensors;
   Index size, stat_count;
@@ -39,8 +41,9 @@ struct BoundGradientMean {
   }
 };
 
-// Adds all ranks' new rows to running moments. The message is the rows, and each column's sums of
-// distances and of their squares. Those are from the mean so far, so no offset swamps the spread.
+// Merges every rank's new samples into the running moments. The message holds the sample count, and
+// each column's sums of deviations and of squared deviations. Deviations are measured from the
+// running mean, so that a large offset does not swamp a small variance.
 struct BoundMomentsMerge {
   Arguments tensors;
   Moments all, own;
@@ -65,7 +68,8 @@ struct BoundMomentsMerge {
     }
   }
 
-  // If there was no mean yet, takes the message's, and returns that it must be sent again.
+  // If there is no running mean yet, adopts the message's mean and returns true. The caller must
+  // then pack and all-reduce the message again.
   bool recentre() const {
     if (*all.count != 0 || *rows == 0) return false;
     for (Index i = 0; i < all.width; ++i) all.mean[i] += distances[i] / *rows;
@@ -83,7 +87,8 @@ struct BoundMomentsMerge {
   }
 };
 
-// Standardises each minibatch of a field.
+// Standardises each minibatch of a rollout field. The caller all-reduces `sums` between `add_up`
+// and `standardize`.
 struct BoundMinibatches {
   Arguments tensors;
   std::vector<Index> bounds;

@@ -1,4 +1,4 @@
-// Replay memory on the CPU. The GIL stays held, and so guards the ring.
+// The replay buffer on the CPU. These calls keep the GIL, which therefore guards the ring.
 #include "bindings/replay.h"
 
 #include "bindings/bindings.h"

@@ -1,5 +1,5 @@
-// Replay memory's tensors and those of a draw, checked alike for the CPU and for CUDA. What the
-// ring's own tensors hold is trusted: only `add` writes them.
+// Checks the tensors of the replay buffer and of a sampled batch. The CPU and CUDA bindings share
+// this code. The contents of the ring's own tensors are trusted, because only `add` writes them.
 #pragma once
 
 #include <array>
@@ -49,8 +49,9 @@ struct BoundAdder {
   replay::Pool pool;
   replay::Steps steps;
 
-  // `finals` are the tensors of replay::Pool. `fields` pairs each of the ring's with its values,
-  // and `outcome` has the next observations, the rewards, terminated, truncated and valid.
+  // `finals` are the tensors of replay::Pool. `fields` pairs each field of the ring with the values
+  // to add to it. `outcome` holds the next observations, the rewards, terminated, truncated and
+  // valid.
   BoundAdder(const RingTensors& memory, Index capacity, const std::array<py::object, 3>& finals,
              const Pairs& fields, const std::array<py::object, 5>& outcome)
       : ring(hold_ring(tensors, memory, capacity, true)) {
@@ -91,7 +92,8 @@ inline py::class_<BoundAdder> define_adder(py::module_& module) {
 }
 
 struct BoundDraw {
-  // A field, the pool if the next rows are wanted, a target, and its first column to write.
+  // Each copy is a field of the ring, the pool of final observations (only to gather next
+  // observations), the target tensor, and the first column of the target to write.
   using Copies = std::vector<std::tuple<py::object, py::object, py::object, Index>>;
   // gamma, and the rewards' shift, scale and clip.
   using Coefficients = std::array<float, 4>;
@@ -100,9 +102,10 @@ struct BoundDraw {
   replay::Ring ring;
   replay::Draw draw;
   std::vector<replay::Copy> copies;
-  std::vector<Arguments> targets;  // Apart, since two copies may write to one.
+  // Checked separately, because two copies may write to the same tensor.
+  std::vector<Arguments> targets;
 
-  // `out` has the tables of replay::Draw, in its order.
+  // `out` holds the output tensors of replay::Draw, in the order of its fields.
   BoundDraw(const RingTensors& memory, Index capacity, Index n_steps, std::uint64_t key,
             const std::array<py::object, 8>& out, const Copies& wanted)
       : ring(hold_ring(tensors, memory, capacity, false)) {

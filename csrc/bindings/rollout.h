@@ -8,8 +8,8 @@
 
 namespace fastrl {
 
-// Reads one step's policy outputs and writes into time-major [steps, rows, ...] fields.
-// `exploring` has the tables of an Exploration, in its order.
+// Samples actions from one step's policy outputs, and writes them into time-major [steps, rows,
+// ...] fields. `exploring` holds the tensors of an `Exploration`, in the order of its fields.
 struct BoundSampler {
   Arguments tensors;
   BoundParts parts;
@@ -38,7 +38,7 @@ struct BoundEnvBuffers {
 // None, or (environment, field, value).
 py::object cast(const NotFinite& found);
 
-// Keeps the GIL: a step is a short copy, and the GIL guards the endings.
+// The recorder keeps the GIL: a step is only a short copy, and the GIL guards `finished`.
 struct BoundRecorder {
   Arguments tensors;
   Recorder recorder;
@@ -50,7 +50,7 @@ struct BoundRecorder {
   void keep_next_observations(py::handle table);
   void begin();
   void record(Index step);
-  // The environment of each ending, and whether it terminated.
+  // For each finished episode, its environment's index and whether it terminated.
   std::vector<std::pair<Index, bool>> places() const;
   py::tuple take_episodes();
 };

@@ -1,4 +1,4 @@
-// The scans' arguments, checked alike for the CPU and for CUDA.
+// Checks the arguments of the scans. The CPU and CUDA bindings share this code.
 #pragma once
 
 #include "bindings/tensor.h"

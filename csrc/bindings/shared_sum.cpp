@@ -1,4 +1,4 @@
-// Sums over the ranks of one machine, through a block of memory that all of them map.
+// An all-reduce (sum) for the ranks of one machine, through shared memory.
 #include <algorithm>
 #include <atomic>
 
@@ -13,9 +13,9 @@ constexpr int kLooksPerPoll = 256;
 using Counter = std::atomic<Index>;
 static_assert(Counter::is_always_lock_free, "other processes read it");
 
-// The block starts as zeros, and has a row for each rank: how many terms it has posted, and two
-// slots that take them in turn. A rank comes back to a slot only after all have posted the term
-// that followed, and so have read it.
+// The shared block starts as zeros and has a row for each rank. A row holds the number of arrays
+// that the rank has posted, and two slots that receive those arrays alternately. Reusing a slot is
+// safe: by then every rank has posted the following array, and so has finished reading this one.
 class SharedSum {
  public:
   SharedSum(const py::buffer& block, Index rank, Index ranks)
@@ -43,7 +43,7 @@ class SharedSum {
     return true;
   }
 
-  // Once all have posted, replaces the array with the sum, and returns true.
+  // Once every rank has posted, replaces the posted array with the sum and returns true.
   bool poll() {
     require(term_.has_value(), "nothing has been posted");
     for (Index rank = 0, looks = 0; rank < ranks_;) {
@@ -65,7 +65,7 @@ class SharedSum {
   Counter& posted(Index rank) const { return *reinterpret_cast<Counter*>(row(rank)); }
   char* slot(Index rank) const { return row(rank) + kHeaderBytes + turn_ % 2 * capacity_; }
 
-  // In the order of the ranks, so that all get the same bits.
+  // Adds in rank order, so that every rank gets the same bits.
   template <class T>
   void add_up() const {
     T* sum = static_cast<T*>(term_->ptr);

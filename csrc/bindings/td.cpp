@@ -1,4 +1,5 @@
-// The steps between the networks of DDPG, TD3 and SAC. They are short, and keep the GIL.
+// The small ops between the network passes of DDPG, TD3 and SAC. They are short, so they keep the
+// GIL.
 #include "ops/td/td.h"
 
 #include "bindings/bindings.h"
@@ -10,7 +11,7 @@ namespace {
 
 using Object = py::handle;
 
-// [critics, rows]
+// The shape of a non-empty matrix, such as the critics' stacked values, [critics, rows].
 Shape stacked_shape(Object values, const char* name) {
   const Tensor table(values, name);
   require(table.numel() > 0, name, " is empty");

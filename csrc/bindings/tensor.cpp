@@ -5,7 +5,8 @@
 namespace fastrl {
 namespace {
 
-// A module takes tensors of one of DLPack's device types.
+// Each extension module accepts one DLPack device type: `_cuda` takes CUDA tensors, and `_core` CPU
+// ones.
 #ifdef FASTRL_CUDA_TENSORS
 constexpr std::int32_t kDeviceType = 2;
 constexpr const char* kPlace = "a CUDA device";

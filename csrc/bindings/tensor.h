@@ -105,10 +105,10 @@ class Arguments {
     return object.is_none() ? nullptr : write<T>(object, name, shape);
   }
 
-  // Refuses memory that is written and also held under another name. The reference lasts until
-  // the next call.
+  // Keeps `tensor` alive. Throws if it overlaps another held tensor and either is written. The
+  // returned reference is valid until the next call.
   const Tensor& hold(Tensor tensor, bool written);
-  // That of all its tensors, of which it must have one.
+  // The device that all held tensors share. At least one tensor must be held.
   int device() const { return held_.at(0).first.device(); }
 
  private:
@@ -123,10 +123,10 @@ auto with_float_type(const Tensor& tensor, const Body& body) {
   return body(float{});
 }
 
-// Has an InputError reach Python as a FastRLError.
+// Makes an InputError reach Python as a FastRLError.
 void translate_input_errors();
 
-// `count` entries of `indices` from `first` on, each checked to be a row of the table.
+// Returns `count` entries of `indices` from `first` on, after checking that each is a valid row.
 Rows checked_rows(const Index* indices, Index first, Index count, Index table_rows);
 int checked_threads(Index threads);
 

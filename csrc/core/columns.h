@@ -13,7 +13,8 @@ struct alignas(64) Column {
   FASTRL_INLINE void set(Index row, Vec<T> value) { store(values + row, value); }
 };
 
-// A recorded field's rows: in place where they fill a tile in order, and otherwise gathered.
+// A rollout field's values for a tile's rows. They are read in place if the rows are consecutive
+// and fill the tile, and are gathered otherwise.
 template <class T>
 class Field {
  public:

@@ -4,9 +4,10 @@
 #include <sstream>
 #include <stdexcept>
 
-// Forced inlining keeps code built for one instruction set out of another's callers. For a
-// function that is too large to inline, a copy of its own in each object does the same. nvcc
-// would inline such a function anyway, so FASTRL_LARGE forbids that where compiling takes minutes.
+// The same header is compiled for several instruction sets, and the linker must not give one set's
+// code to another's callers. FASTRL_INLINE prevents that by forced inlining. FASTRL_LOCAL, for
+// functions that are too large to inline, gives each object file its own copy. nvcc would inline
+// those anyway, so FASTRL_LARGE forbids it where compiling would take minutes.
 #ifdef __CUDACC__
 #define FASTRL_INLINE __host__ __device__ __forceinline__
 #define FASTRL_LOCAL static __host__ __device__ inline
@@ -26,7 +27,9 @@ FASTRL_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / 
 FASTRL_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 FASTRL_INLINE constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 
-// Some rows of a table: those listed in `indices`, or without a list, those from `first` on.
+// A selection of `count` rows of a row-major tensor: `indices[first]` onwards, or without
+// `indices`, the consecutive rows from `first`. A row is usually one sample or one environment
+// instance.
 struct Rows {
   const Index* indices = nullptr;
   Index first = 0;

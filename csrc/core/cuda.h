@@ -15,10 +15,10 @@ struct Stream {
   std::uintptr_t handle;
 };
 
-// A reduction has at most this many partial results. How they are cut and added depends on the
-// size alone, so the bits are the same in every run and on every GPU.
+// A reduction has at most this many partial results. How the work is split and added up depends
+// only on its size, so the bits are the same in every run and on every GPU.
 constexpr Index kMostParts = 256;
-// The doubles of scratch that the loss and Adam take.
+// The size, in doubles, of the scratch memory that the loss and Adam need.
 constexpr Index kScratchSize = 9 * kMostParts;
 
 }  // namespace fastrl::cuda

@@ -1,5 +1,5 @@
-// The table of SIMD kernels, one per instruction set. They run on one thread, allocate nothing and
-// trust their arguments; the files beside this one cut the work up and hand it to them.
+// The dispatch table of SIMD kernels, of which there is one per instruction set. A kernel runs on
+// one thread, allocates nothing and trusts its arguments. Its callers split the work and check it.
 #pragma once
 
 #include "core/common.h"
@@ -22,22 +22,26 @@ constexpr Index kTileRows = 64;
 constexpr Index kTileStride = 80;
 constexpr Index kMaxLanes = 16;
 
-// The most columns that one call of a scan kernel takes: many, since memory is slow in short runs.
+// The most columns that one call of a scan kernel takes. It is large because reading memory in
+// short runs is slow.
 constexpr Index kScanColumns = 16384;
 
-// The network's side of the loss for one tile. Masked logits are overwritten.
+// The network's outputs for one tile, and their gradients. Masked logits are overwritten.
 template <class T>
 struct PpoTiles {
   T *policy = nullptr, *log_std = nullptr, *value = nullptr;
   T *d_policy = nullptr, *d_log_std = nullptr, *d_value = nullptr;
-  T* scratch = nullptr;                   // Two tiles of the policy's width.
-  bool shared_log_std = false;            // Every row has the same.
-  const T* proximal_log_probs = nullptr;  // If set, the ratio to these is what is clipped.
+  T* scratch = nullptr;         // Two tiles of the policy's width.
+  bool shared_log_std = false;  // Every sample has the same log_std.
+  // If set, PPO clips the ratio to these log-probabilities, not to the old ones.
+  const T* proximal_log_probs = nullptr;
 };
 
-// What may join PPO's loss. The tables are row-major, and null pointers are left out.
+// Optional penalties on PPO's loss. The tensors are row-major, and a null pointer disables its
+// penalty.
 struct Penalties {
-  // The outputs of another policy, whose divergence from this one is measured and weighted.
+  // The outputs of a reference policy. KL(reference || policy) is reported, and weighted by
+  // `kl_coef`.
   const float *reference_policy = nullptr, *reference_log_std = nullptr;
   double kl_coef = 0;
   bool reference_is_proximal = false;
@@ -47,14 +51,14 @@ struct Penalties {
 
   FASTRL_INLINE bool any() const { return reference_policy || bounds_centre; }
 };
-// How many tiles of the policy's width they add to the loss's scratch.
+// How many more scratch tiles, each of the policy's width, the penalties need.
 constexpr Index kPenaltyScratchTiles = 2;
 
 // The Fisher metric of one tile's distributions.
 struct MetricTile {
   ActionParts parts;
   Index count;
-  float weight;  // Of each row.
+  float weight;  // The weight of each sample.
   const float *policy, *log_std;
   float *d_policy, *d_log_std;  // Multiplied in place.
   float* scratch;               // A tile of the policy's width.
@@ -69,7 +73,7 @@ struct PpoSums {
 template <class T>
 struct TypedKernels {
   void (*scan)(const Scan<T>& scan, Index first_column, Index columns);
-  // Rows are `stride` apart in the table. Lanes past the last row are set to zero.
+  // Rows are `stride` apart in the source. Lanes past the last row are set to zero.
   void (*rows_to_tile)(const T* table, Index stride, Index width, Rows rows, T* tile);
   void (*tile_to_rows)(const T* tile, Index width, Index count, T* table, Index stride);
   // Adds each feature's sum over the rows to `sums`.
@@ -105,14 +109,15 @@ FASTRL_INLINE constexpr Index dense_scratch_size(Index inputs, Index outputs) {
   return kTileRows * (round_up(inputs, kMaxLanes) + kMaxLanes) + outputs * kMaxLanes;
 }
 
-// Actions in [-1, 1], from flat tables that are padded to whole vectors. With log_std they are
-// tanh(mean + std * noise), and otherwise tanh(mean) + noise, each part clipped.
+// The arguments of `tanh_gaussian`, as flat buffers that are padded to whole vectors. With
+// `log_std`, an action is tanh(mean + std * noise). Otherwise it is tanh(mean) + noise, where the
+// noise is clipped to `noise_clip` and the sum to [-1, 1].
 struct TanhGaussianArgs {
   Index size;
   const float *mean, *log_std;
   float* noise;  // Standard normals. With log_std, they are multiplied by the std.
   float noise_std, noise_clip;
-  float *actions, *tanh_derivatives;  // A slope is tanh's derivative.
+  float *actions, *tanh_derivatives;
   float* log_densities;
 };
 
@@ -127,7 +132,8 @@ struct Kernels {
   void (*mask_tile)(float* logits, Index width, Index count, float* masks);
   void (*dense_forward)(const DenseTile& layer);
   void (*dense_backward)(const DenseTile& layer, const DenseGradients& gradients);
-  // The change of the outputs that follows from those of the parameters and, unless null, of x.
+  // A Jacobian-vector product: the change in the outputs, given a change in the parameters and,
+  // unless `d_x` is null, in the inputs.
   void (*dense_tangent)(const DenseTile& layer, const float* d_parameters, const float* d_x,
                         float* d_y);
   void (*penalized_ppo_tile)(const PpoBatch<float>& batch, const Penalties& penalties,
@@ -136,8 +142,8 @@ struct Kernels {
   void (*value_tile)(const ValueTargets<float>& targets, double sample_weight, Rows rows,
                      const float* values, float* d_values, double& error_sum);
   void (*metric_tile)(const MetricTile& tile);
-  // `draws` arrives as a uniform for each class and a normal for each mean, and leaves as the
-  // actions. `scratch` is two tiles of the policy's width.
+  // On entry, `draws` holds a uniform for each categorical and a standard normal for each mean. On
+  // return, it holds the actions. `scratch` is two tiles of the policy's width.
   void (*sample_tile)(const ActionParts& parts, const float* policy, const float* log_std,
                       Index count, float* draws, float* log_probs, float* scratch);
   void (*add)(float* target, const float* source, Index size);
@@ -149,7 +155,7 @@ struct Kernels {
   const envs::Kinds* envs;
 };
 
-// The table in use: the best that this processor runs, unless another was selected.
+// The kernels in use: the best that this processor runs, unless another was selected.
 const Kernels& kernels();
 
 template <class T>

@@ -11,7 +11,8 @@
 #include "core/cuda_driver.cuh"
 #endif
 
-// Asked for one block at a time, ptxas does not spill registers to make room for more.
+// With a minimum of one block per multiprocessor, ptxas does not spill registers to fit more
+// blocks.
 #define FASTRL_KERNEL(threads) __global__ void __launch_bounds__(threads, 1)
 // For a kernel that hides its latency only if several blocks share a multiprocessor.
 #define FASTRL_SHARING_KERNEL(threads, blocks) __global__ void __launch_bounds__(threads, blocks)

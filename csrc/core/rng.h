@@ -12,7 +12,8 @@ struct RandomWords {
   std::uint32_t word[4];
 };
 
-// Where the rows of a table draw from. Each rank's rows follow on from those of the rank before.
+// The RNG streams of a batch: row r draws from stream `first_stream + r`. Each rank's streams
+// follow those of the rank before it.
 struct Noise {
   std::uint64_t key;
   std::uint32_t first_stream;
@@ -44,8 +45,8 @@ FASTRL_INLINE void to_normals(std::uint32_t word0, std::uint32_t word1, float* n
   normals[1] = radius * sinf(angle);
 }
 
-// A row's noise at one step: `normals` standard normals, or for none, one uniform. They go
-// `stride` apart.
+// Writes one row's noise at one step to `draws`, `stride` apart: `normals` standard normals, or one
+// uniform if `normals` is zero.
 FASTRL_INLINE void draw_row(Noise noise, std::uint64_t step, Index row, Index normals, float* draws,
                             Index stride) {
   const std::uint32_t stream = noise.first_stream + std::uint32_t(row);
@@ -61,7 +62,7 @@ FASTRL_INLINE void draw_row(Noise noise, std::uint64_t step, Index row, Index no
   }
 }
 
-// A flat table of standard normals. Each stream gives four.
+// Fills a flat buffer with standard normals. Each RNG stream gives four.
 inline void draw_normals(std::uint64_t key, std::uint64_t step, float* draws, Index size) {
   for (Index first = 0; first < size; first += 4) {
     draw_row({key, 0}, step, first / 4, least(4, size - first), draws + first, 1);

@@ -10,7 +10,7 @@ using TaskFunction = void (*)(const void* context, Index task);
 void run_on_pool(Index tasks, int threads, TaskFunction function, const void* context);
 
 // Calls body(0) to body(tasks - 1), in any order, on up to `threads` threads. For results that do
-// not depend on the thread count, cut the work by its size alone and reduce in task order.
+// not depend on the thread count, split the work by its size alone and reduce in task order.
 template <class Body>
 void parallel_for(Index tasks, int threads, const Body& body) {
   if (tasks <= 1 || threads <= 1) {

@@ -7,7 +7,7 @@
 
 namespace fastrl::FASTRL_ISA {
 
-// The features of the vector of rows that starts at `row`.
+// The features of the SIMD vector of samples that starts at `row`.
 template <class T>
 FASTRL_INLINE math::Strided<Vec<T>> features(T* tile, Index row) {
   return {reinterpret_cast<Vec<T>*>(tile + row), kTileStride / kLanesOf<T>};
@@ -98,7 +98,7 @@ inline void scale_tile(float* tile, Index width, Index count, const float* shift
 
 inline void mask_tile(float* logits, Index width, Index count, float* masks) {
   for (Index i = 0; i < width; ++i, logits += kTileStride, masks += kTileStride) {
-    // A lane without a row must keep some action, or it would fill with NaN.
+    // A padding lane must keep at least one legal action, or its softmax would be NaN.
     for (Index r = count; r % kLanes; ++r) masks[r] = 1;
     for (Index row = 0; row < count; row += kLanes) {
       store(logits + row, load(masks + row) != 0.0f ? load(logits + row) : broadcast(-INFINITY));

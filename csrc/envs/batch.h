@@ -1,5 +1,5 @@
-// Copies of one environment, with their time limit and their resets. Calls on different rows may
-// run at the same time.
+// A batch of instances of one environment, with their time limit and their resets. Calls on
+// different instances may run at the same time.
 #pragma once
 
 #include <vector>
@@ -18,7 +18,8 @@ Bounds bounds_of(const Kind& descriptor, const double* parameters);
 
 class Batch {
  public:
-  // `kind` is a place in the kernels' table. A limit of zero is none.
+  // `descriptor_index` is an index into `kernels().envs`. A `max_episode_steps` of zero means no
+  // limit.
   Batch(int descriptor_index, std::vector<double> parameters, Index max_episode_steps,
         char* records, const EnvBuffers& buffers);
 
@@ -28,8 +29,8 @@ class Batch {
     return *reinterpret_cast<RecordHeader*>(records_ + env * record_bytes_);
   }
 
-  // These set the next step's actions from a table with a row for every copy. The first refuses
-  // what is outside the space, and the others take a policy's samples.
+  // These set the next step's actions from a buffer with a row for every instance. `check_actions`
+  // rejects actions outside the space, and the other two take a policy's samples.
   void check_actions(const double* actions);
   void clip_actions(const float* actions, Rows rows);
   void take_classes(const Index* classes, Rows rows);

@@ -4,13 +4,15 @@
 
 namespace fastrl {
 
-// The latest step of `envs` environments. A row that is not valid only reset its environment.
+// The latest step of `envs` environment instances. Where `valid` is false, the step only reset that
+// instance and is not a transition.
 struct EnvBuffers {
   Index envs, observation_size;
   float *observations, *final_observations;
   double* rewards;
   Flag *terminated, *truncated, *valid;
-  Index packed = 0;  // An observation begins with this many words of bytes, which are no floats.
+  // The first `packed` words of an observation hold packed bytes rather than floats.
+  Index packed = 0;
 };
 
 }  // namespace fastrl

@@ -1,5 +1,5 @@
-// Every environment, compiled once per instruction set. Without fused multiply-adds, which NumPy
-// and Box2D do not use, so that all of them give the same bits.
+// The descriptors of all environments, compiled once per instruction set. Fused multiply-adds are
+// off, because NumPy and Box2D do not use them, so that every instruction set gives the same bits.
 #include <iterator>
 
 #include "all_tasks.h"

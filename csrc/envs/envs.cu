@@ -11,7 +11,8 @@ namespace {
 // Small blocks spread a few thousand environments over all multiprocessors.
 constexpr int kEnvBlock = 64;
 
-// It is not inlined, so that both kernels share one copy, and a reset's registers are not a step's.
+// This is not inlined, so that both kernels share its code, and a reset's register use does not add
+// to a step's.
 template <class Env, bool Resets>
 __device__ __noinline__ void simulate(const NativeEnvs& envs, Index env, const float* action) {
   const EnvBuffers& b = envs.buffers;

@@ -32,7 +32,8 @@ struct EnvDescriptor {
   Index observation_size, action_size, classes, record_bytes, parameter_count;
   // Takes `classes` for Discrete actions, and `actions` otherwise.
   void (*step)(const NativeEnvs& envs, const Index* classes, const float* actions, Stream stream);
-  // One launch. It goes on from the observations in the environments' buffers.
+  // Collects a whole rollout in one launch, starting from the observations in the environments'
+  // buffers.
   void (*collect)(const FusedMlp& policy, const NativeEnvs& envs, const FusedRollout& rollout,
                   Stream stream);
 };

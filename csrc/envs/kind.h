@@ -1,4 +1,5 @@
-// An environment as the rest of the core sees it, whichever header it came from.
+// The environment descriptor, `Kind`: an environment as the rest of the core sees it, whichever
+// header defined it.
 #pragma once
 
 #include <limits>
@@ -24,8 +25,9 @@ struct Parameter {
   Interval allowed = {-kInfinity, kInfinity};
 };
 
-// Each copy is one record of plain data: this, and then the environment's own state. Users store
-// records, so a change to any layout needs a new state version in fastrl/_envs/native_state.py.
+// Each environment instance is one record of plain data: this header, and then the environment's
+// own state. Users store records, so a change to any layout needs a new state version in
+// fastrl/_envs/native/state.py.
 struct RecordHeader {
   Pcg64 random;
   std::uint64_t steps;
@@ -34,8 +36,8 @@ struct RecordHeader {
   FASTRL_INLINE void begin() { steps = 0, running = 1; }
 };
 
-// After a copy's step: applies the time limit, of which zero is none, and returns whether the
-// episode has ended.
+// Call this after an instance's step. It applies the time limit (zero means none), keeps the final
+// observation if the episode has ended, and returns whether it has.
 FASTRL_INLINE bool count_step(RecordHeader& episode, Index limit, const EnvBuffers& b, Index env) {
   b.truncated[env] = ++episode.steps == std::uint64_t(limit);
   if (!b.terminated[env] && !b.truncated[env]) return false;
@@ -46,10 +48,10 @@ FASTRL_INLINE bool count_step(RecordHeader& episode, Index limit, const EnvBuffe
   return true;
 }
 
-// The most rows that one call of a Kind takes.
+// The most instances that one call of a descriptor's `reset` or `step` takes.
 constexpr int kMostCopies = 64;
 
-// Tables with a row for each copy.
+// The buffers of a reset or a step. All but `parameters` have a row for each instance.
 struct CopyTables {
   const double* parameters;
   void* records;

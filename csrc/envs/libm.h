@@ -2,8 +2,8 @@
 // unstable system doubles a last-bit difference every few steps, so nothing less keeps a whole
 // episode the same as Gymnasium's.
 //
-// A vector computes each value with bits to spare. The C library rounds as that value does, unless
-// it lies next to a tie, and only those lanes call it (Ziv 1991).
+// The SIMD code computes each value with extra precision. That value rounds to the C library's
+// result unless it lies next to a rounding tie, so only those lanes call the library (Ziv 1991).
 #pragma once
 
 #include "math/lanes.h"
@@ -15,7 +15,7 @@ namespace libm {
 // trials of each function.
 constexpr double kTrigDoubt = 0.03 * 0x1p-53, kPowDoubt = 0.01 * 0x1p-53;
 
-// A sum of two doubles, for the precision of both.
+// A double-double: the unevaluated sum of two doubles, which has the precision of both.
 template <class V>
 struct Sum {
   V head, tail;
@@ -30,7 +30,7 @@ FASTRL_INLINE constexpr Sum<V> product(V a, V b) {
   return {head, ((a_high * b_high - head) + a_high * b_low + a_low * b_high) + a_low * b_low};
 }
 
-// To a multiple of 2^-26. Products of two such numbers, and sums of those, are exact.
+// Rounds to a multiple of 2^-26. Products of two such numbers, and sums of those, are exact.
 template <class V>
 FASTRL_INLINE constexpr V coarse(V x) {
   return (x + 0x1.8p26) - 0x1.8p26;
@@ -97,7 +97,7 @@ struct Angle {
     far_doubt = math::abs(x) < 25000.0 ? math::constant<V>(1e-22) : math::constant<V>(1e300);
   }
 
-  // A function with this value and slope at the node, whose second derivative is its negative.
+  // Evaluates the sinusoid that has this value and derivative at the node.
   template <class Exact>
   FASTRL_INLINE V wave(Sum<V> value, Sum<V> slope, const Exact& exact) const {
     const V head = value.head + slope.head * coarse_rest;

@@ -8,7 +8,7 @@ namespace fastrl::envs {
 
 class Pcg64 {
  public:
-  // From numpy.random.SeedSequence(seed).generate_state(4, uint64).
+  // `words` come from numpy.random.SeedSequence(seed).generate_state(4, uint64).
   FASTRL_INLINE void seed(const std::uint64_t* words) {
     split(join(words[2], words[3]) << 1 | 1, increment_);
     split(join(increment_[0], increment_[1]) + join(words[0], words[1]), state_);
@@ -20,7 +20,7 @@ class Pcg64 {
     return low + (high - low) * (double(next() >> 11) * 0x1p-53);
   }
 
-  // From low up to but without high, by Lemire's (2019) multiplication and rejection.
+  // A uniform integer in [low, high), by Lemire's (2019) multiplication and rejection.
   FASTRL_INLINE int integer(int low, int high) {
     const auto range = std::uint32_t(high - low);
     const std::uint32_t biased = (0 - range) % range;

@@ -1,5 +1,5 @@
-// Resets and steps rows of the tables. A CPU takes up to kMostCopies rows, in vectors of `Bytes`;
-// a CUDA thread takes one, with `Bytes` zero.
+// Resets or steps the selected environment instances. A CPU takes up to kMostCopies of them, in
+// vectors of `Bytes`. A CUDA thread takes one, with `Bytes` zero.
 #pragma once
 
 #include "envs/task.h"

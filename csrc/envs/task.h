@@ -10,21 +10,23 @@ namespace fastrl::envs {
 
 constexpr double kPi = 3.14159265358979323846;
 
-// One copy of an environment, during one call.
+// One instance of an environment, during one call.
 template <class State>
 struct Copy {
   State* state;
   Pcg64* random;
-  const float* action;  // Within its space. A class is a whole number.
+  const float* action;  // Always within the action space. A discrete action is a whole number.
   double reward;
   bool terminated;
 };
 
-// The facts that most environments share. A header hides those that differ.
+// The base class of environments, with default constants. An environment redeclares those that
+// differ.
 struct Task {
   static constexpr int kClasses = 0;  // Zero for continuous actions.
   static constexpr int kActionSize = 1;
-  static constexpr Index kMaxEpisodeSteps = 0;  // Zero for none, or for Gymnasium's.
+  // Zero for no limit, or to use the one that Gymnasium registers.
+  static constexpr Index kMaxEpisodeSteps = 0;
 
   struct Parameters {};
   static constexpr std::array<Parameter, 0> kParameters{};
@@ -42,7 +44,7 @@ FASTRL_INLINE auto never() {
   return V{} < V{};
 }
 
-// A draw for each lane, from that copy's own generator.
+// Draws a random number for each lane, from that instance's own generator.
 template <class V>
 struct LaneRandom {
   Pcg64* generators[math::kWidth<V>];
@@ -57,8 +59,9 @@ struct LaneRandom {
   }
 };
 
-// For an environment whose state is a few doubles and whose step has no branches. It writes `reset`
-// for one copy and `step` over a V; this runs them on up to `Most` copies, in vectors of `Bytes`.
+// The base class of an environment whose state is a few doubles and whose step has no branches. The
+// environment defines `reset` for one instance and `step` over a `V`. This class runs them on up to
+// `Most` instances, in vectors of `Bytes`.
 template <class Env, template <class> class Fields>
 struct Lanewise : Task {
   using State = Fields<double>;

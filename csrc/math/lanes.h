@@ -41,7 +41,7 @@ FASTRL_INLINE void set_lane(V& value, int lane, Lane<V> number) {
   }
 }
 
-// Of a comparison's result.
+// Whether any lane of a comparison's result is true.
 template <class Mask>
 FASTRL_INLINE bool any(Mask mask) {
 #ifdef __AVX2__
@@ -67,8 +67,8 @@ FASTRL_INLINE V round(V x) {
   return (x + rounder) - rounder;
 }
 
-// A struct of nothing but V's is a struct of numbers in each lane. These copy one of them in or
-// out.
+// A struct whose fields are all `V` holds one scalar struct in each lane. `put_lane` and
+// `take_lane` copy one such scalar struct in and out.
 template <template <class> class Struct, class V>
 FASTRL_INLINE void put_lane(Struct<V>& many, int lane, const Struct<Lane<V>>& one) {
   constexpr int size = sizeof(Lane<V>), fields = sizeof(one) / size;

@@ -29,7 +29,7 @@ class TowerPass {
     }
   }
 
-  // Says which rows of a table the tile's samples are. Thread i may still be using row(i).
+  // Chooses the input rows that are the tile's samples. Thread i may still be using row(i).
   __device__ __forceinline__ void select_rows(Rows rows) const {
     if (threadIdx.x < rows.count) rows_[threadIdx.x] = rows[threadIdx.x];
     __syncthreads();
@@ -92,7 +92,8 @@ class TowerPass {
     }
   }
 
-  // One sample's Gaussian. Its inverse deviations lie where the log-std's gradient will go.
+  // One sample's Gaussian. Its inverse standard deviations are stored where the log-std's gradient
+  // will go.
   __device__ __forceinline__ math::Gaussian<float> gaussian(int sample) const {
     return {head(kPolicyHead, sample), head(kLogStdHead, sample), d_head(kLogStdHead, sample),
             mlp_.head_sizes[kPolicyHead]};
@@ -144,8 +145,8 @@ struct EnvGroup {
 };
 
 // Samples the group's actions for the `step`-th step after samples.step. `observations` is the
-// member's table, of which the pass has selected the group's rows. Thread i writes the action of
-// the group's environment i, to row first_row + i. It is not inlined, since every environment's
+// member's tensor, of which the pass has selected the group's rows. Thread i writes the action of
+// the group's environment i, to row first_row + i. This is not inlined, since every environment's
 // rollout kernel calls it.
 inline __device__ __noinline__ void sample_policy(const FusedMlp& mlp, const PolicySamples& samples,
                                                   EnvGroup group, const float* observations,

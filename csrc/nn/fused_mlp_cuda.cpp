@@ -60,7 +60,7 @@ void add_layer(Tower& tower, const LayerTree& tree, const std::vector<int>& part
   tower.layers[tower.depth++] = layer;
 }
 
-// The tower that ends in these `heads`. It counts each layer that it takes in `uses`.
+// Plans the tower that ends in these `heads`, and increments `uses` for each layer that it takes.
 Tower plan_tower(const LayerTree& tree, const PerHead<int>& head_layers,
                  const std::vector<int>& heads, std::vector<int>& uses) {
   Tower tower{};

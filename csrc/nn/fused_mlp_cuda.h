@@ -1,6 +1,6 @@
 // The built-in MLP on a GPU, for networks that fit in a block's shared memory.
 //
-// The network is cut into towers: chains of dense layers from the inputs to some of the heads. An
+// The network is split into towers: chains of dense layers from the inputs to some of the heads. An
 // actor and a critic are two towers, and a shared trunk is one. A block runs one tower, so only
 // that tower's weights need to fit. The heads of a tower all read the same features, so together
 // they form its last layer.
@@ -57,7 +57,7 @@ struct Tower {
 // weights, every layer's activations, the heads' gradients, and the tile's row numbers.
 Index tower_shared_bytes(const std::vector<Index>& widths);
 
-// The most that a block can ask for on that device.
+// The most shared memory, in bytes, that a block can ask for on that device.
 int shared_memory_limit(int device);
 
 struct FusedMlp {
@@ -78,7 +78,7 @@ struct FusedMlp {
   }
 };
 
-// Cuts a tree of layers, as the CPU's Mlp takes it, into towers. It leaves the pointers null, and
+// Splits a tree of layers, as the CPU's Mlp takes it, into towers. It leaves the pointers null, and
 // throws if the network has no such form.
 FusedMlp plan_towers(Index inputs, const std::vector<LayerSpec>& layers, PerHead<int> heads,
                      RowLayout row);

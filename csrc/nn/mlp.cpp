@@ -79,7 +79,8 @@ void Mlp::forward(const float* inputs, Rows range, PerHead<float*> outputs, int 
   });
 }
 
-// Each part costs a pass over the parameters, so it takes two tiles where there are enough.
+// Each partial gradient costs a pass over the parameters, so a part takes at least two tiles where
+// there are enough.
 Index Mlp::gradient_parts(Index rows, Index parameter_count) {
   const Index tiles = ceil_div(rows, kTileRows);
   const Index affordable = kPartialGradientBudget / std::max<Index>(parameter_count, 1);

@@ -35,12 +35,13 @@ class Mlp {
   // Evaluates the heads whose outputs are not null, and only the layers that they need.
   void forward(const float* inputs, Rows range, PerHead<float*> outputs, int threads) const;
 
-  // Sets the gradients from those of the outputs. `d_inputs` may be null; with input scaling, it
-  // is the gradient of the scaled inputs.
+  // Computes the parameters' gradients from the outputs' gradients. `d_inputs` may be null. With
+  // input scaling, it receives the gradient with respect to the scaled inputs.
   void backward(const float* inputs, Index count, PerHead<float*> d_outputs, float* d_inputs,
                 int threads);
 
-  // The outputs, and from their gradients, those of the last `width` inputs as scaled.
+  // Computes the outputs, and backpropagates `d_outputs` to the last `width` scaled inputs, as
+  // dQ/da needs. The parameters' gradients are left alone.
   void input_gradients(const float* inputs, Index count, PerHead<float*> outputs,
                        PerHead<float*> d_outputs, Index width, float* d_inputs, int threads) const;
 

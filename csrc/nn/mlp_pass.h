@@ -1,4 +1,5 @@
-// The way of one tile through the native network, and of many tiles to one gradient.
+// The forward and backward passes of one tile through the native network, and the reduction of many
+// tiles to one gradient.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +9,7 @@
 
 namespace fastrl {
 
-// One thread's tiles, and their way through the layers that some of the heads need.
+// One thread's workspace. It runs tiles through the layers that the chosen heads need.
 class Mlp::Pass {
  public:
   Pass(const Mlp& mlp, const Kernels& simd, unsigned heads)
@@ -25,7 +26,7 @@ class Mlp::Pass {
   float* input_gradient() const { return gradients_; }
   float* scratch() const { return scratch_; }
 
-  // From now on the activations of `count` rows are there, in tile_size() floats.
+  // Makes the pass keep the activations of `count` rows in `values`, which has tile_size() floats.
   void keep_values_in(float* values, Index count) {
     values_ = values;
     count_ = count;
@@ -70,7 +71,8 @@ class Mlp::Pass {
     }
   }
 
-  // Sets each output's gradient to its derivative along `direction`, a change of the parameters.
+  // Forward-mode differentiation: sets each output's gradient buffer to that output's derivative
+  // along `direction`, a vector in parameter space.
   void tangent(const float* direction) const {
     for (const Layer& layer : mlp_.layers_) {
       if (!(layer.heads & heads_)) continue;

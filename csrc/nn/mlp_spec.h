@@ -9,8 +9,9 @@ namespace fastrl {
 
 struct LayerSpec {
   static constexpr int kInput = -1;
-  static constexpr int kNothing = -2;   // A layer of biases alone, such as a learned log-std.
-  static constexpr int kConstant = -3;  // Biases that are no parameters, but among the constants.
+  static constexpr int kNothing = -2;  // A layer of biases alone, such as a learned log-std.
+  // Biases that are not trained, and are stored among the constants.
+  static constexpr int kConstant = -3;
 
   int source;  // An earlier layer, or one of the above.
   Index outputs;
@@ -24,7 +25,7 @@ constexpr const char* kHeadNames[kHeadCount] = {"policy", "log_std", "value"};
 template <class T>
 using PerHead = std::array<T, kHeadCount>;
 
-// A bit for each head that has a table.
+// A bit for each head whose entry is set.
 template <class Pointer>
 unsigned heads_of(const PerHead<Pointer>& tables) {
   unsigned heads = 0;
@@ -37,8 +38,9 @@ struct InputScaling {
   const float *shift = nullptr, *scale = nullptr, *limit = nullptr;
 };
 
-// The inputs are the first of a row's `size` floats. It may also hold a mask for the first
-// `mask_size` outputs of the policy, which become minus infinity where that is zero.
+// An input row has `size` floats, and begins with the network's inputs. It may also hold an action
+// mask for the policy's first `mask_size` outputs, which become minus infinity where the mask is
+// zero.
 struct RowLayout {
   Index size, first_mask, mask_size;
 };

@@ -1,4 +1,5 @@
-// One forward pass of the native network, kept for any number of later passes over it.
+// A forward pass of the native network with saved activations, which any number of backward passes
+// and Fisher-vector products can reuse.
 #pragma once
 
 #include "nn/mlp.h"
@@ -10,9 +11,10 @@ class SavedForward {
   // `heads` has a bit for each head that is evaluated.
   SavedForward(Mlp& mlp, unsigned heads) : mlp_(mlp), heads_(heads) {}
 
-  // The parameters must then stay as they are. Outputs that are not null are written.
+  // Saves the activations, and writes the outputs that are not null. The parameters must not change
+  // while the activations are in use.
   void forward(const float* inputs, Rows rows, PerHead<float*> outputs, int threads);
-  // Sets the network's gradients from those of all the tape's heads.
+  // Computes the network's gradients from the output gradients of all evaluated heads.
   void backward(PerHead<float*> d_outputs, int threads);
   // Sets the network's gradients to J^T M J v, where M is the policy's Fisher metric, as a mean
   // over the rows. Fused: the tangent, the metric and the backward pass of each tile.

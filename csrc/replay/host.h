@@ -1,4 +1,4 @@
-// Adding to replay memory on the CPU, and drawing from it.
+// Adds to the replay buffer on the CPU, and samples from it.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,8 @@
 
 namespace fastrl::replay {
 
-// From step `first` on, while the pool has room for each. Returns the step that it got to.
+// Adds the steps from `first` on, for as long as the pool has a free place for every environment.
+// Returns the first step that it did not add.
 Index add(const Ring& ring, const Pool& pool, const Steps& steps, Index first);
 
 void sample(const Ring& ring, const Draw& draw, const std::vector<Copy>& copies);

@@ -1,5 +1,5 @@
-// Adding to the replay buffer and drawing from it. Each first works out where every transition
-// lies, and then copies the fields with a thread for each word.
+// Adds to the replay buffer on a GPU, and samples from it. Both first work out where every
+// transition lies, and then copy the fields with a thread for each word.
 #include "core/launch.cuh"
 #include "replay/replay_cuda.h"
 
@@ -74,7 +74,7 @@ link_transitions(const replay::Ring ring, const replay::Pool pool, const Transit
   if (threadIdx.x == 0) *pool.free_count = free;
 }
 
-// For the observations alone, `next_observations` is not null.
+// `next_observations` is null for every field but the observations.
 template <class Word>
 FASTRL_KERNEL(kBlock)
 store_transitions(const replay::Ring ring, const replay::Column column, const Flag* const valid,

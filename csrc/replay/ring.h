@@ -1,7 +1,8 @@
-// Replay memory, and drawing from it on the CPU or a GPU.
+// The replay buffer's layout, and sampling from it on the CPU or a GPU.
 //
-// Each environment has a ring of slots, and a transition's next observation is the one in the slot
-// after it. Where the following transition does not begin there, it is in the pool of finals.
+// Each environment has a ring of slots, and a transition's next observation is normally the one in
+// the following slot. Where the following transition begins elsewhere, as after a reset, the next
+// observation is kept in a pool of final observations.
 #pragma once
 
 #include <vector>
@@ -10,17 +11,18 @@
 
 namespace fastrl::replay {
 
-// A slot's code has these flags, and above them, 0 or one more than a place in the pool.
+// A slot's code has these flags in its low bits. The bits above them are 0, or 1 + the index of the
+// slot's next observation in the pool.
 using Code = std::int32_t;
 constexpr Code kTerminated = 1, kTruncated = 2, kFlags = 3;
 constexpr int kFlagBits = 2;
 
 struct Ring {
   Index envs, slots;
-  Index capacity;  // The latest so many transitions of an environment are drawn from.
-  Index* counts;   // Of each environment's transitions so far.
-  Index* starts;   // [envs + 1]: how many can be drawn from the environments before each.
-  Code* codes;     // This and every table is [envs * slots].
+  Index capacity;  // Only an environment's latest `capacity` transitions are sampled.
+  Index* counts;   // [envs]: how many transitions each environment has added so far.
+  Index* starts;   // [envs + 1]: prefix sums of each environment's available transitions.
+  Code* codes;     // This and every field has envs * slots rows.
   float* rewards;
 
   FASTRL_INLINE Index row(Index env, Index count) const { return env * slots + count % slots; }
@@ -47,23 +49,25 @@ struct Steps {
   const Flag *terminated, *truncated, *valid;
 };
 
-// `batch` sequences of `length` transitions, as time-major tables. Each transition looks up to
-// `n_steps` ahead: its reward is their discounted sum, and the rest is of the last of them.
+// A sampled batch: `batch` sequences of `length` transitions, as time-major tensors. Each is an
+// n-step transition of up to `n_steps` steps. Its reward is their discounted sum, and its next
+// observation and flags are those of the last step.
 struct Draw {
   Index length, batch, n_steps;
   std::uint64_t key, step;
   float gamma;
   float reward_shift, reward_scale, reward_clip;
-  Index *rows, *next_rows;     // A next row of -1 - i is place i of the pool.
-  float *rewards, *discounts;  // Of the next observation's value: 0 after a termination.
+  Index *rows, *next_rows;  // A next row of -1 - i is place i of the pool.
+  // A discount multiplies the next observation's value, and is 0 after a termination.
+  float *rewards, *discounts;
   Flag *terminated, *truncated;
   Flag* continues;  // Whether the transition after it begins where it ended.
   Flag* valid;      // False past an environment's newest transition, which is then repeated.
 };
 
-// Rows of a table, to a part of each row of a target.
+// Gathers the sampled rows of one field into some columns of a target tensor.
 struct Copy {
-  const char *table, *pool;  // With a pool, it takes the next rows.
+  const char *table, *pool;  // If `pool` is set, the next observations are gathered.
   char* target;
   Index row_bytes, target_stride;
 
@@ -73,7 +77,7 @@ struct Copy {
   }
 };
 
-// Fills entry `at` of the draw's tables. The ring must not be empty.
+// Samples entry `at` of the batch. The ring must not be empty.
 FASTRL_INLINE void pick(const Ring& ring, const Draw& draw, Index at) {
   const Index sequence = draw.length == 1 ? at : at % draw.batch;
   const RandomWords bits = philox(draw.key, draw.step, std::uint32_t(sequence), 0);

@@ -14,12 +14,14 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kPollInterval{50};
-// The threads meet this often, so that a caller with no task left still gets to poll.
+// The threads join after this many steps, so that a calling thread that has run out of tasks still
+// gets to poll for an interrupt.
 constexpr Index kStepsPerChunk = 128;
-// With fewer, a step takes no less time: it is all latency.
+// With fewer environments, a step is bound by latency and gets no faster.
 constexpr Index kFewestEnvsPerTask = 16;
 
-// As few tasks as fit in tiles, but one for each thread, and all alike.
+// Splits the environments into equal tasks of at most one tile: as few as possible, but a multiple
+// of the number of threads.
 Index envs_per_task(Index envs, int threads) {
   const Index tasks = round_up(ceil_div(envs, envs::kMostCopies), threads);
   return round_up(ceil_div(envs, tasks), kFewestEnvsPerTask);

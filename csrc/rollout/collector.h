@@ -1,6 +1,6 @@
-// A whole rollout of a native network in native environments. It calls the routines that the Python
-// driver calls, and none of them mixes rows, so the rollout is the same. Each thread takes some
-// environments through many steps without waiting for the others.
+// Collects a whole rollout of a native network in native environments. It calls the same routines
+// as the Python rollout loop, and each treats the environments independently, so the rollout is
+// identical. Each thread takes some environments through many steps without waiting for the others.
 #pragma once
 
 #include <functional>
@@ -26,11 +26,11 @@ struct Actor {
 
 struct CollectionFault {
   Index step;
-  NotFinite in_env;  // Without an environment, the fault is in the policy's outputs.
+  NotFinite in_env;  // If this names no environment, the policy's outputs were not finite.
 };
 
 struct Collection {
-  std::vector<FinishedEpisode> finished;  // By row.
+  std::vector<FinishedEpisode> finished;  // Sorted by row.
   std::optional<CollectionFault> fault;
   bool interrupted = false;
 };

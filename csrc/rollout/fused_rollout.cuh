@@ -2,7 +2,8 @@
 // Fused, for every step: normalising, the actor, sampling, the simulation, resets and recording.
 //
 // A block owns a group of environments, and keeps the actor's weights in shared memory throughout.
-// Blocks never wait for each other, so a rollout's time follows its steps and hardly its width.
+// Blocks never wait for each other, so a rollout's time grows with its steps but hardly with the
+// number of environments.
 #pragma once
 
 #include "envs/envs_cuda.h"

@@ -13,7 +13,8 @@ __device__ __forceinline__ void record_outcome(const EnvBuffers& envs, const Rec
   const double reward = valid ? envs.rewards[env] : 0;
   out.rewards[row] = float(reward);
   if (!is_finite(float(reward))) out.faults[2 * row] = float(reward);
-  // As a termination, a reset row passes nothing on to its neighbours in a scan.
+  // A reset-only step is marked as terminated, so that a scan such as GAE carries nothing across
+  // it.
   out.terminated[row] = terminated || !valid;
   out.truncated[row] = truncated;
   out.valid[row] = valid;

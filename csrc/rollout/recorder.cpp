@@ -51,7 +51,8 @@ void Recorder::record_outcome(Index step, Rows envs, std::vector<FinishedEpisode
     const Index row = step * b.envs + env;
     const bool terminated = b.terminated[env], truncated = b.truncated[env], valid = b.valid[env];
     rollout.rewards[row] = valid ? float(b.rewards[env]) : 0.0f;
-    // As a termination, a reset row passes nothing on to its neighbours in a scan.
+    // A reset-only step is marked as terminated, so that a scan such as GAE carries nothing across
+    // it.
     rollout.terminated[row] = terminated || !valid;
     rollout.truncated[row] = truncated;
     rollout.valid[row] = valid;

@@ -13,7 +13,7 @@ struct RolloutFields {
   Index steps;
   float *observations, *rewards;
   Flag *terminated, *truncated, *valid;
-  // Of each environment's episode so far. These last from one rollout to the next.
+  // The return and length of each environment's current episode. They persist across rollouts.
   double* running_returns;
   Index* running_lengths;
   float* next_observations = nullptr;  // What each step produced, before any reset.
@@ -27,7 +27,7 @@ struct Episode {
 struct FinishedEpisode {
   Index row;  // In the flattened rollout.
   Episode episode;
-  // Where a time limit cut the episode, the observation to bootstrap from. Otherwise empty.
+  // If the episode was truncated, the observation to bootstrap from. Empty if it terminated.
   std::vector<float> final_observation;
 };
 

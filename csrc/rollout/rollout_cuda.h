@@ -25,7 +25,7 @@ struct Recording {
 void record(const EnvBuffers& envs, const Recording& recording, float* next_observations,
             Stream stream);
 
-// Finds what the host must know of a rollout, so that one read tells it all.
+// Collects all that the host needs to know of a rollout, so that one device-to-host copy is enough.
 struct RolloutSummary {
   // The counts of faulty rows, valid rows, truncated rows and ended episodes.
   static constexpr int kCounts = 4;
@@ -44,7 +44,8 @@ struct RolloutSummary {
 };
 void summarize(const RolloutSummary& rollout, Stream stream);
 
-// A row that is outside the tables comes out with every bit set, which for floats is NaN.
+// Gathers the same rows of several tensors in one launch. A row that is out of range comes out with
+// every bit set, which for floats is NaN.
 struct Gathering {
   static constexpr int kMostFields = 8;
   struct Field {

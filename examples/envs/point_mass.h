@@ -8,7 +8,8 @@ namespace fastrl::envs::point_mass {
 
 constexpr double kTimeStep = 0.1, kRink = 2, kDrag = 0.8, kLeavingCost = 100;
 
-// The state. Every field is a V: one double, or a vector of several copies' doubles.
+// The state. Every field is a V: one double, or a vector with a double for each of several
+// instances.
 template <class V>
 struct Puck {
   V x, y, x_speed, y_speed;

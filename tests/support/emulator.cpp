@@ -1,5 +1,5 @@
-// Each thread that waits at a barrier keeps a fiber. One that ends hands its fiber to the next, so
-// a kernel without barriers needs no switches.
+// Runs CUDA threads as fibers on one CPU thread. Each CUDA thread that waits at a barrier keeps a
+// fiber. One that ends hands its fiber to the next, so a kernel without barriers needs no switches.
 #include "emulator.h"
 
 #include <ucontext.h>
@@ -40,10 +40,10 @@ struct Fiber {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   bool has_started = false;
   unsigned thread = 0;
-  Barrier barrier;  // Without a file, the fiber is idle.
+  Barrier barrier;  // If its `file` is null, the fiber is idle.
 };
 
-// Which of two racing threads goes first decides whether a missing barrier shows.
+// The tests can reverse the threads' order, because a missing barrier may show in only one order.
 bool reversed = false, fails = false;
 std::string launch_log;
 
@@ -121,7 +121,7 @@ void run_block() {
     bool together = waiting == blockDim.x;
     for (unsigned i = 1; i < waiting; ++i) together &= fibers[i]->barrier == fibers[0]->barrier;
     if (!together) {
-      fibers.clear();  // Some of them are in the middle of this kernel.
+      fibers.clear();  // Some fibers are stopped in the middle of this kernel.
       throw std::runtime_error("the threads of a block do not meet at one barrier");
     }
     waiting = 0;
@@ -206,7 +206,8 @@ int run_guarded(int current, int target, int seen[2]) {
   return contexts;
 }
 
-// Kernels with planted faults. Thread 1 reads what thread 0 writes, or waits where that does not.
+// Kernels with deliberate bugs, to test the emulator. Thread 1 reads what thread 0 writes, or waits
+// at a barrier that thread 0 does not reach.
 int run_planted(bool has_barrier, bool diverges) {
   int written = 0, seen = 0;
   try {

@@ -1,4 +1,5 @@
-// What the kernels use of CUDA, for a host compiler. Include it before anything else.
+// Emulates the parts of CUDA that the kernels use, so that a host compiler can build them. Include
+// it before anything else.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 #define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
-// One block runs at a time, so one copy serves.
+// One block runs at a time, so a single static variable can stand for a shared one.
 #define __shared__ static
 #define __syncthreads() emulator::wait_at(__FILE__, __LINE__)
 
@@ -22,9 +23,10 @@ struct Coordinate {
 };
 void wait_at(const char* file, int line);
 
-// It has exactly the size that the launch asked for, and each block finds it full of NaN.
+// Dynamic shared memory has exactly the size that the launch asked for, and each block finds it
+// full of NaN.
 extern float* dynamic_shared_memory;
-// A T4's, until a test changes it.
+// The limit is a T4's, until a test changes it.
 extern int shared_memory_limit;
 }  // namespace emulator
 

@@ -28,8 +28,8 @@ void sample(Object policy, Object log_std, std::uint64_t key, std::uint32_t firs
   cuda::sample(sampling, {args.device(), stream});
 }
 
-// `state` has the noise, the last step's two flags, the actions' centre and half range, and room
-// for the actions in the environment's units.
+// `state` holds the noise, the last step's `terminated` and `truncated`, the action space's centre
+// and half range, and an output for the actions in the environment's units.
 void explore(Object policy, Object log_std, std::uint64_t key, std::uint32_t first_stream,
              std::uint64_t step, std::uint64_t random_steps, float decay, float noise_std,
              const std::array<py::object, 6>& state, Object actions, Object log_probs,

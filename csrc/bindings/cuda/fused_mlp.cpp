@@ -5,7 +5,8 @@
 namespace fastrl {
 namespace {
 
-// It takes the arguments of the CPU's Mlp, with a leading axis of members on each tensor.
+// Takes the same arguments as the CPU's `Mlp`, but each tensor has a leading axis for the members
+// of a population.
 BoundFusedMlp bind_network(Index inputs, const LayerTuples& layers,
                            const std::map<std::string, int>& heads, Object parameters,
                            Object constants, Object shift, Object scale, Object limit,

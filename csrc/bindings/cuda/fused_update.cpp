@@ -70,7 +70,8 @@ void standardize_returns(Object returns, const std::array<py::object, 2>& of_val
   cuda::standardize_returns(members, rows, data, normalizer, {args.device(), stream});
 }
 
-// The rows of this rank, those of the rank with the most, and that rank's minibatch size.
+// `numbers` holds this rank's sample count, the largest sample count of any rank, and the minibatch
+// size of the rank that has it.
 cuda::Minibatches checked_minibatches(const std::array<Index, 3>& numbers) {
   const auto [rows, most_rows, size] = numbers;
   constexpr Index kMostRows = Index(1) << 30;
@@ -157,7 +158,7 @@ Index run_update(const BoundFusedMlp& network, const std::array<py::object, 9>& 
   cuda::RankExchanges ranks;
   if (!exchanges[0].is_none()) ranks.add_advantage_sums = [&] { exchanges[0](); };
   if (!exchanges[1].is_none()) ranks.add_gradient_sums = [&] { exchanges[1](); };
-  // This is asked after every minibatch, so Ctrl-C need not wait for the end of a long update.
+  // The update calls this after every minibatch, so Ctrl-C need not wait for a long update to end.
   ranks.has_stopped = [&] {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     return !exchanges[2].is_none() && exchanges[2]().cast<bool>();

@@ -17,7 +17,8 @@ constexpr float kLegAway = 20 * kPixel, kLegDown = 18 * kPixel, kLegStartAngle =
 
 FASTRL_INLINE constexpr float side_of(int leg) { return leg == 0 ? -1.0f : 1.0f; }
 
-// Of the outlines below, at densities of 5 and 1.
+// The inverse mass and moment of inertia of the outlines below, at densities of 5 (hull) and 1
+// (leg).
 FASTRL_INLINE constexpr Inertia inertia_of(int body) {
   return body == kHull ? Inertia{1 / 4.8166666f, 1 / 0.78388065f}
                        : Inertia{1 / 0.07111112f, 1 / 0.001790947f};

@@ -15,7 +15,7 @@ struct Throttle {
 };
 
 struct Flight {
-  double score;  // The reward is its change.
+  double score;  // The shaping potential. A step's reward is its change.
   double wind_time, turbulence_time;
   float observation[8];
   Craft craft;
@@ -34,7 +34,7 @@ FASTRL_LOCAL Ground draw_ground(Pcg64& random) {
   return ground;
 }
 
-// From -1 to 1, and never periodic.
+// The wind's strength, which lies between -1 and 1 and is not periodic.
 FASTRL_LOCAL double gust(double& time) {
   const double now = time++;
   return ::tanh(sin(0.02 * now) + sin(kPi * 0.01 * now));

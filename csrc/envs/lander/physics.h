@@ -1,6 +1,7 @@
-// One time step of many landers. The iterations are nearly all of the cost, and each depends on the
-// one before, so landers go through them side by side: along the lanes of a vector, and several
-// vectors in turn to hide the latency. What else is in a vector never changes a lander's result.
+// One physics step of many landers. The solver's iterations are nearly all of the cost, and each
+// depends on the one before, so the parallelism is across landers: one per SIMD lane, with several
+// vectors interleaved to hide the latency. A lander's result never depends on the others in its
+// vector.
 #pragma once
 
 #include "envs/lander/craft.h"
@@ -164,7 +165,7 @@ template <int Bytes, int Most>
 FASTRL_LARGE void step_crafts(Craft* const* crafts, int count, float gravity) {
   using V = math::Lanes<float, Bytes>;
   constexpr Shape hull = hull_shape(), leg = leg_shape();
-  // Those in flight come first and together, so that their vectors can skip the contacts.
+  // Sorts the landers in flight together at the front, so that their vectors can skip the contacts.
   Craft* sorted[Most];
   unsigned slots[Most];
   for (int i = 0; i < count; ++i) {

@@ -126,8 +126,8 @@ FASTRL_INLINE Pose between(const Pose& from, const Pose& to, float share) {
           from.angular + (to.angular - from.angular) * share};
 }
 
-// The share of the way at which the outlines first come within kSlop. It is 1 if they never do, or
-// if they overlap from the start.
+// The fraction of the motion at which the outlines first come within kSlop. It is 1 if they never
+// do, or if they overlap from the start.
 FASTRL_LOCAL float time_of_impact(const Shape& shape, const Pose& from, const Pose& to,
                                   const Segment& segment) {
   constexpr float tolerance = kSlop / 4;

@@ -1,4 +1,5 @@
-// A body's contact with the fixed ground: friction, and a push at one point or two. No bounce.
+// A body's contact with the fixed ground: friction, and a normal impulse at one or two points.
+// There is no restitution.
 #pragma once
 
 #include "envs/rigid/body.h"
@@ -8,8 +9,8 @@ namespace fastrl::envs::rigid {
 template <class V>
 struct ContactPoint {
   Vec2<V> at;
-  V feature;    // Tells the same point again in the next step, which starts from its impulses.
-  V push, rub;  // The impulses along the normal and across it.
+  V feature;    // Identifies the point in the next step, which warm-starts from its impulses.
+  V push, rub;  // The normal impulse and the friction impulse.
 };
 
 // A face of one shape, and the points of the other that touch it. Each is in its own shape's
@@ -17,7 +18,7 @@ struct ContactPoint {
 template <class V>
 struct Contact {
   V points;
-  V edge;          // Which of the ground's.
+  V edge;          // The index of the ground's edge.
   V face_on_body;  // 0 or 1.
   Vec2<V> face_normal, face_origin;
   ContactPoint<V> point[2];
@@ -93,8 +94,9 @@ class ContactSolver {
     const V rise = normal_.dot(velocity.linear), old0 = c.point[0].push, old1 = c.point[1].push;
     const V sink0 = (response_[0] * old0 + coupling_ * old1 - rise) - push_arm_[0] * spin;
     const V sink1 = (coupling_ * old0 + response_[1] * old1 - rise) - push_arm_[1] * spin;
-    // Both pushes at once. The second's is what it needs alone or what it needs with the first's
-    // help: the smaller if the first lifts it, and the larger if the first presses it down.
+    // Solves for both normal impulses at once. The second is either what its point needs alone or
+    // what it needs together with the first: the smaller if the first lifts that point, and the
+    // larger if the first presses it down.
     const V alone = push_mass_[1] * sink1, helped = pair_mass_[1] * sink1 - pair_mass_[0] * sink0;
     const V push1 =
         at_least(coupling_ > 0.0f ? at_most(alone, helped) : at_least(alone, helped), V{});

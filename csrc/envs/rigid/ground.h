@@ -1,5 +1,5 @@
-// A chain of edges at even spacing, and one body's dealings with it: which edges it touches, and
-// the impacts that a step would have carried it through.
+// The ground, a chain of evenly spaced edges, and one body's collisions with it: which edges the
+// body touches, and the impacts that a step would otherwise tunnel through.
 #pragma once
 
 #include "envs/rigid/collision.h"

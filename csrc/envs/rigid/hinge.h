@@ -1,4 +1,4 @@
-// A hinge with a motor and two stops, between a base and a limb.
+// A revolute joint with a motor and two angle limits (stops), between a base and a limb.
 #pragma once
 
 #include "envs/rigid/body.h"
@@ -16,7 +16,7 @@ struct HingeDesign {
   }
 };
 
-// What lasts from step to step: the impulses, which the next step starts from.
+// The joint's persistent state: the impulses from which the next step warm-starts.
 template <class V>
 struct Hinge {
   Vec2<V> pin;
@@ -24,7 +24,7 @@ struct Hinge {
   V side;  // -1 against the lowest stop, 1 against the highest, and otherwise 0.
 };
 
-// The pin at the bodies' present angles.
+// The joint's point constraint (the pin) at the bodies' current angles.
 template <class V>
 struct Pin {
   Vec2<V> base_arm, limb_arm;

@@ -1,5 +1,5 @@
-// The mountain car with a throttle, which pays for its effort. Gymnasium's computes in float32,
-// but for the position that a reset draws.
+// The mountain car with a continuous throttle, whose effort is penalised. Gymnasium's version
+// computes in float32, except for the position that a reset draws.
 #pragma once
 
 #include "envs/valley.h"

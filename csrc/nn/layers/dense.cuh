@@ -22,8 +22,8 @@ __device__ __forceinline__ void store_quad(float* first, const Quad& quad) {
   *reinterpret_cast<Quad*>(first) = quad;
 }
 
-// The rollout kernels are compiled without contraction, for the environments' sake, so the products
-// ask for it by name.
+// The rollout kernels are compiled without implicit fused multiply-adds, so that the environments
+// round as on the CPU. The matrix products therefore ask for the fused instruction explicitly.
 __device__ __forceinline__ void multiply_add(float a, float b, float& sum) {
 #ifdef __CUDACC__
   sum = __fmaf_rn(a, b, sum);

@@ -1,5 +1,5 @@
-// A dense layer on one tile. Fused: the bias and a ReLU into the product, and the bias gradient
-// into the activation's.
+// A dense layer on one tile. Fused: the bias and a ReLU with the matrix product, and the bias
+// gradient with the activation's backward pass.
 #pragma once
 
 #include "core/tile.h"
@@ -110,8 +110,8 @@ inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
   }
 }
 
-// Lanes of d_y past the last row must be zero. Without d_parameters, a ReLU's gradient is taken by
-// the layers that read it, so a head cannot have one.
+// Lanes of d_y past the last row must be zero. Without d_parameters, a ReLU's derivative is applied
+// by the layers that read its output, so a head cannot have a ReLU.
 inline void dense_backward(const DenseTile& layer, const DenseGradients& g) {
   if (g.d_parameters) {
     bias_gradient(layer, g);

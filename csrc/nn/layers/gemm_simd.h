@@ -27,7 +27,7 @@ struct Product {
   const float* row_bias;        // If set, each row of C starts from its entry.
   bool add;                     // Otherwise C starts from itself, or from zero.
   bool rectify = false;         // C ends as max(C, 0).
-  const float* gate = nullptr;  // Laid out as C, which ends as zero where this is not positive.
+  const float* gate = nullptr;  // Has C's layout. C is set to zero wherever this is not positive.
 };
 
 #define FASTRL_UNROLLED _Pragma("GCC unroll 8")
@@ -111,7 +111,8 @@ __attribute__((noinline)) void multiply_rows(const Product& p, Index row, Index 
   }
 }
 
-// For as few rows as a rollout of a few environments has. Returns how many rows of C it did.
+// For a batch that fits in one vector, as in a rollout of a few environments. Returns how many rows
+// of C it computed.
 __attribute__((noinline)) inline Index multiply_one_vector(const Product& p, Index rows) {
   Index row = 0;
   for (; rows - row >= kFewestSums; row += kFewestSums) multiply_block<kFewestSums, 1>(p, row, 0);

@@ -69,7 +69,7 @@ take_step(const AdamState adam, const float* const gradients, const Scratch* con
   }
 }
 
-// A block takes a member, so that a barrier can stand where the three kernels above need a launch.
+// One block steps one member, so barriers replace the launches between the three kernels above.
 FASTRL_KERNEL(kMemberBlock)
 step_members(const AdamState adam, const float* const all_sums, const int stat_count,
              const bool ends_epoch) {

@@ -1,4 +1,5 @@
-// Gradient clipping and Adam on a GPU.
+// Gradient clipping by global norm, and Adam, on a GPU. Fused with them: KL early stopping, the
+// adaptive learning rate and the sums of the statistics.
 #pragma once
 
 #include "core/cuda.h"

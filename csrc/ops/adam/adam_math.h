@@ -21,7 +21,7 @@ struct AdamSettings {
   bool corrects_bias;
 };
 
-// For the `count`-th step, from 1, on a gradient of that norm.
+// The coefficients of step number `count`, which starts at 1, for a gradient of that norm.
 FASTRL_INLINE AdamStep adam_step(const AdamSettings& s, double norm, double count) {
   constexpr double kNormEpsilon = 1e-6;
   const double correction = s.corrects_bias ? 1 - std::pow(s.beta1, count) : 1;

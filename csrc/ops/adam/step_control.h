@@ -1,5 +1,6 @@
-// The decisions around an optimiser's steps: the KL stop, the adaptive learning rate, and the sums
-// of the statistics. They live in a tensor, so that a GPU takes them without waiting for the host.
+// The decisions around an optimiser's steps: KL early stopping, the adaptive learning rate, and the
+// sums of the statistics. Their state is a tensor, so that a GPU decides without waiting for the
+// host.
 #pragma once
 
 #include <cfloat>
@@ -16,7 +17,7 @@ struct AdamConstants {
 // fastrl/ops/_adam.py mirrors this layout.
 struct StepControl {
   static constexpr int kMostStats = 8;
-  static constexpr int kApproxKl = 4;  // Its place among the statistics of PPO's loss.
+  static constexpr int kApproxKl = 4;  // The index of approx_kl among the statistics of PPO's loss.
 
   double learning_rate, max_norm, weight_decay;
   double kl_limit;    // A minibatch with a larger KL ends the update, and takes no step.

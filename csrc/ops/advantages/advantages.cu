@@ -50,7 +50,7 @@ trace_advantages(const Rewards r, const AdvantageEstimation e) {
     const auto in_reward_units = [&](float output) {
       return output * of_values.std + of_values.mean;
     };
-    // Where returns barely vary, their spread alone would scale them to many thousands.
+    // Where returns barely vary, dividing by their std alone would scale them to many thousands.
     const float divisor = math::at_least(of_rewards.std, 0.1f * std::fabs(of_rewards.mean));
 
     float next_value = in_reward_units(e.last_values[env]), advantage = 0, excess = 0;

@@ -1,5 +1,6 @@
-// Advantages and value targets for the fused update, from raw rewards and the critic's outputs.
-// The tables are [members, steps, envs].
+// GAE advantages and value targets for the fused update, from raw rewards and the critic's outputs.
+// Fused: reward scaling and clipping, value denormalisation, the bootstrap at a truncation and the
+// scan. The tensors are [members, steps, envs].
 #pragma once
 
 #include "core/cuda.h"
@@ -8,7 +9,8 @@ namespace fastrl::cuda {
 
 struct ReturnCoefficients {
   double gamma, gae_lambda;
-  double target_lambda;  // That of the value targets. With 1, they are the discounted rewards.
+  // The lambda of the value targets. With 1, they are the discounted sums of rewards.
+  double target_lambda;
   double reward_shift, reward_scale, reward_clip;
 };
 constexpr Index kReturnCoefficients = sizeof(ReturnCoefficients) / sizeof(double);
@@ -25,7 +27,7 @@ struct Normalizer {
   const double *mean, *variance;
 };
 
-// Writes the discounted sum of each episode's rewards so far, whose spread normalises the rewards.
+// Writes the discounted sum of each episode's rewards so far, whose std normalises the rewards.
 // `running` is [members, envs], and carries those sums from one rollout to the next.
 void discount_rewards(const Rewards& rewards, double* running, double* sums, Stream stream);
 
@@ -35,7 +37,8 @@ struct AdvantageEstimation {
   // the final observation wherever a time limit truncated an episode.
   const float *values, *last_values, *final_values;
   float* advantages;
-  // These may both be null. The second has two columns: the return, and its excess over the value.
+  // These may both be null. `returns_and_errors` has two columns: the return, and the return minus
+  // the value.
   float *returns, *returns_and_errors;
 };
 void estimate_advantages(const Rewards& rewards, const AdvantageEstimation& estimation,

@@ -8,7 +8,8 @@ namespace fastrl {
 // normals. An action has a class number for each of the former, and then a value for each mean.
 struct ActionParts {
   Index segments = 0, logits = 0, dims = 0;
-  const int* ends = nullptr;  // Of each segment's logits, on the host. One segment needs none.
+  // Where each segment's logits end, in host memory. It may be null for a single segment.
+  const int* ends = nullptr;
 
   FASTRL_INLINE Index outputs() const { return logits + dims; }
   FASTRL_INLINE Index entries() const { return segments + dims; }

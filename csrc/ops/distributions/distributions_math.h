@@ -113,7 +113,7 @@ struct Gaussian {
     return total;
   }
 
-  // Leaves in `slope` the log-probability's gradient with respect to the mean.
+  // Also writes to `slope` the log-probability's gradient with respect to the mean.
   FASTRL_INLINE V log_prob(Strided<const V> action, Strided<V> slope) const {
     V total = constant<V>(-size * kHalfLogTwoPi);
     for (Index i = 0; i < size; ++i) {
@@ -129,7 +129,8 @@ struct Gaussian {
     for (Index i = 0; i < size; ++i) noise[i] = mean[i] + noise[i] / inverse_std[i];
   }
 
-  // Gradients of d_log_prob * log_prob + d_entropy * entropy. `d_mean` arrives holding the slope.
+  // Gradients of d_log_prob * log_prob + d_entropy * entropy. On entry, `d_mean` must hold what
+  // `log_prob` wrote to `slope`.
   FASTRL_INLINE void backward(Strided<const V> action, V d_log_prob, V d_entropy, Strided<V> d_mean,
                               Strided<V> d_log_std) const {
     for (Index i = 0; i < size; ++i) {

@@ -6,7 +6,8 @@
 
 namespace fastrl {
 
-// Takes a range of rows, as sample_actions does, and likewise returns whether all were finite.
+// Writes the actions of a range of environments. Like `sample_actions`, it returns whether all of
+// the actor's outputs were finite.
 bool explore(const Exploration& exploration, const PolicyOutputs& outputs, Rows range, Noise noise,
              std::uint64_t step, float* actions);
 

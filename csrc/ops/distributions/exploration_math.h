@@ -1,5 +1,5 @@
-// The actions that DDPG, TD3 and SAC try, between -1 and 1: random ones at first, and then tanh of
-// the actor's output, with noise.
+// The exploration actions of DDPG, TD3 and SAC, between -1 and 1: uniformly random for the first
+// `random_steps`, and then tanh of the actor's output, with noise.
 #pragma once
 
 #include <cfloat>
@@ -11,8 +11,8 @@ namespace fastrl {
 
 struct Exploration {
   std::uint64_t random_steps = 0;
-  // At each step, noise = decay * noise + spread * a standard normal. That is Gaussian noise for a
-  // decay of 0, and otherwise Ornstein-Uhlenbeck's. It starts from 0 after either flag.
+  // At each step, noise = decay * noise + noise_std * a standard normal. That is Gaussian noise for
+  // a decay of 0, and Ornstein-Uhlenbeck noise otherwise. It restarts from 0 when an episode ends.
   float decay = 0, noise_std = 0;
   float* noise;
   const Flag *terminated, *truncated;
@@ -23,7 +23,7 @@ struct Exploration {
 
 namespace math {
 
-// Writes one environment's action, and returns whether the actor's outputs were finite. The tables
+// Writes one environment's action, and returns whether the actor's outputs were finite. The tensors
 // are [environments, size], and `log_std` is null for a deterministic actor.
 FASTRL_INLINE bool explore_row(const Exploration& e, const float* mean, const float* log_std,
                                Index size, Index row, Noise noise, std::uint64_t step,

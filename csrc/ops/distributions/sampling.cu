@@ -28,7 +28,7 @@ explore_rows(const Exploration exploration, const Sampling s) {
     const bool is_sound = math::explore_row(exploration, s.policy, s.log_std, s.size, row, s.noise,
                                             s.step, s.actions);
     s.log_probs[row] = is_sound ? 0.0f : NAN;
-    // The environment steps on before the host has seen the fault.
+    // The environment steps before the host can see the NaN, so it must still get a finite action.
     for (Index i = 0; !is_sound && i < s.size; ++i) exploration.scaled[row * s.size + i] = 0;
   }
 }

@@ -13,9 +13,9 @@ struct NoiseSource {
   Index env;
 };
 
-// Both return the action's log-probability, and use a float of `scratch` for each output. Outputs
-// that are not finite make that log-probability so too, but still give an action in the space:
-// the environment steps on before the host has seen the fault.
+// Both functions return the action's log-probability, and use a float of `scratch` for each output.
+// If the policy's outputs are not finite, neither is the log-probability. The action still lies in
+// the action space, because the environment steps before the host can see the fault.
 
 __device__ __forceinline__ float sample_categorical(math::Strided<const float> logits, Index size,
                                                     NoiseSource source,

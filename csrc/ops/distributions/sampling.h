@@ -5,13 +5,13 @@
 
 namespace fastrl {
 
-// Row-major.
+// The policy's outputs for a batch, as row-major tensors.
 struct PolicyOutputs {
   ActionParts parts;
   const float *policy, *log_std;
 };
 
-// Room for each row's action: `classes` for one categorical alone, otherwise `actions`.
+// The outputs of sampling. A single categorical writes `classes`, and any other policy `actions`.
 struct SampledActions {
   Index* classes;
   float *actions, *log_probs;
@@ -22,8 +22,9 @@ struct SampledActions {
   }
 };
 
-// Row r's noise depends on (key, step, first_stream + r) alone; part p of an action takes the key
-// key + p. Returns false if an output was NaN or infinite.
+// Samples actions on the CPU, fused with their log-probabilities. Row r's noise depends only on
+// (key, step, first_stream + r), and part p of an action uses the key `key + p`. Returns false if
+// an output was NaN or infinite.
 bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::uint64_t step,
                     const SampledActions& sampled, int threads);
 

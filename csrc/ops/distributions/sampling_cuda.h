@@ -1,4 +1,4 @@
-// Samples actions on a GPU.
+// Samples actions on a GPU. Fused: the noise, the action and its log-probability.
 #pragma once
 
 #include "core/cuda.h"
@@ -7,8 +7,9 @@
 
 namespace fastrl::cuda {
 
-// Logits and `classes`, or with `log_std`, means and `actions`. Outputs that are not finite give
-// such a log-probability, but a finite action.
+// Without `log_std`, `policy` holds logits and the actions go to `classes`. With it, `policy` holds
+// means and they go to `actions`. Non-finite outputs give a non-finite log-probability, but a
+// finite action.
 struct Sampling {
   Index rows, size;
   const float *policy, *log_std;
@@ -20,8 +21,8 @@ struct Sampling {
 };
 void sample(const Sampling& sampling, Stream stream);
 
-// The actions of DDPG, TD3 and SAC. They need no scratch. Their log-probabilities only carry a
-// fault: they are NaN where the outputs are not finite, and otherwise 0.
+// The exploration actions of DDPG, TD3 and SAC, which need no scratch. Their log-probabilities only
+// signal a fault: they are NaN where the outputs are not finite, and otherwise 0.
 void explore(const Exploration& exploration, const Sampling& sampling, Stream stream);
 
 }  // namespace fastrl::cuda

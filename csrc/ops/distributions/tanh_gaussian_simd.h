@@ -1,4 +1,5 @@
-// Squashed actions. Fused: the noise's scale, tanh, its slope and the log-density.
+// Samples tanh-Gaussian actions. Fused: scaling the noise, tanh, its derivative and the
+// log-density.
 #pragma once
 
 #include "core/kernels.h"

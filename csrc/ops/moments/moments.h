@@ -9,7 +9,8 @@
 
 namespace fastrl {
 
-// Two passes over the new rows, which are then pooled with the earlier ones.
+// Adds rows to the running mean and variance of each column, on the CPU. Two passes measure the new
+// rows, whose moments are then pooled with the earlier ones.
 template <class T>
 void update_moments(const Moments& moments, const T* table, Rows rows) {
   if (rows.count == 0) return;

@@ -6,11 +6,11 @@
 
 namespace fastrl::cuda {
 
-// The doubles of scratch for each member.
+// The size, in doubles, of the scratch memory for each member.
 Index moments_scratch_size(Index rows, Index width);
 
-// Adds the same `rows` of each member's table. A column with a value that is not finite, or from a
-// row outside the table, stays as it was.
+// Adds the same `rows` of each member's tensor. A column's moments stay as they were if one of its
+// values is not finite, or if a row lies outside the tensor.
 template <class T>
 void update_moments(Index members, const Moments& moments, const T* tables, Index table_rows,
                     Rows rows, double* scratch, Stream stream);

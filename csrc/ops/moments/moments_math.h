@@ -16,15 +16,16 @@ struct Moments {
 
 namespace fastrl::math {
 
-// It is added to a running variance before that divides anything.
+// This is added to a running variance before anything is divided by it.
 constexpr double kVarianceEpsilon = 1e-8;
 
-// Of some weighted values. `squares` is the weighted sum of their squared distances from the mean.
+// The moments of some weighted values. `squares` is the weighted sum of their squared deviations
+// from the mean.
 struct Spread {
   double weight, mean, squares;
 };
 
-// Of the values of both (Chan, Golub and LeVeque 1979).
+// The moments of the union of two sets of values (Chan, Golub and LeVeque 1979).
 FASTRL_INLINE Spread pooled(const Spread& a, const Spread& b) {
   if (b.weight == 0) return a;
   const double total = a.weight + b.weight, shift = b.mean - a.mean;

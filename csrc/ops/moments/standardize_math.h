@@ -7,7 +7,7 @@
 
 namespace fastrl::math {
 
-// Of w, w^2, w (x - origin) and w (x - origin)^2, for weights w.
+// The sums of w, w^2, w (x - origin) and w (x - origin)^2, for weights w.
 struct WeightedSums {
   double weight = 0, weight_squared = 0, value = 0, value_squared = 0;
 };
@@ -19,7 +19,8 @@ struct Standardization {
 
 FASTRL_INLINE Standardization standardization(const WeightedSums& sums, double origin) {
   constexpr double kEpsilon = 1e-8;
-  // n - 1 for equal weights. A single row has no spread and is left as it is.
+  // The degrees of freedom: n - 1 for equal weights. A single sample has no std and is left as it
+  // is.
   const double freedom = sums.weight - sums.weight_squared / sums.weight;
   if (!(freedom > 1e-12 * sums.weight)) return {};
   const double offset = sums.value / sums.weight;

@@ -1,12 +1,12 @@
-// PPO's loss on one tile with its penalties: the exact divergence from an anchor policy, and the
-// excess of means over the actions' bounds. Each adds its gradient to the loss's.
+// PPO's loss on one tile with its penalties: the exact KL divergence from a reference policy, and
+// the excess of the means over the action bounds. Each adds its gradient to the loss's.
 #pragma once
 
 #include "ops/ppo_loss/ppo_loss_simd.h"
 
 namespace fastrl::FASTRL_ISA {
 
-// The anchor's outputs for a tile's rows.
+// The reference policy's outputs for a tile's samples.
 struct ReferenceTiles {
   float *policy, *log_std;
 };

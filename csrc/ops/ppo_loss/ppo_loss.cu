@@ -55,7 +55,7 @@ measure_advantages(const PpoBatch<T> batch, const Index rows, Scratch* const scr
   if (threadIdx.x == 0) scratch->advantages[blockIdx.x] = own;
 }
 
-// Every block works this out for itself, in the same order.
+// Every block computes this scale for itself, and gets the same bits by adding in the same order.
 template <class T>
 __device__ PpoScale scale_of(const PpoBatch<T>& batch, Index rows, const Scratch* scratch) {
   if (!is_measured(batch)) return {1.0 / rows, {}};
@@ -99,7 +99,7 @@ __device__ __forceinline__ void policy_row(const PpoBatch<T>& batch, const Segme
   const auto with_gaussian = [&](auto visit) {
     if (!parts.dims) return;
     const Index means = first + parts.logits, first_log_std = row * parts.dims;
-    // d_log_std holds the inverse deviations until the backward pass, which does not read them.
+    // d_log_std holds the inverse stds until the backward pass, which does not read them.
     visit(math::Gaussian<T>{{out.policy + means, 1},
                             {out.log_std + (out.shared_log_std ? 0 : first_log_std), 1},
                             {out.d_log_std + first_log_std, 1},

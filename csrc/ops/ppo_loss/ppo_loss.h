@@ -1,5 +1,6 @@
-// PPO's loss over a minibatch: for a native network to train on, and for network outputs that are
-// already in memory.
+// PPO's loss over a minibatch on the CPU. Fused: the clipped surrogate, the value loss, the
+// entropy, the statistics and all gradients. `PpoLoss` is for a native network to train on, and
+// `ppo_loss` for network outputs that are already in memory.
 #pragma once
 
 #include <array>

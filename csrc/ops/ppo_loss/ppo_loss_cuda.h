@@ -1,4 +1,5 @@
-// PPO's loss on a GPU.
+// PPO's loss on a GPU, from network outputs that are already in memory. Fused: the clipped
+// surrogate, the value loss, the entropy, the statistics and all gradients.
 #pragma once
 
 #include "core/cuda.h"
@@ -6,7 +7,7 @@
 
 namespace fastrl::cuda {
 
-// The ends of ActionParts, where a kernel can read them.
+// `ActionParts::ends` by value, so that a kernel can read them.
 struct Segments {
   static constexpr int kMost = 128;
   int ends[kMost];

@@ -8,7 +8,7 @@
 
 namespace fastrl {
 
-// The recorded side of PPO's loss, row-major. Null pointers are the parts that are left out.
+// The rollout data that PPO's loss reads, row-major. A null pointer leaves its term out.
 template <class T>
 struct PpoBatch {
   ActionParts parts;
@@ -28,7 +28,7 @@ template <class T>
 struct PpoOutputs {
   const T *policy = nullptr, *log_std = nullptr, *values = nullptr;
   T *d_policy = nullptr, *d_log_std = nullptr, *d_values = nullptr;
-  bool shared_log_std = false;  // One row that serves all.
+  bool shared_log_std = false;  // All samples share one row of log_std.
 };
 
 // What PPO's loss must know of the whole minibatch before it sees a row.
@@ -46,7 +46,7 @@ struct Surrogate {
   V loss, d_log_prob, approx_kl, clipped;
 };
 
-// The mean is taken off in two parts, or its rounding would swamp a small spread.
+// Subtracts the mean in two parts, because its rounding error would otherwise swamp a small std.
 template <class T>
 struct Standardizer {
   T mean, mean_rest, scale;
@@ -69,9 +69,9 @@ FASTRL_INLINE Surrogate<V> clipped_surrogate(V log_ratio, V advantage, V clip_ra
           bounded_excess != excess ? one : V{}};
 }
 
-// The same about a proximal policy (Hilton et al. 2021): the ratio to that is clipped, and the
-// result is weighted by its probability over that of the policy that acted. As they do, we hold
-// the importance ratio to 100. The KL estimate is still from the policy that acted.
+// The decoupled objective of Hilton et al. (2021). It clips the ratio to a proximal policy, and
+// weights the result by the proximal policy's probability over the behaviour policy's. As in the
+// paper, the importance ratio is capped at 100. The KL estimate is still from the behaviour policy.
 template <class V>
 FASTRL_INLINE Surrogate<V> decoupled_surrogate(V log_ratio, V proximal_log_ratio, V advantage,
                                                V clip_range) {

@@ -35,7 +35,7 @@ bool gather_classes(const PpoBatch<T>& batch, Rows rows, const Column<T>& weight
   return legal;
 }
 
-// Into a tile. Returns whether they are legal.
+// Gathers the actions into a tile, and returns whether they are legal.
 template <class T>
 FASTRL_INLINE bool gather_actions(const PpoBatch<T>& batch, Rows rows, const Column<T>& weights,
                                   T* logits, T* actions) {
@@ -44,8 +44,9 @@ FASTRL_INLINE bool gather_actions(const PpoBatch<T>& batch, Rows rows, const Col
   return true;
 }
 
-// Between a distribution's forward pass and its backward pass. Each of the three is its own loop
-// over the tile: one long chain per vector would leave the processor waiting on latencies.
+// Per-sample values that link the distribution's forward pass, the surrogate and the backward pass.
+// Each of those three is its own loop over the tile, because one long dependency chain per vector
+// would leave the processor waiting on latencies.
 template <class T>
 struct PolicyColumns {
   Column<T> log_probs, entropies, d_log_probs;
@@ -95,7 +96,7 @@ void policy_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
   sums.illegal_action |= !gather_actions(batch, rows, weights, tiles.policy, actions);
 
   PolicyColumns<T> columns;
-  // The last segment's are kept for the backward pass, and the others are worked out again.
+  // The last segment's distributions are kept for the backward pass, and the others are recomputed.
   math::Categorical<Vec<T>> latest[kTileRows / lanes];
   for (Index segment = 0; segment < parts.segments; ++segment) {
     for (Index row = 0; row < rows.count; row += lanes) {
@@ -140,7 +141,7 @@ void policy_loss(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
   }
 }
 
-// Each row's share of the minibatch.
+// Writes each sample's weight as a fraction of the minibatch's total.
 template <class T>
 FASTRL_INLINE void row_shares(const PpoBatch<T>& batch, const PpoScale& scale, Rows rows,
                               Column<T>& weights) {

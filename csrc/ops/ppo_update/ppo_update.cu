@@ -73,7 +73,7 @@ struct SampleLoss {
   const PpoCoefficients& coefficients;
   const TowerPass& pass;
   int sample;
-  Index at;  // Its place in the tables.
+  Index at;  // The sample's index in `tables`.
   float (&stats)[kStats];
 
   // Returns the loss's derivative by the action's log-probability.

@@ -41,11 +41,12 @@ struct PpoTables {
   }
 };
 
-// How an epoch's rows divide into minibatches. The rank with the `most_rows` has minibatches of
-// `size`, and a rank with fewer spreads its rows over as many.
+// How an epoch's samples are split into minibatches. The rank with the most samples (`most_rows`)
+// has minibatches of `size`. A rank with fewer splits its samples into the same number of
+// minibatches.
 struct Minibatches {
-  // An H100 holds this many blocks for each of two towers at once. Like every cut of a sum, it must
-  // not depend on the GPU or the population, or the bits would.
+  // An H100 runs this many blocks for each of two towers at once. Like every split of a sum, the
+  // number must not depend on the GPU or the population, or the result's bits would.
   static constexpr Index kMostGradientParts = 128;
   static constexpr Index kMostAdvantageParts = 32, kRowsPerAdvantagePart = 1024;
 
@@ -66,8 +67,8 @@ struct Minibatches {
 struct PpoUpdate {
   PpoTables tables;
   Minibatches minibatches;
-  const Index* rows;  // Those to learn from. All members have the same.
-  const Index* keys;  // [members], of the shuffles.
+  const Index* rows;  // The samples to train on, which are the same for all members.
+  const Index* keys;  // [members]: the RNG keys of the shuffles.
   AdamState adam;
 
   // The rest is working memory.
@@ -78,7 +79,8 @@ struct PpoUpdate {
   float* sums;                         // As adam_step_from_sums takes them.
 };
 
-// What several ranks do between launches. A single process leaves these empty.
+// The all-reduces and the stop check that run between launches. A single process needs no
+// all-reduces.
 struct RankExchanges {
   std::function<void()> add_advantage_sums, add_gradient_sums;
   std::function<bool()> has_stopped;

@@ -5,7 +5,7 @@
 namespace fastrl::cuda {
 namespace {
 
-// The trace is a chain, but its loads are not: this many steps' are in flight at once.
+// The recurrence is sequential but its loads are not, so this many steps are loaded at once.
 constexpr int kStepsInFlight = 8;
 constexpr int kWideBlock = 128;
 // Eight floats fill a sector, the least that memory delivers.
@@ -64,7 +64,7 @@ scan_wide(const Scan<T> s) {
   }
 }
 
-// What some steps do to the sum that follows them. They compose as single steps do.
+// A run of steps, as an affine map of the sum that follows it. Runs compose as single steps do.
 template <class T>
 struct Stretch {
   T sum, decay;
@@ -76,8 +76,9 @@ struct Stretch {
   }
 };
 
-// A block for `lanes` columns, and a thread for a stretch of one. Each sums its own, a scan over
-// the block (Hillis and Steele 1986) tells it what follows, and it then writes its steps.
+// A block takes `lanes` columns, and each thread a stretch of one column. A thread sums its
+// stretch, learns the sum of the later stretches from a scan over the block (Hillis and Steele
+// 1986), and then writes its steps.
 template <bool IsGae, class T>
 FASTRL_KERNEL(kBlock)
 scan_long(const Scan<T> s, const int lanes) {

@@ -5,7 +5,8 @@
 
 namespace fastrl {
 
-// Columns are independent, and every cut falls on a whole vector, so the bits do not depend on it.
+// Discounted sums and GAE on the CPU. Fused: TD error, trace, advantage and return. Threads take
+// independent columns, split at whole vectors, so the bits do not depend on the thread count.
 template <class T>
 void run_scan(const Scan<T>& scan, int threads) {
   if (scan.steps == 0 || scan.width == 0) return;

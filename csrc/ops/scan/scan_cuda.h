@@ -1,4 +1,4 @@
-// Discounted sums and GAE on a GPU.
+// Discounted sums and GAE on a GPU. Fused: TD error, trace, advantage and return.
 #pragma once
 
 #include "core/cuda.h"

@@ -1,13 +1,13 @@
-// One step of the reverse scan y[t] = a[t] + b[t] * y[t + 1]. Episode ends select rather than
-// multiply by zero, so a NaN on the far side of one stays there.
+// One step of the reverse scan y[t] = a[t] + b[t] * y[t + 1]. An episode's end is handled by a
+// select rather than a multiplication by zero, so a NaN cannot cross from one episode into another.
 #pragma once
 
 #include "core/common.h"
 
 namespace fastrl {
 
-// Time-major [steps, width] arrays. A discounted sum has no values and no returns, and only
-// `terminated`, if any flags.
+// Time-major [steps, width] arrays. A plain discounted sum has no `values` or `returns`, and at
+// most the `terminated` flags.
 template <class T>
 struct Scan {
   Index steps, width;
@@ -15,7 +15,7 @@ struct Scan {
   const Flag *terminated, *truncated;
   T gamma, decay;
   T *sums, *returns;
-  const T* factors;  // If set, a sum without flags has these in place of its decay.
+  const T* factors;  // If set, a sum without flags uses these per-step factors in place of `decay`.
 };
 
 }  // namespace fastrl

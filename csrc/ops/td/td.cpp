@@ -10,7 +10,8 @@
 namespace fastrl {
 namespace {
 
-// Where that row's least value is. NaN counts as the least, so that it is not lost.
+// The index of a sample's smallest value among the critics. NaN counts as the smallest, so that it
+// propagates.
 Index index_of_minimum(const float* values, Index critics, Index rows, Index row) {
   Index best = row;
   for (Index at = row + rows; at < critics * rows; at += rows) {
@@ -78,7 +79,7 @@ std::array<double, 3> TanhGaussianActions::differentiate(const ActorLoss& loss) 
     value += loss.values[least];
     if (log_std_) entropy -= log_probs_[row];
     for (Index i = 0, at = row * size_; i < size_; ++i, ++at) {
-      // With the noise held, the log-probability depends on tanh's argument by 2 tanh alone.
+      // With the noise fixed, the log-probability's derivative by tanh's argument x is 2 tanh(x).
       const float d_x =
           2 * alpha * actions[at] - loss.d_actions[least * size_ + i] * tanh_derivatives[at];
       loss.d_mean[at] = share * d_x;

@@ -1,5 +1,6 @@
-// What lies between the networks of DDPG, TD3 and SAC: squashed actions, the critics' targets, and
-// the gradient of the actor's loss. Tables are row-major, and those of several critics are stacked.
+// The ops between the network passes of DDPG, TD3 and SAC: tanh-Gaussian actions, the critics' TD
+// targets, and the actor's loss fused with its gradient. Tensors are row-major, and those of
+// several critics are stacked along a leading axis.
 #pragma once
 
 #include <array>
@@ -9,7 +10,7 @@
 
 namespace fastrl {
 
-// reward + discount * (the least of the next values - alpha * log_prob)
+// returns = reward + discount * (the minimum of the critics' next values - alpha * log_prob)
 struct TdTargets {
   Index critics, rows;
   const float *rewards, *discounts, *next_values;
@@ -19,7 +20,7 @@ struct TdTargets {
   void run() const;
 };
 
-// The actor's loss is the mean of alpha * log_prob - the least of the critics' values.
+// The actor's loss is the mean of alpha * log_prob - the minimum of the critics' values.
 struct ActorLoss {
   Index critics = 0;
   const float *values, *d_actions;  // Each critic's Q, and its dQ/da.
@@ -33,9 +34,11 @@ class TanhGaussianActions {
   TanhGaussianActions(Index rows, Index size, const float* mean, const float* log_std,
                       float* actions, Index stride, float* log_probs);
 
-  // Returns whether the actor's outputs were finite.
+  // Samples the actions and their log-probabilities. Returns whether the actor's outputs were
+  // finite.
   bool draw(std::uint64_t key, std::uint64_t step, float noise_std, float noise_clip);
-  // For the latest draw. Returns the loss, the mean value and the entropy.
+  // Writes the loss's gradients for the latest `draw`. Returns the loss, the mean Q and the
+  // entropy.
   std::array<double, 3> differentiate(const ActorLoss& loss) const;
 
  private:
