@@ -95,6 +95,7 @@ class AgentInternals:
         )
         agent = cls(spec, env_factory.spaces, task_spec, custom, values, env_factory)
         agent._preset = preset
+        preset.warn_of_filled_in(spec.algo, given)
         agent._warn_of_unused(given, custom)
         with agent.backend.on_device():
             agent.trainer.open(env_factory)
