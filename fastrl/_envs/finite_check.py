@@ -18,7 +18,7 @@ class FiniteCheckedEnvs:
     """Stops NaN and infinities before they reach a rollout, a normaliser or a network."""
 
     def __init__(self, envs: VecEnv) -> None:
-        self._envs, self.buffers = envs, envs.buffers
+        self._envs, self.buffers, self.scorekeeper = envs, envs.buffers, envs.scorekeeper
         self.observations, self.compiled = torch.from_numpy(envs.buffers[0]), compiled_buffers(envs)
         self.steps = 0
 

@@ -32,6 +32,7 @@ class _PolicyInputEnvs(VecEnv):
         super().__init__(envs.name, StepBuffers(*inputs[:2], *envs.buffers[2:]))
         self._envs, self._layout, self._frame_stack = envs, layout, layout.frame_stack
         self.packed, self.agents = layout.packed, envs.agents
+        self.scorekeeper = envs.scorekeeper
         self._frames = layout.frames(envs.buffers.observations)
         self._stack = self._frame_stack.start(self._frames)
         self._next_hidden_state = bind_hidden_state(inputs.observations)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastrl._envs.scores import Scorekeeper
 from fastrl._envs.spaces import Array
 from fastrl._utils.errors import FastRLError
 
@@ -80,6 +81,12 @@ class VecEnv(ABC):
     """The number of consecutive rows that belong to one instance, one for each agent."""
     packed = 0
     """The number of float32 words at the start of an observation that hold packed image bytes."""
+    scorekeeper: Scorekeeper | None = None
+    """It gathers the scores of whole games, for a backend whose environments can give any.
+
+    The adapter of a vector environment has a `VectorScorekeeper`. It resets through that object's
+    `reset`, and passes each step that reaches the host to its `after_step`.
+    """
 
     def __init__(self, name: str, buffers: StepBuffers) -> None:
         self.name = name
