@@ -24,12 +24,23 @@ Write = Callable[[int, Any], None]
 _SMALLEST_GREY_IMAGE = 8
 
 
+class FlattenedFrames(spaces.Box):
+    """Stacked colour frames that a stored agent reads as plain numbers, and not as an image."""
+
+
 def is_image(space: Space) -> bool:
     if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
         return False
+    if isinstance(space, FlattenedFrames):
+        return False
     shape = space.shape
-    is_shaped = len(shape) == 3 or (len(shape) == 2 and min(shape) >= _SMALLEST_GREY_IMAGE)
+    is_shaped = len(shape) >= 3 or (len(shape) == 2 and min(shape) >= _SMALLEST_GREY_IMAGE)
     return is_shaped and bool((space.low == 0).all() and (space.high == 255).all())
+
+
+def is_stack_of_images(space: Space) -> bool:
+    """Whether it is an image with more axes than height, width and channels."""
+    return is_image(space) and len(space.shape or ()) > 3
 
 
 class Leaf:
@@ -67,6 +78,8 @@ class Leaf:
 
     def encode(self, values: Any) -> tuple[Array, bool]:
         array = self._numbers(values)
+        if array.ndim == 0 and math.prod(self.shape) == 1:  # A bare number fills a space of one.
+            array = array.reshape(self.shape)
         batched = array.shape != self.shape
         if batched and (array.ndim == 0 or array.shape[1:] != self.shape):
             raise self._misshapen(array.shape)

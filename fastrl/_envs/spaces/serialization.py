@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from fastrl._envs.spaces.observations import FlattenedFrames, is_stack_of_images
 from fastrl._envs.spaces.trees import Array, Space
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
@@ -38,7 +39,22 @@ def space_to_json(space: Space) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "nvec": counts, "start": start, "dtype": dtype}
     assert isinstance(space, spaces.Box)
     low, high = _bound_to_json(space.low), _bound_to_json(space.high)
-    return {"type": "Box", "shape": list(space.shape), "dtype": dtype, "low": low, "high": high}
+    record = {"type": "Box", "shape": list(space.shape), "dtype": dtype, "low": low, "high": high}
+    if is_stack_of_images(space):
+        return {**record, "stack_of_images": True}
+    return record
+
+
+def _box_from_json(record: dict[str, Any]) -> spaces.Box:
+    shape, dtype = record["shape"], record["dtype"]
+    require_memory(32 * math.prod(shape), f"a space of shape {shape}")
+    low, high = (_bound_from_json(record[end], shape, dtype) for end in ("low", "high"))
+    box = spaces.Box(low, high, dtype=dtype)
+    # Older checkpoints lack this mark. Their networks read such frames as plain numbers, even if
+    # they have a CNN for another part of the observation.
+    if is_stack_of_images(box) and not record.get("stack_of_images"):
+        return FlattenedFrames(low, high, dtype=dtype)
+    return box
 
 
 def space_from_json(record: dict[str, Any]) -> Space:
@@ -57,8 +73,5 @@ def space_from_json(record: dict[str, Any]) -> Space:
             discrete: Space = spaces.Discrete(record["n"], start=record["start"], **typed)
             return discrete
         case "Box":
-            shape, dtype = record["shape"], record["dtype"]
-            require_memory(32 * math.prod(shape), f"a space of shape {shape}")
-            low, high = (_bound_from_json(record[end], shape, dtype) for end in ("low", "high"))
-            return spaces.Box(low, high, dtype=dtype)
+            return _box_from_json(record)
     raise FastRLError(f"unknown kind of space {record['type']!r}")

@@ -13,6 +13,7 @@ from fastrl._utils.resources import require_memory
 _LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)), 512
 _SMALL = ((16, 3, 2, 1), (32, 3, 2, 1)), 128
 _SMALLEST_LARGE_SIDE = 36
+_SMALLEST_LEADING_SIDE = 8
 _BYTES_PER_WEIGHT = 48
 
 
@@ -22,6 +23,11 @@ def _channels_first(frames: Tensor) -> Tensor:
     """
     if frames.ndim == 4:
         return frames
+    if frames.ndim > 5:  # The environment has stacked colour frames itself.
+        if max(frames.shape[4:]) < _SMALLEST_LEADING_SIDE <= min(frames.shape[2:4]):
+            # The height and the width come first, and the stack and the colours follow.
+            return frames.flatten(4).permute(0, 1, 4, 2, 3).flatten(1, 2)
+        frames = frames.flatten(1, -4)
     is_first = frames.shape[2] < frames.shape[4]
     return (frames if is_first else frames.permute(0, 1, 4, 2, 3)).flatten(1, 2)
 

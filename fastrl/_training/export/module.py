@@ -4,10 +4,12 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrl._envs.spaces import ScaledActionCodec
+from fastrl._envs.spaces import ActionCodec, ScaledActionCodec
+from fastrl._envs.spaces.actions import ActionLeaf, is_integer_box
 from fastrl._envs.spaces.masks import MASK_KEY
 from fastrl._envs.spaces.observations import Leaf
 from fastrl._envs.spaces.step_codec import width
@@ -148,12 +150,27 @@ class ExportedPolicy(nn.Module):
             if isinstance(codec, ScaledActionCodec):
                 values = values * _floats(codec.half_range) + _floats(codec.centre)
             values = torch.minimum(torch.maximum(values, _floats(codec.low)), _floats(codec.high))
-        return [
-            (classes if leaf.is_discrete else values)[:, leaf.entries].reshape(
-                -1, *leaf.space.shape or ()
-            )
-            for leaf in codec.leaves.values()
-        ]
+        actions = []
+        for leaf in codec.leaves.values():
+            if is_integer_box(leaf.space):
+                entries = _whole_numbers(codec, leaf, samples[:, count:])
+            else:
+                entries = (classes if leaf.is_discrete else values)[:, leaf.entries]
+            actions.append(entries.reshape(-1, *leaf.space.shape or ()))
+        return actions
+
+
+def _whole_numbers(codec: ActionCodec, leaf: ActionLeaf, samples: Tensor) -> Tensor:
+    """Decodes a `Box` of integers. It works in float64, since float32 would move large bounds."""
+
+    def of_leaf(array: Any) -> Tensor:
+        return torch.tensor(array[leaf.entries], dtype=torch.float64)
+
+    values = samples[:, leaf.entries].double()
+    if isinstance(codec, ScaledActionCodec):
+        values = values * of_leaf(codec.half_range) + of_leaf(codec.centre)
+    values = torch.minimum(torch.maximum(values, of_leaf(codec.low)), of_leaf(codec.high))
+    return values.round().to(torch.from_numpy(np.zeros(0, leaf.space.dtype)).dtype)
 
 
 def _floats(array: Any) -> Tensor:

@@ -158,7 +158,6 @@ def test_nan_at_reset():
     ("fault", "message"),
     [
         (replacing(0, np.zeros(2)), r"shape \(2,\), but the space's is \(1,\)"),
-        (replacing(0, 0.5), r"shape \(\)"),
         (replacing(0, np.zeros((1, 1))), r"shape \(1, 1\)"),
         (replacing(0, None), "array of numbers"),
         (replacing(0, {"x": 1}), "array of numbers"),

@@ -70,11 +70,6 @@ def test_other_spaces_are_refused_by_name(space):
             PPO(Spaces(*spaces))
 
 
-def test_integer_box_actions_are_refused():
-    with pytest.raises(FastRLError, match=r"action space Box.*int64"):
-        PPO(Spaces(PLAIN, Box(0, 5, (2,), np.int64)))
-
-
 def test_actions_are_clipped_only_on_the_way_to_the_environment():
     env = Counter(action_space=Box(-0.1, 0.2, (2,)))
     stored = collect(PPO(env, n_steps=64)).buffer["actions"][:, 0].numpy()
