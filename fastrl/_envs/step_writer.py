@@ -1,6 +1,8 @@
 """Encodes what environments return into the step buffers, one agent at a time."""
 
 import contextlib
+import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ NO_MASK = (
     f"the agent takes action masks, but there is no action_masks(), info[{MASK_KEY!r}] or"
     f" observation key {MASK_KEY}"
 )
+_PLAIN_FLAGS = (bool, np.bool_, int)
 
 
 class _NoMask(FastRLError):
@@ -32,6 +35,30 @@ class Methods(NamedTuple):
 
 def in_info(info: Any, key: str) -> Any:
     return info.get(key) if type(info) is dict or isinstance(info, Mapping) else None
+
+
+def end_flag(name: str, value: Any) -> bool:
+    """Reads `terminated` or `truncated`. `bool` alone would take NaN and "False" for True.
+
+    A whole number also serves, such as a count of collisions, and so does an array of one.
+    """
+    if isinstance(value, _PLAIN_FLAGS) or (type(value) is float and value.is_integer()):
+        return bool(value)
+    with contextlib.suppress(TypeError, ValueError):
+        array = as_array(value)
+        if array.dtype.kind in "biuf" and array.size == 1 and float(array.item()).is_integer():
+            return bool(array.item())
+    shown = re.sub(r"\bnan\b", "NaN", reprlib.repr(value))
+    raise FastRLError(f"it must return True or False for {name}, not {shown}")
+
+
+def reward_array(reward: Any) -> Array:
+    """Refuses None, which NumPy would turn into NaN."""
+    array = reward if type(reward) is np.ndarray else as_array(reward)
+    if array.dtype.hasobject and any(entry is None for entry in array.flat):
+        verb = "holds" if array.ndim else "is"
+        raise FastRLError(f"the reward {verb} None, which is not a number")
+    return array
 
 
 def find_state(codec: StepCodec, observation: Any, info: Any, methods: Methods) -> Any:
@@ -130,7 +157,7 @@ class StepWriter:
         self._live.masks[index] = 1
 
     def write_final(
-        self, index: int, observation: Any, info: Any, terminated: Any, truncated: Any
+        self, index: int, observation: Any, info: Any, terminated: bool, truncated: bool
     ) -> None:
         """Writes the flags and the final observation of an episode.
 
@@ -152,7 +179,7 @@ class StepWriter:
 
     def sum_reward(self, index: int, reward: Any) -> Any:
         """Stores the components of a vector reward, and returns their sum."""
-        parts = reward if type(reward) is np.ndarray else as_array(reward)
+        parts = reward_array(reward)
         if parts.shape != self._reward_shape:
             size = self._reward_shape[0]
             raise FastRLError(
@@ -164,12 +191,13 @@ class StepWriter:
     def write_reward(self, index: int, reward: Any) -> None:
         if self.has_reward_parts:
             reward = self.sum_reward(index, reward)
-        if np.size(reward) != 1:
+        array = reward_array(reward)
+        if array.size != 1:
             raise FastRLError(
-                f"the reward has shape {np.shape(reward)}, but must be one number, unless the"
+                f"the reward has shape {array.shape}, but must be one number, unless the"
                 " environment declares a reward_space"
             )
-        self._buffers.rewards[index] = np.asarray(reward).item()
+        self._buffers.rewards[index] = array.item()
 
     def require_legal(self, describe: Callable[[int], str]) -> None:
         if self._live.mask:

@@ -10,11 +10,12 @@ from fastrl._envs.probe import methods_of
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import unbatched
-from fastrl._envs.step_writer import StepWriter
+from fastrl._envs.step_writer import StepWriter, end_flag
 from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
 from fastrl._utils.errors import FastRLError, RunError
 
 Env = gymnasium.Env[Any, Any]
+_NUMPY_FALSE = np.False_
 
 
 def require_separate(name: str, envs: Sequence[Any]) -> None:
@@ -95,6 +96,11 @@ class SyncVecEnv(VecEnv):
                     rewards[index] = reward
                 except (TypeError, ValueError):
                     writer.write_reward(index, reward)
+                # Nearly every flag is one of these two objects, which need no further check.
+                if terminated is not False and terminated is not _NUMPY_FALSE:
+                    terminated = end_flag("terminated", terminated)
+                if truncated is not False and truncated is not _NUMPY_FALSE:
+                    truncated = end_flag("truncated", truncated)
                 if not (terminated or truncated):
                     write(index, observation)
                     if extra_writers:  # Beside a cheap environment, even an empty loop is slow.

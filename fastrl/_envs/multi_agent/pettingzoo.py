@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from fastrl._envs.probe import Probe
 from fastrl._envs.spaces import Space
-from fastrl._envs.step_writer import Methods
+from fastrl._envs.step_writer import Methods, end_flag
 from fastrl._utils.errors import FastRLError, RunError
 
 Agent = Any
@@ -68,6 +68,17 @@ class MultiAgentEnv(ABC):
             raise RunError(f"{self.name}: {unknown[0]} is not among its possible_agents")
         return sorted(agents, key=self.agent_indices.__getitem__)
 
+    def _flags_of(
+        self, agent: Agent, terminations: Mapping[Agent, Any], truncations: Mapping[Agent, Any]
+    ) -> tuple[bool, bool]:
+        terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
+        if terminated is False and truncated is False:  # The usual case, and quicker.
+            return False, False
+        try:
+            return end_flag("terminated", terminated), end_flag("truncated", truncated)
+        except FastRLError as error:
+            raise RunError(f"{self.name}, {agent}, step(): {error}") from None
+
     def _state(self) -> Any:
         if self._cached_state is None:
             self._cached_state = self.wrapped.state()
@@ -90,15 +101,14 @@ class ParallelEnv(MultiAgentEnv):
         result = self._checked_dicts(self.wrapped.step(actions), "step", 5)
         observations, self.rewards, terminations, truncations, infos = result
         remaining = [] if is_last else self.wrapped.agents
-        live = [a for a in remaining if not (terminations.get(a) or truncations.get(a))]
+        live = [a for a in remaining if not any(self._flags_of(a, terminations, truncations))]
         for agent in self.acting:
             if agent not in self.rewards:
                 raise RunError(f"{self.name}, step(): {agent} has acted, but has no reward")
             if agent not in live:
-                truncated = bool(
-                    truncations.get(agent) or (is_last and agent in self.wrapped.agents)
-                )
-                self.end_flags[agent] = (bool(terminations.get(agent)) or not truncated, truncated)
+                terminated, truncated = self._flags_of(agent, terminations, truncations)
+                truncated = truncated or (is_last and agent in self.wrapped.agents)
+                self.end_flags[agent] = (terminated or not truncated, truncated)
         self.acting = self._in_agent_order(live)
         self._observe(observations, infos)
 
@@ -135,7 +145,7 @@ class TurnBasedEnv(MultiAgentEnv):
         env, self.acting, self.observed = self.wrapped, [], {}
         while env.agents and (agent := env.agent_selection) not in self.end_flags:
             self._observe(agent)
-            flags = bool(env.terminations[agent]), bool(env.truncations[agent])
+            flags = self._flags_of(agent, env.terminations, env.truncations)
             if not any(flags):
                 self.acting = [] if is_last else self._in_agent_order([agent])
                 break
@@ -146,7 +156,8 @@ class TurnBasedEnv(MultiAgentEnv):
         for agent in env.agents:
             if agent not in self.end_flags:
                 self._observe(agent)
-                self.end_flags[agent] = (bool(env.terminations[agent]), True)
+                terminated, _ = self._flags_of(agent, env.terminations, env.truncations)
+                self.end_flags[agent] = (terminated, True)
 
     def _observe(self, agent: Agent) -> None:
         self.observed[agent] = self.wrapped.observe(agent), self.wrapped.infos.get(agent, {})

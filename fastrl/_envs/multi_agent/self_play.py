@@ -11,7 +11,7 @@ from fastrl._envs.multi_agent.pettingzoo import Agent, MultiAgentEnv
 from fastrl._envs.spaces import Array
 from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import unbatched
-from fastrl._envs.step_writer import StepWriter
+from fastrl._envs.step_writer import StepWriter, reward_array
 from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
 from fastrl._utils.errors import FastRLError, RunError
 from fastrl._utils.seeding import RngStream, stream_key
@@ -159,7 +159,7 @@ class SelfPlayEnvs(VecEnv):
         """Adds up the policy's reward and, if its agent has finished, ends the episode."""
         env, agent = match.env, match.agent
         try:
-            match.reward = match.reward + np.asarray(env.rewards.get(agent, 0.0))
+            match.reward = match.reward + reward_array(env.rewards.get(agent, 0.0))
             if env.acting and agent not in env.end_flags:
                 return
             if match.has_acted:
