@@ -8,18 +8,21 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
-from fastrl._config.retired_ids import SUCCESSORS
+from fastrl._config.retired_ids import successor_of
 from fastrl._envs.gym.envpool import pool_ids
 from fastrl._envs.gym.sync import Env
+from fastrl._envs.id_hints import unknown_id_hint
 from fastrl._envs.native.registry import (
     GYMNASIUM_EQUIVALENTS,
     NATIVE_ENTRY_POINT,
     NATIVE_ENVS,
     NativeTask,
 )
-from fastrl._utils.errors import FastRLError, fall_back, suggest
+from fastrl._utils.errors import FastRLError, fall_back
 
 _PETTINGZOO_APIS = ("parallel", "aec")
+# EnvPool runs a retired id if it still has it, except for these.
+_REPLACED_ON_ENVPOOL = ("LunarLander-v2", "LunarLanderContinuous-v2", "Pendulum-v0")
 
 
 def pettingzoo_ids() -> dict[str, str]:
@@ -36,9 +39,8 @@ def pettingzoo_ids() -> dict[str, str]:
 
 
 def make_pettingzoo_env(resolved_id: str, kwargs: Mapping[str, Any]) -> Any:
-    module, _, env_id = resolved_id.rpartition(":")
-    if module:  # A worker process has yet to register it.
-        importlib.import_module(module)
+    """It imports no `module:` prefix, since the id may come from a checkpoint."""
+    env_id = resolved_id.rpartition(":")[2]
     try:
         return importlib.import_module("pettingzoo").make(
             pettingzoo_ids()[env_id], env_id, **kwargs
@@ -101,28 +103,30 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     if not isinstance(env, str):
         return env
     pooled = pool_ids() if settings.get("env_backend") == "envpool" else []
-    if env in pooled and env not in SUCCESSORS:
+    if env in pooled and env not in _REPLACED_ON_ENVPOOL:
         return env
     module, colon, env_id = env.rpartition(":")
     if colon:
         _import_registrar(module, env)
-    if is_registered(env_id):
+    successor = successor_of(env_id)
+    if successor is None and is_registered(env_id):
         return env
     # Older PettingZoo names end in `_v3`, and its registry accepts both spellings.
-    if (
-        env_id not in SUCCESSORS
-        and (hyphenated := re.sub(r"_v(?=\d+$)", "-v", env_id)) in pettingzoo_ids()
-    ):
+    hyphenated = re.sub(r"_v(?=\d+$)", "-v", env_id)
+    if successor is None and hyphenated in pettingzoo_ids():
         return module + colon + hyphenated
     newest = _newest_id(env_id)
-    if env_id in SUCCESSORS:
-        problem, successor = f"Gymnasium has retired {env_id}", SUCCESSORS[env_id]
+    if successor is not None:
+        is_own = str(find_spec(successor).entry_point).startswith("gymnasium.")
+        problem = f"Gymnasium has retired {env_id}" if is_own else f"{env_id} is not registered"
     elif newest is not None and parse_env_id(env_id)[2] is None:
         problem, successor = f"{env_id} names no version", newest
     else:
         known = pooled or [*gymnasium.registry, *NATIVE_ENVS, *pettingzoo_ids()]
-        hint = f"; did you mean {newest}?" if newest else suggest(env_id, known)
-        hint = hint or "; for an id that a package registers, type package:Id"
+        if newest is not None and not pooled:
+            hint = f"; did you mean {newest}?"
+        else:
+            hint = unknown_id_hint(env_id, known, name_packages=not pooled)
         raise FastRLError(f"unknown environment id {env_id!r}{hint}")
     fall_back(problem, successor, strict=settings.get("strict", False))
     return module + colon + successor
@@ -134,6 +138,11 @@ def is_known(env_id: str) -> bool:
 
 def require_registered(recorded_id: str) -> None:
     """Checks an id from a checkpoint. Unlike `resolve`, it never lets the id import a module."""
+    if successor := successor_of(recorded_id.rpartition(":")[2]):
+        raise FastRLError(
+            f"the checkpoint's environment {recorded_id} is not registered, but a later version is:"
+            f" to use that, pass env={successor!r} to fastrl.load"
+        )
     if not is_known(recorded_id):
         raise FastRLError(
             f"the checkpoint's environment {recorded_id} is not registered: import what registers"
@@ -146,7 +155,6 @@ def find_spec(resolved_id: str) -> EnvSpec:
 
 
 def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps: int | None) -> Env:
-    """Takes a spec and not an id, so that the id need not be registered in a worker process."""
     # `SyncVecEnv` checks every step, which makes Gymnasium's checker redundant.
     options: dict[str, Any] = {"disable_env_checker": True, **kwargs}
     if max_episode_steps is not None:

@@ -44,7 +44,7 @@ one_env = Counter()
         ("cartpole-v1", {}, "did you mean CartPole-v1"),
         ("CartPole-v7", {}, "did you mean CartPole-v1"),
         ("", {}, "unknown environment id"),
-        ("HalfCheetah-v2", {}, r"does not load .* try HalfCheetah-v\d"),
+        ("HalfCheetah-v2", {"strict": True}, r"retired .* using HalfCheetah-v\d"),
         ("no_such_module:Thing-v0", {}, "cannot import no_such_module"),
         ("a:b:Thing-v0", {}, "not the name of a module"),
         ("CartPole-v1", {"env_kwargs": {"gravty": 1}}, "env_kwargs do not fit .*gravty"),

@@ -7,6 +7,7 @@ run the user's script again.
 import contextlib
 import mmap
 import pickle
+import random
 import socket
 import subprocess
 import sys
@@ -14,12 +15,14 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
 from fastrl._distributed.launch import environment_of_no_rank
+from fastrl._envs.gym.registrations import pack_registrations
 from fastrl._envs.gym.worker import Answer, Assignment, Command
 from fastrl._envs.spaces.trees import take
 from fastrl._envs.vec_env import StepBuffers, VecEnv
@@ -78,6 +81,9 @@ class SubprocVecEnv(VecEnv):
             functions = cloudpickle.dumps((make, vectorize))
         except Exception as error:
             raise FastRLError(f"env_workers cannot send {name} to a process: {error}") from error
+        registrations = pack_registrations()
+        # The trainer makes environments under its `GlobalGenerators`, so this follows its seed.
+        seed = random.getrandbits(64)
         self.agents, count = agents, shape[0] // agents
         self._workers: list[_Worker] = []
         self._close = weakref.finalize(self, _stop, self._workers)
@@ -87,7 +93,8 @@ class SubprocVecEnv(VecEnv):
             for index in range(workers):
                 rows = slice(*(count * i // workers * agents for i in (index, index + 1)))
                 self._workers.append(_start_worker(file.fileno(), rows))
-        self._exchange(lambda rows: pickle.dumps(Assignment(functions, shape, agents, rows)))
+        assignment = partial(Assignment, functions, registrations, seed, shape, agents)
+        self._exchange(lambda rows: pickle.dumps(assignment(rows)))
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self._exchange(lambda rows: Command.RESET + str(seed + rows.start).encode())

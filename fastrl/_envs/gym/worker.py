@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import cloudpickle
 
+from fastrl._envs.global_generators import seed_global_generators
+from fastrl._envs.gym.registrations import Registrations, install_registrations
 from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
 from fastrl._utils.errors import RunError
 
@@ -26,6 +28,9 @@ class Assignment(NamedTuple):
 
     pickled_functions: bytes
     """The function that makes an environment, and the one that vectorises several."""
+    registrations: Registrations
+    seed: int
+    """The seed of `random` and `np.random`, which is combined with the worker's first row."""
     shape: tuple[int, int]
     agents: int
     rows: slice
@@ -34,6 +39,9 @@ class Assignment(NamedTuple):
 def _make_envs(assignment: Assignment, memory_fd: int) -> VecEnv:
     shared = StepBuffers.allocate(*assignment.shape, mmap.mmap(memory_fd, 0))
     make, vectorize = pickle.loads(assignment.pickled_functions)
+    # This comes after the imports that unpickling causes, as it did in the user's script.
+    install_registrations(assignment.registrations)
+    seed_global_generators(f"{assignment.seed} {assignment.rows.start}")
     envs = [make() for _ in range(assignment.rows.start, assignment.rows.stop, assignment.agents)]
     buffers = StepBuffers(*(array[assignment.rows] for array in shared))
     vec_env: VecEnv = vectorize(
