@@ -174,9 +174,9 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns copies of the transitions and of the random generator's position, on the CPU."""
-        return export(self._ring, self._ring.counts) | {
-            "draws": torch.tensor(self._draws, device="cpu")
-        }
+        chunked = export(self._ring, self._ring.counts)
+        stored = {name: tensor.whole() for name, tensor in chunked.items()}
+        return stored | {"draws": torch.tensor(self._draws, device="cpu")}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replaces the buffer's content with the `state_dict` of a buffer with the same fields.

@@ -1,47 +1,110 @@
 """Saves a `Ring` as plain tensors that a ring of any size can load. See docs/checkpoints.md."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from fastrl._buffers.ring import Ring, Steps
 from fastrl._buffers.rollout import CPU, row_bytes
+from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import FastRLError, log
 from fastrl.ops._device import gpu_of
 from fastrl.ops._replay import FLAG_BITS, TERMINATED, TRUNCATED
 
 _BYTES_AT_ONCE = 1 << 24
+_BYTES_PER_CHUNK = 1 << 21
+# The row numbers and the flags that are worked out for each transition of a chunk take this much.
+_INDEX_BYTES = 32
 _FLAGS = ("terminated", "truncated", "breaks")
 
 
-def export(ring: Ring, counts: Tensor) -> dict[str, Tensor]:
-    """Returns the transitions that the ring held when it had these `counts`, on the CPU.
+class _StoredOrder:
+    """Walks through a ring's transitions in the order of a file, a chunk at a time."""
 
-    Each environment instance may have added at most `ring.slack` transitions since then.
+    def __init__(self, ring: Ring, counts: Tensor) -> None:
+        self._ring = ring
+        self._chunk_rows = math.ceil(_BYTES_PER_CHUNK / (row_bytes(ring.fields) + _INDEX_BYTES))
+        self.lengths = counts.clamp(max=ring.capacity)
+        self.total = int(self.lengths.sum())
+        self._newest_positions = self.lengths.cumsum(0)[self.lengths > 0] - 1
+        # An instance's transitions are two runs of consecutive rows: from the oldest transition to
+        # the end of its ring, and then from the start of its ring.
+        starts = torch.arange(ring.envs, device=ring.device) * ring.slots
+        oldest = (counts - self.lengths) % ring.slots
+        before_wrap = self.lengths.minimum(ring.slots - oldest)
+        run_lengths = torch.stack([before_wrap, self.lengths - before_wrap], 1).flatten()
+        run_rows = torch.stack([starts + oldest, starts], 1).flatten()
+        self._run_ends = run_lengths.cumsum(0)
+        self._run_starts = self._run_ends - run_lengths
+        self._row_minus_position = run_rows - self._run_starts
+
+    def _rows(self) -> Iterator[tuple[int, Tensor]]:
+        """Yields each chunk's first position in the file, and its rows in the ring."""
+        for first in range(0, self.total, self._chunk_rows):
+            end = min(first + self._chunk_rows, self.total)
+            in_chunk = self._run_ends.clamp(first, end) - self._run_starts.clamp(first, end)
+            positions = torch.arange(first, end, device=self._ring.device)
+            yield first, positions + self._row_minus_position.repeat_interleave(in_chunk)
+
+    def field(self, source: Tensor) -> ChunkedTensor:
+        def chunks() -> Iterator[Tensor]:
+            return (source[rows] for _, rows in self._rows())
+
+        return ChunkedTensor((self.total, *source.shape[1:]), source.dtype, chunks)
+
+    def flag(self, bit: int) -> ChunkedTensor:
+        def chunks() -> Iterator[Tensor]:
+            return (self._ring.codes[rows] & bit != 0 for _, rows in self._rows())
+
+        return ChunkedTensor((self.total,), torch.bool, chunks)
+
+    def _breaks_in(self, first: int, rows: Tensor) -> Tensor:
+        """True where the file's following entry is not the transition's next observation."""
+        breaks = self._ring.codes[rows] >> FLAG_BITS > 0
+        newest = self._newest_positions - first
+        breaks[newest[(newest >= 0) & (newest < len(rows))]] = True
+        return breaks
+
+    def breaks(self) -> ChunkedTensor:
+        def chunks() -> Iterator[Tensor]:
+            return (self._breaks_in(first, rows) for first, rows in self._rows())
+
+        return ChunkedTensor((self.total,), torch.bool, chunks)
+
+    def final_observations(self) -> ChunkedTensor:
+        ring = self._ring
+        observations = ring.storage["observations"]
+
+        def chunks() -> Iterator[Tensor]:
+            for first, all_rows in self._rows():
+                rows = all_rows[self._breaks_in(first, all_rows)]
+                slots, places = rows % ring.slots, ring.codes[rows] >> FLAG_BITS
+                following = observations[rows - slots + (slots + 1) % ring.slots]
+                pooled = ring.pool[0][(places - 1).clamp(min=0)]
+                yield pooled.where(places[:, None] > 0, following)
+
+        count = sum(int(chunk.count_nonzero()) for chunk in self.breaks().chunks())
+        return ChunkedTensor((count, observations.shape[1]), observations.dtype, chunks)
+
+
+def export(ring: Ring, counts: Tensor) -> dict[str, ChunkedTensor]:
+    """Returns the transitions that the ring held when it had these `counts`.
+
+    Each environment instance may have added at most `ring.slack` transitions since then. The chunks
+    are read from the ring itself, so nothing may be added until they have been used.
     """
-    lengths = counts.clamp(max=ring.capacity)
-    ends = lengths.cumsum(0)
-    envs = torch.arange(ring.envs, device=ring.device).repeat_interleave(lengths)
-    numbers = torch.arange(len(envs), device=ring.device) + (counts - ends)[envs]
-    rows = envs * ring.slots + numbers % ring.slots
-    codes = ring.codes[rows]
-    places = codes >> FLAG_BITS
-    breaks = (places > 0) | (numbers + 1 == counts[envs])
-    following = envs[breaks] * ring.slots + (numbers[breaks] + 1) % ring.slots
-    pooled = ring.pool[0][(places[breaks] - 1).clamp(min=0)]
-    finals = pooled.where(places[breaks, None] > 0, ring.storage["observations"][following])
-    stored = {
-        "lengths": lengths,
-        "rewards": ring.rewards[rows],
-        "terminated": codes & TERMINATED != 0,
-        "truncated": codes & TRUNCATED != 0,
-        "breaks": breaks,
-        "final_observations": finals,
+    order = _StoredOrder(ring, counts)
+    return {
+        "lengths": ChunkedTensor.of(order.lengths),
+        "rewards": order.field(ring.rewards),
+        "terminated": order.flag(TERMINATED),
+        "truncated": order.flag(TRUNCATED),
+        "breaks": order.breaks(),
+        "final_observations": order.final_observations(),
+        **{name: order.field(tensor) for name, tensor in ring.storage.items()},
     }
-    fields = {name: tensor[rows].cpu() for name, tensor in ring.storage.items()}
-    return {name: tensor.cpu() for name, tensor in stored.items()} | fields
 
 
 def _require_compatible(ring: Ring, stored: Mapping[str, Tensor]) -> None:

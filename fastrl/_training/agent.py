@@ -13,11 +13,11 @@ from fastrl._config.fields import BOOLEAN, COUNT, optional
 from fastrl._config.schedules import Budget
 from fastrl._envs.spaces import Space
 from fastrl._models.modules.actor_critic import CustomModules
+from fastrl._training import copying
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import cpu_copies
 from fastrl._training.internals import AgentInternals, AgentSpec
-from fastrl._utils.errors import FastRLError, log
-from fastrl._utils.files import write_atomically
+from fastrl._utils.errors import FastRLError
 
 AgentT = TypeVar("AgentT", bound="Agent")
 
@@ -53,6 +53,37 @@ class Agent:
     ) -> None:
         custom = CustomModules(encoder, actor, critic)
         self._internals = AgentInternals.for_env(self._spec, env, custom, settings)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_internals" in vars(self) and not hasattr(type(self), name):
+            self._internals.warn_if_setting(name, value)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        objects = copying.UserObjects.of(self._internals, vars(self))
+        return {
+            "state": copying.StoredState.of(self._internals),
+            "objects": copying.pack(objects, self),
+        }
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self.__restore(pickled["state"], copying.unpack(pickled["objects"], self))
+
+    def __deepcopy__(self: AgentT, memo: dict[int, Any]) -> AgentT:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        objects = copying.UserObjects.of(self._internals, vars(self))
+        twin.__restore(copying.StoredState.of(self._internals), copying.deep_copy(objects, memo))
+        return twin
+
+    def __copy__(self: AgentT) -> AgentT:
+        """A shallow copy is the same agent under another name: the two share all their state."""
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __restore(self, state: copying.StoredState, objects: copying.UserObjects) -> None:
+        vars(self).update(objects.attributes)
+        self._internals = copying.rebuild(self._spec, state, objects)
 
     @property
     def observation_space(self) -> Space:
@@ -171,15 +202,8 @@ class Agent:
             replay: whether to include the replay buffer. None follows the setting `save_replay`.
         """
         wanted = optional(BOOLEAN).parse("replay", replay)
-        buffers = self._internals.trainer.state.replay.snapshot(wanted=wanted)
-        snapshot = self._internals.snapshot()
-        if buffers is None:
-            log.warning(
-                "the replay buffers are left out: only rank 0 has them all, once learn has ended"
-            )
-        else:
-            snapshot = snapshot.with_tensors(buffers())
-        write_atomically(Path(path), snapshot.to_bytes())
+        buffers = self._internals.replay_tensors(wanted=wanted)
+        self._internals.snapshot().save(Path(path), buffers)
 
     def close(self) -> None:
         """Closes the environments that the agent has made. Training again makes new ones."""

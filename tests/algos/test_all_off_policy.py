@@ -344,11 +344,9 @@ def test_presets_solve_their_tasks(member, env, solved, caplog):
     assert not caplog.messages
 
 
-def test_a_buffer_that_memory_cannot_hold_twice_is_left_out_aloud(tmp_path, monkeypatch, caplog):
+def test_a_buffer_is_saved_though_memory_could_not_hold_it_twice(tmp_path, monkeypatch, caplog):
     agent = make("sac").learn(20)
     monkeypatch.setattr("fastrl._utils.resources._ALWAYS_FITS", 0)
     monkeypatch.setattr("fastrl._utils.resources.usable_memory", lambda: 100)
     agent.save(tmp_path / "agent")
-    (line,) = caplog.messages
-    assert line.startswith("saving the replay buffer would need") and "left out" in line
-    assert same_tensors(load_file(tmp_path / "agent"), snapshot_of(agent).tensors)
+    assert len(load_file(tmp_path / "agent")["replay.rank0.rewards"]) == 20 and not caplog.messages

@@ -15,6 +15,7 @@ from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._distributed.base import Communicator
 from fastrl._models.policy import Policy
+from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import RunError
 from fastrl._utils.seeding import RngStream, stream_key
 from fastrl._utils.state_dict import StateDict, Stateful
@@ -146,7 +147,7 @@ class ReplaySampler(Stateful):
 
         return draw
 
-    def snapshot(self) -> Callable[[], StateDict]:
+    def snapshot(self) -> Callable[[], dict[str, ChunkedTensor]]:
         """Returns a function that gives the state as it is now, without copying anything yet.
 
         The ring keeps the transitions that it displaces for one more logging interval, so the
@@ -154,15 +155,15 @@ class ReplaySampler(Stateful):
         """
         counts, steps = self.ring.counts.clone(), self.steps_added
 
-        def state_dict() -> StateDict:
+        def tensors() -> dict[str, ChunkedTensor]:
             assert self.steps_added - steps <= self.ring.slack
-            tensors = export(self.ring, counts) | {"steps": torch.tensor(steps, device="cpu")}
-            return StateDict(per_rank=tensors)
+            stored_steps = ChunkedTensor.of(torch.tensor(steps, device="cpu"))
+            return export(self.ring, counts) | {"steps": stored_steps}
 
-        return state_dict
+        return tensors
 
     def state_dict(self) -> StateDict:
-        return self.snapshot()()
+        return StateDict(per_rank={name: t.whole() for name, t in self.snapshot()().items()})
 
     def load_state_dict(self, state: StateDict) -> None:
         """Unlike other parts of an agent, it must be given its own entries and no others."""

@@ -1,4 +1,4 @@
-"""The ranks' replay buffers in a checkpoint. They are large, so they are copied only to save."""
+"""The ranks' replay buffers in a checkpoint. They are large, so copies are avoided."""
 
 from collections.abc import Callable
 
@@ -8,19 +8,24 @@ from torch import Tensor
 from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._distributed.base import Communicator
 from fastrl._envs.spaces import Array
+from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.resources import require_memory
 from fastrl._utils.state_dict import StateDict
 
 REPLAY_PREFIX = "replay."
-ReplaySnapshot = Callable[[], dict[str, Tensor]]
+ReplaySnapshot = Callable[[], dict[str, ChunkedTensor]]
 """Gives all ranks' buffers under their stored names. It is valid for one more logging interval."""
 _Buffer = dict[str, Array]
 
 
-def _with_stored_names(buffers: list[_Buffer]) -> dict[str, Tensor]:
+def _prefix(rank: int) -> str:
+    return f"{REPLAY_PREFIX}rank{rank}."
+
+
+def _with_stored_names(buffers: list[_Buffer]) -> dict[str, ChunkedTensor]:
     return {
-        f"{REPLAY_PREFIX}rank{rank}.{name}": torch.from_numpy(array)
+        _prefix(rank) + name: ChunkedTensor.of(torch.from_numpy(array))
         for rank, buffer in enumerate(buffers)
         for name, array in buffer.items()
     }
@@ -44,7 +49,7 @@ class StoredReplay:
         """Removes the replay buffers from a checkpoint's `tensors`, and keeps them for training."""
         buffers: list[_Buffer] = []
         while self._is_used:
-            prefix = f"{REPLAY_PREFIX}rank{len(buffers)}."
+            prefix = _prefix(len(buffers))
             if not (names := [name for name in tensors if name.startswith(prefix)]):
                 break
             buffers.append({name.removeprefix(prefix): tensors.pop(name).numpy() for name in names})
@@ -54,14 +59,20 @@ class StoredReplay:
         """Gives each rank its stored buffer. If there are more ranks now, buffers are reused."""
         if not self._is_used:
             return
-        comm = self._comm
-        buffers = comm.broadcast(self._of_all_ranks if self._is_from_a_file else None)
+        comm, buffers = self._comm, self._of_all_ranks or []
+        count = comm.broadcast(len(buffers) if self._is_from_a_file else None)
         self._is_from_a_file = False
         self._is_gathered = comm.broadcast(self._is_gathered)
-        if buffers is not None:
-            self._waiting = buffers[comm.rank % len(buffers)] if buffers else {}
-            if (dropped := len(buffers) - comm.size) > 0:
-                log.warning("%d of the %d ranks' replay buffers are dropped", dropped, len(buffers))
+        if count is None:
+            return
+        self._waiting = {}
+        # They are sent one at a time, so that no rank has to hold them all.
+        for index in range(min(count, comm.size)):
+            buffer = comm.broadcast(buffers[index] if comm.rank == 0 else {})
+            if index == comm.rank % count:
+                self._waiting = buffer
+        if count > comm.size:
+            log.warning("%d of the %d ranks' replay buffers are dropped", count - comm.size, count)
 
     def before_update(self) -> None:
         """Fills the replay buffer with any saved one. What was gathered is about to be stale."""
@@ -79,7 +90,7 @@ class StoredReplay:
         """Brings every rank's buffer to rank 0."""
         comm = self._comm
         if comm.size > 1 and self.is_saved and not self._is_gathered:
-            buffers = comm.reduce_to_root([self._snapshot_this_rank()()], list.__add__)
+            buffers = comm.reduce_to_root([self._copy_of_this_rank()], list.__add__)
             self._of_all_ranks = (buffers if all(buffers) else []) if comm.rank == 0 else None
             self._is_gathered = True
 
@@ -91,21 +102,20 @@ class StoredReplay:
             return lambda: _with_stored_names(buffers)
         if self._comm.size > 1:
             return None
-        own = self._snapshot_this_rank()
-        return lambda: _with_stored_names([own()])
-
-    def _snapshot_this_rank(self) -> Callable[[], _Buffer]:
         assert self.sampler is not None
-        ring, state_dict = self.sampler.ring, self.sampler.snapshot()
+        own = self.sampler.snapshot()
+        return lambda: {_prefix(0) + name: tensor for name, tensor in own().items()}
 
-        def arrays() -> _Buffer:
-            filled = ring.nbytes * len(ring) // (ring.envs * ring.slots)
-            try:
-                # Saving takes a copy and the file's bytes, and rank 0 holds those of every rank.
-                require_memory(2 * self._comm.size * filled, "saving the replay buffer")
-            except FastRLError as error:
-                log.warning("%s, so it is left out; save_replay=false asks for that", error)
-                return {}
-            return {name: tensor.numpy() for name, tensor in state_dict().per_rank.items()}
-
-        return arrays
+    def _copy_of_this_rank(self) -> _Buffer:
+        """Returns the buffer as arrays to send to rank 0, or nothing if memory is short."""
+        assert self.sampler is not None
+        comm, tensors = self._comm, self.sampler.snapshot()()
+        # Each rank on this machine makes a copy, and rank 0 receives those of all the others.
+        copies = comm.local_size + comm.size - 1
+        try:
+            size = sum(tensor.nbytes for tensor in tensors.values())
+            require_memory(copies * size, "saving the replay buffer")
+        except FastRLError as error:
+            log.warning("%s, so it is left out; save_replay=false asks for that", error)
+            return {}
+        return {name: tensor.whole().numpy() for name, tensor in tensors.items()}

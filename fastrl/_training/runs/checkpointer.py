@@ -18,7 +18,6 @@ from fastrl._training.checkpoint.format import Snapshot, read_checkpoint
 from fastrl._training.checkpoint.replay import StoredReplay
 from fastrl._training.runs.run_dir import checkpoint_path, read_metrics, snapshot_steps
 from fastrl._utils.errors import FastRLError
-from fastrl._utils.files import write_atomically
 
 _SECONDS_BETWEEN_COPIES = 0.25
 _DEFAULT_SNAPSHOTS = 5
@@ -90,20 +89,13 @@ class CheckpointManager:
 
     def save(self, *, numbered: bool = False) -> None:
         """Writes `last` first, so that a crash never leaves another checkpoint ahead of it."""
-        content = self.latest.to_bytes()
-        last = (
-            self.latest.with_tensors(buffers).to_bytes()
-            if (buffers := self._buffers())
-            else content
-        )
-        write_atomically(checkpoint_path(self._run, "last"), last)
+        self.latest.save(checkpoint_path(self._run, "last"), self._buffers())
         best = self.latest if self._best_score is None else self._unsaved_best
         if best is not None and timesteps_of(best) <= timesteps_of(self.latest):
-            best_content = content if best is self.latest else best.to_bytes()
-            write_atomically(checkpoint_path(self._run, "best"), best_content)
+            best.save(checkpoint_path(self._run, "best"))
             self._unsaved_best = None
         if numbered:
-            write_atomically(checkpoint_path(self._run, timesteps_of(self.latest)), content)
+            self.latest.save(checkpoint_path(self._run, timesteps_of(self.latest)))
             for steps in snapshot_steps(self._run)[: -self._settings.keep_snapshots]:
                 checkpoint_path(self._run, steps).unlink(missing_ok=True)
         self._saved_at = time.monotonic()
