@@ -1,7 +1,9 @@
 """Initial weights, drawn without torch's global generator."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +14,20 @@ from fastrl._envs.spaces import Array
 
 HIDDEN_GAIN = math.sqrt(2)
 LayerT = TypeVar("LayerT", bound=nn.Module)
+_weights_are_placeholders = ContextVar("weights_are_placeholders", default=False)
+
+
+@contextmanager
+def placeholder_weights() -> Iterator[None]:
+    """For building an agent whose weights will all be overwritten.
+
+    Layers made inside the block skip orthogonal initialisation, which takes seconds for wide ones.
+    """
+    token = _weights_are_placeholders.set(True)
+    try:
+        yield
+    finally:
+        _weights_are_placeholders.reset(token)
 
 
 def make_layer(make: Callable[..., LayerT], *arguments: int) -> LayerT:
@@ -33,7 +49,7 @@ def initialized(layer: LayerT, gain: float | None, rng: np.random.Generator) -> 
     for name, parameter in layer.named_parameters():
         if is_weight := name.startswith("weight"):
             inputs = parameter[0].numel()
-        if gain is None:
+        if gain is None or _weights_are_placeholders.get():
             bound = 1 / math.sqrt(getattr(layer, "hidden_size", inputs))
             values = rng.uniform(-bound, bound, parameter.shape)
         else:

@@ -16,6 +16,7 @@ from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.serialization import space_from_json
 from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.modules.actor_critic import CustomModules
+from fastrl._models.modules.init import placeholder_weights
 from fastrl._training.agent import Agent, agent_around, spec_of
 from fastrl._training.agents import AGENTS
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies, read_checkpoint
@@ -116,7 +117,8 @@ def from_snapshot(
         env_factory = choose_env_factory(env, values)
         values |= env_factory.count_setting(given.get("n_envs"))
 
-    internals = AgentInternals(spec, spaces, task_spec, custom, values, env_factory)
+    with placeholder_weights():
+        internals = AgentInternals(spec, spaces, task_spec, custom, values, env_factory)
     require_fit(task_spec, internals.settings, "its environment")
     with reading(file):
         internals.load_snapshot(snapshot)
