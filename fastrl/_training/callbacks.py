@@ -1,12 +1,15 @@
 """Callbacks: the user's code, run as training goes."""
 
+import difflib
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 from fastrl._collect.base import Episode
 from fastrl._distributed.base import SINGLE_PROCESS, Communicator
-from fastrl._utils.errors import FastRLError
+from fastrl._utils.errors import FastRLError, log
 
 Report = dict[str, Any]
 _Tallies = dict[str, tuple[float, int]]
@@ -70,11 +73,50 @@ def as_callbacks(callback: Any) -> list[Callback]:
     )
 
 
+_HOOK_NAMES = ("on_episode_end", "on_update_end", "on_run_end")
+
+
+def _looks_like_a_hook(name: str) -> bool:
+    """It covers typing errors, and other libraries' hooks, such as Stable-Baselines3's."""
+    if name in _HOOK_NAMES:
+        return False
+    is_close = bool(difflib.get_close_matches(name.lower(), _HOOK_NAMES, cutoff=0.8))
+    return is_close or name.lstrip("_").startswith("on_") or name == "_init_callback"
+
+
+def _names_used_by(code: CodeType) -> set[str]:
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _names_used_by(constant)
+    return names
+
+
+def _warn_of_misnamed_methods(callback: Callback) -> None:
+    """A method that another of the callback's methods uses is a helper, whatever its name."""
+    methods, used = [], set()
+    for name in dir(callback):
+        member = inspect.getattr_static(callback, name, None)
+        function = getattr(member, "__func__", member)  # For a static or a class method.
+        if inspect.isfunction(function):
+            methods.append(name)
+            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+            used |= _names_used_by(code) - {name}
+    for name in methods:
+        if name not in used and _looks_like_a_hook(name):
+            log.warning(
+                f"{type(callback).__name__}.{name} will never be called: fastrl calls only a"
+                " callback's on_episode_end, on_update_end and on_run_end"
+            )
+
+
 class Hooks:
     """The callbacks of one run."""
 
     def __init__(self, agent: Any, callback: Any) -> None:
         self._run, self._callbacks = Run(agent), as_callbacks(callback)
+        for one in self._callbacks:
+            _warn_of_misnamed_methods(one)
         self.want_episodes = any(
             getattr(c.on_episode_end, "__func__", None) is not Callback.on_episode_end
             for c in self._callbacks

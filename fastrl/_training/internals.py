@@ -4,7 +4,10 @@
 and get it from `internals_of(agent)`. Nothing here is public.
 """
 
+import contextlib
+import dataclasses
 import json
+import reprlib
 from collections.abc import Callable, Generator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +18,7 @@ from fastrl._algos.base import Algorithm
 from fastrl._config.fields import plain_settings, require_functions
 from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
-from fastrl._config.schedules import Budget
+from fastrl._config.schedules import Budget, Code
 from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.make import choose_env_factory
@@ -33,6 +36,7 @@ from fastrl._training.checkpoint.state import split_stored, without_episodes
 from fastrl._training.infer_task import infer_task_spec
 from fastrl._training.preset_choice import PresetChoice, choose_preset
 from fastrl._training.trainer import Trainer
+from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.state_dict import StateDict, require_matching
 from fastrl._version import __version__
@@ -43,6 +47,15 @@ class AgentSpec(NamedTuple):
     """The name that `--algo` and checkpoints use. It picks the class of the settings."""
     algorithm_class: type[Algorithm]
     trainer_class: Callable[..., Trainer]
+
+
+def _changes_in_json(value: Any) -> bool:
+    """Whether JSON gives `value` back with another type in it, as it gives a list for a tuple."""
+    if type(value) is dict:
+        return any(type(key) is not str or _changes_in_json(item) for key, item in value.items())
+    if type(value) is list:
+        return any(_changes_in_json(item) for item in value)
+    return value is not None and type(value) not in (bool, int, float, str)
 
 
 class AgentInternals:
@@ -61,11 +74,14 @@ class AgentInternals:
         self.env_factory = env_factory
         """A loaded agent has none until it is given an environment, or needs its recorded one."""
         self.env_id = env_factory.id if env_factory else None
-        self._custom_modules = list(custom.present())
+        self.env_source: Any = self.env_id
+        """What the user passed as `env`. A copy of the agent makes its environments from this."""
+        self.custom_modules = custom
+        self._assigned_settings: set[str] = set()
         self._preset = PresetChoice(NO_PRESET, is_for_gpu=False)
 
         workload = workload_of(spaces, settings, task_spec)._replace(
-            custom_modules=tuple(self._custom_modules),
+            custom_modules=tuple(custom.present()),
             envs_gpu=env_factory.gpu if env_factory else None,
         )
         self.backend = backend = choose_backend(settings, workload)
@@ -94,7 +110,7 @@ class AgentInternals:
             env_factory, ALGORITHM_SETTINGS[spec.algo](**values), custom, comm.rank
         )
         agent = cls(spec, env_factory.spaces, task_spec, custom, values, env_factory)
-        agent._preset = preset
+        agent._preset, agent.env_source = preset, env
         preset.warn_of_filled_in(spec.algo, given)
         agent._warn_of_unused(given, custom)
         with agent.backend.on_device():
@@ -119,6 +135,26 @@ class AgentInternals:
             if name in given and given[name] != getattr(type(self.settings), name):
                 log.warning("%s has no effect, since %s", name, reason)
 
+    def warn_if_setting(self, name: str, value: Any) -> None:
+        """For `agent.name = value`. A subclass may well keep a setting's value under its name."""
+        # Stable-Baselines3's users change the rate through lr_schedule.
+        setting = "learning_rate" if name == "lr_schedule" else name
+        names = (field.name for field in dataclasses.fields(self.settings))
+        if setting in self._assigned_settings or setting not in names:
+            return
+        with contextlib.suppress(FastRLError):
+            given = parse_for(self.algo, {setting: value})[setting]
+            current = getattr(self.settings, setting)
+            if isinstance(given, Code) and isinstance(current, Code):
+                given, current = given.function, current.function
+            if repr(given) == repr(current):  # Arrays in env_kwargs have no plain `==`.
+                return
+        self._assigned_settings.add(setting)
+        log.warning(
+            f"assigning to agent.{name} has no effect, since an agent's settings are fixed when it"
+            f" is made. Save the agent, and go on with fastrl.load(path, {setting}=...)"
+        )
+
     def require_env_factory(self) -> EnvFactory:
         """A loaded agent looks up its recorded environment here, when it first needs one."""
         if self.env_factory is None:
@@ -128,6 +164,7 @@ class AgentInternals:
                 )
             if self.settings.env_backend != "envpool":
                 require_registered(self.env_id)
+            # This skips `resolve`, which would import the module that a `module:` prefix names.
             env_factory = choose_env_factory(self.env_id, vars(self.settings))
             self.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
             self.env_factory, self.env_id = env_factory, env_factory.id
@@ -150,29 +187,65 @@ class AgentInternals:
 
     def snapshot(self) -> Snapshot:
         """A copy of everything that a checkpoint holds, except the replay buffers."""
-        state = self.trainer.state.state_dict() | self.predictor.state_dict()
-        record = {**self._description, "counters": state.counters}
+        counters, tensors = self.state_copy()
+        record = {**self._description, "counters": counters}
         record["env"] = self.env_id if self._env_kwargs_are_json else None
-        return Snapshot(record, cpu_copies(state.shared | state.per_rank))
+        return Snapshot(record, tensors)
+
+    def state_copy(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The counters and the tensors of a snapshot."""
+        state = self.trainer.state.state_dict() | self.predictor.state_dict()
+        return state.counters, cpu_copies(state.shared | state.per_rank)
+
+    def replay_tensors(self, *, wanted: bool | None) -> dict[str, ChunkedTensor]:
+        """The replay buffers under their stored names. None follows the setting `save_replay`."""
+        buffers = self.trainer.state.replay.snapshot(wanted=wanted)
+        if buffers is None:
+            log.warning(
+                "the replay buffers are left out: only rank 0 has them all, once learn has ended"
+            )
+            return {}
+        return buffers()
+
+    def load_state(
+        self, counters: Mapping[str, Any], tensors: Mapping[str, Tensor], *, episodes: bool = True
+    ) -> None:
+        """The inverse of `state_copy`. Without `episodes`, those in progress are dropped."""
+        state = split_stored(tensors, counters)
+        if not episodes:
+            state = without_episodes(state)
+        self.trainer.state.load_state_dict(state)
+        self.predictor.load_state_dict(state)
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
         """The inverse of `snapshot`, for an agent that has been built from the same record."""
         record, tensors = snapshot
-        state = split_stored(tensors, record["counters"])
-        if self.settings.seed != record["settings"]["seed"]:
-            state = without_episodes(state)  # Runs with different seeds must share no episodes.
-        self.trainer.state.load_state_dict(state)
-        self.predictor.load_state_dict(state)
+        # Runs with different seeds must share no episodes.
+        is_same_seed = self.settings.seed == record["settings"]["seed"]
+        self.load_state(record["counters"], tensors, episodes=is_same_seed)
         if self.env_factory is None:
             self.env_id = None if record["env"] is None else str(record["env"])
 
     @cached_property
     def _env_kwargs_are_json(self) -> bool:
+        """This warns, once, of any that a checkpoint cannot give back as they are."""
+        kwargs = self.settings.env_kwargs
         try:
-            json.dumps(self.settings.env_kwargs)
+            stored = json.loads(json.dumps(kwargs))
         except (TypeError, ValueError):
             log.warning("env_kwargs are not JSON values, so its files will need env= to train")
             return False
+        changes = [
+            f"{name}={reprlib.repr(value)} becomes {reprlib.repr(stored[name])}"
+            for name, value in kwargs.items()
+            if _changes_in_json(value)
+        ]
+        if changes:
+            log.warning(
+                "a checkpoint stores env_kwargs as JSON, which changes their types: %s. If the"
+                " environment needs the original types, pass env_kwargs= to fastrl.load",
+                ", ".join(changes),
+            )
         return True
 
     @cached_property
@@ -185,6 +258,6 @@ class AgentInternals:
             "observation_space": space_to_json(self.spaces[0]),
             "action_space": space_to_json(self.spaces[1]),
             "traits": self.policy.task_spec.to_json(),
-            "own_modules": self._custom_modules,
+            "own_modules": list(self.custom_modules.present()),
             "settings": settings if self._env_kwargs_are_json else {**settings, "env_kwargs": {}},
         }

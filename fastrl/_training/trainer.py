@@ -14,6 +14,7 @@ from fastrl._collect.factory import CollectorFactory
 from fastrl._config.base import SETTINGS_OF_A_RANK, AgentSettings
 from fastrl._config.fields import plain_settings
 from fastrl._config.off_policy import OffPolicySettings
+from fastrl._config.on_policy import OnPolicySettings
 from fastrl._config.schedules import Budget, Schedule
 from fastrl._distributed.base import SINGLE_PROCESS, require_agreement
 from fastrl._envs.factory import EnvFactory, EnvRequest
@@ -25,10 +26,14 @@ from fastrl._models.policy import Policy
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.replay import StoredReplay
 from fastrl._training.checkpoint.state import TrainerState
+from fastrl._training.health import HealthCheck
 from fastrl._training.infer_task import require_trainable
 from fastrl._training.opponent_pool import OpponentPool
 from fastrl._training.ranks import RankInfo, all_gather_rank_info, copy_from_root
 from fastrl._utils.errors import log
+
+# Training that passes its budget by more than this share gets a warning.
+_TOLERATED_OVERSHOOT = 0.1
 
 
 class Progress:
@@ -45,12 +50,17 @@ class Progress:
         return self._counters.timesteps - origin[0], self._counters.episodes - origin[1]
 
     @property
+    def used(self) -> tuple[int, int]:
+        """The timesteps and the episodes of this call so far."""
+        return self._since(self._start)
+
+    @property
     def left(self) -> Budget:
-        return self._budget.less(*self._since(self._start))
+        return self._budget.less(*self.used)
 
     @property
     def is_over(self) -> bool:
-        return self._budget.spent_by(*self._since(self._start)) is not None
+        return self._budget.spent_by(*self.used) is not None
 
     def fraction(self, uncounted_timesteps: int = 0) -> float:
         """From 0 to 1. It is read before collecting, so that the last update's rate is not zero."""
@@ -86,6 +96,9 @@ class Trainer(ABC):
             continues_episodes=continues_episodes,
         )
         self.counters = self.state.counters
+        self._health = None
+        if isinstance(settings, OnPolicySettings):
+            self._health = HealthCheck(policy, settings)
         self._envs: VecEnv | None = None
         self._collectors: CollectorFactory | None = None
 
@@ -135,7 +148,8 @@ class Trainer(ABC):
         self, env_factory: EnvFactory, budget: Budget, hooks: Hooks, ranks: RankInfo
     ) -> Generator[Report, None, None]:
         comm, progress = self._comm, Progress(budget, self._settings.budget, self.counters)
-        self._warn_of_budget(budget, ranks.envs)
+        rounded_timesteps = self._warn_of_rounding(budget, ranks.envs)
+        self._warn_of_ended_schedules(budget)
         with self._backend.on_device():
             self.open(env_factory)
         comm.pass_on_warnings()
@@ -145,7 +159,11 @@ class Trainer(ABC):
             report = self._update(
                 env_factory, ranks, progress, ended if hooks.want_episodes else None
             )
+            if self._health is not None:
+                self._health.after_update(report)
             is_last = progress.is_over
+            if is_last:
+                self._warn_of_overshoot(budget, progress.used, rounded_timesteps)
             if is_last or ranks.runs_user_code:  # That code may ask any one rank to save.
                 self.state.gather(for_all=True)
             yield hooks.after_update(report, ended, comm if ranks.has_callbacks else SINGLE_PROCESS)
@@ -235,15 +253,40 @@ class Trainer(ABC):
         """Whether every iteration collects the same, known number of timesteps."""
         return True
 
-    def _warn_of_budget(self, budget: Budget, envs: int) -> None:
-        s, timesteps = self._settings, budget.timesteps
-        samples = s.rollout_steps * envs
-        if timesteps and timesteps % samples and self._has_fixed_rollouts:
-            unit = "more timesteps" if self.counters.timesteps else "timesteps"
+    def _warn_of_rounding(self, budget: Budget, envs: int) -> int | None:
+        """Returns the number of timesteps that it has announced, if it has."""
+        timesteps, samples = budget.timesteps, self._settings.rollout_steps * envs
+        if not (timesteps and timesteps % samples and self._has_fixed_rollouts):
+            return None
+        unit = "more timesteps" if self.counters.timesteps else "timesteps"
+        rounded = timesteps + -timesteps % samples
+        log.warning(
+            f"{timesteps:,} {unit} are rounded up to {rounded:,}, a whole number of"
+            f" {samples:,}-step rollouts"
+        )
+        return rounded
+
+    def _warn_of_overshoot(
+        self, budget: Budget, used: tuple[int, int], rounded_timesteps: int | None
+    ) -> None:
+        """This covers what cannot be known beforehand, such as the lengths of whole episodes."""
+        s, expected = self._settings, (rounded_timesteps or budget.timesteps, budget.episodes)
+        for unit, asked, limit, count in zip(budget._fields, budget, expected, used, strict=True):
+            if not (asked and limit and count > (1 + _TOLERATED_OVERSHOOT) * limit):
+                continue
+            sizes = ["n_envs"]
+            if isinstance(s, OnPolicySettings):
+                sizes = ["batch_episodes"] if s.batch_episodes else ["n_steps", "n_envs"]
+                if s.warmup_episodes and used == self.counters.counts:
+                    sizes.append("warmup_episodes")
             log.warning(
-                f"{timesteps:,} {unit} are rounded up to {timesteps + -timesteps % samples:,},"
-                f" a whole number of {samples:,}-step rollouts"
+                f"training took {count:,} {unit}, {count / asked - 1:.0%} more than the {asked:,}"
+                f" asked for, since it stops only after a whole rollout. To stop closer to the"
+                f" budget, lower {' or '.join(sizes)}"
             )
+
+    def _warn_of_ended_schedules(self, budget: Budget) -> None:
+        s = self._settings
         left = s.budget.less(*self.counters.counts)
         for unit, asked, room, total in zip(budget._fields, budget, left, s.budget, strict=True):
             if asked and room is not None and asked > room and self.scheduled:
