@@ -6,7 +6,8 @@ from contextlib import closing
 from itertools import pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastrl._buffers.rollout import Batch, shuffle
 from fastrl._config.base import AgentSettings
@@ -41,6 +42,37 @@ def measure(
     on_this_rank = network.bind_loss(loss, batch.buffer, batch.indices, differentiate=differentiate)
     on_all_ranks = mean_over_ranks(on_this_rank, gradients, len(loss.stat_names), comm)
     return pending_stats(loss.stat_names, on_all_ranks(0, len(batch.indices)))
+
+
+def _allowing_one_sample(
+    compute_gradients: ComputeGradients, module: nn.Module
+) -> ComputeGradients:
+    """Batch normalisation refuses to train on one value for each channel, which has no variance.
+
+    So on a minibatch of one sample, such a layer uses its running statistics instead.
+    """
+    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    if not layers:
+        return compute_gradients
+    paused: list[nn.Module] = []
+
+    def pause_if_needed(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            paused.append(layer.eval())
+
+    def compute(start: int, stop: int) -> Stats:
+        if stop - start > 1:
+            return compute_gradients(start, stop)
+        hooks = [layer.register_forward_pre_hook(pause_if_needed) for layer in layers]
+        try:
+            return compute_gradients(start, stop)
+        finally:
+            for hook in hooks:
+                hook.remove()
+            while paused:
+                paused.pop().train()
+
+    return compute
 
 
 class Minibatches(Stateful):
@@ -79,11 +111,11 @@ class Minibatches(Stateful):
         if comm.size > 1:
             loss, standardized = loss.without_standardizing()
         bounds = self._bounds(len(order), size)
+        on_this_rank = network.bind_loss(loss, batch.buffer, order)
+        if any(stop - start == 1 for start, stop in pairwise(bounds)):
+            on_this_rank = _allowing_one_sample(on_this_rank, network.module)
         compute_gradients = mean_over_ranks(
-            network.bind_loss(loss, batch.buffer, order),
-            network.gradients,
-            len(loss.stat_names),
-            comm,
+            on_this_rank, network.gradients, len(loss.stat_names), comm
         )
         if wrapper is not None:
             compute_gradients = wrapper(compute_gradients, order)
