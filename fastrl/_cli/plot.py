@@ -21,6 +21,7 @@ from fastrl._training.runs.run_dir import CONFIG, SUMMARY, read_metrics, read_ru
 from fastrl._utils.errors import FastRLError, log, suggest
 from fastrl._utils.files import write_atomically
 from fastrl._utils.optional import import_extra
+from fastrl._utils.text import printable
 
 # Runs that differ only in these are the same experiment.
 _IGNORED_SETTINGS = {"seed", "preset", *MACHINE_SETTINGS, *names_of(RunSettings)} - {"init_from"}
@@ -103,32 +104,35 @@ _COLOURS, _DASHES = 10, ("-", "--", ":", "-.")
 
 
 def _draw(axes: Any, groups: list[Group], x: str, y: str) -> None:
+    labels = []
     for index, group in enumerate(groups):
         if (line := curve(group, x, y)) is None:
             log.warning("%s on %s has no %s to draw", group.label, group.env, y)
             continue
         colour, count = f"C{index % _COLOURS}", len(group.runs)
         label = f"{group.label} (mean and range of {count} runs)" if count > 1 else group.label
+        labels.append(textwrap.fill(printable(label), 70))
         axes.plot(
             line.x,
             line.mean,
             color=colour,
             linestyle=_DASHES[index // _COLOURS % len(_DASHES)],
             marker="o" if len(line.x) < 15 else None,
-            label=textwrap.fill(label, 70).replace("$", r"\$"),
         )
         if count > 1:
             axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.2, linewidth=0)
-    axes.set(
-        title=groups[0].env,
-        xlabel="seconds of training" if x == "seconds" else "timesteps",
-        ylabel=y.replace("_", " "),
-    )
+    # Matplotlib would otherwise read the text between two dollar signs as a formula.
+    axes.set_title(printable(groups[0].env), parse_math=False)
+    axes.set_xlabel("seconds of training" if x == "seconds" else "timesteps")
+    axes.set_ylabel(printable(y).replace("_", " "), parse_math=False)
     axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
-        axes.legend(fontsize="small", frameon=False)
+        # The labels are filled in afterwards, since a legend skips any that starts with "_".
+        legend = axes.legend(axes.lines, [""] * len(labels), fontsize="small", frameon=False)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set(text=label, parse_math=False)
 
 
 def run(paths: list[str], settings: PlotSettings) -> None:

@@ -5,14 +5,16 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fastrl._training.callbacks import Report
 from fastrl._training.runs.run_dir import METRICS, metric_lines
+from fastrl._utils.errors import log
 from fastrl._utils.files import cannot_write, write_atomically
 from fastrl._utils.optional import import_extra
+from fastrl._utils.text import printable
 
 _TAGS = {
     "timesteps": "time/total_timesteps",
@@ -33,18 +35,30 @@ _TAGS = {
     "eval_return_std": "eval/std_reward",
     "eval_length_mean": "eval/mean_ep_length",
 }
+_EVALUATION_METRICS = ("eval_return_mean", "eval_return_std", "eval_length_mean")
+# A spreadsheet runs a cell that starts with one of these as a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def tag_of(name: str) -> str:
-    return _TAGS.get(name) or (name if "/" in name else f"train/{name}")
+def _preferred_tag(name: str) -> str:
+    if name in _TAGS:
+        return _TAGS[name]
+    text = printable(name)
+    is_a_tag = "/" in text and not text.lstrip().startswith(_FORMULA_STARTS)
+    return text if is_a_tag else f"train/{text}"
 
 
-def tagged(report: Mapping[str, Any]) -> dict[str, Any]:
-    """Renames the metrics to Stable-Baselines3's tags, where entropy_loss is minus the entropy."""
-    return {
-        tag_of(name): -value if name == "entropy" and value is not None else value
-        for name, value in report.items()
-    }
+def _tags_of(names: Iterable[str]) -> dict[str, str]:
+    """Gives each metric its own tag. A built-in metric, which has no slash, gets first choice."""
+    owners: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (name not in _TAGS, "/" in name)):
+        tag = _preferred_tag(name)
+        if tag in owners:
+            tag = f"custom/{printable(name)}"
+        while tag in owners:
+            tag = f"custom/{tag}"
+        owners[tag] = name
+    return {name: tag for tag, name in owners.items()}
 
 
 def tensorboard_writer_type() -> Any:
@@ -68,10 +82,17 @@ def _append(path: Path, line: str) -> None:
 
 
 class MetricLogger:
-    """It goes on from `timesteps`, and drops whatever the run folder has logged beyond that."""
+    """It goes on from `timesteps`, and drops whatever the run folder has logged beyond that.
 
-    def __init__(self, run: Path, timesteps: int, *, as_csv: bool, as_events: bool) -> None:
+    `evaluates` says that periodic evaluations will come, so that their tags are kept free.
+    """
+
+    def __init__(
+        self, run: Path, timesteps: int, *, as_csv: bool, as_events: bool, evaluates: bool = False
+    ) -> None:
         self._run = run
+        self._tags = _tags_of(_EVALUATION_METRICS if evaluates else ())
+        """The tag of each metric that the run has had so far."""
         table, events = run / "progress.csv", run / "tensorboard"
         # A CSV file from an earlier part of the run must lose the dropped reports too.
         self._table = table if as_csv or table.exists() else None
@@ -83,9 +104,10 @@ class MetricLogger:
 
     def write(self, report: Report) -> None:
         _append(self._run / METRICS, json.dumps(report) + "\n")
-        row = tagged(report)
+        has_new_metrics = self._assign_tags(report)
+        row = self._tagged(report)
         if self._table is not None:
-            if row.keys() <= self._columns.keys():
+            if row.keys() <= self._columns.keys() and not has_new_metrics:
                 _append(self._table, self._as_csv([row]))
             else:
                 self._rewrite_table(self._table)
@@ -102,7 +124,9 @@ class MetricLogger:
             size += length
             if report is not None and report["timesteps"] > timesteps:
                 break
-            kept = kept if report is None else size
+            if report is not None:
+                kept = size
+                self._assign_tags(report)
         try:
             os.truncate(self._run / METRICS, kept)
         except OSError as error:
@@ -121,8 +145,38 @@ class MetricLogger:
             with self._writing_events():
                 self._events.close()
 
+    def _assign_tags(self, report: Report) -> bool:
+        """Returns whether the report has a metric that no earlier one had."""
+        if report.keys() <= self._tags.keys():
+            return False
+        earlier, self._tags = self._tags, _tags_of(self._tags | report)
+        for name, tag in self._tags.items():
+            preferred = _preferred_tag(name)
+            if tag not in (preferred, earlier.get(name)):
+                log.warning(
+                    "the metric %r is logged as %s, since another metric has the tag %s",
+                    name,
+                    tag,
+                    preferred,
+                )
+        return True
+
+    def _tagged(self, report: Report) -> dict[str, float | None]:
+        """Renames the metrics to their tags. Stable-Baselines3's entropy_loss is minus the entropy.
+
+        Anything but a number, which only an edited file can hold, is left out of the row.
+        """
+        row: dict[str, float | None] = {}
+        for name, value in report.items():
+            if not isinstance(value, int | float):
+                row[self._tags[name]] = None
+            else:
+                row[self._tags[name]] = -value if name == "entropy" else value
+        return row
+
     def _rewrite_table(self, table: Path) -> None:
-        rows = [tagged(report) for _, report in metric_lines(self._run) if report is not None]
+        reports = (report for _, report in metric_lines(self._run) if report is not None)
+        rows = [self._tagged(report) for report in reports]
         self._columns = {tag: None for row in rows for tag in row}
         header = [{tag: tag for tag in self._columns}] if rows else []
         write_atomically(table, self._as_csv(header + rows).encode())
