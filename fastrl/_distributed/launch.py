@@ -59,6 +59,23 @@ def _slurm_tasks_on_this_node() -> int | None:
     return counts[node] if node < len(counts) else None
 
 
+def _is_in_slurm_shell() -> bool:
+    """Whether this command was typed in the shell that `srun --pty` or `salloc` opens.
+
+    That shell has the variables of rank 0, although no other rank will ever join it. A real job
+    that `srun` starts from the shell inherits `SLURM_PTY_PORT`, but its tasks have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    if any(_number(variable) for variable in _RANK_ONLY_VARIABLES):
+        return False
+    try:
+        input_of_task = os.readlink(f"/proc/{os.environ['SLURM_TASK_PID']}/fd/0")
+    except (KeyError, OSError):
+        return True
+    return input_of_task.startswith("/dev/pts/")
+
+
 def running_mpi() -> Any:
     """Returns `mpi4py.MPI` if MPI is running in this process, and None otherwise."""
     mpi = sys.modules.get("mpi4py.MPI")
@@ -71,15 +88,18 @@ def find_launch() -> Launch | None:
         raise FastRLError(f"{SWITCH} must be 0 or 1, not {switch!r}")
     if switch == "0":
         return None
+    is_in_shell = not switch and _is_in_slurm_shell()
     for size_variable, rank, local_size, local_rank in _LAUNCHERS:
         size = _number(size_variable)
-        # `srun --pty` gives one task a shell, and a command typed there is a single process.
         if size is None or (not local_size and "SLURM_PTY_PORT" in os.environ):
+            continue
+        # Slurm's PMI-2 sets PMI_SIZE in its shell too. Only mpiexec adds the size on this node.
+        if is_in_shell and size_variable == "PMI_SIZE" and local_size not in os.environ:
             continue
         on_node = _number(local_size) if local_size else _slurm_tasks_on_this_node()
         return Launch(size_variable, size, _number(rank) or 0, on_node, _number(local_rank) or 0)
     for variable in _RANK_ONLY_VARIABLES:
-        if variable in os.environ:
+        if variable in os.environ and not is_in_shell:
             return Launch(variable, rank=_number(variable) or 0)
     return Launch(SWITCH) if switch or running_mpi() else None
 

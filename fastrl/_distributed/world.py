@@ -1,6 +1,7 @@
 """The communicator of the job that this process belongs to, and how that job ends."""
 
 import atexit
+import functools
 import os
 import signal
 import sys
@@ -9,8 +10,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from fastrl._distributed.base import SINGLE_PROCESS, Communicator
-from fastrl._distributed.launch import Launch, find_launch, running_mpi
-from fastrl._utils.errors import FastRLError, exit_status
+from fastrl._distributed.launch import SWITCH, Launch, find_launch, running_mpi
+from fastrl._utils.errors import FastRLError, exit_status, log
 
 if TYPE_CHECKING:
     from fastrl._distributed.failures import ShowError
@@ -23,12 +24,24 @@ def world() -> Communicator:
     """Returns the job's communicator. Without a launcher, MPI is never loaded."""
     global _ranks
     if (launch := find_launch()) is None or launch.size == 1:
+        processes = os.environ.get("WORLD_SIZE", "")
+        if processes.isdecimal() and int(processes) > 1 and os.environ.get(SWITCH) != "0":
+            _warn_of_torchrun(int(processes))
         return SINGLE_PROCESS
     if _ranks is None:
         from fastrl._distributed.mpi import MpiCommunicator
 
         _ranks = MpiCommunicator(launch)
     return _ranks if _ranks.size > 1 else SINGLE_PROCESS
+
+
+@functools.cache  # The warning comes once in a process.
+def _warn_of_torchrun(processes: int) -> None:
+    log.warning(
+        f"WORLD_SIZE is {processes}, as under torchrun, but fastrl shares gradients only through"
+        " MPI, so each process trains its own agent. To train one agent together, start it with"
+        f" mpirun -n {processes}. If separate agents are what you want, set {SWITCH}=0"
+    )
 
 
 def _multi_rank_launch() -> Launch | None:

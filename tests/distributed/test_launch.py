@@ -1,6 +1,8 @@
 """What is read from a launcher's variables, and what follows from it. No MPI is started."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -39,11 +41,42 @@ def variables(monkeypatch):
         (f"{SLURM} SLURM_PTY_PORT=1", None),
         ("SLURM_NTASKS=4 SLURM_PROCID=0", None),  # The batch script itself.
         ("PMIX_RANK=2", Launch("PMIX_RANK", rank=2)),
+        ("SLURM_PTY_PORT=1 PMIX_RANK=0", None),
+        ("SLURM_PTY_PORT=1 PMI_RANK=0 PMI_SIZE=4 SLURM_STEP_NUM_TASKS=4", None),
+        ("SLURM_PTY_PORT=1 PMIX_RANK=0 FASTRL_MPI=1", Launch("PMIX_RANK")),
+        # These jobs were started from an interactive shell.
+        ("SLURM_PTY_PORT=1 PMIX_RANK=2", Launch("PMIX_RANK", rank=2)),
+        ("SLURM_PTY_PORT=1 PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=4", Launch("PMI_SIZE", 4, 0, 4)),
+        ("SLURM_PTY_PORT=1 PMIX_RANK=0 OMPI_COMM_WORLD_SIZE=2", Launch("OMPI_COMM_WORLD_SIZE", 2)),
     ],
 )
 def test_launchers_are_recognised(variables, text, launch):
     variables(text)
     assert find_launch() == launch
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+def test_a_slurm_task_without_a_terminal_is_a_rank(variables):
+    leader, terminal = os.openpty()
+    for stdin, launch in ((terminal, None), (subprocess.PIPE, Launch("PMIX_RANK"))):
+        with subprocess.Popen(["cat"], stdin=stdin) as task:
+            variables(f"SLURM_PTY_PORT=1 PMIX_RANK=0 SLURM_TASK_PID={task.pid}")
+            found = find_launch()
+            task.kill()
+        assert found == launch
+    os.close(leader)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("text", "warnings"),
+    [("WORLD_SIZE=4 RANK=1", 1), ("WORLD_SIZE=1", 0), ("WORLD_SIZE=4 FASTRL_MPI=0", 0)],
+)
+def test_torchrun_gets_a_warning(variables, caplog, text, warnings):
+    variables(text)
+    world._warn_of_torchrun.cache_clear()
+    fastrl.PPO("CartPole-v1")
+    assert ["mpirun -n 4" in message for message in caplog.messages] == [True] * warnings
 
 
 @pytest.mark.parametrize(
