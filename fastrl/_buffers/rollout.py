@@ -13,7 +13,7 @@ from fastrl._config.fields import COUNT, NATURAL
 from fastrl._utils.errors import FastRLError, suggest
 from fastrl._utils.extension import core
 from fastrl._utils.seeding import RngStream, stream_key
-from fastrl.ops._device import gpu_of, require_memory_on
+from fastrl.ops._device import gpu_of, read, require_memory_on
 from fastrl.ops._library import dense
 from fastrl.ops._rollout import GATHER, shuffle_on_device
 
@@ -80,6 +80,11 @@ def as_tensor(name: str, value: Any) -> Tensor:
         return torch.from_numpy(np.require(value, requirements=("C", "W")))
     except (TypeError, ValueError) as error:
         raise FastRLError(f"{name} is not an array of numbers: {error}") from None
+
+
+def is_any_set(flags: Tensor) -> bool:
+    """On a GPU, this waits until the flags have been written."""
+    return bool(read(flags).any())
 
 
 class RolloutBuffer:

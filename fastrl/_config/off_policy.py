@@ -1,5 +1,6 @@
-"""The settings of DDPG, TD3, SAC and ACER. Stable-Baselines3's names mean what they mean there."""
+"""The settings of DDPG, TD3, SAC and ACER, which have Stable-Baselines3's names."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,8 @@ from fastrl._config.schedules import Coefficient
 from fastrl._utils.errors import FastRLError
 
 AUTO = "auto"
+# Where only an estimate of the work is needed, an episode is taken to have this many steps.
+_TYPICAL_EPISODE_STEPS = 200
 
 
 def _to_auto_temperature(value: Any) -> str:
@@ -47,6 +50,25 @@ def _to_gradient_steps(value: Any) -> Any:
     return steps
 
 
+def _to_train_freq(value: Any) -> int | tuple[int, str]:
+    """A number of steps becomes a plain number, and a number of episodes `(N, "episode")`."""
+    if isinstance(value, str):
+        value = re.findall(r"""[^\s,'"()\[\]]+""", value)
+    if not isinstance(value, list | tuple):
+        value = [value]
+    count, unit = (value[0], "step") if len(value) == 1 else value
+    # In Stable-Baselines3's `TrainFreq`, the unit is a member of an enum.
+    unit = choice("step", "steps", "episode", "episodes").convert(getattr(unit, "value", unit))
+    whole: int = COUNT.convert(count)
+    return whole if unit.startswith("step") else (whole, "episode")
+
+
+_TRAIN_FREQ = FieldType(
+    "INT [step|episode]",
+    "a whole number of at least 1, alone or followed by the unit step or episode",
+    _to_train_freq,
+    takes_many_words=True,
+)
 _TEMPERATURE = either(
     NOT_NEGATIVE_COEF, FieldType("auto[_START]", "auto or auto_START", _to_auto_temperature)
 )
@@ -119,17 +141,17 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
         "The Polyak coefficient: the fraction of the way that each update moves a target network"
         " towards the trained network.",
     )
-    train_freq: int = setting(
+    train_freq: int | tuple[int, str] = setting(
         1,
-        COUNT,
-        "The number of steps that each environment instance takes in an iteration, before the"
-        " agent trains.",
+        _TRAIN_FREQ,
+        "The number of steps that each environment instance takes before the agent trains. With"
+        " the unit `episode`, it is a number of episodes, and there must be only one instance.",
     )
     gradient_steps: int = setting(
         1,
         _GRADIENT_STEPS,
-        "The number of gradient steps in an iteration, which follow every `train_freq`"
-        " environment steps. `-1` takes one gradient step for each transition collected.",
+        "The number of gradient steps that follow every `train_freq` environment steps or"
+        " episodes. `-1` takes one gradient step for each transition collected.",
     )
     noise_type: str | None = setting(
         None,
@@ -158,6 +180,11 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
             raise FastRLError(
                 "noise_theta times noise_dt must be at most 1, or the noise overshoots 0"
             )
+        if self.train_episodes and self.n_envs > 1:
+            raise FastRLError(
+                f"a train_freq in episodes needs one environment instance, but n_envs is"
+                f" {self.n_envs}: give train_freq in steps, or use one instance"
+            )
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
         reasons = super().unused(continuous=continuous)
@@ -169,8 +196,14 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
         return reasons
 
     @property
+    def train_episodes(self) -> int | None:
+        """The number in `train_freq` if its unit is the episode, and otherwise `None`."""
+        return self.train_freq[0] if isinstance(self.train_freq, tuple) else None
+
+    @property
     def rollout_steps(self) -> int:
-        return self.train_freq
+        # An episode can end at any step, so episodes are collected one step at a time.
+        return 1 if isinstance(self.train_freq, tuple) else self.train_freq
 
     @property
     def minibatch_rows(self) -> int:
@@ -180,8 +213,10 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
     def passes(self) -> float:
         if self.gradient_steps == -1:
             return self.batch_size
-        steps_per_transition = self.gradient_steps / (self.train_freq * self.n_envs)
-        return self.batch_size * steps_per_transition
+        transitions = self.rollout_steps * self.n_envs
+        if self.train_episodes:
+            transitions = self.train_episodes * _TYPICAL_EPISODE_STEPS
+        return self.batch_size * (self.gradient_steps / transitions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,7 +261,8 @@ class SACSettings(OffPolicyActorCriticSettings):
     log_std_init: float = setting(
         0.0,
         number(-20, 2),
-        "The initial log standard deviation of the policy's Gaussian, before the tanh squashes it.",
+        "The initial log standard deviation of the policy's Gaussian, before the tanh squashes it."
+        " Stable-Baselines3 ignores it without gSDE, and starts near 0.",
     )
     ent_coef: Coefficient | str = setting(
         AUTO,
@@ -241,7 +277,10 @@ class SACSettings(OffPolicyActorCriticSettings):
         " action dimensions.",
     )
     target_update_interval: int = setting(
-        1, COUNT, "The number of gradient steps for each update of the target networks."
+        1,
+        COUNT,
+        "The number of gradient steps for each update of the target networks. The count runs on"
+        " through all of training, whereas Stable-Baselines3 restarts it after each `train_freq`.",
     )
 
     def unused(self, *, continuous: bool) -> dict[str, str]:

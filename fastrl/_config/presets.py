@@ -33,6 +33,8 @@ def suits_gpu_preset(algo: str, env_id: str, given: Mapping[str, Any], ranks: in
         return False
     if given.get("frame_stack", 1) > 1 or any(given.get(name) for name in _RULE_OUT_GPU_PRESET):
         return False
+    if isinstance(given.get("train_freq"), tuple):  # It counts the episodes of one instance.
+        return False
     envs, timesteps = given.get("n_envs", math.inf) * ranks, given.get("total_timesteps")
     has_enough_envs = envs >= LEAST_SHARE * preset.settings["n_envs"]
     return has_enough_envs and (timesteps is None or timesteps >= LEAST_SHARE * preset.timesteps)
@@ -84,4 +86,8 @@ def find_preset(
         settings.pop("clip_range", None)
     if given.get("batch_episodes") is not None:
         settings.pop("n_steps", None)
+    if isinstance(given.get("train_freq"), tuple):
+        # Training after whole episodes needs one instance, and the preset's number of gradient
+        # steps is tuned for a few environment steps.
+        settings |= {"n_envs": 1, "gradient_steps": -1}
     return Preset(preset.timesteps, settings)

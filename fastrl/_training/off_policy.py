@@ -20,6 +20,7 @@ from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import ScaledActionCodec
 from fastrl._training.ranks import RankInfo
 from fastrl._training.trainer import Progress, Trainer
+from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
 from fastrl.ops._device import read
 
@@ -30,6 +31,8 @@ class OffPolicyTrainer(Trainer):
 
     def _make_collector(self, env_factory: EnvFactory) -> Collector:
         s, policy = self._settings, self._policy
+        if isinstance(s, OffPolicyActorCriticSettings) and s.train_episodes:
+            self._require_one_episode_at_a_time()
         require_memory(
             self._comm.local_size * env_factory.bytes_needed(s.n_envs, s.env_workers),
             f"{s.n_envs:,} environments (n_envs)",
@@ -42,6 +45,15 @@ class OffPolicyTrainer(Trainer):
         options = ReplayOptions(replay.interval_steps, exploration)
         collectors = self.collectors(env_factory)
         return collectors.make(self._make_envs(env_factory), replay.latest, self.counters, options)
+
+    def _require_one_episode_at_a_time(self) -> None:
+        """Ranks and agents train in step, but their episodes end at different times."""
+        ranks, agents = self._comm.size, self._policy.task_spec.agents
+        if ranks > 1 or agents > 1:
+            several = f"{ranks} MPI ranks" if ranks > 1 else f"{agents} agents in the environment"
+            raise FastRLError(
+                f"a train_freq in episodes cannot be used with {several}: give train_freq in steps"
+            )
 
     def _replay_sampler(self, env_factory: EnvFactory) -> ReplaySampler:
         """It is not made until training needs it, so that a loaded agent acts on any machine."""

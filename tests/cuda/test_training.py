@@ -119,6 +119,13 @@ def test_off_policy_algorithms_learn_the_same_as_on_the_cpu(trainer_gpu, algo, t
     torch.testing.assert_close(moved, agent.state_dict(), rtol=1e-3, atol=1e-4)
 
 
+def test_training_after_each_episode_is_the_same_as_on_the_cpu(trainer_gpu):
+    settings = {"n_envs": 1, "train_freq": (1, "episode"), "gradient_steps": 2}
+    found = outcome(off_policy.make("td3", device=str(trainer_gpu.device), **settings), 1)
+    with on_the_host():
+        assert_same_outcome(found, outcome(off_policy.make("td3", device="cpu", **settings), 1))
+
+
 def test_minibatches_and_a_stop_within_an_epoch(emulated_gpu):
     """On CPU tensors, torch's layers get the CPU's shuffle. The fused update has its own."""
     settings = {"batch_size": 24, "target_kl": 2e-3, "n_epochs": 9, "desired_kl": 1e-3}

@@ -8,17 +8,19 @@ import torch
 from fastrl._algos.base import Metrics, OffPolicyAlgorithm
 from fastrl._algos.common.q_updates import ActorUpdate, CriticUpdate, Transitions
 from fastrl._algos.common.replay_sampler import ReplaySampler
+from fastrl._buffers.rollout import RolloutBuffer, is_any_set
 from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
 from fastrl._models.backend import Backend
 from fastrl._models.policy import ContinuousQPolicy
-from fastrl._utils.errors import RunError
+from fastrl._utils.errors import RunError, log
 from fastrl._utils.state_dict import StateDict, Stateful
 
 _MARGIN = 100
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 100, 1e6
+_LONG_WAIT_STEPS = 10_000
 
 
 class DivergenceCheck(Stateful):
@@ -73,6 +75,46 @@ class StepCounter(Stateful):
         self.count = NATURAL.parse("gradient_steps", state.per_rank.get("gradient_steps", 0))
 
 
+class EpisodeWait(Stateful):
+    """With a `train_freq` in episodes, this counts what was collected since the agent trained."""
+
+    def __init__(self, episodes: int) -> None:
+        self._wanted = episodes
+        self._episodes = self._transitions = 0
+
+    def add(self, latest: RolloutBuffer) -> int:
+        """Counts one step of one environment instance.
+
+        If that step ends the wait, it returns the number of transitions in the wait, and else 0.
+        """
+        if not is_any_set(latest["valid"]):  # A step that only resets the environment.
+            return 0
+        self._transitions += 1
+        if is_any_set(latest["terminated"] | latest["truncated"]):
+            self._episodes += 1
+        if self._episodes == 0 and self._transitions == _LONG_WAIT_STEPS:
+            log.warning(
+                f"no episode has ended in {_LONG_WAIT_STEPS:,} steps, and with a train_freq in"
+                " episodes the agent does not train until one does: set max_episode_steps, or give"
+                " train_freq in steps"
+            )
+        if self._episodes < self._wanted:
+            return 0
+        transitions = self._transitions
+        self._episodes = self._transitions = 0
+        return transitions
+
+    def state_dict(self) -> StateDict:
+        counts = {"waited_episodes": self._episodes, "waited_transitions": self._transitions}
+        return StateDict(per_rank={n: torch.tensor(c, device="cpu") for n, c in counts.items()})
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._episodes, self._transitions = (
+            NATURAL.parse(name, state.per_rank.get(name, 0))
+            for name in ("waited_episodes", "waited_transitions")
+        )
+
+
 class OffPolicyActorCritic(OffPolicyAlgorithm):
     """The loop of DDPG, TD3 and SAC. A subclass makes `_actor`, and writes `_gradient_step`."""
 
@@ -88,6 +130,10 @@ class OffPolicyActorCritic(OffPolicyAlgorithm):
         self._target_networks = list(self._critics.target_networks)
         self._steps, self._divergence = StepCounter(), DivergenceCheck(backend.comm)
         self.stateful_parts = [self._steps, self._divergence, self._critics]
+        self._wait: EpisodeWait | None = None
+        if settings.train_episodes:
+            self._wait = EpisodeWait(settings.train_episodes)
+            self.stateful_parts = [*self.stateful_parts, self._wait]
 
     @abstractmethod
     def _gradient_step(self, step: int) -> None:
@@ -101,8 +147,7 @@ class OffPolicyActorCritic(OffPolicyAlgorithm):
         self._draw = self._batch.bind_draw(replay, self._settings.n_steps)
 
     def begin_interval(self, progress: float, samples: int) -> None:
-        asked = self._settings.gradient_steps
-        self._steps_per_update = samples if asked < 0 else asked
+        self._samples_per_iteration = samples
         self._critics.begin_interval(progress)
         self._actor.begin_interval(progress)
 
@@ -114,10 +159,13 @@ class OffPolicyActorCritic(OffPolicyAlgorithm):
 
     def update(self, may_replay: bool) -> None:
         self._replay.store()
-        if not may_replay:
+        collected = self._samples_per_iteration
+        if self._wait is not None:
+            collected = self._wait.add(self._replay.latest)
+        if not may_replay or collected == 0:
             return
-        steps = self._steps
-        for _ in range(self._steps_per_update):
+        steps, asked = self._steps, self._settings.gradient_steps
+        for _ in range(collected if asked == -1 else asked):
             steps.count += 1
             self._draw(steps.count, self._gamma)
             self._gradient_step(steps.count)
