@@ -1,13 +1,16 @@
 """Parses a command's flags and prints its help, with tyro, from the fields of its settings."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Sequence
+from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
 
 import tyro
 
 from fastrl._config.fields import BOOLEAN
-from fastrl._utils.errors import FastRLError, suggest
+from fastrl._config.hints import as_flag, hint_for
+from fastrl._utils.errors import FastRLError
 
 
 class Positional(NamedTuple):
@@ -32,6 +35,13 @@ def _format_default(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
 
 
+def with_note(field: "dataclasses.Field[Any]", note: str) -> "dataclasses.Field[Any]":
+    """A copy of a setting, whose help ends with `note` in place of its default."""
+    noted = copy.copy(field)
+    noted.metadata = MappingProxyType({**field.metadata, "note": note})
+    return noted
+
+
 def _tyro_field(field: "dataclasses.Field[Any]") -> tuple[str, Any, Any]:
     """The `(name, annotation, default)` from which tyro makes a setting's flag.
 
@@ -41,9 +51,10 @@ def _tyro_field(field: "dataclasses.Field[Any]") -> tuple[str, Any, Any]:
     field_type, letter = field.metadata["type"], field.metadata["letter"]
     default = None if field.default is dataclasses.MISSING else field.default
     shown = _format_default(default)
+    note = field.metadata.get("note", f"default: {shown}")
     description = tyro.conf.arg(
         help=field.metadata["help"],
-        help_behavior_hint=f"(default: {shown})",
+        help_behavior_hint=f"({note})",
         aliases=[f"-{letter}"] if letter else None,
     )
     if field_type is BOOLEAN:
@@ -71,8 +82,8 @@ def _settings_named_in(
         if not typed.startswith("--") or typed == "--help":
             continue
         if (name := flags.get("--" + typed[2:].replace("-", "_"))) is None:
-            known = [flag.replace("_", "-") for flag in flags]
-            raise FastRLError(f"unknown setting {typed}{suggest(typed, known)}")
+            known = [flag.removeprefix("--") for flag in flags]
+            raise FastRLError(f"unknown setting {typed}{hint_for(typed[2:], known, as_flag)}")
         named.append(name)
     return named
 

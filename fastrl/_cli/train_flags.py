@@ -2,16 +2,18 @@
 
 import dataclasses
 import io
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastrl._cli.flags import read_flags
+from fastrl._cli.flags import read_flags, with_note
 from fastrl._config import rl_zoo
 from fastrl._config.fields import fields_of, names_of, parse_settings, setting, text
-from fastrl._config.files import normalize_keys, read_table
+from fastrl._config.file_kinds import SHARED_ENTRIES, is_keyed_by_env, require_flat
+from fastrl._config.files import normalize_keys, read_table, shortened
 from fastrl._config.registry import ALGORITHM_SETTINGS, ANY_ALGORITHM
 from fastrl._config.retired_ids import equivalent_ids
 from fastrl._config.run import RunSettings, TaskSettings
@@ -74,12 +76,16 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     table, env = read_table(path), flags.get("env")
     _algorithm_of(flags)  # Check `--algo` first, so that its error does not blame the file.
     try:
-        if is_keyed := rl_zoo.is_keyed_by_env(table):
-            if env is None and len(table) > 1:
+        is_keyed = is_keyed_by_env(table, equivalent_ids(env) if env else [])
+        # The Zoo saves the entry that an agent was trained with as an `OrderedDict`.
+        is_from_zoo = is_keyed or isinstance(table, OrderedDict)
+        if is_keyed:
+            if env is None and (len(table) > 1 or set(table) <= set(SHARED_ENTRIES)):
                 raise FastRLError("its entries are keyed by environment, so pass --env")
             env = env or str(next(iter(table)))
-            table = dict(rl_zoo.pick_entry(table, equivalent_ids(env)))
+            table = {"env": env, **rl_zoo.pick_entry(table, equivalent_ids(env))}
         table = normalize_keys(table)
+        require_flat(table)
         algo = _algorithm_of(table | flags)
         schemas = (TaskSettings, RunSettings, ALGORITHM_SETTINGS[algo] if algo else ANY_ALGORITHM)
         values = rl_zoo.translate(
@@ -87,8 +93,14 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
         )
         parse_settings(values, *schemas)
     except FastRLError as error:
-        raise FastRLError(f"{path}: {error}") from None
-    return {**rl_zoo.defaults(algo), "env": env, **values} if is_keyed else values
+        raise FastRLError(f"{path}: {shortened(error)}") from None
+    if not is_from_zoo:
+        return values
+    values = rl_zoo.defaults(algo, table) | values
+    name = "target_update_interval"
+    if algo == "sac" and name in values and name not in flags:
+        values[name] = rl_zoo.target_update_interval(values | flags)
+    return values
 
 
 def split_settings(values: dict[str, Any]) -> GivenSettings:
@@ -111,11 +123,14 @@ def _print_help_and_exit(arguments: Sequence[str]) -> None:
     algos = [value for flag, value in pairwise(words) if flag == "--algo"]
     algo = _parse_algorithm(algos[-1]) if algos else TaskSettings.algo
     fields = _flag_fields(ALGORITHM_SETTINGS[algo])
-    if not algos:
-        by_name = {field.name: field for field in fields}
-        fields = [by_name[name] for name in _COMMON_FLAGS]
+    by_name = {field.name: field for field in fields}
+    if algos:
+        # Beside this algorithm's defaults, "default: ppo" would suggest that they are PPO's.
+        by_name["algo"] = with_note(by_name["algo"], f"chosen: {algo}")
+    else:
+        by_name = {name: by_name[name] for name in _COMMON_FLAGS}
     try:
-        read_flags(["--help"], "train", _DESCRIPTION.format(algo=algo), fields)
+        read_flags(["--help"], "train", _DESCRIPTION.format(algo=algo), by_name.values())
     except SystemExit:  # tyro exits as soon as it has printed the help.
         if not algos:
             print(_COMMON_HELP_ENDING)
@@ -149,6 +164,9 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSetti
         path = Path(values.pop("config")).expanduser()
         values = comm.from_root(lambda: read_settings_file(path, values)) | values
     given = split_settings(values)
-    if not ("env" in given.task or given.run.get("resume") or given.run.get("init_from")):
-        raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")
+    if not (given.run.get("resume") or given.run.get("init_from")):
+        if "env" not in given.task:
+            raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")
+        # A run's opening lines say what its preset filled in, so the agent need not warn of that.
+        given.agent.setdefault("preset", True)
     return given

@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from fastrl._config.files import check_limits
+from fastrl._config.hints import hint_for
 from fastrl._config.schedules import FUNCTION, Code, Function, Linear, Schedule
-from fastrl._utils.errors import FastRLError, suggest
+from fastrl._utils.errors import FastRLError
 
 _LARGEST_INTEGER = 2**63 - 1
 _LARGEST_FLOAT32 = 3.4e38
@@ -178,10 +180,9 @@ def _entries(value: Any) -> Any:
 
 
 def _to_sizes(value: Any) -> tuple[int, ...]:
-    entries = _require(_entries(value), not isinstance(value, set))
-    sizes = tuple(integer(1, 2**24).convert(size) for size in entries)
-    _require(sizes, len(sizes) <= 1000)
-    return sizes
+    entries = list(_require(_entries(value), not isinstance(value, set)))
+    _require(entries, len(entries) <= 1000)
+    return tuple(integer(1, 2**24).convert(size) for size in entries)
 
 
 def _to_names(value: Any) -> tuple[str, ...]:
@@ -207,9 +208,13 @@ def _to_literal(text: str) -> Any:
 def _to_keywords(value: Any) -> dict[str, Any]:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = json.loads(value)
+        check_limits(value)
     elif isinstance(value, str):
-        pairs = (pair.split("=", 1) for pair in re.split(r"\s+(?=\w+=)", value.strip()) if pair)
+        # The search starts only at the first of several spaces, which keeps its time linear.
+        words = re.split(r"(?<!\s)\s+(?=\w+=)", value.strip())
+        pairs = (pair.split("=", 1) for pair in words if pair)
         value = {key: _to_literal(text) for key, text in pairs}
+        check_limits(value)
     _require(value, isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
     return dict(value)
 
@@ -282,7 +287,7 @@ def parse_settings(values: Mapping[str, Any], *schemas: type[Any]) -> dict[str, 
     field_types = {f.name: f.metadata["type"] for schema in schemas for f in fields_of(schema)}
     for name in values:
         if name not in field_types:
-            raise FastRLError(f"unknown setting {name!r}{suggest(name, field_types)}")
+            raise FastRLError(f"unknown setting {name!r}{hint_for(name, field_types)}")
     return {name: field_types[name].parse(name, value) for name, value in values.items()}
 
 

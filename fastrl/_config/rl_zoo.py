@@ -1,42 +1,72 @@
 """Translates the RL Zoo's hyperparameter files to fastrl's settings, without executing any code."""
 
 import ast
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fastrl._config import sb3_defaults
+from fastrl._config.base import AgentSettings
 from fastrl._config.fields import BOOLEAN, names_of
-from fastrl._config.registry import ANY_ALGORITHM
-from fastrl._utils.errors import FastRLError, log, suggest
+from fastrl._config.files import check_limits
+from fastrl._config.hints import hint_for, missing_feature_hint
+from fastrl._config.off_policy import SACSettings
+from fastrl._config.registry import ANY_ALGORITHM, parse_for
+from fastrl._utils.errors import FastRLError, counted, log, suggest
 
 _LONGEST_EXPRESSION = 4096
+_MOST_KEYS_LISTED = 12
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
-_VEC_NORMALIZE = {"norm_obs": True, "norm_reward": True, "clip_obs": 10, "clip_reward": 10}
-# Options that fastrl lacks, each with the value that turns it off and so can be ignored.
-_DISABLED_OPTIONS = {"use_sde": False, "sde_sample_freq": -1, "env_wrapper": None, "callback": None}
+_VEC_NORMALIZE = {"norm_obs": True, "norm_reward": True, "clip_reward": 10}
 
 Settings = dict[str, Any]
 
 
 class _Unsupported(ValueError):
-    """The message names the Zoo option that fastrl does not support."""
+    """Each argument names an option that fastrl does not support, ending with the option's key."""
 
 
-def defaults(algo: str | None) -> Settings:
-    """The defaults of the Zoo and Stable-Baselines3, wherever fastrl's might differ from them."""
+def defaults(algo: str | None, values: Settings) -> Settings:
+    """The defaults of the Zoo and Stable-Baselines3, wherever fastrl's might differ from them.
+
+    `values` is an entry as the Zoo writes it.
+    """
     settings: Settings = {"preset": False, "n_envs": 1}
+    policy = str(values.get("policy")).lower()
     if algo in ("ppo", "ppg", "trpo", "npg"):
         settings["n_steps"] = 2048
+    if algo == "ppo" and policy.endswith("lstmpolicy"):
+        settings |= {"n_steps": 128, "batch_size": 128}  # The defaults of `RecurrentPPO`.
     if algo in ("ddpg", "td3"):
         settings["noise_type"] = None
+        if policy == "cnnpolicy":
+            settings["net_arch"] = [256, 256]
     return settings
 
 
-def is_keyed_by_env(table: Mapping[Any, Any]) -> bool:
-    """Whether a file has one entry for each environment id, as the Zoo's files do."""
-    keys = {str(key).lower().replace("-", "_") for key in table}
-    has_tables = bool(table) and all(isinstance(entry, dict) for entry in table.values())
-    return has_tables and not keys & {"env_kwargs", "policy_kwargs", "normalize"}
+def target_update_interval(values: Settings) -> int:
+    """The interval that updates SAC's target networks as often as the Zoo would with `values`.
+
+    Stable-Baselines3 restarts its count of gradient steps whenever it trains, and updates the
+    targets at the first step. So it updates them at least once in every round of training.
+    """
+    names = ("target_update_interval", "gradient_steps", "train_freq", "n_envs")
+    s = SACSettings(**parse_for("sac", {name: values[name] for name in names if name in values}))
+    asked, steps = s.target_update_interval, s.gradient_steps
+    if steps == -1 and s.train_episodes:
+        return asked  # The rounds differ in length, and are usually much longer than the interval.
+    if steps == -1:
+        steps = s.rollout_steps * s.n_envs
+    updates = math.ceil(steps / asked)
+    interval = round(steps / updates)
+    if steps % asked:
+        log.warning(
+            f"with the config's target_update_interval of {asked}, Stable-Baselines3 makes"
+            f" {counted(updates, 'update')} of the targets in each round of"
+            f" {counted(steps, 'gradient step')}, so fastrl uses the closest interval, {interval}"
+        )
+    return interval
 
 
 def pick_entry(table: Mapping[Any, Any], ids: Iterable[str]) -> Mapping[Any, Any]:
@@ -74,6 +104,7 @@ def _as_table(name: str, value: Any) -> Settings:
     if isinstance(value, str) and len(value) <= _LONGEST_EXPRESSION:
         try:
             value = _value_of(ast.parse(value.strip(), mode="eval").body)
+            check_limits(value)
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             value = None
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
@@ -96,7 +127,7 @@ def _implied_by_policy(settings: Settings) -> Settings:
     return implied | ({"rnn_size": 256, "sequence_length": 2**31} if "rnn" in settings else {})
 
 
-def _normalize(value: Any) -> Settings:
+def _normalize(value: Any, gamma: Any) -> Settings:
     if isinstance(value, dict) or (
         isinstance(value, str) and value.lstrip().startswith(("{", "d"))
     ):
@@ -104,14 +135,28 @@ def _normalize(value: Any) -> Settings:
     else:
         both = BOOLEAN.parse("normalize", value)
         options = _VEC_NORMALIZE | {"norm_obs": both, "norm_reward": both}
-    unknown = [key for key in options if key not in _VEC_NORMALIZE]
-    if options["clip_obs"] != _VEC_NORMALIZE["clip_obs"]:
-        unknown.append("clip_obs")
+    keys = options.pop("norm_obs_keys", None)
+    clip_obs = options.pop("clip_obs", sb3_defaults.CLIP_OBS)
+    # The Zoo copies the entry's gamma into this table before it saves the entry.
+    if "gamma" in options and str(options["gamma"]) == str(gamma):
+        del options["gamma"]
+    unknown = [
+        f"normalize's {key}"
+        for key, option in options.items()
+        if key not in _VEC_NORMALIZE and not sb3_defaults.is_default_normalize_option(key, option)
+    ]
+    clips_obs = not sb3_defaults.means(options["norm_obs"], False)
+    if clips_obs and not sb3_defaults.means(clip_obs, sb3_defaults.CLIP_OBS):
+        unknown.append("normalize's clip_obs")
     if unknown:
-        raise _Unsupported(", ".join(f"normalize's {key}" for key in unknown))
+        raise _Unsupported(*unknown)
     rewards = BOOLEAN.parse("norm_reward", options["norm_reward"])
-    clip = {"reward_clip": options["clip_reward"]} if rewards else {}
-    return {"normalize_obs": options["norm_obs"], "normalize_reward": rewards, **clip}
+    settings = {"normalize_obs": options["norm_obs"], "normalize_reward": rewards}
+    if rewards:
+        settings["reward_clip"] = options["clip_reward"]
+    if keys is not None:
+        settings["norm_obs_keys"] = keys
+    return settings
 
 
 def _net_arch(value: Any) -> Settings:
@@ -121,15 +166,22 @@ def _net_arch(value: Any) -> Settings:
         return {"net_arch": value}
     critic = "qf" if "qf" in value else "vf"
     if unknown := [str(key) for key in value if key not in ("pi", critic)]:
-        raise _Unsupported(f"net_arch's {', '.join(unknown)}")
+        raise _Unsupported(*(f"net_arch's {key}" for key in unknown))
     return {"net_arch": value.get("pi", []), "critic_net_arch": value.get(critic, [])}
 
 
-def _policy_kwargs(value: Any) -> Settings:
+def _policy_kwargs(value: Any, algo: str | None, policy: Any) -> Settings:
     settings: Settings = {}
     rejected = []
     for key, option in _as_table("policy_kwargs", value).items():
-        if key in ("log_std_init", "ortho_init", "n_critics"):
+        if sb3_defaults.is_default_policy_kwarg(key, option, algo, policy):
+            continue
+        if key == "log_std_init" and algo == "sac":
+            log.warning(
+                "policy_kwargs' log_std_init is left out, because Stable-Baselines3's SAC uses it"
+                " only with gSDE. To apply it, pass --log-std-init"
+            )
+        elif key in ("log_std_init", "ortho_init", "n_critics"):
             settings[key] = option
         elif key == "lstm_hidden_size":
             settings["rnn_size"] = option
@@ -137,14 +189,16 @@ def _policy_kwargs(value: Any) -> Settings:
             settings["rnn_for"] = "both" if BOOLEAN.parse(key, option) else "actor"
         elif key == "net_arch":
             settings |= _net_arch(option)
-        elif key == "activation_fn" and (name := str(option).rpartition(".")[2]) in _ACTIVATIONS:
+        elif key == "activation_fn" and (name := sb3_defaults.class_name(option)) in _ACTIVATIONS:
             settings["activation"] = _ACTIVATIONS[name]
+        elif key == "optimizer_class" and sb3_defaults.class_name(option) == "Adam":
+            settings["use_rms_prop"] = False  # Adam is not the default of this algorithm.
         elif key == "activation_fn":
             rejected.append(f"policy_kwargs' {key} {option}")
         else:
             rejected.append(f"policy_kwargs' {key}")
     if rejected:
-        raise _Unsupported(", ".join(rejected))
+        raise _Unsupported(*rejected)
     return settings
 
 
@@ -153,14 +207,60 @@ def _env_kwargs(value: Any) -> Settings:
     return {"env_kwargs": _as_table("env_kwargs", value) if is_python else value}
 
 
-_TRANSLATIONS: dict[str, Callable[[Any], Settings]] = {
-    "n_timesteps": lambda value: {"total_timesteps": value},
-    "policy": _policy,
-    "normalize": _normalize,
-    "policy_kwargs": _policy_kwargs,
-    "net_arch": _net_arch,
-    "env_kwargs": _env_kwargs,
-}
+def _replay_buffer_kwargs(value: Any) -> Settings:
+    options = _as_table("replay_buffer_kwargs", value)
+    if not all(sb3_defaults.is_default_replay_buffer_kwarg(*pair) for pair in options.items()):
+        raise _Unsupported("replay_buffer_kwargs")
+    return {}
+
+
+def _translate_key(key: str, values: Settings, algo: str | None) -> Settings:
+    value = values[key]
+    match key:
+        case "n_timesteps":
+            return {"total_timesteps": value}
+        case "policy":
+            return _policy(value)
+        case "normalize":
+            return _normalize(value, values.get("gamma", AgentSettings.gamma))
+        case "policy_kwargs":
+            return _policy_kwargs(value, algo, values.get("policy"))
+        case "net_arch":
+            return _net_arch(value)
+        case "env_kwargs":
+            return _env_kwargs(value)
+        case "replay_buffer_kwargs":
+            return _replay_buffer_kwargs(value)
+        case "normalize_input":
+            return {"normalize_obs": value}
+        # Isaac Lab's files have these two keys for `VecNormalize`, where the second one is about
+        # rewards. In any other file, `normalize_value` is fastrl's setting of that name.
+        case "normalize_value" if "normalize_input" in values:
+            return {"normalize_reward": value}
+        case _:
+            return {key: value}
+
+
+def _refusal(rejected: list[str], known: list[str], algo: str | None) -> FastRLError:
+    """Lists the rejected options, each with any hint that there is for it."""
+    of_any_algorithm, listed = names_of(ANY_ALGORITHM), []
+    for option in rejected[:_MOST_KEYS_LISTED]:
+        owner, _, key = option.rpartition(" ")
+        if option in of_any_algorithm:
+            hint = ""
+        elif owner:
+            hint = missing_feature_hint(key)
+        else:
+            hint = hint_for(key, known)
+        if hint and len(rejected) > 1:
+            hint = f" ({hint.removeprefix('; ')})"
+        listed.append(option + hint)
+    message = f"unknown or unsupported: {', '.join(listed)}"
+    if len(rejected) > len(listed):
+        message += f" and {len(rejected) - len(listed):,} more"
+    if algo and set(rejected) & set(of_any_algorithm):
+        message += f"; the algorithm is {algo}, so pass --algo if the file is for another"
+    return FastRLError(message)
 
 
 def translate(values: Settings, known: Iterable[str], algo: str | None = None) -> Settings:
@@ -170,26 +270,22 @@ def translate(values: Settings, known: Iterable[str], algo: str | None = None) -
     """
     known = list(known)
     settings: Settings = {}
-    rejected, hints = [], []
+    rejected: list[str] = []
     for key, value in values.items():
-        if key in _DISABLED_OPTIONS and value == _DISABLED_OPTIONS[key]:
+        if sb3_defaults.is_default_option(key, value):
             continue
         try:
-            translated = _TRANSLATIONS[key](value) if key in _TRANSLATIONS else {key: value}
+            translated = _translate_key(key, values, algo)
         except _Unsupported as unsupported:
-            rejected.append(str(unsupported))
+            rejected += unsupported.args
             continue
         for name in translated:
             if name in settings:
                 raise FastRLError(f"it sets {name} twice, once through {key} or another name")
             if name not in known:
                 rejected.append(name)
-                hints.append("" if name in _DISABLED_OPTIONS else suggest(name, known))
         settings |= translated
     if rejected:
-        hint = hints[0] if len(rejected) == len(hints) == 1 else ""
-        if algo and set(rejected) & set(names_of(ANY_ALGORITHM)):
-            hint = f"; the algorithm is {algo}, so pass --algo if the file is for another"
-        raise FastRLError(f"unknown or unsupported: {', '.join(rejected)}{hint}")
+        raise _refusal(rejected, known, algo)
     is_on_policy = "policy" in values and "rnn" in known
     return _implied_by_policy(settings) | settings if is_on_policy else settings

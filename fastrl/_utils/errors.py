@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 import signal
 from collections.abc import Iterable
 
@@ -49,11 +50,29 @@ def fall_back(problem: str, replacement: str, *, strict: bool) -> None:
     log.warning("%s; using %s instead", problem, replacement)
 
 
+def _could_mean(word: str, name: str) -> bool:
+    """Whether `word` is `name` with a typing error or two, or with something left out or added.
+
+    Sharing a part, as `use_sde` and `use_masks` do, is not enough.
+    """
+    if name.startswith(word) or word.startswith(name):
+        return True
+    word_parts, name_parts = (set(re.split("[-_/]", text)) for text in (word, name))
+    if word_parts <= name_parts or name_parts <= word_parts:
+        return True
+    blocks = difflib.SequenceMatcher(None, word, name).get_matching_blocks()
+    errors = max(len(word), len(name)) - sum(block.size for block in blocks)
+    return errors <= (1 if len(word) < 8 else 2)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Returns a "did you mean" to end a message with, or an empty string if nothing is close."""
-    by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
+    by_bare_name = {name.lower().lstrip("-"): name for name in known}
+    word = word.lower().lstrip("-")
+    for name in difflib.get_close_matches(word, by_bare_name):
+        if _could_mean(word, name):
+            return f"; did you mean {by_bare_name[name]}?"
+    return ""
 
 
 def counted(count: int, noun: str) -> str:

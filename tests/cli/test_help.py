@@ -95,3 +95,8 @@ def test_help_needs_no_torch(command, word):
         [*COMMAND, *command.split(), "--help"], capture_output=True, text=True, check=True
     )
     assert word in done.stdout
+
+
+def test_an_algorithms_help_does_not_call_another_algorithm_the_default(help_of):
+    assert "to train with. (chosen: sac)" in unwrapped(help_of("--algo sac --help"))
+    assert "to train with. (default: ppo)" in unwrapped(help_of("--help"))
