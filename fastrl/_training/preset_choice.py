@@ -11,11 +11,11 @@ from fastrl._envs.make import choose_env_factory
 from fastrl._models.device_choice import asks_for_usable_gpu
 from fastrl._utils.errors import log
 
-# These say what to train on, where and for how long. Passing one is not tuning the algorithm.
+# These say what to train, on what, where and for how long. Passing one is not tuning.
 _NOT_HYPERPARAMETERS = (
     *MACHINE_SETTINGS,
     *("preset", "seed", "total_timesteps", "total_episodes", "env_backend", "net_backend"),
-    *("env_kwargs", "max_episode_steps", "state_key", "save_replay", "report_steps"),
+    *("env_kwargs", "max_episode_steps", "state_key", "save_replay", "report_steps", "variant"),
 )
 
 

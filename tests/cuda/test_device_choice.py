@@ -89,7 +89,7 @@ def emulated_as_cuda(emulated_gpu, monkeypatch):
 
 
 def test_a_budget_too_short_for_the_gpu_preset_gets_a_warning(emulated_as_cuda, caplog):
-    agent = fastrl.A2C("CartPole-v1", device="cuda", net_arch=[4])
+    agent = fastrl.A2C("CartPole-v1", device="cuda", net_arch=[4], preset=True)
     agent.learn(settings_of(agent).n_envs * settings_of(agent).n_steps)
     assert settings_of(agent).n_envs == GPU_PRESETS["a2c"]["CartPole-v1"].settings["n_envs"]
     (warning,) = caplog.messages

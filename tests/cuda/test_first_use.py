@@ -23,7 +23,14 @@ from support.commands import fastrl_command
 from support.cuda_emulator import CPU, standing_in, take_launches
 from support.internals import collector_envs_of
 
-SMALL = {"n_envs": 2, "n_steps": 8, "batch_size": 16, "n_epochs": 1, "net_arch": [4]}
+SMALL = {
+    "preset": True,
+    "n_envs": 2,
+    "n_steps": 8,
+    "batch_size": 16,
+    "n_epochs": 1,
+    "net_arch": [4],
+}
 
 
 def spoiled(module, name, spoil):

@@ -1,0 +1,46 @@
+"""What an agent says about the settings that it takes from a preset."""
+
+import dataclasses
+
+import gymnasium
+import pytest
+
+import fastrl
+
+from support.internals import settings_of
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "tuned"),
+    [
+        (fastrl.PPO, "LunarLander-v3", {"n_steps": 64, "gamma": 0.9}),
+        (fastrl.A2C, "CartPole-v1", {"net_arch": [8]}),
+        (fastrl.SAC, "Pendulum-v1", {"buffer_size": 100}),
+    ],
+)
+def test_a_tuned_agent_lists_exactly_what_its_preset_changed(kind, env, tuned, caplog):
+    with_preset = settings_of(kind(env, **tuned))
+    (message,) = caplog.messages
+    without = settings_of(kind(env, preset=False, **tuned))
+    assert "preset=False" in message and len(caplog.messages) == 1
+    for field in dataclasses.fields(without):
+        value = getattr(with_preset, field.name)
+        if value == getattr(without, field.name):
+            assert f" {field.name}=" not in message
+        elif field.name != "preset":
+            assert f" {field.name}={list(value) if isinstance(value, tuple) else value}" in message
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("CartPole-v1", {}),
+        ("CartPole-v1", {"seed": 3, "device": "cpu", "threads": 1, "total_timesteps": 4096}),
+        ("CartPole-v1", {"variant": "ewma"}),
+        ("CartPole-v1", {"gamma": 0.9, "preset": True}),
+        (lambda: gymnasium.make("CartPole-v1"), {"gamma": 0.9}),
+    ],
+)
+def test_nothing_is_said_when_no_preset_can_surprise(env, settings, caplog):
+    fastrl.PPO(env, **settings)
+    assert not caplog.messages
