@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from fastrl._cli.train_flags import GivenSettings, split_settings
 from fastrl._distributed.base import Communicator
-from fastrl._distributed.launch import SWITCH, environment_of_no_rank
+from fastrl._distributed.launch import SWITCH, child_environment
 from fastrl._distributed.mpi_loader import INSTALL_ADVICE
 from fastrl._training.runs.run_dir import read_run_config
 from fastrl._utils.errors import FastRLError
@@ -68,7 +68,7 @@ def _exec_launcher(workers: int) -> NoReturn:
     launcher = find_launcher()
     command = [launcher, "-n", str(workers), sys.executable, *sys.orig_argv[1:]]
     # With `SWITCH` set to 1, a rank that does not detect its launcher fails instead of relaunching.
-    environment = _LAUNCHER_DEFAULTS | environment_of_no_rank() | {SWITCH: "1"}
+    environment = _LAUNCHER_DEFAULTS | child_environment() | {SWITCH: "1"}
     try:
         os.execve(launcher, command, environment)
     except OSError as error:

@@ -104,7 +104,7 @@ def find_launch() -> Launch | None:
     return Launch(SWITCH) if switch or running_mpi() else None
 
 
-def environment_of_no_rank() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """Environment variables for a child process, which must not start MPI as this same rank."""
     kept = {
         name: value

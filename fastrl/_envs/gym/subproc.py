@@ -21,7 +21,7 @@ from typing import Any
 
 import cloudpickle
 
-from fastrl._distributed.launch import environment_of_no_rank
+from fastrl._distributed.launch import child_environment
 from fastrl._envs.gym.registrations import pack_registrations
 from fastrl._envs.gym.worker import Answer, Assignment, Command
 from fastrl._envs.spaces.trees import take
@@ -151,7 +151,7 @@ def _start_worker(memory_fd: int, rows: slice) -> _Worker:
             pass_fds=fds,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
-            env=environment_of_no_rank(),
+            env=child_environment(),
         )
         return _Worker(process, Connection(parent_end.detach()), rows)
 
