@@ -72,7 +72,8 @@ class Agent:
     def __deepcopy__(self: AgentT, memo: dict[int, Any]) -> AgentT:
         twin = memo[id(self)] = type(self).__new__(type(self))
         objects = copying.UserObjects.of(self._internals, vars(self))
-        twin.__restore(copying.StoredState.of(self._internals), copying.deep_copy(objects, memo))
+        state = copying.StoredState.of(self._internals)
+        twin.__restore(state, copying.deep_copy(objects, self, memo))
         return twin
 
     def __copy__(self: AgentT) -> AgentT:

@@ -8,11 +8,15 @@ that the agent was made from.
 import copy
 import io
 import pickle
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from types import FunctionType
 from typing import Any, NamedTuple
+from weakref import ReferenceType
 
 import cloudpickle
 import safetensors.torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastrl._config.fields import plain_settings
 from fastrl._config.registry import parse_for
@@ -93,27 +97,43 @@ def _warn_of_missing_env(error: Exception) -> None:
     )
 
 
-def deep_copy(objects: UserObjects, memo: dict[int, Any]) -> UserObjects:
-    try:
-        # A failure must not leave half-made copies in `memo`.
-        env = copy.deepcopy(objects.env, trial := dict(memo))
-        memo.update(trial)
-    except Exception as error:
-        _warn_of_missing_env(error)
-        env = None
-    return copy.deepcopy(objects._replace(env=None), memo)._replace(env=env)
-
-
-def _dumps(pickler_class: Any, value: Any, agent: Any) -> bytes:
-    """Pickles `value`, with a placeholder wherever it refers to `agent`."""
+def _dumps(pickler_class: Any, value: Any, is_left_out: Callable[[Any], bool]) -> bytes:
+    """Pickles `value`, with a placeholder for each object in it that `is_left_out`."""
 
     class Pickler(pickler_class):  # type: ignore[misc]
         def persistent_id(self, obj: Any) -> str | None:
-            return "agent" if obj is agent else None
+            # A copy would have the same file descriptor, and would close it for the original too.
+            if isinstance(obj, Connection):
+                raise TypeError("it holds a pipe to another process")
+            return "left out" if is_left_out(obj) else None
 
     file = io.BytesIO()
     Pickler(file).dump(value)
     return file.getvalue()
+
+
+def _copy_modules(modules: dict[str, nn.Module], memo: dict[int, Any]) -> dict[str, nn.Module]:
+    """A tensor that a module has kept from a forward pass must be detached, or torch refuses."""
+    for layer in nn.ModuleList(modules.values()).modules():
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(modules, memo)
+
+
+def deep_copy(objects: UserObjects, agent: Any, memo: dict[int, Any]) -> UserObjects:
+    def needs_no_copy(obj: Any) -> bool:
+        return obj is agent or isinstance(obj, type | FunctionType | ReferenceType)
+
+    try:
+        # Pickling is a safe trial. A failed deepcopy leaves half-made objects, and their
+        # destructors may close what the original still uses.
+        _dumps(pickle.Pickler, objects.env, needs_no_copy)
+    except Exception as error:
+        _warn_of_missing_env(error)
+        objects = objects._replace(env=None)
+    _copy_modules(objects.modules, memo)  # This puts the copies in `memo`, for the next line.
+    return copy.deepcopy(objects, memo)
 
 
 def pack(objects: UserObjects, agent: Any) -> UserObjects | bytes:
@@ -125,15 +145,15 @@ def pack(objects: UserObjects, agent: Any) -> UserObjects | bytes:
     # Each parameter is a view of the network's flat buffer, and pickle would store all of that
     # buffer for each one. Copies have only their own memory.
     copies: dict[int, Any] = {id(agent): agent}
-    modules = copy.deepcopy(objects.modules, copies)
+    modules = _copy_modules(objects.modules, copies)
     attributes = {name: copies.get(id(value), value) for name, value in objects.attributes.items()}
     objects = objects._replace(modules=modules, attributes=attributes)
 
     def packed(objects: UserObjects) -> UserObjects | bytes:
         try:
-            _dumps(pickle.Pickler, objects, agent)
+            _dumps(pickle.Pickler, objects, lambda obj: obj is agent)
         except (pickle.PicklingError, AttributeError, TypeError):
-            return _dumps(cloudpickle.Pickler, objects, agent)
+            return _dumps(cloudpickle.Pickler, objects, lambda obj: obj is agent)
         return objects
 
     try:

@@ -1,6 +1,7 @@
 """pickle, deepcopy and copy of an agent."""
 
 import copy
+import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -108,6 +109,29 @@ def test_an_environment_that_cannot_be_copied_is_left_out_with_a_warning(duplica
     assert twin.value(np.ones(1)) == agent.value(np.ones(1))
     with pytest.raises(fastrl.FastRLError, match="pass env="):
         twin.learn(8)
+
+
+@either_way
+def test_copying_never_closes_the_originals_pipe(duplicate, caplog):
+    env = Counter()
+    env.pipe, other_end = multiprocessing.Pipe()
+    duplicate(fastrl.PPO(env, n_steps=8, batch_size=8))
+    assert "holds a pipe" in caplog.text
+    env.pipe.send("still open")
+    assert other_end.recv() == "still open"
+
+
+class Remembering(nn.Linear):
+    def forward(self, inputs):
+        self.features = super().forward(inputs)
+        return self.features
+
+
+@either_way
+def test_a_module_may_keep_its_activations(duplicate):
+    agent = on_policy.make("a2c", encoder=Remembering(4, 3)).learn(ROWS)
+    twin = duplicate(agent).learn(ROWS)
+    assert same_tensors(twin.state_dict(), agent.learn(ROWS).state_dict())
 
 
 def test_a_pickle_acts_where_its_environment_is_not_registered(monkeypatch):
