@@ -14,10 +14,13 @@ from fastrl.ops._device import Gpu, Kernel, gpu_holding
 from fastrl.ops._library import (
     KERNEL_DTYPES,
     LIBRARY,
+    decompose_under_transforms,
     define,
     dense,
     has_kernel,
+    is_batched_gradient,
     is_plain_eager_call,
+    is_transformed,
 )
 from fastrl.ops._ppo_reference import PpoLosses, torch_ppo_loss
 
@@ -142,6 +145,8 @@ def ppo_loss(arguments: PpoArguments) -> tuple[Tensor, Tensor]:
         return torch_ppo_loss(arguments)
     if is_eager:
         return _call_directly(dense_arguments(arguments), arguments.log_std is not None)
+    if is_transformed():
+        return torch_ppo_loss(arguments)
     loss, stats, *_ = _fused_op(*arguments)
     return loss, stats
 
@@ -235,7 +240,7 @@ class _DirectLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
-        if is_plain_eager_call(d_loss) and d_loss.item() == 1:
+        if is_plain_eager_call(d_loss) and not is_batched_gradient(d_loss) and d_loss.item() == 1:
             return *ctx.saved_tensors, None
         return *(None if saved is None else saved * d_loss for saved in ctx.saved_tensors), None
 
@@ -286,6 +291,19 @@ def _run_fused(*given: Any) -> tuple[Tensor, ...]:
     return loss, stats, *gradients
 
 
+def _fused_in_torch(*given: Any) -> tuple[Tensor, ...]:
+    """Computes what `_run_fused` does, for a traced graph that is transformed afterwards."""
+    a = PpoArguments._make(given)
+    names = a._fields[:OUTPUT_COUNT]
+    outputs = {name: x for name, x in zip(names, a, strict=False) if x is not None}
+
+    def evaluate(outputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        return torch_ppo_loss(a._replace(**outputs))
+
+    gradients, (loss, stats) = torch.func.grad_and_value(evaluate, has_aux=True)(outputs)
+    return loss, stats, *(gradients.get(name, loss.new_empty(0)).detach() for name in names)
+
+
 def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output[2:])
     ctx.mark_non_differentiable(*output[1:])
@@ -309,6 +327,7 @@ _fused_op = define(
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_fused,
     _empty_results,
+    _fused_in_torch,
     setup_context=_save_gradients,
     backward=_scale_gradients,
 )
@@ -340,6 +359,7 @@ def _define_public(function: Any, outputs: str) -> None:
 
     name = LIBRARY.define(f"{function.__name__}({', '.join(parameters)}) -> (Tensor, Tensor)")
     LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    decompose_under_transforms(name, run)
 
 
 _define_public(ppo_loss_categorical, "logits")

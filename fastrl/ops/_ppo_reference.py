@@ -13,10 +13,27 @@ _ADVANTAGE_EPSILON = 1e-8
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
+def _is_recording_a_graph() -> bool:
+    """Whether a tracer such as that of `torch.func.linearize` runs, which cannot read values."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+def _without_transforms(tensor: Tensor) -> Tensor:
+    """Returns the values of all members of a `vmap`, since those of one member cannot be read."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def _refuse(is_bad: Tensor, message: str) -> None:
     """Raises if any flag is set. It checks only on the CPU, where it need not wait for a device."""
-    if is_bad.is_cpu and not torch.compiler.is_compiling() and is_bad.any():
-        raise FastRLError(message.format(row=int(is_bad.nonzero()[0, 0])))
+    if not is_bad.is_cpu or torch.compiler.is_compiling() or _is_recording_a_graph():
+        return
+    if _without_transforms(is_bad.any()).any():
+        rows = len(is_bad)
+        bad_rows = torch.arange(rows, device="cpu").where(is_bad.reshape(rows, -1).any(1), rows)
+        raise FastRLError(message.format(row=int(_without_transforms(bad_rows).min())))
 
 
 def categorical_terms(

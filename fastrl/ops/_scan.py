@@ -11,7 +11,15 @@ from fastrl._utils.extension import core
 from fastrl.ops import reference
 from fastrl.ops._checks import broadcast_flags, check_discount_cumsum, check_gae
 from fastrl.ops._device import Kernel, gpu_holding
-from fastrl.ops._library import KERNEL_DTYPES, define, dense, is_plain_eager_call, needs_gradient
+from fastrl.ops._library import (
+    KERNEL_DTYPES,
+    define,
+    dense,
+    is_batched_gradient,
+    is_plain_eager_call,
+    is_transformed,
+    needs_gradient,
+)
 
 
 def _rollouts(rng: np.random.Generator) -> Iterator[tuple[Any, Any]]:
@@ -80,6 +88,8 @@ def discount_cumsum(x: Tensor, gamma: float, dones: Tensor | None = None) -> Ten
     check_discount_cumsum(x, gamma, dones)
     if is_plain_eager_call(x, dones) and not needs_gradient(x):
         return _compute_discount_cumsum(x, gamma, dones)
+    if is_transformed():
+        return reference.discount_cumsum(x, gamma, dones)
     sums: Tensor = _discount_cumsum_op(x, gamma, dones)
     return sums
 
@@ -122,6 +132,8 @@ def gae(
     check_gae(*inputs, out)
     if is_plain_eager_call(*inputs[:5], *(out or ())) and not needs_gradient(*inputs[:3]):
         return unchecked_gae(*inputs, out)
+    if is_transformed():
+        return reference.gae(*inputs, out)
     if out is None:
         results: tuple[Tensor, Tensor] = _gae_op(*inputs)
         return results
@@ -132,7 +144,9 @@ def gae(
 def forward_cumsum(x: Tensor, gamma: float, dones: Tensor | None) -> Tensor:
     """The adjoint of `discount_cumsum`: y[t] = x[t] + gamma * y[t - 1] * (not dones[t - 1])."""
     starts = None if dones is None else dones.roll(1, 0).flip(0)
-    return discount_cumsum(x.flip(0), gamma, starts).flip(0)
+    is_batched = not torch.compiler.is_compiling() and is_batched_gradient(x)
+    backward_sum = reference.discount_cumsum if is_batched else discount_cumsum
+    return backward_sum(x.flip(0), gamma, starts).flip(0)
 
 
 def weighted_cumsum(x: Tensor, factors: Tensor) -> Tensor:
@@ -263,6 +277,7 @@ _discount_cumsum_op = define(
     "discount_cumsum(Tensor x, float gamma, Tensor? dones=None) -> Tensor",
     _run_discount_cumsum,
     _empty_sums,
+    reference.discount_cumsum,
     setup_context=_save_discount_cumsum,
     backward=_discount_cumsum_backward,
 )
@@ -270,6 +285,7 @@ _gae_op = define(
     f"gae({_GAE_TENSORS}, float gamma=0.99, float gae_lambda=0.95) -> (Tensor, Tensor)",
     _run_gae,
     _empty_gae,
+    reference.gae,
     setup_context=_save_gae,
     backward=_gae_backward,
 )
@@ -278,4 +294,5 @@ _gae_into_op = define(
     " Tensor(a!) advantages, Tensor(b!) returns) -> ()",
     _run_gae_into,
     lambda *given: None,
+    _gae_into,
 )
