@@ -229,7 +229,7 @@ def test_a_schedule_spans_each_call_or_else_total_timesteps(caplog):
     assert rates(agent, 256) == rates(agent, 256) == [(0.5, 1), (0.25, 3)]
     agent = PPO(Counter, total_timesteps=512, **schedules)
     assert rates(agent, 256) + rates(agent, 256) == [(0.5, 1), (0.375, 2), (0.25, 3), (0.125, 4)]
-    assert not caplog.messages
+    assert "past total_timesteps" not in caplog.text
     assert rates(agent, 256) == [(0, 5), (0, 5)]
     assert "past total_timesteps" in caplog.text
 

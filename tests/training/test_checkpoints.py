@@ -166,4 +166,6 @@ def test_each_algorithms_stored_sample_opens_whole_and_trains_on(path, tmp_path,
     agent.save(tmp_path / "copy")
     assert same_tensors(safetensors.torch.load_file(tmp_path / "copy"), stored)
     before = agent.num_timesteps
-    assert agent.learn(80).num_timesteps >= before + 80 and not caplog.messages
+    assert agent.learn(80).num_timesteps >= before + 80
+    # A sample that collects whole episodes passes its budget, and says so.
+    assert all("lower batch_episodes" in message for message in caplog.messages)
