@@ -194,18 +194,33 @@ class MpiCommunicator(Communicator):
         for child in self._children():
             value = combine(value, self._receive(comm, child, tag))
         if self.rank:
-            self._finish(comm.isend(value, self._parent, tag))
+            self._send(comm, value, self._parent, tag)
         return value
 
     def _tree_broadcast(self, comm: Any, tag: int, value: T) -> T:
         if self.rank:
             value = self._receive(comm, self._parent, tag)
         for child in reversed(list(self._children())):
-            self._finish(comm.isend(value, child, tag))
+            self._send(comm, value, child, tag)
         return value
 
+    @cached_property
+    def _for_objects(self) -> Callable[[Any], Any]:
+        """Wraps an MPI communicator so that it sends objects of any size, and copies no arrays.
+
+        mpi4py's plain methods stop at 2 GiB unless the library has MPI 4's large counts.
+        """
+        from mpi4py.util import pkl5  # Importing it at the top would start MPI.
+
+        return pkl5.Intracomm
+
+    def _send(self, comm: Any, value: Any, destination: int, tag: int) -> None:
+        requests = self._for_objects(comm).isend(value, destination, tag)
+        for request in requests:
+            self._finish(request, requests)
+
     def _receive(self, comm: Any, source: int, tag: int) -> Any:
-        return self._wait(lambda: comm.improbe(source, tag)).recv()
+        return self._wait(partial(self._for_objects(comm).improbe, source, tag)).recv()
 
     def _finish(self, request: Any, memory: Any = None) -> None:
         try:
