@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrl._buffers.ring import Ring, Steps
 from fastrl._buffers.rollout import CPU, row_bytes
-from fastrl._utils.chunked_tensor import ChunkedTensor
+from fastrl._utils.chunked_tensor import ChunkedTensor, on_one_thread
 from fastrl._utils.errors import FastRLError, log
 from fastrl.ops._device import gpu_of
 from fastrl.ops._replay import FLAG_BITS, TERMINATED, TRUNCATED
@@ -48,21 +48,24 @@ class _StoredOrder:
             positions = torch.arange(first, end, device=self._ring.device)
             yield first, positions + self._row_minus_position.repeat_interleave(in_chunk)
 
+    def _codes(self, rows: Tensor) -> Tensor:
+        return self._ring.codes.index_select(0, rows)
+
     def field(self, source: Tensor) -> ChunkedTensor:
         def chunks() -> Iterator[Tensor]:
-            return (source[rows] for _, rows in self._rows())
+            return (source.index_select(0, rows) for _, rows in self._rows())
 
         return ChunkedTensor((self.total, *source.shape[1:]), source.dtype, chunks)
 
     def flag(self, bit: int) -> ChunkedTensor:
         def chunks() -> Iterator[Tensor]:
-            return (self._ring.codes[rows] & bit != 0 for _, rows in self._rows())
+            return (self._codes(rows) & bit != 0 for _, rows in self._rows())
 
         return ChunkedTensor((self.total,), torch.bool, chunks)
 
     def _breaks_in(self, first: int, rows: Tensor) -> Tensor:
         """True where the file's following entry is not the transition's next observation."""
-        breaks = self._ring.codes[rows] >> FLAG_BITS > 0
+        breaks = self._codes(rows) >> FLAG_BITS > 0
         newest = self._newest_positions - first
         breaks[newest[(newest >= 0) & (newest < len(rows))]] = True
         return breaks
@@ -80,7 +83,7 @@ class _StoredOrder:
         def chunks() -> Iterator[Tensor]:
             for first, all_rows in self._rows():
                 rows = all_rows[self._breaks_in(first, all_rows)]
-                slots, places = rows % ring.slots, ring.codes[rows] >> FLAG_BITS
+                slots, places = rows % ring.slots, self._codes(rows) >> FLAG_BITS
                 following = observations[rows - slots + (slots + 1) % ring.slots]
                 pooled = ring.pool[0][(places - 1).clamp(min=0)]
                 yield pooled.where(places[:, None] > 0, following)
@@ -89,6 +92,7 @@ class _StoredOrder:
         return ChunkedTensor((count, observations.shape[1]), observations.dtype, chunks)
 
 
+@on_one_thread()
 def export(ring: Ring, counts: Tensor) -> dict[str, ChunkedTensor]:
     """Returns the transitions that the ring held when it had these `counts`.
 

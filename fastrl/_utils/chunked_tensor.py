@@ -1,11 +1,23 @@
 """A tensor that is produced a few rows at a time, so that saving it needs no copy of the whole."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Chunks are small, and on a busy machine torch's threads would mostly wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class ChunkedTensor(NamedTuple):
@@ -22,6 +34,7 @@ class ChunkedTensor(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @on_one_thread()
     def whole(self) -> Tensor:
         """Returns a new tensor on the CPU."""
         result = torch.empty(self.shape, dtype=self.dtype, device="cpu")

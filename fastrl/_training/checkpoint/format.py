@@ -16,7 +16,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from fastrl._utils.chunked_tensor import ChunkedTensor
+from fastrl._utils.chunked_tensor import ChunkedTensor, on_one_thread
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.files import replacing
 
@@ -56,6 +56,7 @@ class Snapshot(NamedTuple):
         self._write(file, buffers or {})
         return file.getvalue()
 
+    @on_one_thread()
     def _write(self, file: BinaryIO, buffers: Mapping[str, ChunkedTensor]) -> None:
         tensors = {name: ChunkedTensor.of(t) for name, t in self.tensors.items()} | dict(buffers)
         # With the widest dtypes first, every tensor is aligned.
