@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from types import FrameType, ModuleType
+from types import ModuleType
 
 from fastrl._distributed.world import end_job, world
 from fastrl._utils.errors import FastRLError, Signalled, log, suggest
+from fastrl._utils.signals import STOP_SIGNALS, raising_on
 from fastrl._version import __version__
 
 _USAGE = """\
@@ -30,8 +31,10 @@ commands:
 _COMMANDS = ("train", "eval", "play", "plot", "export", "info")
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise Signalled(number)
+def _stop_signals() -> list[int]:
+    """`nohup` makes the process ignore SIGHUP, and it must go on doing so."""
+    ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [n for n in STOP_SIGNALS if not (n == signal.SIGHUP and ignores_hangup)]
 
 
 @contextmanager
@@ -106,20 +109,22 @@ def _log_failure(cause: BaseException) -> None:
     log.error("%s" if isinstance(cause, Signalled) else "error: %s", cause)
 
 
+def _run(arguments: Sequence[str]) -> int:
+    try:
+        _dispatch(arguments)
+    except (FastRLError, Signalled) as error:
+        return end_job(error, _log_failure)
+    return end_job(None, _log_failure)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("fastrl: %(message)s"))
     log.addHandler(handler)
     log.propagate = False
-    previous = {n: signal.signal(n, _interrupt) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
-    except (FastRLError, Signalled) as error:
-        return end_job(error, _log_failure)
-    else:
-        return end_job(None, _log_failure)
+        with raising_on(_stop_signals()):
+            return _run(sys.argv[1:] if arguments is None else arguments)
     finally:
-        for number, before in previous.items():
-            signal.signal(number, before)
         log.removeHandler(handler)
         log.propagate = True

@@ -55,6 +55,8 @@ class GivenSettings(NamedTuple):
     task: dict[str, Any]
     run: dict[str, Any]
     agent: dict[str, Any]
+    file_naming_env: Path | None = None
+    """The config file that `env` comes from, unless the command line gives it."""
 
 
 def _parse_algorithm(name: Any) -> str:
@@ -160,10 +162,13 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSetti
     require_agreement(
         comm, {name: values[name] for name in _MUST_MATCH_ACROSS_RANKS if name in values}
     )
+    path, has_env_flag = None, "env" in values
     if "config" in values:
         path = Path(values.pop("config")).expanduser()
         values = comm.from_root(lambda: read_settings_file(path, values)) | values
     given = split_settings(values)
+    if "env" in given.task and not has_env_flag:
+        given = given._replace(file_naming_env=path)
     if not (given.run.get("resume") or given.run.get("init_from")):
         if "env" not in given.task:
             raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")

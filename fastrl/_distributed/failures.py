@@ -148,7 +148,9 @@ class FailurePropagator:
                 self._mpi.Request.Waitall(self._sent)
                 return messages[-1].error
             root_knows = any(m.error and m.position[0] >= self.failures - 1 for m in messages)
-            timeout = _SECONDS_TO_SAVE if root_knows else _SECONDS_TO_ANSWER
+            # Rank 0 does not answer a signal until it has finished any save that it is in.
+            may_be_saving = root_knows or isinstance(error, KeyboardInterrupt)
+            timeout = _SECONDS_TO_SAVE if may_be_saving else _SECONDS_TO_ANSWER
             deadline = since + timeout + stagger_seconds(self._rank - 1)
             if error is not None and time.monotonic() > deadline:
                 is_ours = isinstance(error, FastRLError)

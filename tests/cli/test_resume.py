@@ -129,6 +129,9 @@ def test_a_finished_run_and_one_without_a_checkpoint(capsys):
     assert train(f"{PENDULUM} --resume run --run-dir run") == 0
     assert "has reached its total_timesteps" in capsys.readouterr().err
     shutil.rmtree("run/checkpoints")
+    Path("run/summary.json").unlink()
+    metrics = Path("run/metrics.jsonl")
+    metrics.write_text(metrics.read_text().splitlines(True)[0])
     assert train("--resume run") == 0
     assert "starts again" in capsys.readouterr().err
     assert_same_run("run", "whole")

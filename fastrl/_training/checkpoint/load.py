@@ -27,7 +27,7 @@ from fastrl._training.runs.run_dir import find_checkpoint
 from fastrl._utils.errors import FastRLError, log
 
 _AUXILIARY = "aux_critic."
-_FIXED_BY_TASK_SPEC = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
+FIXED_BY_TASK_SPEC = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
 
 
 @contextmanager
@@ -49,6 +49,11 @@ def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """A record without a task spec is from an agent that had no CNN and no action masks."""
     earlier = {} if "traits" in record else {"cnn": False, "use_masks": False}
     return earlier | parse_for(record["algo"], record["settings"])
+
+
+def without_module(env: Any) -> Any:
+    """`module:Id` and `Id` are the same environment. Anything but a string is left as it is."""
+    return env.rpartition(":")[2] if isinstance(env, str) else env
 
 
 def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[str, Any]:
@@ -104,14 +109,15 @@ def from_snapshot(
 
     spec = spec_of(agent_class)
     given = parse_for(spec.algo, settings)
-    for name in _FIXED_BY_TASK_SPEC:
+    for name in FIXED_BY_TASK_SPEC:
         if name in given and given[name] != stored.get(name, getattr(AgentSettings, name)):
             raise FastRLError(
                 f"{name} is settled when an agent is made: make a new one, and give it this one's"
                 " weights with load_state_dict"
             )
     env = resolve(env, {**portable_settings(stored), **given})
-    values = portable_settings(stored, other_env=None if env == recorded_id else env) | given
+    is_same_env = without_module(env) == without_module(recorded_id)
+    values = portable_settings(stored, other_env=None if is_same_env else env) | given
     env_factory = None
     if env is not None:
         env_factory = choose_env_factory(env, values)

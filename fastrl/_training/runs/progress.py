@@ -1,5 +1,6 @@
 """What a run shows on standard output: a bar on a terminal, and plain lines elsewhere."""
 
+import errno
 import os
 import sys
 import time
@@ -31,8 +32,10 @@ class Display:
             return
         try:
             print(line, flush=True)
-        except BrokenPipeError:
-            # A reader that has seen enough, such as `head`, is no reason to lose the run.
+        except OSError as error:
+            # A closed terminal, or a reader such as `head`, is no reason to lose the run.
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             log.warning("standard output was closed; the run goes on")
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import itertools
 import json
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -51,6 +52,13 @@ def run_of(path: Path) -> Path | None:
     path = path.expanduser()
     folder = path.parent.parent if path.parent.name == CHECKPOINTS and path.is_file() else path
     return folder if (folder / CONFIG).is_file() else None
+
+
+def is_run_folder(folder: Path) -> bool:
+    """A project may have a `config.toml` too, so that file alone makes no run."""
+    results = (folder / METRICS, checkpoint_path(folder, "last"), checkpoint_path(folder, "best"))
+    # Unlike pathlib's methods, these do not raise for a folder that may not be read.
+    return os.path.isfile(folder / CONFIG) and any(map(os.path.exists, results))
 
 
 def read_run_config(run: Path) -> dict[str, Any]:

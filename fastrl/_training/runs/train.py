@@ -1,24 +1,35 @@
 """`fastrl.train`: trains an agent, and writes its run folder."""
 
-from contextlib import ExitStack, closing
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from fastrl._config.fields import names_of, parse_settings, require_functions
 from fastrl._config.run import RunSettings
 from fastrl._distributed.base import Communicator, require_agreement
+from fastrl._distributed.world import end_job
 from fastrl._envs.factory import EnvFactory
 from fastrl._training.agent import Agent, internals_of
 from fastrl._training.callbacks import Callback, Hooks, Report, Run, as_callbacks
 from fastrl._training.checkpoint.load import load_weights
 from fastrl._training.evaluation import SIDE_BY_SIDE, describe, evaluate_on
 from fastrl._training.internals import AgentInternals
+from fastrl._training.runs.config_edits import (
+    describe_edits,
+    find_edits,
+    is_same,
+    require_applicable,
+)
 from fastrl._training.runs.logger import tensorboard_writer_type
 from fastrl._training.runs.progress import Display
-from fastrl._training.runs.run_dir import read_metrics, read_run_config
-from fastrl._training.runs.summary import opening_lines
+from fastrl._training.runs.resume import find_resume_point, require_resumable
+from fastrl._training.runs.run_dir import CONFIG, read_metrics, read_run_config
+from fastrl._training.runs.summary import opening_lines, resolved_config
 from fastrl._training.runs.writer import RunWriter
-from fastrl._utils.errors import FastRLError, log
+from fastrl._utils.errors import FastRLError, Signalled, log
+from fastrl._utils.signals import STOP_SIGNALS, die_by, raising_on
 
 # The first few episodes to finish are the shortest, and say little.
 _FEWEST_EPISODES_TO_STOP = 20
@@ -82,8 +93,42 @@ def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]
     if "workers" in settings:
         raise FastRLError("workers is for the command line: start a script with mpirun -n")
     comm = internals.backend.comm
-    with comm.together():
-        return run_training(agent, run_settings(settings, comm), as_callbacks(callback))
+    with _saving_before_fatal_signals(), comm.together():
+        run = run_settings(settings, comm)
+        if run.resume is not None and comm.rank == 0:
+            _check_resumed_agent(internals, run, Path(run.resume).expanduser())
+        return run_training(agent, run, as_callbacks(callback))
+
+
+@contextmanager
+def _saving_before_fatal_signals() -> Iterator[None]:
+    """A signal that would end the process at once still ends it, but after the run has saved."""
+    fatal = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    with raising_on(fatal):
+        try:
+            yield
+        except Signalled as error:
+            if error.number in fatal:
+                # The other ranks wait here for rank 0, or the launcher would kill it in its save.
+                end_job(error, lambda cause: log.error("%s", cause))
+                die_by(error.number)
+            raise
+
+
+def _check_resumed_agent(agent: AgentInternals, run: RunSettings, folder: Path) -> None:
+    """The run's config is about to be rewritten from the agent, which must not undo an edit."""
+    require_resumable(folder, agent.trainer.counters.timesteps)
+    if (point := find_resume_point(folder)) is None:
+        return
+    edits = find_edits(folder, read_run_config(folder), point)
+    values = resolved_config(agent, run, None)
+    if undone := {n: edit for n, edit in edits.items() if is_same(values.get(n), edit.old)}:
+        require_applicable(folder, undone)
+        raise FastRLError(
+            f"{folder / CONFIG} changes {describe_edits(undone)}, and the agent does not follow:"
+            " pass the same to fastrl.load, or undo the edit"
+        )
+    point.warn_if_not_last()
 
 
 def run_settings(given: dict[str, Any], comm: Communicator) -> RunSettings:

@@ -1,5 +1,6 @@
 """Writes everything in a run folder. With several ranks, only rank 0 does."""
 
+import shlex
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -7,14 +8,17 @@ from typing import Any
 
 from fastrl._config.run import RunSettings
 from fastrl._config.schedules import Budget
-from fastrl._training.checkpoint.format import read_checkpoint
+from fastrl._training.checkpoint.format import Snapshot
 from fastrl._training.evaluation import Evaluation
 from fastrl._training.internals import AgentInternals
 from fastrl._training.runs.checkpointer import CheckpointManager, timesteps_of
+from fastrl._training.runs.config_edits import CHOSEN_FOR_THE_MACHINE
 from fastrl._training.runs.logger import MetricLogger
-from fastrl._training.runs.run_dir import SUMMARY, RunFolder, checkpoint_path
+from fastrl._training.runs.resume import require_resumable
+from fastrl._training.runs.run_dir import SUMMARY, RunFolder
 from fastrl._training.runs.summary import make_summary, resolved_config
 from fastrl._utils.errors import FastRLError, log
+from fastrl._utils.signals import deferring_signals
 
 
 def _open_folder(agent: AgentInternals, run: RunSettings) -> RunFolder:
@@ -22,18 +26,19 @@ def _open_folder(agent: AgentInternals, run: RunSettings) -> RunFolder:
         path = None if run.run_dir is None else Path(run.run_dir).expanduser()
         return RunFolder.create(path, f"{agent.algo}_{agent.require_env_factory().name}")
     folder = RunFolder(Path(run.resume).expanduser())
-    last = checkpoint_path(folder.path, "last")
     try:
-        stored = timesteps_of(read_checkpoint(last)) if last.exists() else 0
-        if stored != agent.trainer.counters.timesteps:
-            raise FastRLError(
-                f"{folder.path} stands at {stored:,} steps and the agent at"
-                f" {agent.trainer.counters.timesteps:,}: to resume a run, load its last checkpoint"
-            )
+        # Until the folder was locked, another process may have trained on in it.
+        require_resumable(folder.path, agent.trainer.counters.timesteps)
     except FastRLError:
         folder.close()
         raise
     return folder
+
+
+def _resume_command(run: Path) -> str:
+    # A name that begins with a dash would be read as a flag.
+    folder = f"./{run}" if str(run).startswith("-") else str(run)
+    return shlex.join(["fastrl", "train", "--resume", folder])
 
 
 class RunWriter:
@@ -50,7 +55,9 @@ class RunWriter:
         self._agent, self._started = agent, time.perf_counter()
         self._folder = stack.enter_context(closing(_open_folder(agent, run)))
         self.path = self._folder.path
-        self._folder.write_config(resolved_config(agent, run, workers))
+        config = resolved_config(agent, run, workers)
+        self._folder.write_config(config)
+        self._chosen = {name: config[name] for name in CHOSEN_FOR_THE_MACHINE}
         # It would describe an earlier end of the run.
         (self.path / SUMMARY).unlink(missing_ok=True)
         self.logs = MetricLogger(
@@ -58,9 +65,15 @@ class RunWriter:
         )
         stack.callback(self.logs.close)
         self.checkpoints = CheckpointManager(
-            self.path, run, total, agent.snapshot, agent.trainer.state.replay
+            self.path, run, total, self._snapshot, agent.trainer.state.replay
         )
 
+    def _snapshot(self) -> Snapshot:
+        """Its record has what the run chose, so that resuming can tell an edit from a choice."""
+        record, tensors = self._agent.snapshot()
+        return Snapshot(record | {"run": self._chosen}, tensors)
+
+    @deferring_signals()
     def save_now(self) -> None:
         self.checkpoints.copy()
         self.logs.flush()
@@ -73,6 +86,7 @@ class RunWriter:
         self._folder.write_summary(summary)
         return summary
 
+    @deferring_signals()
     def salvage(self, error: BaseException) -> None:
         """Saves what it can after a failure. It needs nothing of the other ranks, which may be
         gone.
@@ -84,6 +98,6 @@ class RunWriter:
             # After an error, the latest reports may be what explains it.
             if interrupted:
                 self.logs.rewind(saved := timesteps_of(self.checkpoints.latest))
-                log.warning(f"saved at {saved:,} steps: fastrl train --resume {self.path}")
+                log.warning(f"saved at {saved:,} steps: {_resume_command(self.path)}")
         except FastRLError as second:
             log.warning("the latest state could not be saved: %s", second)
