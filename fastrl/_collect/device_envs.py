@@ -1,51 +1,21 @@
-"""Environments for the GPU's collector: those on the host, and those that work in tensors."""
+"""Environments that step on the host, as the GPU's collector sees them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from fastrl._envs.finite_check import FiniteCheckedEnvs
-from fastrl._envs.gym.vector import GymVectorAdapter
-from fastrl._envs.spaces import ActionCodec, Array, Space
+from fastrl._envs.spaces import ActionCodec, Array
 from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
-from fastrl._utils.errors import FastRLError, RunError
 from fastrl.ops._device import Gpu
-from fastrl.ops._library import dense
-
-
-def encode_observations(space: Space, observations: Tensor, count: int) -> Tensor:
-    """A value outside a Discrete space is encoded as NaN, so that the recorder reports it."""
-    shape = (count, *(space.shape or ()))
-    if observations.shape != shape or observations.is_complex():
-        raise FastRLError(
-            f"it is {observations.dtype} of shape {tuple(observations.shape)}, but the space asks"
-            f" for numbers of shape {shape}"
-        )
-    if not isinstance(space, spaces.Discrete):
-        return dense(observations.reshape(count, -1).float())
-    classes = torch.arange(int(space.start), int(space.start + space.n), device=observations.device)
-    rows = observations[:, None] == classes
-    return rows.float().where(rows.any(1, keepdim=True), torch.nan)
 
 
 def action_bounds(codec: ActionCodec, device: torch.device) -> Tensor:
     """The lower and upper bounds of continuous actions, as [2, A] in the space's dtype."""
     return torch.tensor(np.stack([codec.low, codec.high]), device=device)
-
-
-def action_decoder(codec: ActionCodec, device: torch.device) -> Callable[[Tensor], Tensor]:
-    space = codec.space
-    if isinstance(space, spaces.Discrete):
-        first = int(space.start)
-        dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
-        return lambda classes: (classes + first).to(dtype)
-    low, high = action_bounds(codec, device)
-    return lambda actions: actions.clamp(low, high).to(low.dtype).view(-1, *(space.shape or ()))
 
 
 class Step(NamedTuple):
@@ -108,6 +78,9 @@ class HostToDeviceEnvs:
         self._host.load_state_dict(state)
         self._upload(wait=True)
 
+    def note_truncations(self) -> None:
+        """The collector calls this when it has read that a time limit truncated some episode."""
+
     def explain(self, step: int, found: tuple[int, str, float]) -> Exception:
         """Returns the error for a value that was not finite, `step` steps after the reset."""
         self.checked.steps = step
@@ -117,86 +90,3 @@ class HostToDeviceEnvs:
         for staged, array in zip(self._staged, self._host.buffers, strict=True):
             np.copyto(staged, array)
         self._block.copy_(self._pinned, non_blocking=not wait)
-
-
-class TensorEnvs(HostToDeviceEnvs):
-    """A user's vector environment that may take and return tensors.
-
-    Its reset shows where those tensors are. Unless that is this GPU, it is stepped through the
-    host.
-    """
-
-    _host: GymVectorAdapter
-
-    def __init__(self, envs: GymVectorAdapter, actions: ActionCodec, gpu: Gpu) -> None:
-        super().__init__(envs, actions, gpu)
-        self._decode = action_decoder(actions, gpu.device)
-        self._is_here = self._lacked_finals = False
-        self._running = self._all = torch.ones(envs.count, dtype=torch.bool, device=gpu.device)
-        # If a truncation needs a final observation that was not given, the recorder finds these
-        # NaNs and reports them.
-        self._no_finals = torch.full_like(self.latest.observations, torch.nan)
-
-    def reset(self, seed: int, *, one_episode: bool = False) -> None:
-        super().reset(seed, one_episode=one_episode)
-        # Without autoreset, the host must see each step's flags.
-        resets_itself = self._host.mode is not AutoresetMode.DISABLED
-        self._is_here = resets_itself and self._host.tensor_device == self.gpu.device
-        self._running, self._lacked_finals = self._all, False
-
-    def step(self, actions: Tensor) -> Step:
-        if not self._is_here:
-            return super().step(actions)
-        host = self._host
-        observations, rewards, terminated, truncated, info = host.env.step(self._decode(actions))
-        rows, valid = self._rows("observations", observations), self._running
-        terminated = self._column("terminated", terminated, torch.bool)
-        truncated = self._column("truncated", truncated, torch.bool)
-        if host.mode is AutoresetMode.NEXT_STEP:
-            finals, self._running = rows, ~((terminated | truncated) & valid)
-        else:
-            finals = self._finals(info.get("final_obs"))
-        if host.keeps_infos:
-            host.note_final_infos(self.gpu.read((terminated | truncated) & valid), info)
-        rewards = self._column("rewards", rewards, torch.float64)
-        return Step(rows, finals, rewards, terminated, truncated, valid)
-
-    def explain(self, step: int, found: tuple[int, str, float]) -> Exception:
-        error = super().explain(step, found)
-        if self._lacked_finals and found[1] == "observation":
-            return RunError(
-                f'{error}; or a time limit truncated it, and info["final_obs"] is missing'
-            )
-        return error
-
-    def _finals(self, given: Any) -> Tensor:
-        if given is None:
-            self._lacked_finals = True
-            return self._no_finals
-        if isinstance(given, Tensor):
-            return self._rows("final_obs", given)
-        # Gymnasium gives an entry for each environment that ended.
-        finals = self._no_finals.clone()
-        for index, observation in enumerate(given):
-            if observation is not None:
-                finals[index] = self._rows("final_obs", self._tensor(observation)[None], 1)[0]
-        return finals
-
-    def _tensor(self, values: Any) -> Tensor:
-        if isinstance(values, Tensor):
-            return values.detach().to(self.gpu.device)
-        return torch.tensor(np.asarray(values), device=self.gpu.device)
-
-    def _rows(self, field: str, values: Any, count: int | None = None) -> Tensor:
-        try:
-            space = self._host.env.single_observation_space
-            return encode_observations(space, self._tensor(values), count or self.count)
-        except (FastRLError, TypeError) as error:
-            raise RunError(f"{self._host.name}, {field}: {error}") from None
-
-    def _column(self, field: str, values: Any, dtype: torch.dtype) -> Tensor:
-        try:
-            return self._tensor(values).reshape(self.count).to(dtype).contiguous()
-        except (TypeError, ValueError, RuntimeError) as error:
-            problem = f"{field} must be {self.count} numbers: {error}"
-            raise RunError(f"{self._host.name}: {problem}") from None

@@ -3,19 +3,23 @@
 from functools import partial
 
 import torch
+from gymnasium.spaces import Box, Tuple
 
 from fastrl._buffers.rollout import CPU, RolloutBuffer
 from fastrl._collect.base import Collector, ReplayOptions, RolloutCounters
 from fastrl._collect.cpu import CpuCollector
 from fastrl._collect.cuda import GpuCollector
-from fastrl._collect.device_envs import HostToDeviceEnvs, TensorEnvs
+from fastrl._collect.device_envs import HostToDeviceEnvs
 from fastrl._collect.native_on_gpu import NativeOnGpu, check_rollout, check_steps
+from fastrl._collect.tensor_envs import TensorEnvs
 from fastrl._config.base import AgentSettings
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.gym.vector import GymVectorAdapter
+from fastrl._envs.gym.vector_factory import VectorFactory
 from fastrl._envs.native.factory import NativeFactory
 from fastrl._envs.native.vec_env import NativeEnvs
+from fastrl._envs.spaces.trees import Space, branches
 from fastrl._envs.vec_env import VecEnv
 from fastrl._models.backend import Backend
 from fastrl._models.fast_paths import Obstacle
@@ -35,9 +39,30 @@ class CollectorFactory:
         self.obstacles = _settings_obstacles(settings, env_factory)
         """The reasons why the environments cannot run in a compiled loop, whatever the network."""
         self._steps_on_gpu = False
+        """Whether a native environment runs as a kernel."""
+        self._keeps_tensors_on_gpu = False
+        """Whether the environment has its tensors on the GPU, and they can be recorded there."""
         if backend.gpu is not None:
             with backend.for_torch():
                 self._check_kernels(backend.gpu, env_factory)
+        if isinstance(env_factory, VectorFactory) and env_factory.device is not None:
+            self._place_tensors(env_factory)
+
+    def _place_tensors(self, env_factory: VectorFactory) -> None:
+        gpu = self._backend.gpu
+        # A device without an index is the current one.
+        if gpu is None or env_factory.device not in (str(gpu.device), gpu.device.type):
+            reason: str | None = f"the agent trains on {self._backend.device}"
+        else:
+            reason = _why_not_tensors(self._policy)
+            if reason is None and isinstance(self._settings, OffPolicySettings):
+                reason = _why_not_into_replay(self._policy, env_factory)
+        self._keeps_tensors_on_gpu = reason is None
+        if reason is not None and env_factory.gpu is not None:
+            log.warning(
+                f"{env_factory.name}'s tensors are on {env_factory.gpu}, but each step passes"
+                f" through the host, since {reason}"
+            )
 
     def _check_kernels(self, gpu: Gpu, env_factory: EnvFactory) -> None:
         strict, is_off_policy = self._settings.strict, isinstance(self._settings, OffPolicySettings)
@@ -70,7 +95,8 @@ class CollectorFactory:
     @property
     def replay_steps_device(self) -> torch.device:
         """The device on which a collector that fills a replay buffer needs its own buffer."""
-        return self._policy.device if self._steps_on_gpu else CPU
+        is_on_gpu = self._steps_on_gpu or self._keeps_tensors_on_gpu
+        return self._policy.device if is_on_gpu else CPU
 
     def make(
         self,
@@ -82,17 +108,46 @@ class CollectorFactory:
         policy, gpu = self._policy, self._backend.gpu
         arguments = (buffer, counters, self._backend, self._settings.seed, replay)
         # A replay buffer takes its steps from wherever the environments are.
-        if gpu is None or (replay and not self._steps_on_gpu):
+        if gpu is None or (replay and not (self._steps_on_gpu or self._keeps_tensors_on_gpu)):
             return CpuCollector(policy, envs, *arguments)
         on_device: HostToDeviceEnvs
         if self._steps_on_gpu:
             assert isinstance(envs, NativeEnvs)
             on_device = NativeOnGpu(envs, policy.actions, gpu)
-        elif isinstance(envs, GymVectorAdapter) and envs.is_plain:
-            on_device = TensorEnvs(envs, policy.actions, gpu)
+        elif isinstance(envs, GymVectorAdapter) and _why_not_tensors(policy) is None:
+            explores = replay is not None and replay.exploration is not None
+            on_device = TensorEnvs(envs, policy.actions, gpu, explores=explores)
         else:
             on_device = HostToDeviceEnvs(envs, policy.actions, gpu)
         return GpuCollector(policy, on_device, *arguments, is_fused=self.is_fused)
+
+
+def _why_not_tensors(policy: Policy) -> str | None:
+    """Says what needs the host in each step, or returns None if `TensorEnvs` can do it all."""
+    layout, task_spec = policy.layout, policy.task_spec
+    if not layout.is_raw:
+        return "the host stacks frames, packs images and carries an RNN's hidden state"
+    if task_spec.masks or task_spec.rewards > 1:
+        return "the host reads action masks and vector rewards"
+    if task_spec.state_space is not None and not layout.codec.has_state_key:
+        return "the privileged state is not a key of the observation"
+    if _has_tuple(layout.codec.spaces[0]):
+        return "the observation has a Tuple space"
+    return None
+
+
+def _has_tuple(space: Space) -> bool:
+    """A tuple of batches cannot be told from a sequence of final observations."""
+    return isinstance(space, Tuple) or any(map(_has_tuple, (branches(space) or {}).values()))
+
+
+def _why_not_into_replay(policy: Policy, env_factory: VectorFactory) -> str | None:
+    if not env_factory.resets_in_same_step:
+        return "an off-policy algorithm stays on the GPU only with same-step autoreset"
+    space = policy.layout.codec.spaces[0]
+    if branches(space) is None and not (isinstance(space, Box) and space.low.itemsize >= 4):
+        return "the host packs such observations for the replay buffer"
+    return None
 
 
 def _settings_obstacles(settings: AgentSettings, env_factory: EnvFactory) -> list[Obstacle]:

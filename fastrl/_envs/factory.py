@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gymnasium.vector import VectorEnv
-
 from fastrl._envs.gym.subproc import SubprocVecEnv
 from fastrl._envs.multi_agent.self_play import Opponents
 from fastrl._envs.probe import Probe
@@ -39,7 +37,13 @@ class EnvFactory(ABC):
     reason: str
     """Why the environment runs on that backend, for the log."""
     instance: Any = None
-    """The user's own environment object, if they passed one. No more instances can be made."""
+    """The object that all of the factory's users share: the user's own, or a whole batch."""
+    fixed_count: int | None = None
+    """The number of environment instances, if that object fixes it."""
+    is_simulator = False
+    """Whether it is a batched simulator, such as Isaac Lab."""
+    device: str | None = None
+    """The device on which a batch of environments keeps its tensors, if it names one."""
     n_agents = 1
     """How many agents each environment has."""
     is_turn_based = False
@@ -47,11 +51,7 @@ class EnvFactory(ABC):
 
     @property
     def gpu(self) -> str | None:
-        """The CUDA device that the user's `VectorEnv` names in its `device` attribute, if any."""
-        is_vector = isinstance(self.instance, VectorEnv)
-        holders = (self.instance, self.unwrapped) if is_vector else ()
-        devices = (str(getattr(holder, "device", None)) for holder in holders)
-        return next((device for device in devices if device.startswith("cuda")), None)
+        return self.device if self.device and self.device.startswith("cuda") else None
 
     @abstractmethod
     def bytes_needed(self, count: int, workers: int) -> int: ...
@@ -65,6 +65,9 @@ class EnvFactory(ABC):
         """
         return None
 
+    def bound_actions(self, *, strict: bool) -> None:  # noqa: B027
+        """Narrows the action space for an algorithm that needs bounds, if it has a usual range."""
+
     def _require_observations_only(self, codec: StepCodec) -> None:
         if codec.size > codec.observations.size:
             raise FastRLError(
@@ -77,13 +80,6 @@ class EnvFactory(ABC):
         """The factory that evaluation uses: Gymnasium's implementation, if there is one."""
         return self
 
-    @property
-    def fixed_count(self) -> int | None:
-        """The number of environment instances, if the user's object fixes it."""
-        if self.instance is None:
-            return None
-        return int(self.instance.num_envs) if isinstance(self.instance, VectorEnv) else 1
-
     def shares_object_with(self, other: "EnvFactory") -> bool:
         """Whether stepping this factory's environments would disturb the other factory's."""
         if self is other:
@@ -94,9 +90,12 @@ class EnvFactory(ABC):
         """The `n_envs` setting that `fixed_count` implies. Raises if the user `asked` otherwise."""
         count = self.fixed_count
         if count is not None and asked not in (None, count):
+            remedy = "pass an id or a function that makes a single environment"
+            if self.is_simulator:
+                remedy = "set the simulator's own num_envs"
             raise FastRLError(
                 f"n_envs is {asked}, but the {self.name} that was passed holds {count}: for more"
-                " or fewer, pass an id or a function that makes one"
+                f" or fewer, {remedy}"
             )
         return {} if count is None else {"n_envs": count}
 
@@ -111,6 +110,7 @@ class PythonEnvFactory(EnvFactory):
     def __init__(self, sample: Any, make_one: Callable[[], Any] | None) -> None:
         self._make_one, self.unwrapped = make_one, getattr(sample, "unwrapped", sample)
         self.instance = sample if make_one is None else None
+        self.fixed_count = 1 if make_one is None else None
         self._spare = [] if make_one is None else [sample]
         """The sample, which `make` reuses as the first environment instance."""
 

@@ -1,10 +1,10 @@
 """Chooses the backend that simulates an environment, and makes it."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import gymnasium
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from fastrl._config.base import ENV_BACKEND
@@ -12,6 +12,8 @@ from fastrl._config.fields import COUNT, integer, optional, text
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.factory import EnvPoolFactory, GymnasiumFactory
+from fastrl._envs.gym.simulator import is_simulator
+from fastrl._envs.gym.vector_factory import VectorFactory
 from fastrl._envs.multi_agent.factory import PettingZooFactory
 from fastrl._envs.multi_agent.pettingzoo import is_pettingzoo_env
 from fastrl._envs.native.factory import NativeFactory
@@ -28,22 +30,72 @@ from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.resources import require_memory
 
 
-def _factory_for_object(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvFactory:
+def why_kwargs_do_not_fit(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> str | None:
+    try:
+        inspect.signature(function).bind(**kwargs)
+    except TypeError as error:
+        return str(error)
+    except ValueError:  # A compiled function may have no signature, and then the call decides.
+        pass
+    return None
+
+
+def _batch_factory(
+    env: Any,
+    limit: int | None,
+    make_again: Callable[[], Any] | None = None,
+    env_id: str | None = None,
+) -> VectorFactory | None:
+    """Returns None unless `env` holds a batch of instances."""
+    if not ((simulates := is_simulator(env)) or isinstance(env, VectorEnv)):
+        return None
+    return VectorFactory(env, limit, is_simulator=simulates, make_again=make_again, env_id=env_id)
+
+
+def _factory_for_function(
+    function: Callable[..., Any], kwargs: Mapping[str, Any], limit: int | None
+) -> EnvFactory:
     if kwargs:
-        raise FastRLError("env_kwargs apply only when env is an id")
+        if (problem := why_kwargs_do_not_fit(function, kwargs)) is not None:
+            name = getattr(function, "__name__", "the function")
+            raise FastRLError(f"env_kwargs do not fit {name}: {problem}")
+        function = partial(function, **kwargs)
+    made = function()
+    if is_pettingzoo_env(made):
+        return PettingZooFactory(made, function, None, limit)
+    batch = _batch_factory(made, limit, function)
+    return batch or GymnasiumFactory(function, {}, limit, made=[made])
+
+
+def _factory_for_object(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvFactory:
+    is_made = hasattr(env, "step") and not isinstance(env, type)
+    if callable(env) and not is_made:
+        return _factory_for_function(env, kwargs, limit)
+    if kwargs:
+        raise FastRLError(
+            "env_kwargs apply only when env is an id, a class or a function, and this"
+            f" {type(env).__name__} has been made already"
+        )
     if is_pettingzoo_env(env):
         return PettingZooFactory(env, None, None, limit)
-    is_function = callable(env) and not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
-    made = [env()] if is_function else []
-    if made and is_pettingzoo_env(made[0]):
-        return PettingZooFactory(made[0], env, None, limit)
-    return GymnasiumFactory(env, {}, limit, made=made)
+    return _batch_factory(env, limit) or GymnasiumFactory(env, {}, limit)
+
+
+def _factory_for_gymnasium_id(
+    env_id: str, kwargs: Mapping[str, Any], limit: int | None, reason: str
+) -> EnvFactory:
+    make = partial(make_registered, find_spec(env_id), kwargs, limit)
+    made = make()
+    # The limit has gone to `gymnasium.make`, which has applied it.
+    batch = _batch_factory(made, None, make, env_id)
+    return batch or GymnasiumFactory(env_id, kwargs, limit, reason, [made])
 
 
 def original_factory(env: Any) -> EnvFactory:
     """The factory for a resolved `env`, which never substitutes a native or EnvPool version."""
-    is_gymnasium_id = isinstance(env, str) and not is_pettingzoo_id(env)
-    return GymnasiumFactory(env, {}, None) if is_gymnasium_id else choose_env_factory(env, {})
+    if isinstance(env, str) and not is_pettingzoo_id(env):
+        return _factory_for_gymnasium_id(env, {}, None, "as asked")
+    return choose_env_factory(env, {})
 
 
 def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
@@ -69,9 +121,9 @@ def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
         owner = "PettingZoo" if is_pettingzoo else "Gymnasium"
         raise FastRLError(f"env_backend {backend} cannot run {env}, which is {owner}'s")
     if backend == "gymnasium":
-        return GymnasiumFactory(env, kwargs, limit, reason="as asked")
+        return _factory_for_gymnasium_id(env, kwargs, limit, "as asked")
     if workers:
-        return GymnasiumFactory(env, kwargs, limit, reason="env_workers asks for processes")
+        return _factory_for_gymnasium_id(env, kwargs, limit, "env_workers asks for processes")
 
     spec = find_spec(env)
     try:
@@ -79,10 +131,10 @@ def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
     except NoNativeVersion as error:
         if backend == "native":
             raise FastRLError(f"the native backend cannot be used: {error}") from None
-        return GymnasiumFactory(env, kwargs, limit, reason=str(error))
+        return _factory_for_gymnasium_id(env, kwargs, limit, str(error))
     if backend == "auto" and not is_verified(spec):
         reason = f"the native {spec.id} is not known to equal the registered one"
-        return GymnasiumFactory(env, kwargs, limit, reason=reason)
+        return _factory_for_gymnasium_id(env, kwargs, limit, reason)
     return NativeFactory(env, kwargs, limit, task)
 
 
@@ -125,6 +177,8 @@ def make(
     factory = choose_env_factory(env_id, settings)
     if factory.backend == "pettingzoo":
         raise FastRLError(f"{env_id} is a multi-agent environment, so it cannot be a VectorEnv")
+    if isinstance(factory, VectorFactory):
+        raise FastRLError(f"{env_id} is a batch already, so pass it to an agent as it is")
     log.info("%s runs on %s: %s", factory.name, factory.backend, factory.reason)
 
     if isinstance(factory, NativeFactory):

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from fastrl._envs.gym.infos import as_batch
 from fastrl._envs.spaces import ActionCodec, ObservationCodec, Space, as_array
 from fastrl._envs.spaces.masks import MASK_KEY, MaskCodec
 from fastrl._envs.spaces.trees import branches, take
@@ -64,7 +65,7 @@ class Probe:
         if not self.first_reset:
             self.first_reset = {self._seed: self._env.reset(seed=self._seed)}
         observation, info = self.first_reset[self._seed]
-        return observation, info
+        return observation, info if self._num_envs is None else as_batch(info)
 
     def _step(self) -> Any:
         """Takes one step from a reset, and returns the reward."""

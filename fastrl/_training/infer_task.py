@@ -1,9 +1,14 @@
 """Works out an agent's task spec from its environment and settings, and checks that they fit."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from fastrl._config.base import AgentSettings
+from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._config.on_policy import OnPolicySettings
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import Space
+from fastrl._envs.spaces.groups import critic_groups, privileged_key
 from fastrl._envs.spaces.observations import is_image
 from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._envs.spaces.trees import leaves
@@ -13,30 +18,55 @@ from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.seeding import RngStream, first_env_seed
 
 
+def group_settings(
+    env_factory: EnvFactory, settings_class: type[AgentSettings], values: Mapping[str, Any]
+) -> dict[str, bool]:
+    """Turns `central_critic` on for a batched simulator that has a group for the critic.
+
+    It stays as it is if the `values` mention it, or if they cannot go with it.
+    """
+    if not env_factory.is_simulator or "central_critic" in values:
+        return {}
+    space = env_factory.spaces[0]
+    if privileged_key(space, values.get("state_key", TaskSpec.state_key)) not in critic_groups(
+        space
+    ):
+        return {}
+    try:
+        settings_class(**values, central_critic=True)
+    except (FastRLError, TypeError):  # An algorithm without the setting raises the second.
+        return {}
+    return {"central_critic": True}
+
+
 def infer_task_spec(
     env_factory: EnvFactory, settings: AgentSettings, custom: CustomModules, rank: int
 ) -> TaskSpec:
     s = settings
+    if isinstance(s, OffPolicyActorCriticSettings):
+        env_factory.bound_actions(strict=s.strict)
     probe = env_factory.probe(first_env_seed(s.seed, RngStream.TRAINING_ENVS) + rank * s.n_envs)
     self_play = env_factory.is_turn_based if s.self_play is None else s.self_play
     if self_play and env_factory.n_agents < 2:
         raise FastRLError(
             f"self_play needs a multi-agent environment, and {env_factory.name} has one agent"
         )
-    state_space = None
+    state_space, state_key = None, s.state_key
     if s.central_critic:
         if probe is None:
             raise FastRLError(
                 f"central_critic needs a privileged state, and {env_factory.name} on"
                 f" {env_factory.backend} has none"
             )
-        state_space = probe.state_space(s.state_key)
-    hidden = [s.state_key] if s.central_critic else []
+        state_key = privileged_key(env_factory.spaces[0], s.state_key)
+        state_space = probe.state_space(state_key)
+    hidden = [state_key] if s.central_critic else []
+    _warn_of_critic_groups(env_factory, hidden, s)
     images, cnn = _image_handling(env_factory.spaces[0], hidden, s, custom)
     task_spec = TaskSpec(
         masks=s.use_masks and probe is not None and probe.has_masks(),
         state_space=state_space,
-        state_key=s.state_key,
+        state_key=state_key,
         rewards=1 if probe is None else probe.reward_size(),
         agents=1 if self_play else env_factory.n_agents,
         self_play=self_play,
@@ -45,6 +75,19 @@ def infer_task_spec(
     )
     require_fit(task_spec, s, env_factory.name)
     return task_spec
+
+
+def _warn_of_critic_groups(env_factory: EnvFactory, hidden: list[str], s: AgentSettings) -> None:
+    for group in critic_groups(env_factory.spaces[0]):
+        if group in hidden:
+            continue
+        remedy = "set central_critic to keep it from the actor"
+        if s.central_critic:
+            remedy = f"the central critic reads only {hidden[0]}, and state_key chooses another"
+        log.warning(
+            f"the actor reads {env_factory.name}'s observation group {group}, whose name says that"
+            f" it is for the critic alone; {remedy}"
+        )
 
 
 def _image_handling(

@@ -98,7 +98,7 @@ def test_a_value_that_is_not_finite_is_named_and_changes_nothing(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (replacing(4, {}), 'info\\["final_obs"\\] is missing'),
+        (replacing(4, {"final_obs": torch.zeros(1, 1)}), r"final_obs: it is .* \(1, 1\)"),
         (replacing(0, torch.zeros(2, 3)), r"observations: it is .* \(2, 3\)"),
         (replacing(1, torch.zeros(3)), "rewards must be 2 numbers"),
     ],

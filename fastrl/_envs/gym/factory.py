@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from fastrl._envs.factory import EnvFactory, EnvRequest, PythonEnvFactory, Vectorize
@@ -14,7 +13,6 @@ from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.sync import Env, vectorize_envs
 from fastrl._envs.gym.vector import GymVectorAdapter
 from fastrl._envs.multi_agent.self_play import Opponents
-from fastrl._envs.native.gym_api import NativeVectorEnv
 from fastrl._envs.native.registry import NATIVE_ENTRY_POINT
 from fastrl._envs.probe import Probe
 from fastrl._envs.registry import find_spec, make_registered
@@ -32,7 +30,7 @@ def _checked(env: Any, max_episode_steps: int | None) -> Env:
     if not isinstance(env, gymnasium.Env):
         raise FastRLError(
             "a function passed as env must return a gymnasium.Env or a PettingZoo environment, not"
-            f" {type(env).__name__}"
+            f" {type(env).__name__}; it may also return a VectorEnv or a batched simulator"
         )
     return _with_time_limit(env, max_episode_steps)
 
@@ -42,25 +40,16 @@ def _make_with(function: Callable[[], Any], max_episode_steps: int | None) -> En
 
 
 def _has_time_limit(env: Any) -> bool:
-    if isinstance(env, NativeVectorEnv):
-        return env._envs.task.max_episode_steps is not None
     while isinstance(env, gymnasium.Wrapper) and not isinstance(env, TimeLimit):
         env = env.env
     return isinstance(env, TimeLimit)
 
 
-def _backend_of(env: Any) -> str:
-    inner = env.unwrapped
-    if isinstance(inner, EnvPoolVectorEnv) or type(inner).__name__.endswith("EnvPool"):
-        return "envpool"
-    is_native = getattr(env.spec, "entry_point", None) == NATIVE_ENTRY_POINT
-    return "native" if is_native or isinstance(inner, NativeVectorEnv) else "gymnasium"
-
-
 class GymnasiumFactory(PythonEnvFactory):
-    """`env` is a resolved id, a function that makes an `Env`, one `Env`, or a `VectorEnv`.
+    """`env` is a resolved id, a function that makes an `Env`, or one `Env`.
 
-    For a function, `made` holds the environment that its first call returned.
+    `made` holds the environment that a function's first call returned, or any that has been made
+    from the id.
     """
 
     def __init__(
@@ -75,14 +64,7 @@ class GymnasiumFactory(PythonEnvFactory):
         make: Callable[[], Env] | None = None
         if self.id is not None:
             make = partial(make_registered, find_spec(env), kwargs, max_episode_steps)
-            sample: Any = make()
-        elif isinstance(env, VectorEnv):
-            if max_episode_steps is not None:
-                raise FastRLError(
-                    "max_episode_steps cannot reach inside a VectorEnv: wrap its environments in"
-                    " gymnasium.wrappers.TimeLimit"
-                )
-            sample = env
+            sample: Any = made[0] if made else make()
         elif isinstance(env, gymnasium.Env):
             sample = _with_time_limit(env, max_episode_steps)
         elif made:
@@ -91,34 +73,26 @@ class GymnasiumFactory(PythonEnvFactory):
         else:
             raise FastRLError(
                 "env must be an id, a gymnasium.Env or a PettingZoo environment, a function that"
-                f" returns one, or a gymnasium.vector.VectorEnv, not {type(env).__name__}"
+                " returns one, a gymnasium.vector.VectorEnv or a batched simulator, not"
+                f" {type(env).__name__}"
             )
         super().__init__(sample, make)
         self._sample = sample
         self._probe: Probe | None = None
         self.name = getattr(sample.spec, "id", None) or type(sample.unwrapped).__name__
-        self.backend, self.reason = _backend_of(sample), reason
+        is_native = getattr(sample.spec, "entry_point", None) == NATIVE_ENTRY_POINT
+        self.backend, self.reason = "native" if is_native else "gymnasium", reason
         self.has_time_limit = _has_time_limit(sample)
-        prefix = "single_" if isinstance(sample, VectorEnv) else ""
         try:
-            self.spaces = (
-                getattr(sample, f"{prefix}observation_space"),
-                getattr(sample, f"{prefix}action_space"),
-            )
+            self.spaces = sample.observation_space, sample.action_space
         except AttributeError as error:
             raise FastRLError(f"{self.name} lacks a space: {error}") from None
 
     def probe(self, seed: int) -> Probe | None:
-        if not isinstance(self._sample, NativeVectorEnv):
-            self._probe = Probe(self.name, self._sample, self.spaces, seed)
+        self._probe = Probe(self.name, self._sample, self.spaces, seed)
         return self._probe
 
     def _vectorizer(self, codec: StepCodec, opponents: Opponents | None, workers: int) -> Vectorize:
-        if isinstance(vector := self.instance, NativeVectorEnv):
-            self._require_observations_only(codec)
-            return lambda *_, **__: vector._envs
-        if isinstance(vector, VectorEnv):
-            return lambda *_, **__: GymVectorAdapter(self.name, vector, codec)
         # The probe's reset is not reused for the user's object, which they may have stepped since.
         reuses_reset = self._spare and not workers
         first_reset = self._probe.first_reset if self._probe and reuses_reset else {}
@@ -148,7 +122,7 @@ class EnvPoolFactory(EnvFactory):
 
     def make(self, count: int, request: EnvRequest) -> VecEnv:
         pool = EnvPoolVectorEnv(*self._arguments, count, request.threads)
-        return GymVectorAdapter(self.name, pool, request.codec, owned=True)
+        return GymVectorAdapter(self.name, pool, request.codec, on_close=pool.close)
 
     def probe(self, seed: int) -> Probe:
         return Probe(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from fastrl._envs.spaces.actions import ActionCodec
 from fastrl._envs.spaces.masks import MASK_KEY, MaskCodec
@@ -20,6 +21,13 @@ def consecutive(first: int, *sizes: int) -> list[slice]:
 
 def width(columns: slice) -> int:
     return int(columns.stop - columns.start)
+
+
+def is_unbounded(space: Space) -> bool:
+    """Whether it is a `Box` of floats that has no bound at all."""
+    if not isinstance(space, Box) or space.low.dtype.kind != "f":
+        return False
+    return not (space.bounded_below.any() or space.bounded_above.any())
 
 
 class StepCodec:
@@ -52,6 +60,7 @@ class StepCodec:
                 raise self.masks.wrong_length(self.mask_key.size, f"the observation's {MASK_KEY}")
         if task_spec.state_space is not None:
             self.states = ObservationCodec(task_spec.state_space, root="privileged state")
+        self.is_for_training = reads_state
         self.reads_state = reads_state and self.states is not None
         self.state, self.agent_index, self.mask, self.rewards = consecutive(
             self.observations.size,
@@ -90,9 +99,13 @@ class StepCodec:
 
     def require_spaces(self, env_name: str, found: tuple[Space, Space]) -> None:
         """Refuses an environment whose spaces do not fit."""
+        actions = self.spaces[1]
+        # An environment without bounds takes any agent's actions, and so a bounded agent's too.
+        is_within = isinstance(actions, Box) and is_unbounded(found[1])
+        actions_fit = actions == found[1] or (is_within and actions.shape == found[1].shape)
         for kind, fits, expected, other in (
             ("observation", self.observations.accepts(found[0]), self.spaces[0], found[0]),
-            ("action", self.spaces[1] == found[1], self.spaces[1], found[1]),
+            ("action", actions_fit, actions, found[1]),
         ):
             if not fits:
                 raise FastRLError(
