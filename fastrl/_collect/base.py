@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,9 +12,12 @@ from torch import Tensor
 from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer, allocate
 from fastrl._collect.device_envs import HostToDeviceEnvs
 from fastrl._collect.exploration import Exploration
+from fastrl._collect.games import Games
 from fastrl._config.fields import NATURAL
+from fastrl._envs.scores import Score, Totals
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import Info, VecEnv
+from fastrl._envs.wrapper_statistics import warn_that_files_lack
 from fastrl._models.backend import Backend
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import FastRLError
@@ -22,8 +25,6 @@ from fastrl._utils.seeding import RngStream, first_env_seed, stream_key
 from fastrl._utils.state_dict import StateDict, Stateful
 
 RECENT_EPISODES = 100
-Totals = tuple[float, int]
-"""An episode's return and length."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Episode:
     env_index: int
     """Which of this rank's environments played it."""
     total_reward: float
-    """The undiscounted sum of the environment's own rewards, before any shaping."""
+    """The undiscounted sum of the rewards that its steps returned, before fastrl's shaping."""
     length: int
     """The number of steps."""
     terminated: bool
@@ -62,6 +63,8 @@ class RolloutCounters(Stateful):
         self.vector_steps = 0
         """How often the environments have been stepped together. It seeds the actions' noise."""
         self.recent: deque[Totals] = deque(maxlen=RECENT_EPISODES)
+        """The latest totals. They are those of whole games, if the environments give scores."""
+        self.games = Games()
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -97,20 +100,24 @@ class FinishedEpisodes(NamedTuple):
 
     number: int
     totals: list[Totals]
-    """A GPU lists only the latest ones, unless a callback wants them all."""
+    """A GPU lists only the latest ones, unless there are scores or a callback wants them."""
     details: Callable[[], tuple[Array, Array]]
     """Gives the index of each one's last sample, and whether it terminated. Few callers ask."""
+    scores: Sequence[Score | None] = ()
+    """What each one's end meant for its game. It is empty if the backend has no scores."""
 
 
 class _RankEpisodes(NamedTuple):
     samples: int
     episodes: int
     latest: list[tuple[int, int, Totals]]
-    """The step, the environment and the totals of the last episodes to end."""
+    """The step, the environment and the totals of the last games to end."""
+    voids_earlier: bool
 
     def merged(self, other: "_RankEpisodes") -> "_RankEpisodes":
         latest = sorted(self.latest + other.latest)[-RECENT_EPISODES:]
-        return _RankEpisodes(self.samples + other.samples, self.episodes + other.episodes, latest)
+        counts = self.samples + other.samples, self.episodes + other.episodes
+        return _RankEpisodes(*counts, latest, self.voids_earlier or other.voids_earlier)
 
 
 class ReplayOptions(NamedTuple):
@@ -141,6 +148,9 @@ class Collector(Stateful):
         replay: ReplayOptions | None = None,
     ) -> None:
         self._envs, self.buffer, self.counters = envs, buffer, counters
+        self.host_envs = envs if isinstance(envs, VecEnv) else envs.checked.envs
+        """The environments as the host sees them, whichever device takes their steps."""
+        warn_that_files_lack(self.host_envs.name, self.host_envs.wrapper_statistics())
         self.n_envs, self._fills_replay = envs.count, replay is not None
         self.exploration = replay.exploration if replay else None
         self._seed, self._noise_key = seed, stream_key(seed, RngStream.TRAINING_ACTIONS)
@@ -203,9 +213,14 @@ class Collector(Stateful):
             for tensor in self.running.values():
                 tensor.zero_()
             self._start_episodes(seed + self._first_env, one_episode=one_episode)
+        self._take_scores()  # Any that are left belong to steps that failed.
         self._infos: list[Info] = []
         self._envs.keep_final_infos(None if ended is None else self._infos)
         return continues
+
+    def _take_scores(self) -> list[Score | None]:
+        scorekeeper = self.host_envs.scorekeeper
+        return [] if scorekeeper is None else scorekeeper.take()
 
     def step(self) -> None:
         """Overwrites the buffer with the next steps."""
@@ -225,17 +240,34 @@ class Collector(Stateful):
 
     def count(self, samples: int, finished: FinishedEpisodes) -> None:
         """Updates the counters as a single process would that had all ranks' environments."""
-        episodes, totals = finished.number, finished.totals[-RECENT_EPISODES:]
+        episodes, games = finished.number, self.counters.games
+        voids_earlier = games.notice(finished.scores, episodes)
+        reported = self._finished_games(finished) if games.has_scores else finished
+        totals = reported.totals[-RECENT_EPISODES:]
         if self._comm.size > 1:
-            steps, envs = divmod(finished.details()[0][-RECENT_EPISODES:], self.n_envs)
+            steps, envs = divmod(reported.details()[0][-RECENT_EPISODES:], self.n_envs)
             own = list(zip(steps.tolist(), (envs + self._first_env).tolist(), totals, strict=True))
-            samples, episodes, latest = self._comm.reduce(
-                _RankEpisodes(samples, episodes, own), _RankEpisodes.merged
+            samples, episodes, latest, voids_earlier = self._comm.reduce(
+                _RankEpisodes(samples, episodes, own, voids_earlier), _RankEpisodes.merged
             )
             totals = [entry[-1] for entry in latest]
+        if voids_earlier:
+            self.counters.recent.clear()
         self.counters.timesteps += samples
         self.counters.episodes += episodes
         self.counters.recent.extend(totals)
+
+    def _finished_games(self, finished: FinishedEpisodes) -> FinishedEpisodes:
+        """Returns the episodes that ended a game, each with the totals of that game."""
+        indices, terminated = finished.details()
+        kept, totals = [], []
+        for number, score in enumerate(finished.scores):
+            env, own = int(indices[number] % self.n_envs), finished.totals[number]
+            game = self.counters.games.end_episode(env, own, bool(terminated[number]), score)
+            if game is not None:
+                kept.append(number)
+                totals.append(game)
+        return FinishedEpisodes(len(kept), totals, lambda: (indices[kept], terminated[kept]))
 
     def state_dict(self) -> StateDict:
         """It is empty unless there are episodes in progress whose environments can be stored."""

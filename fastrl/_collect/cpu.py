@@ -111,7 +111,8 @@ class CpuCollector(Collector):
             finals = torch.frombuffer(final_bytes, dtype=torch.float32).view(len(truncated), -1)
         indices, last = self.valid_indices(), self._checked.observations
         rollout = Rollout(self.buffer, indices, last, truncated, finals, earlier_lengths)
-        return rollout, FinishedEpisodes(len(totals), totals, self._episode_ends_in_buffer)
+        details, scores = self._episode_ends_in_buffer, self._take_scores()
+        return rollout, FinishedEpisodes(len(totals), totals, details, scores)
 
     def _episode_ends_in_buffer(self) -> tuple[Array, Array]:
         terminated, truncated, valid = (self.buffer[name].numpy() for name in _RECORDED[2:])
@@ -129,4 +130,6 @@ class CpuCollector(Collector):
         totals = self._recorder.take_episodes()[0]
         # The buffer has since been overwritten, so each episode's number stands for its step.
         indices = np.arange(len(envs)) * self.n_envs + envs
-        return FinishedEpisodes(len(totals), totals, lambda: (indices, terminated))
+        return FinishedEpisodes(
+            len(totals), totals, lambda: (indices, terminated), self._take_scores()
+        )

@@ -202,7 +202,9 @@ class GpuCollector(Collector):
         fields = {name: self._log[name][: self._logged_steps] for name in SUMMARIZED}
         log_probs = fields["log_probs"]
         size = log_probs.numel()
-        most_episodes = size if self._lists_every_episode else min(size, RECENT_EPISODES)
+        scores = self._take_scores()
+        lists_all = self._lists_every_episode or self.counters.games.has_scores or any(scores)
+        most_episodes = size if lists_all else min(size, RECENT_EPISODES)
         length = SUMMARY_COUNTS + ENTRIES_PER_EPISODE * most_episodes
         summary = log_probs.new_empty((1, length), dtype=torch.float64)
         valid_indices, truncated_indices = log_probs.new_empty((2, 1, size), dtype=torch.int64)
@@ -217,7 +219,9 @@ class GpuCollector(Collector):
         episodes = numbers[SUMMARY_COUNTS:].reshape(-1, ENTRIES_PER_EPISODE)[:ended]
         indices, returns, lengths, terminated = episodes.T
         totals = list(zip(returns.tolist(), lengths.astype(np.int64).tolist(), strict=True))
-        finished = FinishedEpisodes(ended, totals, lambda: (indices.astype(np.int64), terminated))
+        finished = FinishedEpisodes(
+            ended, totals, lambda: (indices.astype(np.int64), terminated), scores
+        )
         return _Summary(valid_indices[0, :valid], truncated_indices[0, :truncated], finished)
 
     def _first_fault(self, faults: Tensor, log_probs: Tensor) -> Exception:

@@ -18,27 +18,27 @@ class FiniteCheckedEnvs:
     """Stops NaN and infinities before they reach a rollout, a normaliser or a network."""
 
     def __init__(self, envs: VecEnv) -> None:
-        self._envs, self.buffers, self.scorekeeper = envs, envs.buffers, envs.scorekeeper
+        self.envs, self.buffers = envs, envs.buffers
         self.observations, self.compiled = torch.from_numpy(envs.buffers[0]), compiled_buffers(envs)
         self.steps = 0
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self.steps = 0
-        self._envs.reset(seed, one_episode=one_episode)
+        self.envs.reset(seed, one_episode=one_episode)
         self._check()
 
     def step(self, actions: Any) -> None:
         self.steps += 1
-        self._envs.step(actions)
+        self.envs.step(actions)
         self._check()
 
     def fault(self, found: tuple[int, str, float]) -> RunError:
         row, field, value = found
-        index, agent_index = divmod(row, self._envs.agents)
-        agent = f", agent {agent_index}" if self._envs.agents > 1 else ""
+        index, agent_index = divmod(row, self.envs.agents)
+        agent = f", agent {agent_index}" if self.envs.agents > 1 else ""
         when = f"step {self.steps}" if self.steps else "reset"
         return RunError(
-            f"{self._envs.name}, environment {index}{agent}, {when}: the {field} holds"
+            f"{self.envs.name}, environment {index}{agent}, {when}: the {field} holds"
             f" {str(value).replace('nan', 'NaN')}, which is not a finite float32"
         )
 

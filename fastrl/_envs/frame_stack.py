@@ -10,6 +10,7 @@ import numpy as np
 from fastrl._envs.spaces import Array
 from fastrl._envs.spaces.input_layout import InputLayout
 from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
+from fastrl._envs.wrapper_statistics import Statistics
 from fastrl._utils.errors import FastRLError, RunError
 
 BindHiddenState = Callable[[Array], Callable[[], Array]]
@@ -60,6 +61,9 @@ class _PolicyInputEnvs(VecEnv):
 
     def keep_final_infos(self, infos: list[Info] | None) -> None:
         self._envs.keep_final_infos(infos)
+
+    def wrapper_statistics(self) -> Statistics:
+        return self._envs.wrapper_statistics()
 
     def _wrapper_state(self) -> dict[str, Array]:
         hidden_state = self.buffers.observations[:, self._layout.hidden_state]

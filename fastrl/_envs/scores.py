@@ -35,6 +35,8 @@ class Scorekeeper:
         """Evaluation sets this. A seeded reset then starts new games, and with `one_episode` an
         instance may stop only at the end of its game.
         """
+        self.expects_scores = False
+        """Evaluation sets this if training showed that a termination without a score is a life."""
         self.resumed_games = 0
         """How many games have gone on through a seeded reset, despite `plays_whole_games`."""
 

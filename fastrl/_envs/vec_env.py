@@ -3,13 +3,14 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastrl._envs.scores import Scorekeeper
 from fastrl._envs.spaces import Array
+from fastrl._envs.wrapper_statistics import Statistics, statistics_of
 from fastrl._utils.errors import FastRLError
 
 Info = dict[str, Any]
@@ -87,6 +88,8 @@ class VecEnv(ABC):
     The adapter of a vector environment has a `VectorScorekeeper`. It resets through that object's
     `reset`, and passes each step that reaches the host to its `after_step`.
     """
+    wrapped_envs: Sequence[Any] = ()
+    """The user's environments, or their one vector environment, if they are in this process."""
 
     def __init__(self, name: str, buffers: StepBuffers) -> None:
         self.name = name
@@ -113,6 +116,10 @@ class VecEnv(ABC):
     def keep_final_infos(self, infos: list[Info] | None) -> None:
         """Makes steps append each episode's last info to `infos`, if the backend has infos."""
         self._final_infos = infos
+
+    def wrapper_statistics(self) -> Statistics:
+        """The running statistics that the user's wrappers have gathered."""
+        return statistics_of(self.wrapped_envs)
 
     def state_dict(self) -> dict[str, Array] | None:
         """Returns what `load_state_dict` needs to resume exactly, or None if it cannot be saved."""

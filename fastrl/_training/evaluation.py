@@ -1,9 +1,9 @@
 """Evaluates an agent on whole episodes, and gives the mean return with its confidence interval."""
 
 import math
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,14 @@ from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.frame_stack import with_input_layout
 from fastrl._envs.make import original_factory
 from fastrl._envs.registry import resolve
+from fastrl._envs.scores import GAME_OVER, Score, Scorekeeper, Totals
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import VecEnv
+from fastrl._envs.wrapper_statistics import borrowing, warn_of_changed_rewards
 from fastrl._training.agent import Agent, internals_of
 from fastrl._training.internals import AgentInternals
 from fastrl._training.opponent_pool import RandomOpponents
-from fastrl._utils.errors import counted, log
+from fastrl._utils.errors import RunError, counted, log
 from fastrl._utils.seeding import RngStream, first_env_seed, stream_key
 
 _CONFIDENCE = 0.95
@@ -51,6 +53,8 @@ def margin_of_error(sample_std: float, count: int) -> float:
 
 # Without a time limit, a policy that goes in circles would be evaluated for ever.
 _UNLIMITED_EPISODE_STEPS = 10_000
+# A time limit may bound only a life. Real games end long before this many.
+_MOST_LIVES = 1_000
 SIDE_BY_SIDE = 8
 
 
@@ -59,7 +63,7 @@ class Evaluation:
     """The result of `fastrl.evaluate`."""
 
     returns: Array
-    """Each episode's undiscounted return, in the environment's own units."""
+    """Each episode's undiscounted return, or the score that the environment records for it."""
     lengths: Array
     """Each episode's number of steps."""
 
@@ -110,6 +114,9 @@ def evaluate(
     a multi-agent environment, an episode's return is the mean over its agents. An agent that learnt
     by self-play controls one player, against opponents who move at random.
 
+    If the environment gives `info["episode"]`, that is the result, and a game with several lives
+    is one episode. Wrappers such as `NormalizeObservation` get their statistics from training.
+
     Args:
         agent: a fastrl agent.
         env: anything that an agent takes as `env`. None is the agent's own, with its settings. An
@@ -145,7 +152,7 @@ def evaluate_on(
     limit = asked_limit or (None if env_factory.has_time_limit else _UNLIMITED_EPISODE_STEPS)
     start, stop = (episodes * rank // comm.size for rank in (comm.rank, comm.rank + 1))
     first_seed = first_env_seed(seed, RngStream.EVALUATION_ENVS)
-    batches = []
+    batches: list[_Batch] = []
     if start < stop:
         policy = agent.policy
         plays_one_agent = policy.task_spec.self_play or env_factory.is_turn_based
@@ -155,8 +162,13 @@ def evaluate_on(
         )
         with (
             closing(env_factory.make(min(n_envs, stop - start), request)) as opened,
+            _with_trained_statistics(agent, opened),
             agent.backend.for_torch(),
         ):
+            if opened.scorekeeper is not None:
+                opened.scorekeeper.plays_whole_games = True
+                has_lives = agent.trainer.counters.games.has_unmarked_lives
+                opened.scorekeeper.expects_scores = has_lives and env_factory is agent.env_factory
             envs = with_input_layout(opened, policy.layout, policy.bind_hidden_state)
             for first in range(start, stop, width := envs.count // envs.agents):
                 key = (
@@ -164,8 +176,11 @@ def evaluate_on(
                 )
                 own_seed, count = first_seed + first * envs.agents, min(width, stop - first)
                 batches.append(_play(agent, envs, own_seed, count, key, limit))
+            _warn_of_scores(opened, any(batch.has_scores for batch in batches))
     batches = comm.reduce(batches, list.__add__)
-    returns, lengths, unfinished = (np.concatenate(parts) for parts in zip(*batches, strict=True))
+    returns = np.concatenate([batch.returns for batch in batches])
+    lengths = np.concatenate([batch.lengths for batch in batches])
+    unfinished = np.concatenate([batch.unfinished for batch in batches])
     if asked_limit is None and unfinished.any():
         log.warning(
             f"{env_factory.name} declares no time limit, so {unfinished.sum()} of {episodes}"
@@ -188,6 +203,32 @@ def _env_factory_for(agent: AgentInternals, env: Any) -> EnvFactory:
     return env_factory
 
 
+def _with_trained_statistics(agent: AgentInternals, envs: VecEnv) -> AbstractContextManager[None]:
+    if not agent.trainer.counters.timesteps:
+        return nullcontext()
+    collector = agent.trainer.state.collector
+    trained = {} if collector is None else collector.host_envs.wrapper_statistics()
+    return borrowing(envs.name, envs.wrapped_envs, trained)
+
+
+def _warn_of_scores(envs: VecEnv, has_scores: bool) -> None:
+    if not has_scores:
+        warn_of_changed_rewards(envs.name, envs.wrapped_envs)
+    if envs.scorekeeper is not None and envs.scorekeeper.resumed_games:
+        log.warning(
+            f"a reset of {envs.name} does not start a new game, so some evaluated games had begun"
+            " earlier; evaluate on an id or a function to have only new ones"
+        )
+
+
+class _Batch(NamedTuple):
+    returns: Array
+    lengths: Array
+    unfinished: Array
+    """Which of the episodes the limit truncated."""
+    has_scores: bool
+
+
 def _play(
     agent: AgentInternals,
     envs: VecEnv,
@@ -195,24 +236,61 @@ def _play(
     count: int,
     noise_key: int | None,
     limit: int | None,
-) -> tuple[Array, Array, Array]:
-    """Plays an episode in each of the first `count` environments. Returns their returns, their
-    lengths, and which of them `limit` truncated.
-    """
-    checked = FiniteCheckedEnvs(envs)
+) -> _Batch:
+    """Plays an episode, or a whole game, in each of the first `count` environments."""
+    checked, games = FiniteCheckedEnvs(envs), _Games(envs, count)
     checked.reset(seed, one_episode=True)
     rewards, valid = (
         column.reshape(-1, envs.agents)[:count]
         for column in (envs.buffers.rewards, envs.buffers.valid)
     )
     returns, took_part = np.zeros(rewards.shape), np.zeros(rewards.shape, bool)
-    lengths, running, step = np.zeros(count, np.int64), np.ones(count, bool), 0
+    lengths, running, step = np.zeros(count, np.int64), games.running, 0
     while running.any() and step != limit:
         noise = None if noise_key is None else (noise_key, step)
         checked.step(agent.policy.act(checked.observations, noise))
         returns += rewards * running[:, None]
         took_part |= valid
-        lengths += running
-        running &= ~envs.finished()[:count]
+        # A vector environment may spend a step on the reset between two lives.
+        lengths += running & valid[:, 0] if envs.agents == 1 else running
+        games.after_step()
         step += 1
-    return returns.sum(1) / took_part.sum(1), lengths, running
+    mean_returns, scores = returns.sum(1) / took_part.sum(1), games.scores()
+    for index, totals in scores.items():
+        mean_returns[index], lengths[index] = totals
+    return _Batch(mean_returns, lengths, running, bool(scores))
+
+
+class _Games:
+    """Follows the first game in each of the first `count` environments."""
+
+    def __init__(self, envs: VecEnv, count: int) -> None:
+        self._envs, self._scorekeeper = envs, envs.scorekeeper or Scorekeeper()
+        self.running = np.ones(count, bool)
+        self._lives_lost = np.zeros(count, np.int64)
+        self._scores: dict[int, Totals] = {}
+
+    def after_step(self) -> None:
+        ended, scores = self._envs.finished(), self._scorekeeper.take()
+        if not any(scores):
+            self.running &= ~ended[: len(self.running)]
+            return
+        for index, score in zip(np.flatnonzero(ended).tolist(), scores, strict=True):
+            if index < len(self.running) and self.running[index]:
+                self._end_episode(index, score or GAME_OVER)
+
+    def _end_episode(self, index: int, score: Score) -> None:
+        self.running[index] = not score.is_game_over
+        if score.totals is not None:
+            self._scores[index] = score.totals
+        self._lives_lost[index] += not score.is_game_over
+        if self._lives_lost[index] > _MOST_LIVES:
+            raise RunError(
+                f"{self._envs.name}: a game has gone on through {_MOST_LIVES:,} resets without"
+                ' info["episode"]: pass a max_episode_steps that ends it sooner'
+            )
+
+    def scores(self) -> dict[int, Totals]:
+        """The recorded totals by environment, with those so far of the games that go on."""
+        so_far = {i: self._scorekeeper.so_far(i) for i in np.flatnonzero(self.running).tolist()}
+        return self._scores | {i: totals for i, totals in so_far.items() if totals is not None}

@@ -1,5 +1,6 @@
 """The loop of an on-policy agent: collect a rollout, and learn from it."""
 
+import math
 import time
 
 from fastrl._algos.base import Metrics, OnPolicyAlgorithm
@@ -55,9 +56,11 @@ class OnPolicyTrainer(Trainer):
     ) -> tuple[Metrics, float]:
         s, fraction, started = self._settings, progress.fraction(), time.perf_counter()
         if self._needs_warmup:
-            self._update_normalizers(self._collect(env_factory, s.warmup_episodes, ended))
+            warmup = self._collect(env_factory, s.warmup_episodes, ended, progress.left.timesteps)
+            self._update_normalizers(warmup)
         timesteps_before = self.counters.timesteps
-        rollout = self._postprocess(self._collect(env_factory, s.batch_episodes, ended))
+        collected = self._collect(env_factory, s.batch_episodes, ended, progress.left.timesteps)
+        rollout = self._postprocess(collected)
         collect_seconds = time.perf_counter() - started
         has_samples = self.counters.timesteps > timesteps_before
         metrics = self.algorithm.update(rollout, fraction) if has_samples else {}
@@ -66,13 +69,20 @@ class OnPolicyTrainer(Trainer):
         return metrics, collect_seconds
 
     def _collect(
-        self, env_factory: EnvFactory, episodes: int | None, ended: list[Episode] | None
+        self,
+        env_factory: EnvFactory,
+        episodes: int | None,
+        ended: list[Episode] | None,
+        timesteps_left: int | None = None,
     ) -> Rollout:
         """Collects that many whole episodes, or without a number, `n_steps` of each environment."""
         collector = self.open(env_factory)
         if episodes is None:
             return collector.collect(ended)
-        return whole_episodes(collector, self._policy, self._fields, episodes, env_factory, ended)
+        share = None if timesteps_left is None else math.ceil(timesteps_left / self._comm.size)
+        return whole_episodes(
+            collector, self._policy, self._fields, episodes, env_factory, ended, share
+        )
 
     def _postprocess(self, rollout: Rollout) -> Rollout:
         """Fills the parts of the input vectors that are known only after collecting."""

@@ -133,3 +133,28 @@ def test_a_budget_in_episodes_ends_training_and_spans_the_schedules():
 def test_a_budget_is_a_count(budget):
     with pytest.raises(FastRLError, match=r"total_\w+ must be a whole number"):
         make("a2c").learn(**budget)
+
+
+@pytest.mark.parametrize("setting", ["batch_episodes", "warmup_episodes"])
+def test_endless_episodes_end_with_the_budget(setting, caplog):
+    options = {setting: 6, "n_envs": 2, "normalize_obs": True, "batch_size": 1024, **UNLIMITED}
+    agent = make("ppo", partial(Counter, -1), **options).learn(2500)
+    assert 2500 <= agent.num_timesteps <= 2500 + 256
+    assert "budget of timesteps is spent, so 2 episodes had to be truncated" in caplog.text
+
+
+def test_an_episode_that_the_budget_ends_is_truncated_at_its_last_observation(monkeypatch):
+    monkeypatch.setattr(whole_episodes, "_LONGEST_PAST_THE_BUDGET_WITHOUT_A_LIMIT", 20)
+    env = in_turn(Counter(-1), Counter(7, "truncated", offset=1000), Counter(3))
+    agent, heard, seen = make("a2c", env, n_envs=3, batch_episodes=3, **UNLIMITED), Listener(), []
+    monkeypatch.setattr(algorithm_of(agent), "update", lambda batch, _: seen.append(batch) or {})
+    agent.learn(30, heard)
+    (rollout,), length = seen, heard.episodes[0].length
+    assert [(e.total_reward, e.terminated) for e in heard.episodes] == [
+        (length, False),
+        (7, False),
+        (3, True),
+    ]
+    finals = zip(rollout.truncated_indices.tolist(), rollout.final_observations[:, 0], strict=True)
+    assert dict(finals) == {length - 1: length, length + 6: 1007}
+    assert rollout.buffer["truncated"].nonzero()[:, 0].tolist() == [length - 1, length + 6]

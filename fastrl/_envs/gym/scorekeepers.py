@@ -6,7 +6,7 @@ recorder's count of steps back.
 """
 
 import math
-import weakref
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +22,9 @@ from fastrl._envs.spaces import Array, as_array
 _OF_GYMNASIUM, _OF_MONITOR = "return_queue", "episode_times"
 # Stable-Baselines3's `EpisodicLifeEnv` starts a new game at a reset only if this is set.
 _WAS_GAME_OVER = "was_real_done"
+_OF_ATARI_POOL = ("lives", "reward", "terminated", "elapsed_step")
+_NAMES_LIVES = re.compile("life|lives|atari", re.IGNORECASE)
+STOPPED = object()
 
 
 def wrappers_of(env: Any) -> list[Any]:
@@ -52,7 +55,7 @@ def _recorded(info: Any) -> Totals | None:
 
 def _has_batched_record(batch: Mapping[str, Any]) -> bool:
     record = batch.get("episode")
-    return isinstance(record, Mapping) and all(np.ndim(record.get(key)) for key in ("r", "l"))
+    return isinstance(record, Mapping) and all(np.ndim(record.get(key, 0)) for key in ("r", "l"))
 
 
 def _recorded_in_batch(batch: Any, index: int) -> Totals | None:
@@ -91,11 +94,13 @@ class _Game:
         self.env = env
         self.recorder = outermost(_OF_GYMNASIUM, _OF_MONITOR)
         self.lives = outermost(_WAS_GAME_OVER)
-        self.has_foreign_wrapper = any(
-            not type(w).__module__.startswith(("gymnasium.", "fastrl.")) for w in wrappers
-        )
+        self.may_have_lives = any(_NAMES_LIVES.search(type(w).__name__) for w in wrappers)
         self.seed: int | None = None
         """The seed of the latest seeded reset, if it reached the environment's generator."""
+        self.stopped_at: Totals | None = None
+        """The totals at an unrecorded termination whose reset is yet to come."""
+        self.goes_on: bool | None = None
+        """Whether the game has ever gone on through such a reset."""
 
     def so_far(self) -> Totals | None:
         if self.recorder is None:
@@ -128,7 +133,11 @@ class SyncScorekeeper(Scorekeeper):
         """Resets an environment with a seed, and returns the result."""
         game = self._games[index]
         if not self.plays_whole_games:
-            return game.env.reset(seed=seed)
+            result = game.env.reset(seed=seed)
+            if game.stopped_at is not None:
+                game.goes_on = game.goes_on or game.has_gone_on(game.stopped_at)
+                game.stopped_at = None
+            return result
         if game.lives is not None:
             setattr(game.lives, _WAS_GAME_OVER, True)
         before = game.so_far()
@@ -142,7 +151,7 @@ class SyncScorekeeper(Scorekeeper):
     def end_episode(self, index: int, info: Any, terminated: bool, *, stops: bool) -> Any:
         """Notes the score, resets the environment, and returns the result of that reset.
 
-        If the instance `stops` after one episode, it returns None, unless a whole game goes on.
+        If the instance `stops` after one episode, it returns `STOPPED`, unless a game goes on.
         """
         game, result = self._games[index], None
         score: Score | None = None
@@ -154,23 +163,23 @@ class SyncScorekeeper(Scorekeeper):
                 result = game.env.reset()
                 if game.has_gone_on(totals):
                     score = LIFE_LOST
-            elif terminated and game.has_foreign_wrapper:
-                score = LIFE_LOST  # No reset will tell, and Gymnasium's own wrappers have no lives.
+            elif terminated:
+                # The reset is yet to come, so the earlier ones must tell.
+                game.stopped_at = totals
+                score = score if game.goes_on is False else LIFE_LOST
         elif game.lives is not None:
             is_lost_life = terminated and not getattr(game.lives, _WAS_GAME_OVER)
             score = LIFE_LOST if is_lost_life else GAME_OVER
-        elif terminated and game.has_foreign_wrapper and game.seed is not None:
+        elif terminated and self.expects_scores:
+            score = LIFE_LOST
+        elif terminated and game.may_have_lives and game.seed is not None:
             # In evaluation, a wrapper that keeps a seed from the environment keeps its game too.
             result, was_seeded = game.reset_with_seed(game.seed)
             score = None if was_seeded else LIFE_LOST
         self.scores.append(score)
         if stops and not (self.plays_whole_games and score is LIFE_LOST):
-            return None
+            return STOPPED
         return game.env.reset() if result is None else result
-
-
-_POOL_RETURNS: "weakref.WeakKeyDictionary[Any, Array]" = weakref.WeakKeyDictionary()
-"""The running scores of each EnvPool. A user's pool keeps its games from training to evaluation."""
 
 
 class VectorScorekeeper(Scorekeeper):
@@ -183,6 +192,8 @@ class VectorScorekeeper(Scorekeeper):
         self._has_recorders = self._is_monitor or self._has_everywhere(_OF_GYMNASIUM)
         self._has_lives = self._has_everywhere(_WAS_GAME_OVER)
         self._pool_returns: Array | None = None
+        """The score of each game in progress, if this is one of EnvPool's Atari games."""
+        self._pool_lengths: Array = np.zeros(env.num_envs, np.int64)
         self._step = 0
         self._game_starts = np.zeros(env.num_envs, np.int64)
         """The step before each game's first."""
@@ -214,12 +225,8 @@ class VectorScorekeeper(Scorekeeper):
         observations, info = reset()
         self.resumed_games += sum(self._recorded_steps(i) >= n > 0 for i, n in enumerate(before))
         self._game_starts[:], self._unchecked = self._step, {}
-        if isinstance(info, Mapping) and {"lives", "reward", "terminated", "elapsed_step"} <= {
-            *info
-        }:
-            self._pool_returns = _POOL_RETURNS.setdefault(self._inner, np.zeros(count))
-            self._add_pool_rewards(self._pool_returns, info)
-            self.resumed_games += int(np.count_nonzero(self._pool_lengths))
+        if isinstance(info, Mapping) and all(key in info for key in _OF_ATARI_POOL):
+            self._pool_returns = np.zeros(count)
         return observations, info
 
     def after_step(self, ended: Array, terminated: Array, info: Any) -> None:
@@ -236,7 +243,7 @@ class VectorScorekeeper(Scorekeeper):
             for index in indices:
                 is_lost_life = terminated[index] and not info["terminated"][index]
                 self.scores.append(LIFE_LOST if is_lost_life else Score(True, self.so_far(index)))
-        elif self._has_recorders or _may_have_records(info):
+        elif self._has_recorders or self.expects_scores or _may_have_records(info):
             for index in indices:
                 self.scores.append(score := self._score(index, terminated[index], info))
                 if score is not LIFE_LOST:
@@ -254,7 +261,7 @@ class VectorScorekeeper(Scorekeeper):
         if (totals := _recorded_in_batch(info, index)) is not None:
             return Score(True, totals)
         if not self._has_recorders:
-            return None
+            return LIFE_LOST if terminated and self.expects_scores else None
         if self._mode is AutoresetMode.SAME_STEP:  # The reset has happened already.
             goes_on = self._recorded_steps(index) >= self._step - self._game_starts[index]
             return LIFE_LOST if terminated and goes_on else GAME_OVER

@@ -24,8 +24,10 @@ import cloudpickle
 from fastrl._distributed.launch import child_environment
 from fastrl._envs.gym.registrations import pack_registrations
 from fastrl._envs.gym.worker import Answer, Assignment, Command
+from fastrl._envs.scores import Scorekeeper
 from fastrl._envs.spaces.trees import take
 from fastrl._envs.vec_env import StepBuffers, VecEnv
+from fastrl._envs.wrapper_statistics import Statistics, pooled
 from fastrl._utils.errors import FastRLError, RunError
 
 _SECONDS_TO_CLOSE = 2
@@ -68,6 +70,8 @@ class SubprocVecEnv(VecEnv):
     `shape` is that of all the workers' encoded steps: `(instances * agents, size)`.
     """
 
+    scorekeeper: Scorekeeper
+
     def __init__(
         self,
         name: str,
@@ -85,6 +89,7 @@ class SubprocVecEnv(VecEnv):
         # The trainer makes environments under its `GlobalGenerators`, so this follows its seed.
         seed = random.getrandbits(64)
         self.agents, count = agents, shape[0] // agents
+        self.scorekeeper = Scorekeeper()
         self._workers: list[_Worker] = []
         self._close = weakref.finalize(self, _stop, self._workers)
         with tempfile.TemporaryFile() as file:
@@ -101,26 +106,35 @@ class SubprocVecEnv(VecEnv):
 
     def step(self, actions: Any) -> None:
         command = Command.STEP if self._final_infos is None else Command.STEP_WITH_INFOS
-        self._exchange(lambda rows: command + pickle.dumps(take(actions, rows)))
+        answers = self._exchange(lambda rows: command + pickle.dumps(take(actions, rows)))
+        for infos, scores in answers:
+            self.scorekeeper.scores += scores
+            if self._final_infos is not None:
+                self._final_infos += infos
+
+    def wrapper_statistics(self) -> Statistics:
+        return pooled(self._exchange(lambda _: Command.STATISTICS) if self._workers else [])
 
     def close(self) -> None:
         self._close()
 
-    def _exchange(self, message: Callable[[slice], bytes]) -> None:
-        """Any failure ends all workers, since their answers would be out of step from then on."""
+    def _exchange(self, message: Callable[[slice], bytes]) -> list[Any]:
+        """Returns the values that the workers answer with.
+
+        Any failure ends all workers, since their answers would be out of step from then on.
+        """
         if not self._workers:
             raise RunError(f"the workers of {self.name} have ended")
         try:
             for worker in self._workers:
                 with contextlib.suppress(OSError):  # Its answer will say what happened.
                     worker.connection.send_bytes(message(worker.rows))
-            for worker in self._workers:
-                self._await(worker)
+            return [pickle.loads(value) for value in map(self._await, self._workers) if value]
         except BaseException:
             self.close()
             raise
 
-    def _await(self, worker: _Worker) -> None:
+    def _await(self, worker: _Worker) -> bytes:
         try:
             # A child of the worker may hold the connection open after the worker has died.
             while not worker.connection.poll(_SECONDS_BETWEEN_CHECKS):
@@ -136,8 +150,7 @@ class SubprocVecEnv(VecEnv):
             ) from None
         if answer.startswith(Answer.FAILURE):
             raise _rebuilt_exception(*pickle.loads(answer[1:]))
-        if answer and self._final_infos is not None:
-            self._final_infos += pickle.loads(answer[1:])
+        return answer[1:]
 
 
 def _start_worker(memory_fd: int, rows: slice) -> _Worker:

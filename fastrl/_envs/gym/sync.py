@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from fastrl._envs.gym.scorekeepers import STOPPED, SyncScorekeeper
 from fastrl._envs.probe import methods_of
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.step_codec import StepCodec
@@ -47,6 +48,8 @@ class SyncVecEnv(VecEnv):
     instance, `first_reset` maps the seed to the result, and that reset is not repeated.
     """
 
+    scorekeeper: SyncScorekeeper
+
     def __init__(
         self,
         name: str,
@@ -60,6 +63,7 @@ class SyncVecEnv(VecEnv):
     ) -> None:
         super().__init__(name, buffers or StepBuffers.allocate(len(envs), codec.size))
         self._envs, self._owned, self._first_index = envs, owned, first_index
+        self.wrapped_envs, self.scorekeeper = envs, SyncScorekeeper(envs)
         self._writer = StepWriter(codec, self.buffers, [methods_of(env) for env in envs])
         # Writing to a memoryview takes half the time of writing to a NumPy array.
         self._rewards: Any = self.buffers.rewards.data
@@ -73,9 +77,10 @@ class SyncVecEnv(VecEnv):
         self._writer.clear()
         self._running = {index: env.step for index, env in enumerate(self._envs)}
         cached, self._first_reset = self._first_reset, {}
-        for index, env in enumerate(self._envs):
+        for index in range(self.count):
             is_cached = index == 0 and seed in cached
-            self._begin_episode(index, cached[seed] if is_cached else env.reset(seed=seed + index))
+            result = cached[seed] if is_cached else self.scorekeeper.start(index, seed + index)
+            self._begin_episode(index, result)
         self._writer.require_legal(self._describe)
 
     def step(self, actions: Any) -> None:
@@ -113,10 +118,11 @@ class SyncVecEnv(VecEnv):
             except (TypeError, ValueError) as error:
                 returns = "(observation, reward, terminated, truncated, info)"
                 raise self._malformed(index, "step", returns, error) from None
-            if self._one_episode:
+            result = self.scorekeeper.end_episode(index, info, terminated, stops=self._one_episode)
+            if result is STOPPED:
                 self._running = {i: other for i, other in self._running.items() if i != index}
             else:
-                self._begin_episode(index, self._envs[index].reset())
+                self._begin_episode(index, result)
         writer.require_legal(self._describe)
 
     def close(self) -> None:

@@ -1,11 +1,11 @@
-"""The worker process of `SubprocVecEnv`. It answers with nothing, infos or an exception."""
+"""The worker process of `SubprocVecEnv`. It answers with nothing, a value or an exception."""
 
 import contextlib
 import mmap
 import pickle
 import traceback
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -16,11 +16,11 @@ from fastrl._utils.errors import RunError
 
 
 class Command:
-    RESET, STEP, STEP_WITH_INFOS, CLOSE = b"r", b"s", b"i", b"c"
+    RESET, STEP, STEP_WITH_INFOS, STATISTICS, CLOSE = b"r", b"s", b"i", b"w", b"c"
 
 
 class Answer:
-    INFOS, FAILURE = b"i", b"f"
+    VALUE, FAILURE = b"v", b"f"
 
 
 class Assignment(NamedTuple):
@@ -50,9 +50,16 @@ def _make_envs(assignment: Assignment, memory_fd: int) -> VecEnv:
     return vec_env
 
 
-def _pickled(infos: list[Info]) -> bytes:
+def _step(envs: VecEnv, actions: Any, *, keeps_infos: bool) -> bytes:
+    """If episodes have ended, the answer has their infos and their scores."""
+    infos: list[Info] = []
+    envs.keep_final_infos(infos if keeps_infos else None)
+    envs.step(actions)
+    scores = [] if envs.scorekeeper is None else envs.scorekeeper.take()
+    if not infos:
+        return Answer.VALUE + pickle.dumps((infos, scores)) if scores else b""
     try:
-        return bytes(cloudpickle.dumps(infos))
+        return Answer.VALUE + bytes(cloudpickle.dumps((infos, scores)))
     except Exception as error:
         raise RunError(f"a worker cannot send an episode's info to a callback: {error}") from None
 
@@ -60,20 +67,21 @@ def _pickled(infos: list[Info]) -> bytes:
 def _run_commands(connection: Connection, memory_fd: int) -> None:
     assignment: Assignment = pickle.loads(connection.recv_bytes())
     with contextlib.closing(_make_envs(assignment, memory_fd)) as envs:
-        infos: list[Info] = []
+        answer = b""
         while True:
             try:
-                connection.send_bytes(Answer.INFOS + _pickled(infos) if infos else b"")
-                infos.clear()
+                connection.send_bytes(answer)
                 message = connection.recv_bytes()
             except (EOFError, OSError):
                 return
-            command, payload = message[:1], message[1:]
+            command, payload, answer = message[:1], message[1:], b""
             if command in (Command.STEP, Command.STEP_WITH_INFOS):
-                envs.keep_final_infos(infos if command == Command.STEP_WITH_INFOS else None)
-                envs.step(pickle.loads(payload))
+                keeps_infos = command == Command.STEP_WITH_INFOS
+                answer = _step(envs, pickle.loads(payload), keeps_infos=keeps_infos)
             elif command == Command.RESET:
                 envs.reset(int(payload))
+            elif command == Command.STATISTICS:
+                answer = Answer.VALUE + pickle.dumps(envs.wrapper_statistics())
             else:
                 return
 
