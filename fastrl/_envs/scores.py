@@ -5,7 +5,8 @@ goes on. A recorder beneath them, such as `RecordEpisodeStatistics` or Stable-Ba
 `Monitor`, still sees the real game, and gives its score in `info["episode"]`.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 Totals = tuple[float, int]
 """The return and the length of an episode or a game."""
@@ -25,7 +26,9 @@ LIFE_LOST, GAME_OVER = Score(is_game_over=False), Score(is_game_over=True)
 class Scorekeeper:
     """Gathers the scores of a `VecEnv`'s games. Its subclasses read them from the environments."""
 
-    def __init__(self) -> None:
+    def __init__(self, envs: Sequence[Any] = ()) -> None:
+        self.envs = envs
+        """The environments that it reads, or their one vector environment."""
         self.scores: list[Score | None] = []
         """An entry for each episode that ended, in order of step and then of environment.
 

@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,8 +89,6 @@ class VecEnv(ABC):
     The adapter of a vector environment has a `VectorScorekeeper`. It resets through that object's
     `reset`, and passes each step that reaches the host to its `after_step`.
     """
-    wrapped_envs: Sequence[Any] = ()
-    """The user's environments, or their one vector environment, if they are in this process."""
 
     def __init__(self, name: str, buffers: StepBuffers) -> None:
         self.name = name
@@ -116,6 +115,11 @@ class VecEnv(ABC):
     def keep_final_infos(self, infos: list[Info] | None) -> None:
         """Makes steps append each episode's last info to `infos`, if the backend has infos."""
         self._final_infos = infos
+
+    @cached_property
+    def wrapped_envs(self) -> Sequence[Any]:
+        """The user's Gymnasium environments, with their wrappers, if they are in this process."""
+        return () if self.scorekeeper is None else self.scorekeeper.envs
 
     def wrapper_statistics(self) -> Statistics:
         """The running statistics that the user's wrappers have gathered."""

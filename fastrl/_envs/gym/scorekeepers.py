@@ -123,7 +123,7 @@ class SyncScorekeeper(Scorekeeper):
     """Keeps the scores of single environments. It makes their resets, to see what those do."""
 
     def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]]) -> None:
-        super().__init__()
+        super().__init__(envs)
         self._games = [_Game(env) for env in envs]
 
     def so_far(self, index: int) -> Totals | None:
@@ -186,7 +186,7 @@ class VectorScorekeeper(Scorekeeper):
     """Keeps the scores of a vector environment that resets in the given `mode`."""
 
     def __init__(self, env: Any, mode: AutoresetMode) -> None:
-        super().__init__()
+        super().__init__([env])
         self._inner, self._mode = getattr(env, "unwrapped", env), mode
         self._is_monitor = self._has_everywhere(_OF_MONITOR)
         self._has_recorders = self._is_monitor or self._has_everywhere(_OF_GYMNASIUM)

@@ -63,7 +63,7 @@ class SyncVecEnv(VecEnv):
     ) -> None:
         super().__init__(name, buffers or StepBuffers.allocate(len(envs), codec.size))
         self._envs, self._owned, self._first_index = envs, owned, first_index
-        self.wrapped_envs, self.scorekeeper = envs, SyncScorekeeper(envs)
+        self.scorekeeper = SyncScorekeeper(envs)
         self._writer = StepWriter(codec, self.buffers, [methods_of(env) for env in envs])
         # Writing to a memoryview takes half the time of writing to a NumPy array.
         self._rewards: Any = self.buffers.rewards.data
