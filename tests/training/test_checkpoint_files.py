@@ -16,9 +16,12 @@ import torch
 import fastrl
 from fastrl import PPO, SAC, FastRLError
 from fastrl._buffers import replay_io
+from fastrl._distributed.base import Communicator
 from fastrl._training.checkpoint.format import DamagedCheckpointError, Snapshot, read_checkpoint
+from fastrl._training.checkpoint.replay import StoredReplay
 from fastrl._utils import files
 
+from support.internals import replay_sampler_of
 from support.toy_envs import same_tensors
 
 
@@ -135,6 +138,19 @@ def test_a_save_never_copies_the_replay_buffer_whole(tmp_path, monkeypatch):
     with LargestTensor() as largest:
         agent.save(tmp_path / "agent")
     assert 0 < largest.nbytes < 1 << 16 and (tmp_path / "agent").stat().st_size > 700_000
+
+
+def test_ranks_buffers_that_memory_cannot_gather_are_left_out_aloud(monkeypatch, caplog):
+    agent = SAC("Pendulum-v1", preset=False, net_arch=[4], buffer_size=50).learn(16)
+    comm = Communicator()
+    comm.size = 2
+    replay = StoredReplay(comm, is_used=True, is_saved=True)
+    replay.sampler = replay_sampler_of(agent)
+    replay.before_update()
+    monkeypatch.setattr("fastrl._utils.resources._ALWAYS_FITS", 0)
+    monkeypatch.setattr("fastrl._utils.resources.usable_memory", lambda: 100)
+    replay.gather()
+    assert replay.snapshot()() == {} and "so it is left out" in caplog.text
 
 
 def test_loading_computes_no_orthogonal_weights(tmp_path, monkeypatch):
