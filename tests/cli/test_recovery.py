@@ -193,7 +193,7 @@ def test_python_refuses_to_undo_an_edit(changes):
 def test_a_version_1_run_has_no_edits_until_one_is_made(name, capsys):
     shutil.rmtree(RUN)
     shutil.copytree(DATA / name, RUN)
-    edit(ent_coef=0.125, eval_episodes=0)
+    edit(ent_coef=0.125, eval_episodes=0, algo="PPO")
     assert train("--resume run") == 0
     assert re.search(r"changes ent_coef from [\d.]+ to 0.125\n", capsys.readouterr().err)
     assert settings_of(fastrl.load("run")).ent_coef == 0.125

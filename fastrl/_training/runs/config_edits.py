@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastrl._config.fields import names_of, plain_settings
+from fastrl._config.fields import names_of, parse_settings, plain_settings
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 from fastrl._config.run import RunSettings, TaskSettings
 from fastrl._training.checkpoint.load import (
@@ -72,8 +72,9 @@ def find_edits(run: Path, config: Mapping[str, Any], point: ResumePoint) -> dict
         schema = ALGORITHM_SETTINGS[algo]
         stored = schema(**recorded_settings(record))
         chosen = _chosen_values(run, record)
-    if config.get("algo", TaskSettings.algo) != algo:
-        return {"algo": Edit(algo, config.get("algo", TaskSettings.algo))}
+    task = {name: value for name, value in config.items() if name in names_of(TaskSettings)}
+    if (new_algo := TaskSettings(**parse_settings(task, TaskSettings)).algo) != algo:
+        return {"algo": Edit(algo, new_algo)}
     edits = {}
     if env is not None and without_module(env) != without_module(config.get("env")):
         edits["env"] = Edit(env, config.get("env"))
