@@ -216,6 +216,8 @@ class GpuCollector(Collector):
         if faulty:
             raise self._first_fault(fields["faults"], log_probs)
         self._steps_since_reset += len(log_probs)
+        if truncated:
+            self._envs.note_truncations()
         episodes = numbers[SUMMARY_COUNTS:].reshape(-1, ENTRIES_PER_EPISODE)[:ended]
         indices, returns, lengths, terminated = episodes.T
         totals = list(zip(returns.tolist(), lengths.astype(np.int64).tolist(), strict=True))

@@ -51,6 +51,8 @@ class _PolicyInputEnvs(VecEnv):
             encoded = b.final_observations[ended]
             final = frame_stack.push(self._stack[ended], self._layout.frames(encoded))
             final_inputs = self._input_vectors(encoded, final, hidden_state[ended])
+            if self._envs.repeats_last_observation:
+                final_inputs = self.buffers.observations[ended]
             self.buffers.final_observations[ended] = final_inputs
             stack[restarted] = frame_stack.start(self._frames[restarted])
             hidden_state[restarted] = 0

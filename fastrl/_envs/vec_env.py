@@ -83,6 +83,8 @@ class VecEnv(ABC):
     """The number of consecutive rows that belong to one instance, one for each agent."""
     packed = 0
     """The number of float32 words at the start of an observation that hold packed image bytes."""
+    repeats_last_observation = False
+    """Whether the latest final observations are copies of the ones before, for lack of any."""
     scorekeeper: Scorekeeper | None = None
     """It gathers the scores of whole games, for a backend whose environments can give any.
 

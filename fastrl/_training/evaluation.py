@@ -246,7 +246,9 @@ def _play(
     )
     returns, took_part = np.zeros(rewards.shape), np.zeros(rewards.shape, bool)
     lengths, running, step = np.zeros(count, np.int64), games.running, 0
-    while running.any() and step != limit:
+    # A simulator without a reset first plays out the episodes that were in progress.
+    steps_waited, is_cut = np.zeros(count, np.int64), np.zeros(count, bool)
+    while running.any():
         noise = None if noise_key is None else (noise_key, step)
         checked.step(agent.policy.act(checked.observations, noise))
         returns += rewards * running[:, None]
@@ -255,6 +257,12 @@ def _play(
         lengths += running & valid[:, 0] if envs.agents == 1 else running
         games.after_step()
         step += 1
+        if limit is not None:
+            steps_waited += ~took_part.any(1)
+            if step >= limit:
+                is_cut |= running & (step - steps_waited == limit)
+                running &= ~is_cut
+    running |= is_cut
     mean_returns, scores = returns.sum(1) / took_part.sum(1), games.scores()
     for index, totals in scores.items():
         mean_returns[index], lengths[index] = totals

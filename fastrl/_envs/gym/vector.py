@@ -26,6 +26,7 @@ from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
 from fastrl._utils.errors import FastRLError, RunError, log
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
+_LONGEST_PARTIAL_EPISODE = 100_000
 
 
 def declared_mode(name: str, env: AnyVectorEnv) -> AutoresetMode | None:
@@ -57,7 +58,7 @@ class GymVectorAdapter(VecEnv):
         """The device of the environment's observations, if they are tensors."""
         self._takes_tensors = True if isinstance(env, Simulator) else None
         self._can_reset = not isinstance(env, Simulator) or env.can_reset
-        self._resets = 0
+        self._resets = self._steps_left_out = 0
         self.partial_episodes: Array | None = None
         """Flags the instances whose episode began before the reset, and is to be left out."""
         self._has_missed_finals = False
@@ -76,6 +77,7 @@ class GymVectorAdapter(VecEnv):
         self.tensor_device = first.device if torch.is_tensor(first) else None
         if not self._can_reset:
             self.partial_episodes = np.ones(self.count, bool) if one_episode else None
+            self._steps_left_out = 0
             if self._resets == 2 and not one_episode:
                 log.warning(
                     f"{self.name} has no reset(), so training goes on with the episodes in"
@@ -133,8 +135,7 @@ class GymVectorAdapter(VecEnv):
         if self.mode is AutoresetMode.NEXT_STEP:
             b.valid[:] = ~(b.terminated | b.truncated)
         elif self.partial_episodes is not None:
-            b.valid[:] = ~self.partial_episodes
-            self.partial_episodes &= ~(terminated | truncated)
+            self._leave_out(self.partial_episodes, terminated | truncated)
         if self._final_writer.has_reward_parts:
             rewards = self._sum_rewards(rewards)
         b.rewards[:] = np.where(b.valid, self._rewards(rewards), 0)
@@ -151,6 +152,16 @@ class GymVectorAdapter(VecEnv):
         if has_ended and self.mode is not AutoresetMode.SAME_STEP:
             self._end_episodes(ended)
         self._require_legal()
+
+    def _leave_out(self, partial: Array, ended: Array) -> None:
+        self.buffers.valid[:] = ~partial
+        partial &= ~ended
+        self._steps_left_out += bool(partial.any())
+        if self._steps_left_out == _LONGEST_PARTIAL_EPISODE:
+            raise RunError(
+                f"{self.name} has no reset(), and an episode in progress has not ended after"
+                f" {_LONGEST_PARTIAL_EPISODE:,} steps, so no whole episode can be played"
+            )
 
     def close(self) -> None:
         on_close, self._on_close = self._on_close, None
