@@ -61,7 +61,11 @@ class RunWriter:
         # It would describe an earlier end of the run.
         (self.path / SUMMARY).unlink(missing_ok=True)
         self.logs = MetricLogger(
-            self.path, agent.trainer.counters.timesteps, as_csv=run.csv, as_events=run.tensorboard
+            self.path,
+            agent.trainer.counters.timesteps,
+            as_csv=run.csv,
+            as_events=run.tensorboard,
+            evaluates=run.eval_freq is not None,
         )
         stack.callback(self.logs.close)
         self.checkpoints = CheckpointManager(
