@@ -1,7 +1,7 @@
 # Tensors are contiguous and on the CPU; csrc/bindings checks them. Objects keep theirs alive.
 from collections.abc import Mapping, Sequence
 from mmap import mmap
-from typing import Any
+from typing import Any, overload
 
 from numpy.typing import NDArray
 from torch import Tensor
@@ -303,6 +303,22 @@ class Recorder:
     def take_episodes(self) -> tuple[list[tuple[float, int]], list[int], bytearray]: ...
 
 class Envs:
+    @overload
+    def __init__(
+        self,
+        function: int,
+        shared: Tensor,
+        classes: int,
+        action_bounds: Sequence[tuple[float, float]],
+        max_episode_steps: int,
+        records: Tensor,
+        actions: Tensor,
+        failures: Tensor,
+        buffers: EnvBuffers,
+        threads: int,
+        /,
+    ) -> None: ...
+    @overload
     def __init__(
         self,
         id: str,

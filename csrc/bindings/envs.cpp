@@ -1,4 +1,4 @@
-// Lists the native environments, and steps a batch of instances of one of them.
+// Lists the native environments, and steps a batch of instances of one of them or of a CompiledEnv.
 #include "bindings/envs.h"
 
 #include <algorithm>
@@ -13,6 +13,7 @@ namespace {
 using envs::Autoreset;
 using envs::Kind;
 using Values = std::vector<double>;
+using Pairs = std::vector<std::pair<double, double>>;
 
 // Returns the index of the descriptor of environment `id`, and checks the number of parameters.
 int find_descriptor(const std::string& id, const Values& parameters) {
@@ -68,6 +69,37 @@ envs::Batch make_batch(Arguments& tensors, int index, const Values& parameters, 
           reinterpret_cast<char*>(tensors.write<Index>(records, "records", shape)), buffers};
 }
 
+envs::Batch make_user_batch(Arguments& tensors, std::uintptr_t function, py::handle shared,
+                            int classes, const Pairs& action_bounds, Index limit,
+                            py::handle records, py::handle actions, py::handle failures,
+                            const EnvBuffers& buffers) {
+  const int action_size = int(action_bounds.size());
+  require(function != 0, "the function's address is null");
+  require(limit >= 0, "max_episode_steps is negative");
+  require(action_size > 0, "an action has no entries");
+  require(classes == 0 || (classes > 0 && action_size == 1), "an action of ", action_size,
+          " entries cannot be one of ", classes, " classes");
+  const Index words = Tensor(records, "records").length(1, 2);
+  require(words * sizeof(Index) >= sizeof(envs::RecordHeader), "a record of ", words,
+          " words is shorter than its header");
+  Kind descriptor{};
+  descriptor.id = "a CompiledEnv";
+  descriptor.observation_size = int(buffers.observation_size);
+  descriptor.action_size = action_size;
+  descriptor.classes = classes;
+  descriptor.record_bytes = words * sizeof(Index);
+  std::vector<envs::Interval> bounds;
+  for (const auto& [low, high] : action_bounds) bounds.push_back({low, high});
+  envs::UserEnv user_env(
+      reinterpret_cast<envs::UserEnv::Function>(function),
+      tensors.read<Index>(shared, "shared", {Tensor(shared, "shared").length(0, 1)}), descriptor,
+      bounds, tensors.write<double>(actions, "actions", {buffers.envs, action_size}),
+      tensors.write<Index>(failures, "failures", {buffers.envs}), buffers.envs);
+  char* first =
+      reinterpret_cast<char*>(tensors.write<Index>(records, "records", {buffers.envs, words}));
+  return {std::move(user_env), limit, first, buffers};
+}
+
 template <class Body>
 void for_shares(const BoundEnvs& bound, Rows rows, const Body& body) {
   const py::gil_scoped_release release;
@@ -91,7 +123,7 @@ void seed(BoundEnvs& bound, const std::vector<Index>& rows, py::handle words) {
 
 void reset(BoundEnvs& bound, const std::vector<Index>& rows, const Values& parameters) {
   const BoundEnvs::Claim claim(bound);
-  find_descriptor(bound.batch.descriptor().id, parameters);
+  if (!bound.batch.is_user_env()) find_descriptor(bound.batch.descriptor().id, parameters);
   for_shares(bound, distinct_rows(bound, rows),
              [&](Rows share) { bound.batch.reset(share, parameters.data()); });
 }
@@ -126,6 +158,15 @@ BoundEnvs::BoundEnvs(const std::string& id, const Values& parameters, Index max_
                                    {buffers.buffers.envs, batch.descriptor().action_size})),
       threads(checked_threads(thread_count)) {}
 
+BoundEnvs::BoundEnvs(std::uintptr_t function, py::handle shared, int classes,
+                     const Pairs& action_bounds, Index max_episode_steps, py::handle records,
+                     py::handle action_table, py::handle failures, const BoundEnvBuffers& buffers,
+                     Index thread_count)
+    : batch(make_user_batch(tensors, function, shared, classes, action_bounds, max_episode_steps,
+                            records, action_table, failures, buffers.buffers)),
+      actions(nullptr),
+      threads(checked_threads(thread_count)) {}
+
 void bind_envs(py::module_& module) {
   module.def("env_kinds", &describe_envs);
   module.def("env_bounds", &describe_bounds);
@@ -133,6 +174,9 @@ void bind_envs(py::module_& module) {
       .def(py::init<const std::string&, const Values&, Index, py::handle, py::handle,
                     const BoundEnvBuffers&, Index>(),
            py::keep_alive<1, 7>())
+      .def(py::init<std::uintptr_t, py::handle, int, const Pairs&, Index, py::handle, py::handle,
+                    py::handle, const BoundEnvBuffers&, Index>(),
+           py::keep_alive<1, 10>())
       .def("seed", &seed)
       .def("reset", &reset)
       .def("step", &step);

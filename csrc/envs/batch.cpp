@@ -28,9 +28,19 @@ Batch::Batch(int descriptor_index, std::vector<double> parameters, Index max_epi
       action_bounds_(bounds_of(this->descriptor(), parameters_.data()).actions),
       actions_(buffers.envs * action_bounds_.size()) {}
 
-const Kind& Batch::descriptor() const { return kernels().envs->first[descriptor_index_]; }
+Batch::Batch(UserEnv user_env, Index max_episode_steps, char* records, const EnvBuffers& buffers)
+    : user_env_(std::move(user_env)),
+      max_episode_steps_(max_episode_steps),
+      records_(records),
+      record_bytes_(descriptor().record_bytes),
+      buffers_(buffers) {}
+
+const Kind& Batch::descriptor() const {
+  return user_env_ ? user_env_->descriptor() : kernels().envs->first[descriptor_index_];
+}
 
 void Batch::check_actions(const double* actions) {
+  if (user_env_) return;
   const Index size = Index(action_bounds_.size());
   const int classes = descriptor().classes;
   for (Index env = 0, at = 0; env < buffers_.envs; ++env) {
@@ -52,6 +62,7 @@ void Batch::check_actions(const double* actions) {
 }
 
 void Batch::clip_actions(const float* actions, Rows rows) {
+  if (user_env_) return user_env_->clip_actions(actions, rows);
   const Index size = Index(action_bounds_.size());
   for (Index r = 0; r < rows.count; ++r) {
     for (Index i = 0, at = rows[r] * size; i < size; ++i, ++at) {
@@ -62,6 +73,7 @@ void Batch::clip_actions(const float* actions, Rows rows) {
 }
 
 void Batch::take_classes(const Index* classes, Rows rows) {
+  if (user_env_) return user_env_->take_classes(classes, rows);
   for (Index r = 0; r < rows.count; ++r) actions_[rows[r]] = float(classes[rows[r]]);
 }
 
@@ -72,7 +84,11 @@ CopyTables Batch::tables(const double* parameters) const {
 
 void Batch::begin_episodes(Rows rows, const double* parameters) {
   if (rows.count == 0) return;
-  descriptor().reset(tables(parameters), rows);
+  if (user_env_) {
+    user_env_->run(UserEnv::kReset, tables(parameters), rows);
+  } else {
+    descriptor().reset(tables(parameters), rows);
+  }
   for (Index r = 0; r < rows.count; ++r) header(rows[r]).begin();
 }
 
@@ -94,7 +110,11 @@ void Batch::step(Rows rows, Autoreset mode) {
     (b.valid[env] ? stepping[steps++] : restarting[restarts++]) = env;
   }
   reset({restarting, 0, std::exchange(restarts, 0)}, parameters_.data());
-  descriptor().step(tables(parameters_.data()), {stepping, 0, steps});
+  if (user_env_) {
+    user_env_->run(UserEnv::kStep, tables(nullptr), {stepping, 0, steps});
+  } else {
+    descriptor().step(tables(parameters_.data()), {stepping, 0, steps});
+  }
   for (Index r = 0; r < steps; ++r) {
     const Index env = stepping[r];
     if (count_step(header(env), max_episode_steps_, b, env)) restarting[restarts++] = env;

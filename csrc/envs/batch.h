@@ -2,10 +2,12 @@
 // different instances may run at the same time.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "envs/buffers.h"
 #include "envs/kind.h"
+#include "envs/user_env.h"
 
 namespace fastrl::envs {
 
@@ -22,15 +24,18 @@ class Batch {
   // limit.
   Batch(int descriptor_index, std::vector<double> parameters, Index max_episode_steps,
         char* records, const EnvBuffers& buffers);
+  Batch(UserEnv user_env, Index max_episode_steps, char* records, const EnvBuffers& buffers);
 
   const Kind& descriptor() const;
+  bool is_user_env() const { return user_env_.has_value(); }
   const EnvBuffers& buffers() const { return buffers_; }
   RecordHeader& header(Index env) const {
     return *reinterpret_cast<RecordHeader*>(records_ + env * record_bytes_);
   }
 
   // These set the next step's actions from a buffer with a row for every instance. `check_actions`
-  // rejects actions outside the space, and the other two take a policy's samples.
+  // rejects actions outside the space, and the other two take a policy's samples. A `UserEnv`
+  // reads its own table of actions, which Python has checked.
   void check_actions(const double* actions);
   void clip_actions(const float* actions, Rows rows);
   void take_classes(const Index* classes, Rows rows);
@@ -43,7 +48,8 @@ class Batch {
   CopyTables tables(const double* parameters) const;
   void begin_episodes(Rows rows, const double* parameters);
 
-  int descriptor_index_;
+  std::optional<UserEnv> user_env_;
+  int descriptor_index_ = 0;
   std::vector<double> parameters_;
   Index max_episode_steps_;
   char* records_;
