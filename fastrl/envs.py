@@ -1,5 +1,6 @@
-"""Batched environments for any library, as `gymnasium.vector.VectorEnv`s."""
+"""Environments that compile from Python, and batches as `gymnasium.vector.VectorEnv`s."""
 
+from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.make import make
 
-__all__ = ["make"]
+__all__ = ["CompiledEnv", "make"]

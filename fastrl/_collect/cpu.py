@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
 from fastrl._collect.base import Collector, FinishedEpisodes, ReplayOptions, RolloutCounters
+from fastrl._envs.compiled.vec_env import CompiledEnvs, suits_native_collector
 from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import Array
@@ -55,7 +56,11 @@ class CpuCollector(Collector):
             outputs, *sampled, self._noise_key, backend.threads, exploring
         )
         self._compiled: tuple[core.MlpForward, core.Envs] | None = None
-        if isinstance(actor, NativeNetwork) and isinstance(envs, NativeEnvs):
+        if (
+            isinstance(actor, NativeNetwork)
+            and isinstance(envs, NativeEnvs | CompiledEnvs)
+            and suits_native_collector(policy.actions.space)
+        ):
             self._compiled = actor.compiled_forward(observations, outputs), envs.compiled
         else:
             self._forward = actor.bind_forward(observations, outputs)
@@ -99,6 +104,8 @@ class CpuCollector(Collector):
         if fault is None:
             self._checked.steps += self.buffer.n_steps
             return
+        if isinstance(self._envs, CompiledEnvs):
+            self._envs.raise_any_failure()
         step, in_envs = fault
         self._checked.steps += step + 1
         raise RunError(POLICY_NOT_FINITE) if in_envs is None else self._checked.fault(in_envs)

@@ -14,6 +14,9 @@ from fastrl._collect.native_on_gpu import NativeOnGpu, check_rollout, check_step
 from fastrl._collect.tensor_envs import TensorEnvs
 from fastrl._config.base import AgentSettings
 from fastrl._config.off_policy import OffPolicySettings
+from fastrl._envs.compiled.env import CompiledEnv
+from fastrl._envs.compiled.factory import CompiledFactory
+from fastrl._envs.compiled.vec_env import suits_native_collector
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.gym.vector import GymVectorAdapter
 from fastrl._envs.gym.vector_factory import VectorFactory
@@ -68,6 +71,8 @@ class CollectorFactory:
         strict, is_off_policy = self._settings.strict, isinstance(self._settings, OffPolicySettings)
         for kernel in OFF_POLICY_KERNELS if is_off_policy else ON_POLICY_KERNELS:
             kernel.is_available(gpu, strict=strict)
+        if isinstance(env_factory, CompiledFactory):
+            self.obstacles.append(Obstacle("env_backend=numba", "a CompiledEnv steps on the CPU"))
         if not (isinstance(env_factory, NativeFactory) and self._policy.layout.is_raw):
             return
         task, device = env_factory.task, f"device={gpu.device}"
@@ -155,8 +160,14 @@ def _settings_obstacles(settings: AgentSettings, env_factory: EnvFactory) -> lis
     if settings.env_workers:
         reason = "the environments run in other processes"
         obstacles.append(Obstacle(f"env_workers={settings.env_workers}", reason))
+    elif isinstance(env_factory, CompiledFactory):
+        if not suits_native_collector(env_factory.spaces[1]):
+            reason = "the compiled loop takes one class or a Box, and no vector of classes"
+            obstacles.append(Obstacle(f"action_space={env_factory.spaces[1]}", reason))
     elif env_factory.backend != "native":
         reason = "only a native environment runs inside the compiled loop"
+        if isinstance(env_factory.unwrapped, CompiledEnv):
+            reason = "this CompiledEnv is interpreted; only its class or its id can be compiled"
         obstacles.append(Obstacle(f"env_backend={env_factory.backend}", reason))
     in_python = "Python keeps the past observations"
     if settings.frame_stack > 1:

@@ -34,7 +34,7 @@ SETTINGS_OF_A_RANK = (
     *MACHINE_SETTINGS,
     *("seed", "preset", "n_envs", "env_kwargs", "max_episode_steps", "env_backend", "net_backend"),
 )
-ENV_BACKEND = choice("auto", "native", "gymnasium", "envpool", "pettingzoo")
+ENV_BACKEND = choice("auto", "native", "numba", "gymnasium", "envpool", "pettingzoo")
 
 
 class NetworkSpec(NamedTuple):
@@ -99,13 +99,13 @@ class AgentSettings:
         " pass in Python has its own number.",
     )
     env_kwargs: dict[str, Any] = setting(
-        {}, KEYWORDS, "The keyword arguments for making the environment from its id."
+        {}, KEYWORDS, "The keyword arguments for making the environment from its id or class."
     )
     env_backend: str = setting(
         "auto",
         ENV_BACKEND,
         "The simulator that runs an environment id. `auto` chooses fastrl's compiled `native`"
-        " version if possible, and otherwise Gymnasium or PettingZoo.",
+        " version if possible, `numba` for a `CompiledEnv`, and otherwise Gymnasium or PettingZoo.",
     )
     env_workers: int = setting(
         0,

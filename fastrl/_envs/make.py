@@ -5,10 +5,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import gymnasium
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from fastrl._config.base import ENV_BACKEND
 from fastrl._config.fields import COUNT, integer, optional, text
+from fastrl._envs.compiled.env import CompiledEnv
+from fastrl._envs.compiled.factory import CompiledFactory, compiled_env_factory
+from fastrl._envs.compiled.gym_api import CompiledVectorEnv
+from fastrl._envs.compiled.task import CompiledTask, is_compiled_class, registered_class
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.factory import EnvPoolFactory, GymnasiumFactory
@@ -45,8 +50,10 @@ def _batch_factory(
     limit: int | None,
     make_again: Callable[[], Any] | None = None,
     env_id: str | None = None,
-) -> VectorFactory | None:
+) -> EnvFactory | None:
     """Returns None unless `env` holds a batch of instances."""
+    if isinstance(env, CompiledVectorEnv) and limit is None:
+        return CompiledFactory(env.task, None, fixed_count=env.num_envs)
     if not ((simulates := is_simulator(env)) or isinstance(env, VectorEnv)):
         return None
     return VectorFactory(env, limit, is_simulator=simulates, make_again=make_again, env_id=env_id)
@@ -91,17 +98,35 @@ def _factory_for_gymnasium_id(
     return batch or GymnasiumFactory(env_id, kwargs, limit, reason, [made])
 
 
+def _compiled_task(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> CompiledTask | None:
+    """Returns None unless `env` is the class of a `CompiledEnv`, or the id of one."""
+    if isinstance(env, partial) and not env.args:
+        env, kwargs = env.func, {**env.keywords, **kwargs}
+    if is_compiled_class(env):
+        return CompiledTask(env, kwargs, limit)
+    spec = gymnasium.registry.get(env.rpartition(":")[2]) if isinstance(env, str) else None
+    if spec is not None and (env_class := registered_class(spec)) is not None:
+        return CompiledTask(env_class, kwargs, limit, spec)
+    return None
+
+
 def original_factory(env: Any) -> EnvFactory:
     """The factory for a resolved `env`, which never substitutes a native or EnvPool version."""
     if isinstance(env, str) and not is_pettingzoo_id(env):
         return _factory_for_gymnasium_id(env, {}, None, "as asked")
-    return choose_env_factory(env, {})
+    return choose_env_factory(env, {"env_backend": "gymnasium"} if is_compiled_class(env) else {})
 
 
 def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
     """Picks the backend for a resolved `env`. The agent's `settings` may omit their defaults."""
     backend, workers = settings.get("env_backend", "auto"), settings.get("env_workers", 0)
     kwargs, limit = settings.get("env_kwargs", {}), settings.get("max_episode_steps")
+    if (compiled := _compiled_task(env, kwargs, limit)) is not None:
+        return compiled_env_factory(compiled, env if isinstance(env, str) else None, settings)
+    if backend == "numba" and isinstance(env, str):
+        raise FastRLError(
+            f"env_backend numba needs a fastrl.envs.CompiledEnv, and {env} is not one"
+        )
     if not isinstance(env, str):
         factory = _factory_for_object(env, kwargs, limit)
         if backend not in ("auto", factory.backend):
@@ -139,7 +164,7 @@ def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
 
 
 def make(
-    id: str,
+    id: str | type[CompiledEnv],
     num_envs: int = 1,
     backend: str = "auto",
     *,
@@ -151,15 +176,17 @@ def make(
     """Returns a `gymnasium.vector.VectorEnv` with `num_envs` instances of an environment.
 
     Args:
-        id: a Gymnasium id (or `module:Id`), or the id of a native or an EnvPool environment.
+        id: a Gymnasium id (or `module:Id`), the id of a native or an EnvPool environment, or a
+            subclass of `CompiledEnv`.
         num_envs: the number of environment instances.
         backend: `"native"` gives a `NativeVectorEnv`, `"gymnasium"` a `SyncVectorEnv`, and
             `"envpool"` EnvPool's version. `"auto"` is native if the native backend supports the id
-            and every keyword argument, and Gymnasium's otherwise.
+            and every keyword argument, and Gymnasium's otherwise. For a `CompiledEnv`, it is
+            `"numba"`, whose batch has the methods of a `NativeVectorEnv`.
         autoreset_mode: Gymnasium's `"NextStep"`, `"SameStep"` or `"Disabled"`. EnvPool supports
             only `"NextStep"`.
         max_episode_steps: replaces the time limit that is registered for the id.
-        threads: the number of threads that step the native and EnvPool backends.
+        threads: the number of threads that step the native, Numba and EnvPool backends.
         kwargs: the environment's own keyword arguments.
     """
     backend = ENV_BACKEND.parse("backend", backend)
@@ -172,7 +199,9 @@ def make(
         raise FastRLError(
             f"autoreset_mode must be one of {modes}, not {autoreset_mode!r}"
         ) from None
-    env_id = resolve(text("ID").parse("id", id), {"env_backend": backend})
+    env_id = resolve(
+        id if is_compiled_class(id) else text("ID").parse("id", id), {"env_backend": backend}
+    )
     settings = {"env_backend": backend, "env_kwargs": kwargs, "max_episode_steps": limit}
     factory = choose_env_factory(env_id, settings)
     if factory.backend == "pettingzoo":
@@ -183,6 +212,8 @@ def make(
 
     if isinstance(factory, NativeFactory):
         return NativeVectorEnv(find_spec(env_id), factory.task, count, mode, threads)
+    if isinstance(factory, CompiledFactory):
+        return CompiledVectorEnv(factory.task.spec, factory.task, count, mode, threads)
     require_memory(factory.bytes_needed(count, 0), f"{count:,} instances of {factory.name}")
     if backend == "envpool":
         if mode is not AutoresetMode.NEXT_STEP:
@@ -190,5 +221,8 @@ def make(
         return EnvPoolVectorEnv(env_id, kwargs, limit, count, threads)
     if threads > 1:
         log.warning("threads has no effect on Gymnasium's %s (%s)", factory.name, factory.reason)
-    make_one = partial(make_registered, find_spec(env_id), kwargs, limit)
+    if isinstance(env_id, str):
+        make_one: Callable[[], Any] = partial(make_registered, find_spec(env_id), kwargs, limit)
+    else:
+        make_one = CompiledTask(env_id, kwargs, limit).make_interpreted
     return SyncVectorEnv([make_one] * count, autoreset_mode=mode)

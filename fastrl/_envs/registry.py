@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from fastrl._config.retired_ids import successor_of
+from fastrl._envs.compiled.env import CompiledEnv
+from fastrl._envs.compiled.task import is_compiled_class, set_time_limit
 from fastrl._envs.gym.envpool import pool_ids
 from fastrl._envs.gym.sync import Env
 from fastrl._envs.id_hints import unknown_id_hint
@@ -108,6 +111,9 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     module, colon, env_id = env.rpartition(":")
     if colon:
         _import_registrar(module, env)
+        named = getattr(sys.modules[module], env_id, None)
+        if is_compiled_class(named) and env_id not in gymnasium.registry:
+            gymnasium.register(env_id, env)  # The class's name serves as its id.
     successor = successor_of(env_id)
     if successor is None and is_registered(env_id):
         return env
@@ -171,6 +177,10 @@ def make_registered(spec: EnvSpec, kwargs: Mapping[str, Any], max_episode_steps:
             raise
         cause = str(error).partition(" was raised from")[0]
         raise FastRLError(f"env_kwargs do not fit {spec.id}: {cause}") from None
+    if isinstance(env.unwrapped, CompiledEnv) and options.get("max_episode_steps") is not None:
+        # It truncates its own episodes, so a longer limit would have no effect.
+        limit = options["max_episode_steps"]
+        set_time_limit(env.unwrapped, None if limit == -1 else limit)
     if limits:
         _set_pendulum_limits(env.unwrapped, limits)
     return env

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 from gymnasium.wrappers import TimeLimit
 
+from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.factory import EnvFactory, EnvRequest, PythonEnvFactory, Vectorize
 from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.sync import Env, vectorize_envs
@@ -42,6 +43,8 @@ def _make_with(function: Callable[[], Any], max_episode_steps: int | None) -> En
 def _has_time_limit(env: Any) -> bool:
     while isinstance(env, gymnasium.Wrapper) and not isinstance(env, TimeLimit):
         env = env.env
+    if isinstance(env, CompiledEnv):
+        return env.max_episode_steps is not None
     return isinstance(env, TimeLimit)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from fastrl._envs.compiled.gym_api import CompiledVectorEnv
 from fastrl._envs.factory import EnvFactory, EnvRequest
 from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.simulator import Simulator, find_attribute
@@ -23,6 +24,8 @@ from fastrl._utils.errors import FastRLError, fall_back
 def _backend_of(inner: Any) -> str:
     if isinstance(inner, EnvPoolVectorEnv) or type(inner).__name__.endswith("EnvPool"):
         return "envpool"
+    if isinstance(inner, CompiledVectorEnv):
+        return "numba"
     return "native" if isinstance(inner, NativeVectorEnv) else "gymnasium"
 
 
@@ -96,7 +99,7 @@ class VectorFactory(EnvFactory):
             self.spaces = observations, Box(-1, 1, actions.shape, dtype)
 
     def probe(self, seed: int) -> Probe | None:
-        if isinstance(self._vector, NativeVectorEnv):
+        if type(self._vector) is NativeVectorEnv:
             return None
         return Probe(self.name, self._vector, self.spaces, seed)
 
@@ -109,7 +112,7 @@ class VectorFactory(EnvFactory):
                 "env_workers needs an id or a function that makes single environments, and"
                 f" {self.name} is a batch already"
             )
-        if isinstance(self._vector, NativeVectorEnv):
+        if type(self._vector) is NativeVectorEnv:
             self._require_observations_only(request.codec)
             return self._vector._envs
         if self._is_closed and self._make_again is not None:

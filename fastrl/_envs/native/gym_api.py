@@ -13,6 +13,7 @@ from fastrl._config.fields import integer
 from fastrl._envs.native.registry import NATIVE_ENVS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import Array
+from fastrl._envs.spaces.trees import take
 from fastrl._envs.vec_env import Info
 from fastrl._utils.errors import FastRLError
 
@@ -28,10 +29,10 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     """
 
     def __init__(
-        self, spec: EnvSpec, task: NativeTask, count: int, mode: AutoresetMode, threads: int
+        self, spec: EnvSpec | None, task: Any, count: int, mode: AutoresetMode, threads: int
     ) -> None:
         self._arguments = (spec, task, count, mode, threads)
-        self._envs = NativeEnvs(task, count, threads)
+        self._envs = self._open(task, count, threads)
         self._mode: str = mode.value
         self.spec, self.num_envs = spec, count
         self.metadata = {"autoreset_mode": mode, "render_modes": []}
@@ -55,7 +56,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         seeds = self._seeds(seed)
         self._envs.restart(indices, seeds, options)
         super().reset(seed=seeds[0])
-        return self._envs.buffers.observations.copy(), {}
+        return self._decoded(self._envs.buffers.observations), {}
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, Info]:
         """Steps every instance, and returns `(observations, rewards, terminated, truncated, info)`.
@@ -69,7 +70,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         b = self._envs.buffers
         info = self._final_info() if self._mode == "SameStep" else {}
         return (
-            b.observations.copy(),
+            self._decoded(b.observations),
             b.rewards.copy(),
             b.terminated.copy(),
             b.truncated.copy(),
@@ -79,7 +80,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
     def get_state(self) -> bytes:
         """Returns everything that decides what happens next, including the random generators."""
         self._require_begun("get_state")
-        return self._envs.state_dict()["state"].tobytes()
+        return bytes(self._envs.state_dict()["state"])
 
     def set_state(self, state: bytes) -> Array:
         """Restores what `get_state` returned, and returns the observations of that state.
@@ -88,7 +89,7 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         number of instances.
         """
         self._envs.restore_bytes(state)
-        return self._envs.buffers.observations.copy()
+        return self._decoded(self._envs.buffers.observations)
 
     def render(self) -> None:
         """Raises a `FastRLError`. To render, make the environments with `backend="gymnasium"`."""
@@ -99,6 +100,12 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
 
     def __setstate__(self, state: bytes) -> None:
         self.set_state(state)
+
+    def _open(self, task: Any, count: int, threads: int) -> Any:
+        return NativeEnvs(task, count, threads)
+
+    def _decoded(self, rows: Array) -> Array:
+        return rows.copy()
 
     def _require_begun(self, what: str) -> None:
         if not self._envs.has_begun:
@@ -133,8 +140,9 @@ class NativeVectorEnv(VectorEnv[Array, Array, Array]):
         if not ended.any():
             return {}
         final = np.full(self.num_envs, None, object)
-        for index in np.flatnonzero(ended).tolist():
-            final[index] = b.final_observations[index].copy()
+        observations = self._decoded(b.final_observations[ended])
+        for row, index in enumerate(np.flatnonzero(ended).tolist()):
+            final[index] = take(observations, row)
         return {
             "final_obs": final,
             "_final_obs": ended,

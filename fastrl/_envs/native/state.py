@@ -1,7 +1,8 @@
-"""Saves native environments as bytes: a line of JSON, their raw state, and a checksum."""
+"""Saves the core's environments as bytes: a line of JSON, their raw state, and a checksum."""
 
 import json
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,28 +16,33 @@ _MAGIC = b"fastrl envs "
 _CHECKSUM_BYTES = 4
 
 
-def _describe(task: NativeTask, count: int) -> dict[str, Any]:
+def describe_native(task: NativeTask) -> dict[str, Any]:
     return {
-        "version": _VERSION,
         "environment": task.descriptor.id,
-        "num_envs": count,
         "record_words": task.descriptor.record_words,
         "max_episode_steps": task.max_episode_steps,
         **{name: task.values[name] for name in task.descriptor.names(of_reset=False)},
     }
 
 
+def _header(description: Mapping[str, Any], count: int) -> dict[str, Any]:
+    first = {"version": _VERSION, "environment": description["environment"], "num_envs": count}
+    return {**first, **description}
+
+
 def _checksum(content: bytes) -> bytes:
     return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def save_state(task: NativeTask, records: Array, observations: Array) -> bytes:
-    header = _MAGIC + json.dumps(_describe(task, len(records))).encode() + b"\n"
+def save_state(description: Mapping[str, Any], records: Array, observations: Array) -> bytes:
+    header = _MAGIC + json.dumps(_header(description, len(records))).encode() + b"\n"
     content = header + records.tobytes() + observations.tobytes()
     return content + _checksum(content)
 
 
-def restore_state(task: NativeTask, records: Array, observations: Array, state: bytes) -> None:
+def restore_state(
+    description: Mapping[str, Any], records: Array, observations: Array, state: bytes
+) -> None:
     """Raises, and changes nothing, unless the state is intact and is of matching environments."""
     if not isinstance(state, bytes | bytearray) or not state.startswith(_MAGIC):
         raise FastRLError(f"this {type(state).__name__} is not a state that get_state returned")
@@ -47,7 +53,7 @@ def restore_state(task: NativeTask, records: Array, observations: Array, state: 
     found = json.loads(header)
     if found["version"] > _VERSION:
         raise FastRLError(f"the state has version {found['version']}: it needs a newer fastrl")
-    for name, expected in _describe(task, len(records)).items():
+    for name, expected in _header(description, len(records)).items():
         if found.get(name) != expected:
             raise FastRLError(f"the state's {name} is {found.get(name)}, but here it is {expected}")
     offset = 0

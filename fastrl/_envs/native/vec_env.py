@@ -9,7 +9,7 @@ import torch
 
 from fastrl._envs.finite_check import compiled_buffers
 from fastrl._envs.native.registry import NativeTask
-from fastrl._envs.native.state import restore_state, save_state
+from fastrl._envs.native.state import describe_native, restore_state, save_state
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import StepBuffers, VecEnv
 from fastrl._utils.errors import FastRLError
@@ -18,13 +18,31 @@ from fastrl._utils.resources import require_memory
 
 _SEED_WORDS = 4
 # An allowance for the actions, and for the temporary lists and seeds of a reset.
-_WORKING_BYTES_PER_ENV = 256
+WORKING_BYTES_PER_ENV = 256
 
 
 def native_bytes(task: NativeTask, count: int) -> int:
     (size,) = task.spaces()[0].shape or ()
-    per_env = 8 * task.descriptor.record_words + _WORKING_BYTES_PER_ENV
+    per_env = 8 * task.descriptor.record_words + WORKING_BYTES_PER_ENV
     return StepBuffers.nbytes(count, size) + count * per_env
+
+
+def _seed(envs: core.Envs, indices: Sequence[int], words: Array) -> None:
+    envs.seed(indices, torch.tensor(words.view(np.int64).reshape(-1, _SEED_WORDS)))
+
+
+def seed_from_entropy(envs: core.Envs, count: int) -> None:
+    """Instances that never get a seed differ from run to run, as Gymnasium's do."""
+    _seed(envs, range(count), np.frombuffer(os.urandom(8 * _SEED_WORDS * count), np.uint64))
+
+
+def seed_instances(envs: core.Envs, indices: Sequence[int], seeds: Sequence[int | None]) -> None:
+    """Seeds generators as Gymnasium does. An instance whose entry of `seeds` is None is left."""
+    seeded = [index for index in indices if seeds[index] is not None]
+    words = np.empty((len(seeded), _SEED_WORDS), np.uint64)
+    for row, index in enumerate(seeded):
+        words[row] = np.random.SeedSequence(seeds[index]).generate_state(_SEED_WORDS, np.uint64)
+    _seed(envs, seeded, words)
 
 
 class NativeEnvs(VecEnv):
@@ -46,8 +64,7 @@ class NativeEnvs(VecEnv):
             compiled_buffers(self),
             threads,
         )
-        # Instances that never get a seed differ from run to run, as Gymnasium's do.
-        self._seed(range(count), np.frombuffer(os.urandom(8 * _SEED_WORDS * count), np.uint64))
+        seed_from_entropy(self.compiled, count)
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self.restart(range(self.count), range(seed, seed + self.count), {})
@@ -58,11 +75,7 @@ class NativeEnvs(VecEnv):
     ) -> None:
         """Resets some instances. `seeds` has an entry for each, or None to keep its generator."""
         values = self.task.reset_values(options)
-        seeded = [index for index in indices if seeds[index] is not None]
-        words = np.empty((len(seeded), _SEED_WORDS), np.uint64)
-        for row, index in enumerate(seeded):
-            words[row] = np.random.SeedSequence(seeds[index]).generate_state(_SEED_WORDS, np.uint64)
-        self._seed(seeded, words)
+        seed_instances(self.compiled, indices, seeds)
         self.compiled.reset(indices, values)
         self.has_begun = True
 
@@ -72,7 +85,7 @@ class NativeEnvs(VecEnv):
         self.compiled.step(autoreset)
 
     def state_dict(self) -> dict[str, Array]:
-        saved = save_state(self.task, self.records, self.buffers.observations)
+        saved = save_state(describe_native(self.task), self.records, self.buffers.observations)
         return {"state": np.frombuffer(bytearray(saved), np.uint8)}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
@@ -80,11 +93,8 @@ class NativeEnvs(VecEnv):
         self.buffers.clear_outcomes()
 
     def restore_bytes(self, state: bytes) -> None:
-        restore_state(self.task, self.records, self.buffers.observations, state)
+        restore_state(describe_native(self.task), self.records, self.buffers.observations, state)
         self.has_begun = True
-
-    def _seed(self, indices: Sequence[int], words: Array) -> None:
-        self.compiled.seed(indices, torch.tensor(words.view(np.int64).reshape(-1, _SEED_WORDS)))
 
     def _as_batch(self, actions: Any) -> Array:
         batch = _numbers(actions)

@@ -10,6 +10,7 @@ from torch import nn
 
 from fastrl._config.base import MACHINE_SETTINGS, AgentSettings
 from fastrl._config.registry import parse_for
+from fastrl._envs.compiled.task import is_compiled_class
 from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import resolve
 from fastrl._envs.spaces import Space
@@ -117,6 +118,8 @@ def from_snapshot(
             )
     env = resolve(env, {**portable_settings(stored), **given})
     is_same_env = without_module(env) == without_module(recorded_id)
+    # A class has no id to recognise it by, and its stored keyword arguments must not be lost.
+    is_same_env |= recorded_id is None and is_compiled_class(env)
     values = portable_settings(stored, other_env=None if is_same_env else env) | given
     env_factory = None
     if env is not None:

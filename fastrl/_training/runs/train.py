@@ -47,7 +47,8 @@ class PeriodicEvaluation(Callback):
             return
         agent = internals_of(run.agent)
         env_factory = agent.require_env_factory()
-        side_by_side = self._episodes if env_factory.backend == "native" else SIDE_BY_SIDE
+        is_compiled = env_factory.backend in ("native", "numba")
+        side_by_side = self._episodes if is_compiled else SIDE_BY_SIDE
         comm, seed = agent.backend.comm, agent.settings.seed
         result = evaluate_on(comm, agent, env_factory, self._episodes, side_by_side, seed)
         run.record("eval_return_mean", result.mean)

@@ -1,0 +1,1 @@
+"""Compiles a `CompiledEnv` with Numba, so that it computes what the interpreter computes."""
