@@ -12,6 +12,7 @@ from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._utils.errors import FastRLError, log
 
 Report = dict[str, Any]
+EVALUATION_METRICS = ("eval_return_mean", "eval_return_std", "eval_length_mean")
 _Tallies = dict[str, tuple[float, int]]
 """The sum and the count of what was recorded under each name."""
 
@@ -111,9 +112,11 @@ def _warn_of_misnamed_methods(callback: Callback) -> None:
 
 
 class Hooks:
-    """The callbacks of one run."""
+    """The callbacks of one run. `evaluates` says that the run reports `EVALUATION_METRICS`."""
 
-    def __init__(self, agent: Any, callback: Any) -> None:
+    def __init__(self, agent: Any, callback: Any, *, evaluates: bool = False) -> None:
+        self._reserved = EVALUATION_METRICS if evaluates else ()
+        self._renamed: set[str] = set()
         self._run, self._callbacks = Run(agent), as_callbacks(callback)
         for one in self._callbacks:
             _warn_of_misnamed_methods(one)
@@ -153,7 +156,7 @@ class Hooks:
             for name, (total, count) in _added(pooled, run._recorded).items():
                 if name in own:
                     raise FastRLError(f"a callback recorded {name}, which is a built-in metric")
-                report[name] = total / count
+                report[self._key_for(name)] = total / count
 
         report = _finite(report)
         for episode in episodes:
@@ -166,6 +169,15 @@ class Hooks:
         pool()
         merge()
         return _finite(report) if self._callbacks or pooled else report
+
+    def _key_for(self, name: str) -> str:
+        """The evaluation's metrics choose the best checkpoint, so nothing may mix with them."""
+        if name not in self._reserved:
+            return name
+        if name not in self._renamed:
+            self._renamed.add(name)
+            log.warning(f"the recorded {name} is reported as custom/{name}, since eval_freq is set")
+        return f"custom/{name}"
 
     def after_run(self) -> None:
         for callback in self._callbacks:

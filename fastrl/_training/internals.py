@@ -74,7 +74,7 @@ class AgentInternals:
         self.env_factory = env_factory
         """A loaded agent has none until it is given an environment, or needs its recorded one."""
         self.env_id = env_factory.id if env_factory else None
-        self.env_source: Any = self.env_id
+        self.env_source: Any = None
         """What the user passed as `env`. A copy of the agent makes its environments from this."""
         self.custom_modules = custom
         self._assigned_settings: set[str] = set()

@@ -72,6 +72,14 @@ def test_the_evaluations_tags_are_free_unless_the_run_evaluates():
     assert {row["custom/eval/mean_reward"] for row in table} == {"-7.0"}
 
 
+def test_a_recorded_metric_does_not_mix_with_the_evaluations(caplog):
+    train_recording({"eval_return_mean": -7}, eval_freq=2 * ROWS, periodic_eval_episodes=1)
+    before, during, _ = read_rows("run")
+    assert "eval_return_mean" not in before and during["custom/eval_return_mean"] == -7
+    assert during["eval_return_mean"] == during["eval_length_mean"]  # CartPole pays 1 a step.
+    assert caplog.text.count("reported as custom/eval_return_mean") == 1
+
+
 def test_a_formula_in_the_stored_metrics_does_not_reach_the_table():
     train_recording({})
     rows = [row | {"entropy": "=1+1"} for row in read_rows("run")]

@@ -128,6 +128,7 @@ def from_snapshot(
 
     with placeholder_weights():
         internals = AgentInternals(spec, spaces, task_spec, custom, values, env_factory)
+    internals.env_source = env
     require_fit(task_spec, internals.settings, "its environment")
     with reading(file):
         internals.load_snapshot(snapshot)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fastrl._training.callbacks import Report
+from fastrl._training.callbacks import EVALUATION_METRICS, Report
 from fastrl._training.runs.run_dir import METRICS, metric_lines
 from fastrl._utils.errors import log
 from fastrl._utils.files import cannot_write, write_atomically
@@ -35,7 +35,6 @@ _TAGS = {
     "eval_return_std": "eval/std_reward",
     "eval_length_mean": "eval/mean_ep_length",
 }
-_EVALUATION_METRICS = ("eval_return_mean", "eval_return_std", "eval_length_mean")
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -91,7 +90,7 @@ class MetricLogger:
         self, run: Path, timesteps: int, *, as_csv: bool, as_events: bool, evaluates: bool = False
     ) -> None:
         self._run = run
-        self._tags = _tags_of(_EVALUATION_METRICS if evaluates else ())
+        self._tags = _tags_of(EVALUATION_METRICS if evaluates else ())
         """The tag of each metric that the run has had so far."""
         table, events = run / "progress.csv", run / "tensorboard"
         # A CSV file from an earlier part of the run must lose the dropped reports too.

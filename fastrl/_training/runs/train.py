@@ -12,7 +12,14 @@ from fastrl._distributed.base import Communicator, require_agreement
 from fastrl._distributed.world import end_job
 from fastrl._envs.factory import EnvFactory
 from fastrl._training.agent import Agent, internals_of
-from fastrl._training.callbacks import Callback, Hooks, Report, Run, as_callbacks
+from fastrl._training.callbacks import (
+    EVALUATION_METRICS,
+    Callback,
+    Hooks,
+    Report,
+    Run,
+    as_callbacks,
+)
 from fastrl._training.checkpoint.load import load_weights
 from fastrl._training.evaluation import SIDE_BY_SIDE, describe, evaluate_on
 from fastrl._training.internals import AgentInternals
@@ -51,9 +58,8 @@ class PeriodicEvaluation(Callback):
         side_by_side = self._episodes if is_compiled else SIDE_BY_SIDE
         comm, seed = agent.backend.comm, agent.settings.seed
         result = evaluate_on(comm, agent, env_factory, self._episodes, side_by_side, seed)
-        run.record("eval_return_mean", result.mean)
-        run.record("eval_return_std", result.std)
-        run.record("eval_length_mean", result.lengths.mean())
+        values = (result.mean, result.std, result.lengths.mean())
+        report.update(zip(EVALUATION_METRICS, map(float, values), strict=True))
 
 
 def meets_goal(settings: RunSettings, report: Report) -> bool:
@@ -172,7 +178,7 @@ def run_training(
             for line in (*opening_lines(agent), f"run folder: {writer.path}"):
                 display.say(line)
         evaluations = evaluation_callbacks(run, agent.trainer.counters.timesteps)
-        hooks = Hooks(public_agent, [*evaluations, *callbacks])
+        hooks = Hooks(public_agent, [*evaluations, *callbacks], evaluates=bool(evaluations))
         try:
             ending = _learn(agent, run, hooks, writer, display)
         except BaseException as error:
