@@ -12,6 +12,7 @@ from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._envs.factory import EnvFactory, EnvRequest
 from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.frame_stack import with_input_layout
+from fastrl._envs.global_generators import GlobalGenerators
 from fastrl._envs.make import original_factory
 from fastrl._envs.registry import resolve
 from fastrl._envs.scores import GAME_OVER, Score, Scorekeeper, Totals
@@ -148,7 +149,8 @@ def evaluate_on(
     asked_limit: int | None = None,
 ) -> Evaluation:
     """Each rank plays its share of the episodes, and all get the whole result."""
-    env_factory = _env_factory_for(agent, env)
+    with GlobalGenerators(seed, "evaluation").swapped_in():
+        env_factory = _env_factory_for(agent, env)
     limit = asked_limit or (None if env_factory.has_time_limit else _UNLIMITED_EPISODE_STEPS)
     start, stop = (episodes * rank // comm.size for rank in (comm.rank, comm.rank + 1))
     first_seed = first_env_seed(seed, RngStream.EVALUATION_ENVS)
@@ -161,6 +163,7 @@ def evaluate_on(
             opponents=RandomOpponents(policy) if plays_one_agent else None,
         )
         with (
+            GlobalGenerators(seed, "evaluation", start).swapped_in(),
             closing(env_factory.make(min(n_envs, stop - start), request)) as opened,
             _with_trained_statistics(agent, opened),
             agent.backend.for_torch(),

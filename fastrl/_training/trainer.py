@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from fastrl._config.schedules import Budget, Schedule
 from fastrl._distributed.base import SINGLE_PROCESS, require_agreement
 from fastrl._envs.factory import EnvFactory, EnvRequest
 from fastrl._envs.frame_stack import with_input_layout
+from fastrl._envs.global_generators import GlobalGenerators
 from fastrl._envs.vec_env import VecEnv
 from fastrl._models.backend import Backend
 from fastrl._models.fast_paths import Obstacle
@@ -100,6 +102,8 @@ class Trainer(ABC):
         if isinstance(settings, OnPolicySettings):
             self._health = HealthCheck(policy, settings)
         self._envs: VecEnv | None = None
+        self.generators: GlobalGenerators | None = None
+        """What the environments draw from when they use `random` or `np.random`."""
         self._collectors: CollectorFactory | None = None
 
     @abstractmethod
@@ -185,7 +189,7 @@ class Trainer(ABC):
         state.before_update()
         communicated, started = comm.seconds, time.perf_counter()
         try:
-            with self._backend.for_torch():
+            with self._backend.for_torch(), self._generators_for_update(env_factory):
                 metrics, collecting = self._collect_and_learn(env_factory, ranks, progress, ended)
         except BaseException:
             if self._settings.env_workers and not collector.has_episodes:
@@ -198,6 +202,11 @@ class Trainer(ABC):
         state.updates += 1
         times = [time.perf_counter() - started, collecting, comm.seconds - communicated]
         return {**self._report(times), **metrics}
+
+    def _generators_for_update(self, env_factory: EnvFactory) -> AbstractContextManager[None]:
+        if self.generators is None or env_factory.backend in ("native", "numba"):
+            return nullcontext()
+        return self.generators.for_update(env_factory.name)
 
     def _drifting_tensors(self, ranks: RankInfo) -> dict[str, Tensor]:
         """The tensors that a shared gradient does not keep equal on all ranks.
@@ -299,7 +308,11 @@ class Trainer(ABC):
         """Returns the collector, after making it and its environments if they are not there."""
         collector = self.state.collector
         if collector is None:
-            collector = self._make_collector(env_factory)
+            if self.generators is None:  # A loaded agent must not replay the draws of its start.
+                key = (self._settings.seed, self._comm.rank, self.counters.timesteps)
+                self.generators = GlobalGenerators(*key)
+            with self.generators.swapped_in():
+                collector = self._make_collector(env_factory)
             self.state.attach(collector)
         return collector
 
