@@ -21,7 +21,7 @@ def share_of_left_pushes(agent: fastrl.PPO) -> float:
 
 if __name__ == "__main__":
     for loss in (None, shy_of_the_left):
-        agent = fastrl.PPO("CartPole-v1", loss=loss).learn(20_480)
+        agent = fastrl.PPO("CartPole-v1", loss=loss, preset=True).learn(20_480)
         print(
             f"{share_of_left_pushes(agent):.0%} of first pushes go left: {fastrl.evaluate(agent)}"
         )

@@ -41,28 +41,38 @@ def train(given: GivenSettings, comm: Communicator) -> None:
     if run.resume is not None:
         agent, origin = _resumed_agent(Path(run.resume).expanduser(), given, comm)
     elif run.init_from is not None:
-        agent = _new_agent_from_checkpoint(Path(run.init_from), given, comm)
-        origin = f"starting from {run.init_from}"
+        agent, origin = _new_agent_from_checkpoint(Path(run.init_from), given, comm)
     else:
         agent, origin = _new_agent(given.task, given.agent)
     with closing(agent):
         run_training(agent, run, [], f", {origin}", workers)
 
 
-def _new_agent(task: dict[str, Any], settings: dict[str, Any]) -> tuple[Agent, str]:
+def _new_agent(
+    task: dict[str, Any], settings: dict[str, Any], source: Path | None = None
+) -> tuple[Agent, str]:
     """Returns the agent, and a phrase for the run's first line that says where it starts from."""
     algo = task.get("algo", TaskSettings.algo)
     env_id = resolve(task["env"], settings)
-    preset, is_for_gpu = choose_preset(algo, env_id, parse_for(algo, settings), world().size)
+    choice = choose_preset(algo, env_id, parse_for(algo, settings), world().size)
     if not any(settings.get(name) for name in BUDGET):
-        settings = {**settings, "total_timesteps": preset.timesteps}
-    agent = AGENTS[algo](env_id, **settings)
-    if preset is NO_PRESET:
-        return agent, "starting from default settings"
-    return agent, f"starting from its {'GPU preset' if is_for_gpu else 'preset'}"
+        settings = {**settings, "total_timesteps": choice.preset.timesteps}
+    # The opening lines say what the preset filled in, so the agent need not warn of that.
+    agent = AGENTS[algo](env_id, **{"preset": True, **settings})
+    if source is not None:
+        origin = f"starting from {source}"
+    elif choice.preset is NO_PRESET:
+        origin = "starting from default settings"
+    else:
+        origin = f"starting from its {'GPU preset' if choice.is_for_gpu else 'preset'}"
+    if changes := choice.filled_in(algo, settings):
+        origin += f"\nthe preset filled in {changes}; --no-preset gives the defaults instead"
+    return agent, origin
 
 
-def _new_agent_from_checkpoint(source: Path, given: GivenSettings, comm: Communicator) -> Agent:
+def _new_agent_from_checkpoint(
+    source: Path, given: GivenSettings, comm: Communicator
+) -> tuple[Agent, str]:
     """A new agent with a checkpoint's settings, overridden by `given`, but without its weights."""
     file = comm.from_root(lambda: find_checkpoint(source))
     record = comm.from_root(lambda: read_checkpoint(file).record)
@@ -78,7 +88,7 @@ def _new_agent_from_checkpoint(source: Path, given: GivenSettings, comm: Communi
     inherited = transferable_settings(given.task.get("algo", algo), algo, inherited)
     if any(name in given.agent for name in BUDGET):
         inherited |= dict.fromkeys(BUDGET)
-    return _new_agent({"algo": algo, **given.task, "env": env}, inherited | given.agent)[0]
+    return _new_agent({"algo": algo, **given.task, "env": env}, inherited | given.agent, source)
 
 
 def _resumed_agent(run: Path, given: GivenSettings, comm: Communicator) -> tuple[Agent, str]:

@@ -169,9 +169,6 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSetti
     given = split_settings(values)
     if "env" in given.task and not has_env_flag:
         given = given._replace(file_naming_env=path)
-    if not (given.run.get("resume") or given.run.get("init_from")):
-        if "env" not in given.task:
-            raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")
-        # A run's opening lines say what its preset filled in, so the agent need not warn of that.
-        given.agent.setdefault("preset", True)
+    if not ("env" in given.task or given.run.get("resume") or given.run.get("init_from")):
+        raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")
     return given

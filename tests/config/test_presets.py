@@ -7,6 +7,7 @@ import pytest
 
 import fastrl
 
+from support.commands import train
 from support.internals import settings_of
 
 
@@ -44,3 +45,17 @@ def test_a_tuned_agent_lists_exactly_what_its_preset_changed(kind, env, tuned, c
 def test_nothing_is_said_when_no_preset_can_surprise(env, settings, caplog):
     fastrl.PPO(env, **settings)
     assert not caplog.messages
+
+
+@pytest.mark.usefixtures("scratch_folder")
+def test_a_tuned_run_lists_what_its_preset_filled_in(capsys):
+    flags = "--env CartPole-v1 --total-timesteps 2048 --eval-episodes 0"
+    assert train(f"{flags} --gamma 0.9 --run-dir tuned") == 0
+    output, errors = capsys.readouterr()
+    (line,) = [line for line in output.splitlines() if "filled in" in line]
+    assert "learning_rate=lin_" in line and "gamma=" not in line and not errors
+    assert train("--init-from tuned --algo a2c --eval-episodes 0 --total-timesteps 80") == 0
+    assert "filled in" in capsys.readouterr().out
+    for others in ("--seed 1", "--gamma 0.9 --no-preset"):
+        assert train(f"{flags} {others}") == 0
+        assert "filled in" not in "".join(capsys.readouterr())
