@@ -45,6 +45,11 @@ def _flattened(value: Any, what: str) -> list[Array]:
     return [array.ravel()]
 
 
+def dtype_of(value: Any, what: str) -> DType:
+    """The dtype that NumPy would give the numbers in `value`."""
+    return np.result_type(*(_flattened(value, what) or [np.float64]))
+
+
 def as_numbers(value: Any, shape: Shape, dtype: DType, what: str) -> Array:
     """Returns a new array of `shape`, in the widened `dtype`, with the numbers in `value`.
 

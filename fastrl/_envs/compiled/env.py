@@ -9,9 +9,11 @@ import numpy as np
 from fastrl._config.fields import COUNT, optional
 from fastrl._envs.compiled.conversion import (
     DType,
+    Shape,
     as_action,
     as_numbers,
     as_observation,
+    dtype_of,
     is_numeric,
     rounded,
     widened,
@@ -157,12 +159,11 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         is_running = self._episode_step is not None
         if is_running and isinstance(current, np.ndarray):
             shape = current.shape
-        if shape is None or dtype is None or not is_running:
-            given = _numeric_array(value, what)
-            shape = given.shape if shape is None else shape
-            # Whole numbers that are passed for a default of floats become floats.
-            if dtype is None or (field.dtype is None and dtype.kind != "f"):
-                dtype = given.dtype
+        if shape is None:
+            shape = _shape_of(value, what)
+        # A keyword argument may bring another dtype, but not so as to make floats into integers.
+        if dtype is None or not (is_running or field.dtype is not None or dtype.kind == "f"):
+            dtype = dtype_of(value, what)
         self._array_dtypes[name] = dtype
         return rounded(as_numbers(value, shape, dtype, what), dtype)
 
@@ -183,14 +184,11 @@ def _is_numeric_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and is_numeric(value.dtype)
 
 
-def _numeric_array(value: Any, what: str) -> Array:
+def _shape_of(value: Any, what: str) -> Shape:
     try:
-        array = np.asarray(value)
-    except ValueError:  # Its rows differ in length.
-        array = np.array(None)
-    if not is_numeric(array.dtype):
-        raise FastRLError(f"{what} must be an array of numbers, not {value!r}")
-    return array
+        return np.shape(value)
+    except ValueError:
+        raise FastRLError(f"{what} must be an array, but its rows differ in length") from None
 
 
 def _as_number(value: Any, dtype: DType, what: str) -> Any:

@@ -1,4 +1,4 @@
-"""Makes compiled arithmetic and indexing either do what Python does, or raise."""
+"""Makes compiled arithmetic either do what Python does, or raise."""
 
 import operator
 from typing import Any
@@ -29,7 +29,12 @@ class _CheckedLower(Lower):
                 return self.context.cast(builder, power, types.float64, resty)
         elif kinds == (types.int64, types.int64):
             self._check_integers(expr, op)
+        elif expr.op == "inplace_binop" and self._are_arrays(expr.lhs, expr.rhs):
+            self._check_broadcast(expr)
         return super().lower_binop(resty, expr, op)
+
+    def _are_arrays(self, *variables: Any) -> bool:
+        return all(isinstance(self.typeof(x.name), types.Array) for x in variables)
 
     def _operands(self, expr: Any, kind: Any) -> list[Value]:
         return [
@@ -61,6 +66,22 @@ class _CheckedLower(Lower):
         else:
             return
         self._raise_if(overflows, OverflowError, "an integer does not fit in 64 bits")
+
+    def _check_broadcast(self, expr: Any) -> None:
+        """Numba does not compare the shapes in `a += b`."""
+        builder, shapes = self.builder, []
+        for variable in (expr.lhs, expr.rhs):
+            kind = self.typeof(variable.name)
+            array = self.context.make_array(kind)(
+                self.context, builder, self.loadvar(variable.name)
+            )
+            shapes.append(cgutils.unpack_tuple(builder, array.shape, kind.ndim)[::-1])
+        for wanted, found in zip(*shapes, strict=False):
+            differs = builder.and_(
+                builder.icmp_signed("!=", found, wanted),
+                builder.icmp_signed("!=", found, found.type(1)),
+            )
+            self._raise_if(differs, ValueError, "the shapes of two arrays do not fit")
 
     def _raise_if(self, condition: Value, error: type, reason: str) -> None:
         with cgutils.if_unlikely(self.builder, condition):

@@ -73,6 +73,8 @@ def _exists_only_here(meaning: Meaning) -> bool:
     """Whether compiled code cannot hold it. It can only be called, or have its attributes read."""
     if isinstance(meaning, Constant):
         value = meaning.value
+        if _among(value, substitutes.FUNCTIONS) is not None:
+            return True
         return value is super or not (is_data(value) or _is_numbas_to_judge(value))
     return isinstance(meaning, Method | Draw) or (
         isinstance(meaning, Instance) and meaning.after is not None
@@ -232,6 +234,8 @@ class Rewriter:
             return self._draw(meaning, call)
         function, arguments = call.func, list(call.args)
         called = meaning.value if isinstance(meaning, Constant) else None
+        if (reduction := self._reduction(call, meaning)) is not None:
+            return reduction
         if isinstance(meaning, Method):
             function = self._program.compiled(meaning.function)
             arguments.insert(0, meaning.receiver)
@@ -263,6 +267,19 @@ class Rewriter:
             self._variable(function), arguments, keywords, self._loc, call.vararg, call.varkwarg
         )
 
+    def _reduction(self, call: Any, meaning: Meaning) -> Any:
+        """Rewrites a call such as `np.sum(x)` or `x.sum()`, and returns None for any other."""
+        function, arrays = getattr(meaning, "value", None), list(call.args)
+        if meaning is None and (method := self._names.expression(call.func, "getattr")):
+            function, arrays = substitutes.METHODS.get(method.attr), [method.value, *arrays]
+        substitute = _among(function, substitutes.OF_ARRAYS_ALONE)
+        if substitute is None or call.kws or len(arrays) != substitute.__code__.co_argcount:
+            return None
+        is_overloaded = substitute in (substitutes.total, substitutes.dot)
+        return self._call_of(
+            substitute if is_overloaded else self._program.compiled(substitute), *arrays
+        )
+
     def _length_of_field(self, arguments: Sequence[ir.Var]) -> int | None:
         field = self._names.of(arguments[0]) if arguments else None
         if isinstance(field, FieldOf) and field.getter is None:
@@ -287,6 +304,10 @@ class Rewriter:
         return None
 
     def _index(self, access: Any, container: ir.Var) -> ir.Var:
+        owner = self._names.expression(container, "getattr")
+        if owner is not None and owner.attr == "flat":
+            checked = self._program.compiled(substitutes.flat_index)
+            return self._assigned(self._call_of(checked, owner.value, access.index))
         if (call := self._tuple_as_index(access)) is None:
             return access.index
         return self._assigned(self._call_of(substitutes.as_index, container, call.args[0]))
@@ -307,6 +328,8 @@ class Rewriter:
 
     def _binop(self, operation: Any) -> Any:
         left, right = operation.lhs, operation.rhs
+        if operation.fn is operator.matmul:
+            return self._call_of(substitutes.dot, left, right)
         if operation.fn is operator.contains:
             left = self._keys_if_mapping(left)
         elif self._may_meet_float32 and operation.fn not in (operator.is_, operator.is_not):
@@ -314,6 +337,11 @@ class Rewriter:
             right = self._assigned(self._call_of(substitutes.as_operand, right, operation.lhs))
         if operation.op == "binop":
             return ir.Expr.binop(operation.fn, left, right, self._loc)
+        field = self._names.of(operation.lhs)
+        slot = self._program.layout.slots.get(field.name) if isinstance(field, FieldOf) else None
+        if slot is not None and slot.kind == "number":
+            # Numba cannot add an array of one entry, such as an action, to a number in place.
+            return ir.Expr.binop(operation.immutable_fn, left, right, self._loc)
         return ir.Expr.inplace_binop(operation.fn, operation.immutable_fn, left, right, self._loc)
 
     def _build_map(self, display: Any) -> Any:

@@ -34,8 +34,69 @@ def _all(items: Any) -> bool:
     return True
 
 
+def _is_vector_of(kind: Any, *dtypes: Any) -> bool:
+    return isinstance(kind, types.Array) and kind.ndim == 1 and isinstance(kind.dtype, dtypes)
+
+
+def dot(a: Any, b: Any) -> Any:
+    """Stands for `np.dot` and `@`, which Numba has only for floats of one dtype."""
+
+
+@overload(dot, strict=False)
+def _dot(a: Any, b: Any) -> Any:
+    if all(_is_vector_of(x, types.Integer, types.Boolean) for x in (a, b)):
+        return lambda a, b: (a * b).sum()
+    if not (isinstance(a, types.Array) and isinstance(b, types.Array)):
+        return lambda a, b: dot(np.asarray(a), np.asarray(b))
+    if a.dtype == b.dtype:
+        return lambda a, b: np.dot(np.ascontiguousarray(a), np.ascontiguousarray(b))
+    return lambda a, b: dot(a.astype(np.float64), b.astype(np.float64))
+
+
+def _norm(x: Any) -> Any:
+    """NumPy takes the root of a dot product. Numba takes no integers, and rounds otherwise."""
+    flat = np.asarray(x).ravel()
+    return np.sqrt(dot(flat, flat))
+
+
+def total(a: Any) -> Any:
+    """Stands for a sum of all entries. It adds up to 128 floats in NumPy's order."""
+
+
+@overload(total, strict=False)
+def _total(a: Any) -> Any:
+    if not isinstance(a, types.Array):
+        return lambda a: total(np.asarray(a))
+    if not isinstance(a.dtype, types.Float):
+        return lambda a: a.sum()
+    zero = a.dtype.cast_python_value(0)
+
+    def in_eight_lanes(a: Any) -> Any:
+        flat, result, rest = a.flat, zero, a.size - a.size % 8
+        if rest:
+            s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zero
+            for i in range(0, rest, 8):
+                s0, s1, s2, s3 = s0 + flat[i], s1 + flat[i + 1], s2 + flat[i + 2], s3 + flat[i + 3]
+                s4, s5 = s4 + flat[i + 4], s5 + flat[i + 5]
+                s6, s7 = s6 + flat[i + 6], s7 + flat[i + 7]
+            result = ((s0 + s1) + (s2 + s3)) + ((s4 + s5) + (s6 + s7))
+        for i in range(rest, a.size):
+            result += flat[i]
+        return result
+
+    return in_eight_lanes
+
+
+def _mean(a: Any) -> Any:
+    array = np.asarray(a)
+    return total(array) / array.size
+
+
 FUNCTIONS = ((np.clip, _clip), (any, _any), (all, _all))
 """Pairs of a function and its stand-in."""
+OF_ARRAYS_ALONE = ((np.sum, total), (np.mean, _mean), (np.linalg.norm, _norm), (np.dot, dot))
+"""These stand in only for a call that has no `axis` or other option."""
+METHODS = {"sum": np.sum, "mean": np.mean, "dot": np.dot}
 DTYPES = ((int, np.int64), (float, np.float64), (bool, np.bool_))
 JOINS = (np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack)
 """These take a tuple of arrays in Numba, but no list."""
@@ -64,6 +125,13 @@ def _as_index(container: Any, items: Any) -> Any:
         return to_fixed_tuple(items, axes)
 
     return index_of_each_axis
+
+
+def flat_index(array: Any, index: Any) -> Any:
+    """Checks the index in `array.flat[index]`, which Numba does not."""
+    if not -array.size <= index < array.size:
+        raise IndexError("index is out of bounds")
+    return index + array.size if index < 0 else index
 
 
 def is_float32(kind: Any) -> bool:
