@@ -99,7 +99,9 @@ class AgentSettings:
         " pass in Python has its own number.",
     )
     env_kwargs: dict[str, Any] = setting(
-        {}, KEYWORDS, "The keyword arguments for making the environment from its id or class."
+        {},
+        KEYWORDS,
+        "The keyword arguments for making the environment from its id, class or function.",
     )
     env_backend: str = setting(
         "auto",
@@ -130,13 +132,14 @@ class AgentSettings:
         False,
         BOOLEAN,
         "Give the critic a privileged state, which the actor never sees, as well as the"
-        " observation.",
+        " observation. By default, it is on for a batched simulator with a group for the critic.",
     )
     state_key: str = setting(
         "state",
         text("KEY"),
         "The key of the observation or of `info` that holds the privileged state for"
-        " `central_critic`. If neither has the key, fastrl calls `env.state()`.",
+        " `central_critic`. If neither has the key, fastrl calls `env.state()`. By default, an"
+        " observation's key `privileged_state` or `critic` comes first.",
     )
     self_play: bool | None = setting(
         None,

@@ -35,6 +35,11 @@ from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.resources import require_memory
 
 
+def is_env_maker(env: Any) -> bool:
+    """Whether it is a class or a function. An environment itself may be callable too."""
+    return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
+
+
 def why_kwargs_do_not_fit(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> str | None:
     try:
         inspect.signature(function).bind(**kwargs)
@@ -75,8 +80,7 @@ def _factory_for_function(
 
 
 def _factory_for_object(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> EnvFactory:
-    is_made = hasattr(env, "step") and not isinstance(env, type)
-    if callable(env) and not is_made:
+    if is_env_maker(env):
         return _factory_for_function(env, kwargs, limit)
     if kwargs:
         raise FastRLError(

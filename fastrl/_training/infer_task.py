@@ -28,9 +28,8 @@ def group_settings(
     if not env_factory.is_simulator or "central_critic" in values:
         return {}
     space = env_factory.spaces[0]
-    if privileged_key(space, values.get("state_key", TaskSpec.state_key)) not in critic_groups(
-        space
-    ):
+    key = privileged_key(space, values.get("state_key", TaskSpec.state_key))
+    if key not in critic_groups(space):
         return {}
     try:
         settings_class(**values, central_critic=True)

@@ -21,6 +21,7 @@ from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 from fastrl._config.schedules import Budget, Code
 from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvFactory
+from fastrl._envs.global_generators import GlobalGenerators
 from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import require_registered, resolve
 from fastrl._envs.spaces import Space
@@ -33,7 +34,7 @@ from fastrl._models.preprocessing import workload_of
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies
 from fastrl._training.checkpoint.state import split_stored, without_episodes
-from fastrl._training.infer_task import infer_task_spec
+from fastrl._training.infer_task import group_settings, infer_task_spec
 from fastrl._training.preset_choice import PresetChoice, choose_preset
 from fastrl._training.trainer import Trainer
 from fastrl._utils.chunked_tensor import ChunkedTensor
@@ -104,15 +105,19 @@ class AgentInternals:
         env = resolve(env, given)
         preset = choose_preset(spec.algo, env, given, comm.size)
         values = {**parse_for(spec.algo, preset.preset.settings), **given}
-        env_factory = choose_env_factory(env, values)
-        values |= env_factory.count_setting(given.get("n_envs"))
-        task_spec = infer_task_spec(
-            env_factory, ALGORITHM_SETTINGS[spec.algo](**values), custom, comm.rank
-        )
+        generators = GlobalGenerators(values.get("seed", 0), comm.rank)
+        with generators.swapped_in():
+            env_factory = choose_env_factory(env, values)
+            values |= env_factory.count_setting(given.get("n_envs"))
+            values |= group_settings(env_factory, ALGORITHM_SETTINGS[spec.algo], values)
+            task_spec = infer_task_spec(
+                env_factory, ALGORITHM_SETTINGS[spec.algo](**values), custom, comm.rank
+            )
         agent = cls(spec, env_factory.spaces, task_spec, custom, values, env_factory)
         agent._preset, agent.env_source = preset, env
         preset.warn_of_filled_in(spec.algo, given)
         agent._warn_of_unused(given, custom)
+        agent.trainer.generators = generators
         with agent.backend.on_device():
             agent.trainer.open(env_factory)
         return agent
@@ -165,7 +170,8 @@ class AgentInternals:
             if self.settings.env_backend != "envpool":
                 require_registered(self.env_id)
             # This skips `resolve`, which would import the module that a `module:` prefix names.
-            env_factory = choose_env_factory(self.env_id, vars(self.settings))
+            with GlobalGenerators(self.settings.seed, "loading").swapped_in():
+                env_factory = choose_env_factory(self.env_id, vars(self.settings))
             self.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
             self.env_factory, self.env_id = env_factory, env_factory.id
         return self.env_factory

@@ -26,7 +26,7 @@ def time_limit_of(env: Any) -> int | None:
     """The most steps that an episode can take, or None unless every instance has a limit."""
     inner = getattr(env, "unwrapped", env)
     if isinstance(inner, NativeVectorEnv):
-        return inner._envs.task.max_episode_steps
+        return _longest(inner._envs.task.max_episode_steps)
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
         if not all(inner.call("has_wrapper_attr", _OF_TIME_LIMIT_WRAPPER)):
             return None

@@ -114,7 +114,8 @@ class VectorFactory(EnvFactory):
             )
         if type(self._vector) is NativeVectorEnv:
             self._require_observations_only(request.codec)
-            return self._vector._envs
+            native: VecEnv = self._vector._envs
+            return native
         if self._is_closed and self._make_again is not None:
             self._hold(self._make_again())
             self._is_closed = False

@@ -11,7 +11,8 @@ from torch import nn
 from fastrl._config.base import MACHINE_SETTINGS, AgentSettings
 from fastrl._config.registry import parse_for
 from fastrl._envs.compiled.task import is_compiled_class
-from fastrl._envs.make import choose_env_factory
+from fastrl._envs.global_generators import GlobalGenerators
+from fastrl._envs.make import choose_env_factory, is_env_maker, why_kwargs_do_not_fit
 from fastrl._envs.registry import resolve
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.serialization import space_from_json
@@ -65,6 +66,14 @@ def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[
         if values.get("env_backend") != "envpool" or not isinstance(other_env, str):
             values["env_backend"] = "auto"
     return values
+
+
+def _takes_stored_kwargs(env: Any, stored: Mapping[str, Any]) -> bool:
+    """A class or a function that takes them is presumably the one that the agent trained on."""
+    kwargs = stored.get("env_kwargs")
+    if not kwargs or not is_env_maker(env):
+        return False
+    return why_kwargs_do_not_fit(env, kwargs) is None
 
 
 def load(
@@ -121,9 +130,12 @@ def from_snapshot(
     # A class has no id to recognise it by, and its stored keyword arguments must not be lost.
     is_same_env |= recorded_id is None and is_compiled_class(env)
     values = portable_settings(stored, other_env=None if is_same_env else env) | given
+    if recorded_id is None and "env_kwargs" not in given and _takes_stored_kwargs(env, stored):
+        values["env_kwargs"] = stored["env_kwargs"]
     env_factory = None
     if env is not None:
-        env_factory = choose_env_factory(env, values)
+        with GlobalGenerators(values.get("seed", 0), "loading").swapped_in():
+            env_factory = choose_env_factory(env, values)
         values |= env_factory.count_setting(given.get("n_envs"))
 
     with placeholder_weights():
@@ -151,6 +163,14 @@ def load_weights(agent: AgentInternals, source: Path) -> None:
             raise FastRLError(
                 f"its spaces are {observations} and {actions}, but the environment's are"
                 f" {own_observations} and {own_actions}"
+            )
+        theirs, codec = TaskSpec.from_json(record.get("traits", {})), agent.policy.layout.codec
+        own_key = codec.task_spec.state_key
+        is_another_key = theirs.state_space is not None and theirs.state_key != own_key
+        if codec.has_state_key and is_another_key:
+            raise FastRLError(
+                f"its critic's privileged state is {theirs.state_key}, but this agent's is"
+                f" {own_key}, so their actors read different observations"
             )
         stored = {n: t for n, t in tensors.items() if not n.startswith(TRAINING_PREFIXES)}
         # The actions do not depend on these normalisers, so only one of the runs may have them.
