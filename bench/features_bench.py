@@ -1,4 +1,4 @@
-"""Times PPO with each feature for hard tasks against plain PPO, and LSTMs against sb3-contrib."""
+"""Times PPO with each feature for hard tasks against plain PPO."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import gymnasium
 import harness
 import numpy as np
-import trainers
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import fastrl
@@ -66,27 +65,10 @@ def against_plain(title: str, update: dict[str, int]) -> None:
         print(f"  {name:<16}{step:6.1f} us {share:5.0f}% {per_flop:5.0f}%{verdict}")
 
 
-def against_sb3_contrib(size: int, turns: int) -> None:
-    """Times recurrent PPO. The peer's sequences end only with an episode, rollout or minibatch."""
-    match = trainers.Match(
-        peers=("sb3_contrib",),
-        n_envs=8,
-        peer_algo=("RecurrentPPO", "MlpLstmPolicy"),
-        fastrl_settings={"rnn": "lstm", "rnn_size": size, "sequence_length": 128},
-        peer_settings={"policy_kwargs": {"lstm_hidden_size": size}},
-    )
-    print(f"\nLSTMs of {size}", end="")
-    trainers.race(
-        "CartPole-v1", "gymnasium", {"n_steps": 128, "batch_size": 128}, turns, 30, 2, match
-    )
-
-
 def main() -> None:
     harness.start("The features of hard tasks, one thread")
     for title, update in UPDATES.items():
         against_plain(title, update)
-    against_sb3_contrib(64, 12)
-    against_sb3_contrib(256, 6)
 
 
 if __name__ == "__main__":

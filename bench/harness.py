@@ -123,7 +123,7 @@ def sgemm_contenders() -> dict[str, Work]:
     return contenders
 
 
-def against_sgemm(work: Work, flops: float, bar: float) -> tuple[float, str]:
+def against_sgemm(work: Work, flops: float, bar: float | None) -> tuple[float, str]:
     """Returns the seconds per call, and a line that gives its flop rate as a share of sgemm's."""
     sgemms = sgemm_contenders()
     seconds = race({"fastrl": work, **sgemms}, rounds=25)

@@ -74,19 +74,32 @@ class PpoBatch:
         /,
     ) -> None: ...
 
-class Mlp:
+class Graph:
+    def __init__(self, inputs: int, parameters: Tensor, /) -> None: ...
+    def add_dense(
+        self, source: int, weight: Tensor | None, bias: Tensor | None, activation: str, /
+    ) -> int: ...
+    def add_bias(self, bias: Tensor | None, /) -> int: ...
+    def add_elementwise(self, source: int, function: str, coefficient: float, /) -> int: ...
+    def add_layer_norm(
+        self, source: int, weight: Tensor | None, bias: Tensor | None, epsilon: float, /
+    ) -> int: ...
+    def add_sum(self, size: int, terms: Sequence[tuple[int, int, int, int, float]], /) -> int: ...
+    def add_recurrent(
+        self, source: int, kind: str, first_state: int, /, *weights_and_biases: Tensor | None
+    ) -> int: ...
+
+class Network:
     def __init__(
         self,
-        inputs: int,
-        layers: Sequence[tuple[int, int, str]],
-        heads: Mapping[str, int],
-        parameters: Tensor,
+        graph: Graph,
+        outputs: Mapping[str, int],
         gradients: Tensor,
-        constants: Tensor | None,
         shift: Tensor | None,
         scale: Tensor | None,
         limit: Tensor | None,
         row: tuple[int, int, int],
+        continues_sequence: int | None,
         threads: int,
         /,
     ) -> None: ...
@@ -99,19 +112,21 @@ class Mlp:
         /,
     ) -> None: ...
 
-class MlpForward:
-    def __init__(self, mlp: Mlp, inputs: Tensor, outputs: Mapping[str, Tensor], /) -> None: ...
+class NetworkForward:
+    def __init__(
+        self, network: Network, inputs: Tensor, outputs: Mapping[str, Tensor], /
+    ) -> None: ...
     def run(self) -> None: ...
     def run_on(self, order: Tensor, start: int, stop: int, /) -> None: ...
 
-class MlpLoss:
+class NetworkLoss:
     def differentiate(self, start: int, stop: int, /) -> list[float]: ...
     def measure(self, start: int, stop: int, /) -> list[float]: ...
 
-class MlpValueLoss(MlpLoss):
+class NetworkValueLoss(NetworkLoss):
     def __init__(
         self,
-        mlp: Mlp,
+        network: Network,
         inputs: Tensor,
         order: Tensor,
         returns: Tensor,
@@ -121,22 +136,24 @@ class MlpValueLoss(MlpLoss):
         /,
     ) -> None: ...
 
-class MlpPpoLoss(MlpLoss):
-    def __init__(self, mlp: Mlp, inputs: Tensor, order: Tensor, batch: PpoBatch, /) -> None: ...
+class NetworkPpoLoss(NetworkLoss):
+    def __init__(
+        self, network: Network, inputs: Tensor, order: Tensor, batch: PpoBatch, /
+    ) -> None: ...
     def add_reference(
         self, policy: Tensor, log_std: Tensor | None, kl_coef: Tensor, is_proximal: bool, /
     ) -> None: ...
     def add_bounds(self, centre: Tensor, scale: Tensor, coefficient: float, /) -> None: ...
 
-class MlpFisher:
-    def __init__(self, mlp: Mlp, segments: Sequence[int], /) -> None: ...
+class NetworkFisher:
+    def __init__(self, network: Network, segments: Sequence[int], /) -> None: ...
     def linearize(self, inputs: Tensor, rows: Tensor, /) -> None: ...
     def multiply(self, vector: Tensor, /) -> None: ...
 
-class MlpSavedForward:
+class NetworkSavedForward:
     def __init__(
         self,
-        mlp: Mlp,
+        network: Network,
         inputs: Tensor,
         outputs: Mapping[str, Tensor],
         output_gradients: Mapping[str, Tensor],
@@ -145,10 +162,10 @@ class MlpSavedForward:
     def forward(self) -> None: ...
     def backward(self) -> None: ...
 
-class MlpInputGradients:
+class NetworkInputGradients:
     def __init__(
         self,
-        mlp: Mlp,
+        network: Network,
         inputs: Tensor,
         outputs: Mapping[str, Tensor],
         output_gradients: Mapping[str, Tensor],
@@ -282,6 +299,22 @@ class EnvBuffers:
     ) -> None: ...
     def not_finite(self) -> tuple[int, str, float] | None: ...
 
+class PolicyInputs:
+    def __init__(
+        self,
+        steps: EnvBuffers,
+        input_vectors: EnvBuffers,
+        stacks: Tensor,
+        differences: int,
+        frame_pixels: int,
+        copies: Sequence[tuple[int, int, int]],
+        hidden_states: Sequence[tuple[int, Tensor]],
+        /,
+    ) -> None: ...
+    def start(self) -> None: ...
+    def resume(self) -> None: ...
+    def advance(self) -> None: ...
+
 class Recorder:
     def __init__(
         self,
@@ -340,5 +373,11 @@ _Bounds = list[tuple[float, float]]
 def env_kinds() -> list[tuple[str, int, int, int, tuple[_Parameter, ...]]]: ...
 def env_bounds(id: str, parameters: Sequence[float], /) -> tuple[_Bounds, _Bounds]: ...
 def collect(
-    forward: MlpForward, sampler: Sampler, envs: Envs, recorder: Recorder, noise_step: int, /
+    forwards: Sequence[NetworkForward],
+    sampler: Sampler,
+    envs: Envs,
+    inputs: PolicyInputs | None,
+    recorder: Recorder,
+    noise_step: int,
+    /,
 ) -> tuple[int, tuple[int, str, float] | None] | None: ...

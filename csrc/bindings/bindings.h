@@ -7,7 +7,8 @@ namespace fastrl {
 
 void bind_scan(py::module_& module);
 void bind_ppo(py::module_& module);
-void bind_mlp(py::module_& module);
+void bind_graph(py::module_& module);
+void bind_network(py::module_& module);
 void bind_nn_losses(py::module_& module);
 void bind_nn_gradients(py::module_& module);
 void bind_adam(py::module_& module);
@@ -15,6 +16,7 @@ void bind_moments(py::module_& module);
 void bind_ranks(py::module_& module);
 void bind_shared_sum(py::module_& module);
 void bind_rollout(py::module_& module);
+void bind_policy_inputs(py::module_& module);
 void bind_replay(py::module_& module);
 void bind_td(py::module_& module);
 void bind_envs(py::module_& module);

@@ -5,41 +5,60 @@
 #include <cstring>
 
 #include "bindings/envs.h"
-#include "bindings/mlp.h"
+#include "bindings/network.h"
+#include "bindings/policy_inputs.h"
 
 namespace fastrl {
 namespace {
 
-void require_one_pipeline(const BoundForward& forward, const BoundSampler& sampler,
-                          const envs::Batch& batch, const Recorder& recorder) {
-  const EnvBuffers& buffers = batch.buffers();
+using Forwards = std::vector<const BoundForward*>;
+
+bool are_the_same(const EnvBuffers& a, const EnvBuffers& b) {
+  return std::memcmp(&a, &b, sizeof(EnvBuffers)) == 0;
+}
+
+void require_one_pipeline(const Forwards& forwards, const BoundSampler& sampler,
+                          const envs::Batch& batch, const PolicyInputs* inputs,
+                          const Recorder& recorder) {
+  const EnvBuffers& buffers = inputs ? inputs->inputs() : batch.buffers();
   const envs::Kind& descriptor = batch.descriptor();
-  require(forward.inputs == buffers.observations && forward.rows == buffers.envs &&
-              forward.network.mlp->row_size() == buffers.observation_size,
-          "the network does not read these environments' observations");
-  require(sampler.outputs.policy == forward.outputs[kPolicyHead] &&
-              sampler.outputs.log_std == forward.outputs[kLogStdHead] &&
-              sampler.rows == forward.rows &&
-              sampler.parts.outputs() == forward.network.mlp->head_size(kPolicyHead),
+  require(!inputs || are_the_same(inputs->steps(), batch.buffers()),
+          "the input vectors are made from other environments' steps");
+  require(!forwards.empty(), "a collector needs a network");
+  for (const BoundForward* forward : forwards) {
+    require(forward && forward->inputs == buffers.observations && forward->rows == buffers.envs &&
+                forward->network.compiled->row_size() == buffers.observation_size,
+            "the network does not read these environments' observations");
+  }
+  const BoundForward& actor = *forwards[0];
+  require(sampler.outputs.policy == actor.outputs.heads[kPolicyHead] &&
+              sampler.outputs.log_std == actor.outputs.heads[kLogStdHead] &&
+              sampler.rows == actor.rows &&
+              sampler.parts.outputs() == actor.network.compiled->head_size(kPolicyHead),
           "the sampler does not read this network's outputs");
   require(descriptor.classes
               ? sampler.fields.classes && sampler.parts.logits == descriptor.classes
               : !sampler.parts.segments && sampler.parts.dims == descriptor.action_size,
           "the policy's outputs do not fit the actions of ", descriptor.id);
-  require(std::memcmp(&recorder.buffers(), &buffers, sizeof(buffers)) == 0 &&
-              recorder.steps() == sampler.steps,
+  require(are_the_same(recorder.buffers(), buffers) && recorder.steps() == sampler.steps,
           "the recorder is for other environments, or another number of steps");
 }
 
 // Returns None on success. If a value was not finite, returns the step and where the environments
 // hold the value, or None in place of the latter if it came from the policy.
-py::object collect_rollout(const BoundForward& forward, const BoundSampler& sampler,
-                           BoundEnvs& bound, BoundRecorder& recorded, std::uint64_t noise_step) {
+py::object collect_rollout(const Forwards& forwards, const BoundSampler& sampler, BoundEnvs& bound,
+                           const BoundPolicyInputs* bound_inputs, BoundRecorder& recorded,
+                           std::uint64_t noise_step) {
   const BoundEnvs::Claim claim(bound);
-  require_one_pipeline(forward, sampler, bound.batch, recorded.recorder);
-  const Actor actor{*forward.network.mlp,
+  const PolicyInputs* inputs = bound_inputs ? &bound_inputs->inputs : nullptr;
+  require_one_pipeline(forwards, sampler, bound.batch, inputs, recorded.recorder);
+  std::vector<StepForward> steps;
+  for (const BoundForward* forward : forwards) {
+    steps.push_back({*forward->network.compiled, forward->outputs});
+  }
+  const Actor actor{steps,
+                    inputs,
                     sampler.parts,
-                    forward.outputs,
                     sampler.fields,
                     sampler.noise,
                     noise_step,

@@ -1,4 +1,4 @@
-// Reads the description of an MLP that Python gives to the CPU's network and to the GPU's.
+// Reads the names of heads and activations, and the layers of a GPU's fused MLP.
 #pragma once
 
 #include <map>

@@ -15,7 +15,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("isa", [] { return kernels().name; });
   bind_scan(module);
   bind_ppo(module);
-  bind_mlp(module);
+  bind_graph(module);
+  bind_network(module);
   bind_nn_losses(module);
   bind_nn_gradients(module);
   bind_adam(module);
@@ -23,6 +24,7 @@ PYBIND11_MODULE(_core, module) {
   bind_ranks(module);
   bind_shared_sum(module);
   bind_rollout(module);
+  bind_policy_inputs(module);
   bind_replay(module);
   bind_td(module);
   bind_envs(module);

@@ -1,23 +1,23 @@
 // The native network's gradients that need no compiled loss: Fisher-vector products, a forward pass
 // with saved activations and its backward pass, and input gradients.
 #include "bindings/action_parts.h"
-#include "bindings/mlp.h"
+#include "bindings/network.h"
 #include "nn/saved_forward.h"
 
 namespace fastrl {
 namespace {
 
 struct BoundFisher {
-  const BoundMlp& network;
+  const BoundNetwork& network;
   Index log_std_size;
   BoundParts parts;
   SavedForward saved_forward;
 
-  BoundFisher(const BoundMlp& bound, const SegmentSizes& segments)
+  BoundFisher(const BoundNetwork& bound, const SegmentSizes& segments)
       : network(bound),
-        log_std_size(bound.mlp->head_size(kLogStdHead)),
+        log_std_size(bound.compiled->head_size(kLogStdHead)),
         parts(bound.required_head_size(kPolicyHead), log_std_size > 0, segments),
-        saved_forward(*bound.mlp, heads_of(PerHead<Index>{1, log_std_size, 0})) {
+        saved_forward(*bound.compiled, heads_of(PerHead<Index>{1, log_std_size, 0})) {
     require(log_std_size == parts.dims, "the log_std head has ", log_std_size, " outputs for ",
             parts.dims, " means");
   }
@@ -32,18 +32,20 @@ struct BoundFisher {
   void multiply(py::handle vector) {
     // Checks that `vector` does not overlap the network's gradients.
     Arguments args = network.tensors;
-    const float* values = args.read<float>(vector, "vector", {network.mlp->parameter_count()});
+    const float* values = args.read<float>(vector, "vector", {network.compiled->parameter_count()});
     const py::gil_scoped_release release;
     saved_forward.fisher_product(parts, values, network.threads);
   }
 };
 
-struct BoundForwardBackward : BoundForward {
-  PerHead<float*> d_outputs;
+struct BoundForwardBackward : BoundInputs {
+  PerHead<float*> outputs, d_outputs;
 
-  BoundForwardBackward(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
+  BoundForwardBackward(const BoundNetwork& bound, py::handle table, const HeadTensors& heads,
                        const HeadTensors& output_gradients)
-      : BoundForward(bound, table, heads), d_outputs(hold_heads(output_gradients, false)) {
+      : BoundInputs(bound, table),
+        outputs(hold_heads(heads, true)),
+        d_outputs(hold_heads(output_gradients, false)) {
     require(rows > 0, "inputs has no rows");
     require(heads_of(outputs) == heads_of(d_outputs), "each output needs a gradient");
   }
@@ -51,7 +53,7 @@ struct BoundForwardBackward : BoundForward {
 
 struct BoundSavedForward : BoundForwardBackward {
   using BoundForwardBackward::BoundForwardBackward;
-  SavedForward saved_forward{*network.mlp, heads_of(outputs)};
+  SavedForward saved_forward{*network.compiled, heads_of(outputs)};
 
   void forward() {
     const py::gil_scoped_release release;
@@ -68,37 +70,37 @@ struct BoundInputGradients : BoundForwardBackward {
   Index width;
   float* d_inputs;
 
-  BoundInputGradients(const BoundMlp& bound, py::handle table, const HeadTensors& heads,
+  BoundInputGradients(const BoundNetwork& bound, py::handle table, const HeadTensors& heads,
                       const HeadTensors& output_gradients, py::handle input_gradients)
       : BoundForwardBackward(bound, table, heads, output_gradients),
         width(Tensor(input_gradients, "input_gradients").length(1, 2)),
         d_inputs(tensors.write<float>(input_gradients, "input_gradients", {rows, width})) {
-    require(width >= 1 && width <= bound.mlp->input_size() &&
-                bound.mlp->reads_inputs(heads_of(outputs)),
+    require(width >= 1 && width <= bound.compiled->input_size() &&
+                bound.compiled->reads_inputs(heads_of(outputs)),
             "these outputs do not depend on ", width, " inputs");
   }
 
   void run() const {
     const py::gil_scoped_release release;
-    network.mlp->input_gradients(inputs, rows, outputs, d_outputs, width, d_inputs,
-                                 network.threads);
+    network.compiled->input_gradients(inputs, rows, outputs, d_outputs, width, d_inputs,
+                                      network.threads);
   }
 };
 
 }  // namespace
 
 void bind_nn_gradients(py::module_& module) {
-  py::class_<BoundFisher>(module, "MlpFisher")
-      .def(py::init<const BoundMlp&, const SegmentSizes&>(), py::keep_alive<1, 2>())
+  py::class_<BoundFisher>(module, "NetworkFisher")
+      .def(py::init<const BoundNetwork&, const SegmentSizes&>(), py::keep_alive<1, 2>())
       .def("linearize", &BoundFisher::linearize)
       .def("multiply", &BoundFisher::multiply);
-  py::class_<BoundInputGradients>(module, "MlpInputGradients")
-      .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&,
+  py::class_<BoundInputGradients>(module, "NetworkInputGradients")
+      .def(py::init<const BoundNetwork&, py::handle, const HeadTensors&, const HeadTensors&,
                     py::handle>(),
            py::keep_alive<1, 2>())
       .def("run", &BoundInputGradients::run);
-  py::class_<BoundSavedForward>(module, "MlpSavedForward")
-      .def(py::init<const BoundMlp&, py::handle, const HeadTensors&, const HeadTensors&>(),
+  py::class_<BoundSavedForward>(module, "NetworkSavedForward")
+      .def(py::init<const BoundNetwork&, py::handle, const HeadTensors&, const HeadTensors&>(),
            py::keep_alive<1, 2>())
       .def("forward", &BoundSavedForward::forward)
       .def("backward", &BoundSavedForward::backward);

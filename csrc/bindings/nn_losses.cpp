@@ -1,6 +1,6 @@
 // The compiled losses that the native network trains on. Each is a BoundLoss that checks its own
 // tensors, and makes its Loss for each minibatch.
-#include "bindings/mlp.h"
+#include "bindings/network.h"
 #include "bindings/ppo_batch.h"
 #include "ops/ppo_loss/ppo_loss.h"
 #include "ops/value_loss/value_loss.h"
@@ -12,7 +12,7 @@ namespace {
 struct BoundLoss : BoundInputs {
   RowOrder order;
 
-  BoundLoss(const BoundMlp& bound, py::handle table, py::handle row_order)
+  BoundLoss(const BoundNetwork& bound, py::handle table, py::handle row_order)
       : BoundInputs(bound, table), order(tensors, row_order) {}
   virtual ~BoundLoss() = default;
 
@@ -20,23 +20,24 @@ struct BoundLoss : BoundInputs {
 
   void expect_head(int head, Index size) const {
     require(network.required_head_size(head) == size, "the ", kHeadNames[head], " head has ",
-            network.mlp->head_size(head), " outputs where the batch needs ", size);
+            network.compiled->head_size(head), " outputs where the batch needs ", size);
   }
 
   template <bool WithGradient>
   std::vector<double> run(Index start, Index stop) const {
     const std::unique_ptr<Loss> loss = make_loss();
     const py::gil_scoped_release release;
-    return network.mlp->evaluate(inputs, order.part(start, stop, rows), *loss, WithGradient,
-                                 network.threads);
+    return network.compiled->evaluate(inputs, order.part(start, stop, rows), *loss, WithGradient,
+                                      network.threads);
   }
 };
 
 struct BoundValueLoss : BoundLoss {
   ValueTargets<float> targets;
 
-  BoundValueLoss(const BoundMlp& bound, py::handle table, py::handle row_order, py::handle returns,
-                 py::handle old_values, std::optional<double> clip_range, double coefficient)
+  BoundValueLoss(const BoundNetwork& bound, py::handle table, py::handle row_order,
+                 py::handle returns, py::handle old_values, std::optional<double> clip_range,
+                 double coefficient)
       : BoundLoss(bound, table, row_order) {
     require(clip_range.value_or(0) >= 0, "the clip range must not be negative");
     require(!std::isnan(coefficient), "the coefficient must not be NaN");
@@ -56,7 +57,7 @@ struct BoundPpoLoss : BoundLoss {
   Penalties penalties;
   const double* kl_coef = nullptr;  // The caller may change it between calls.
 
-  BoundPpoLoss(const BoundMlp& bound, py::handle table, py::handle row_order,
+  BoundPpoLoss(const BoundNetwork& bound, py::handle table, py::handle row_order,
                const BoundPpoBatch& recorded)
       : BoundLoss(bound, table, row_order), batch(std::get_if<PpoBatch<float>>(&recorded.batch)) {
     require(batch, "the native network needs a float32 batch");
@@ -108,15 +109,15 @@ struct BoundPpoLoss : BoundLoss {
 
 void bind_nn_losses(py::module_& module) {
   using Object = py::handle;
-  py::class_<BoundLoss>(module, "MlpLoss")
+  py::class_<BoundLoss>(module, "NetworkLoss")
       .def("differentiate", &BoundLoss::run<true>)
       .def("measure", &BoundLoss::run<false>);
-  py::class_<BoundValueLoss, BoundLoss>(module, "MlpValueLoss")
-      .def(py::init<const BoundMlp&, Object, Object, Object, Object, std::optional<double>,
+  py::class_<BoundValueLoss, BoundLoss>(module, "NetworkValueLoss")
+      .def(py::init<const BoundNetwork&, Object, Object, Object, Object, std::optional<double>,
                     double>(),
            py::keep_alive<1, 2>());
-  py::class_<BoundPpoLoss, BoundLoss>(module, "MlpPpoLoss")
-      .def(py::init<const BoundMlp&, Object, Object, const BoundPpoBatch&>(),
+  py::class_<BoundPpoLoss, BoundLoss>(module, "NetworkPpoLoss")
+      .def(py::init<const BoundNetwork&, Object, Object, const BoundPpoBatch&>(),
            py::keep_alive<1, 2>(), py::keep_alive<1, 5>())
       .def("add_reference", &BoundPpoLoss::add_reference)
       .def("add_bounds", &BoundPpoLoss::add_bounds);

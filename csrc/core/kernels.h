@@ -5,6 +5,8 @@
 #include "core/common.h"
 #include "envs/kind.h"
 #include "nn/layers/activation_math.h"
+#include "nn/layers/elementwise_math.h"
+#include "nn/layers/recurrent_math.h"
 #include "ops/adam/adam_math.h"
 #include "ops/moments/standardize_math.h"
 #include "ops/ppo_loss/ppo_loss_math.h"
@@ -87,22 +89,46 @@ struct TypedKernels {
                       double* squares);
 };
 
-// One dense layer on one tile. The bias follows the [outputs, inputs] weights in `parameters`.
+// One dense layer on one tile. The weights are [outputs, inputs], and the bias may be null.
 struct DenseTile {
   Index inputs, outputs, count;
   Activation activation;
-  const float *parameters, *x;
+  const float *weights, *bias, *x;
   float* y;
 };
 
 struct DenseGradients {
-  float* d_y;           // Overwritten.
-  float* d_parameters;  // May be null.
+  float* d_y;                  // Overwritten.
+  bool is_through_activation;  // The layers that read y have applied the activation's derivative.
+  float *d_weights, *d_bias;   // Each may be null.
   bool add_to_parameters;
   float* d_x;
   Index first_x;  // The inputs before this one get no gradient.
   bool add_to_x, x_is_rectified;
   float* scratch;  // dense_scratch_size floats.
+};
+
+// A Jacobian-vector product: given changes in a layer's weights, bias and inputs, of which any may
+// be null, it writes the change in the outputs.
+struct Tangents {
+  const float *weights, *bias, *x;
+  float* y;
+};
+
+// One layer normalisation on one tile. The gain and the bias may be null.
+struct LayerNormTile {
+  Index size, count;
+  float epsilon;
+  const float *gain, *bias, *x;
+  float *y, *normalized, *inverse_std;
+};
+
+struct LayerNormGradients {
+  const float* d_y;
+  float *d_gain, *d_bias;  // Each may be null.
+  bool add_to_parameters;
+  float* d_x;  // May be null.
+  bool add_to_x;
 };
 
 FASTRL_INLINE constexpr Index dense_scratch_size(Index inputs, Index outputs) {
@@ -132,10 +158,25 @@ struct Kernels {
   void (*mask_tile)(float* logits, Index width, Index count, float* masks);
   void (*dense_forward)(const DenseTile& layer);
   void (*dense_backward)(const DenseTile& layer, const DenseGradients& gradients);
-  // A Jacobian-vector product: the change in the outputs, given a change in the parameters and,
-  // unless `d_x` is null, in the inputs.
-  void (*dense_tangent)(const DenseTile& layer, const float* d_parameters, const float* d_x,
-                        float* d_y);
+  void (*dense_tangent)(const DenseTile& layer, const Tangents& changes);
+  void (*elementwise_forward)(Function function, float coefficient, Index width, Index count,
+                              const float* x, float* y, float* derivatives);
+  // These two set `target` to a product, or add that product to it.
+  void (*multiply_tiles)(Index width, Index count, const float* a, const float* b, float* target,
+                         bool add);
+  void (*scale_into_tile)(Index width, Index count, float scale, const float* source, float* target,
+                          bool add);
+  void (*layer_norm_forward)(const LayerNormTile& layer);
+  void (*layer_norm_backward)(const LayerNormTile& layer, const LayerNormGradients& gradients);
+  void (*layer_norm_tangent)(const LayerNormTile& layer, const Tangents& changes);
+  void (*recurrent_step)(const RecurrentCell& cell, Index count, const float* x, float* state,
+                         float* gates);
+  // Sequence i starts from the hidden state at `states + rows[firsts[i]] * row_size`.
+  void (*recurrent_forward)(const Unrolled& layer, const float* x, const float* states,
+                            Index row_size, Rows rows, const Index* firsts, float* y);
+  void (*recurrent_backward)(const Unrolled& layer, const UnrolledGradients& gradients);
+  void (*recurrent_tangent)(const Unrolled& layer, const RecurrentWeights& direction,
+                            const float* d_x, float* d_y);
   void (*penalized_ppo_tile)(const PpoBatch<float>& batch, const Penalties& penalties,
                              const PpoScale& scale, Rows rows, const PpoTiles<float>& tiles,
                              PpoSums& sums);

@@ -3,6 +3,9 @@
 #include "core/sums.h"
 #include "core/tile.h"
 #include "nn/layers/dense_simd.h"
+#include "nn/layers/elementwise_simd.h"
+#include "nn/layers/layer_norm_simd.h"
+#include "nn/layers/recurrent_simd.h"
 #include "ops/adam/adam_simd.h"
 #include "ops/distributions/metric_simd.h"
 #include "ops/distributions/sampling_simd.h"
@@ -31,6 +34,16 @@ extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
                                dense_forward,
                                dense_backward,
                                dense_tangent,
+                               elementwise_forward,
+                               multiply_tiles,
+                               scale_into_tile,
+                               layer_norm_forward,
+                               layer_norm_backward,
+                               layer_norm_tangent,
+                               recurrent_step,
+                               recurrent_forward,
+                               recurrent_backward,
+                               recurrent_tangent,
                                penalized_ppo_tile,
                                value_tile,
                                metric_tile,

@@ -18,7 +18,8 @@ FASTRL_INLINE math::Strided<const Vec<T>> read_features(const T* tile, Index row
   return {reinterpret_cast<const Vec<T>*>(tile + row), kTileStride / kLanesOf<T>};
 }
 
-template <class T, class RowAt>
+// `Stride` is the distance between the target's features.
+template <Index Stride = kTileStride, class T, class RowAt>
 FASTRL_INLINE void transpose_in(const RowAt& row_at, Index width, Index count, T* tile) {
   Index row = 0;
   if constexpr (std::is_same_v<T, float>) {
@@ -32,14 +33,14 @@ FASTRL_INLINE void transpose_in(const RowAt& row_at, Index width, Index count, T
           block[i] = load_quads([&](Index quad) { return sources[4 * quad + i] + feature; });
         }
         transpose_quads(block);
-        for (Index i = 0; i < 4; ++i) store(tile + (feature + i) * kTileStride + row, block[i]);
+        for (Index i = 0; i < 4; ++i) store(tile + (feature + i) * Stride + row, block[i]);
       }
     }
   }
   if (row == count) return;
   constexpr Index lanes = kLanesOf<T>;
   for (Index feature = 0; feature < width; ++feature) {
-    T* target = tile + feature * kTileStride;
+    T* target = tile + feature * Stride;
     if (count % lanes) store(target + count / lanes * lanes, Vec<T>{});
     for (Index r = row; r < count; ++r) target[r] = row_at(r)[feature];
   }
@@ -59,12 +60,8 @@ void rows_to_tile(const T* table, Index stride, Index width, Rows rows, T* tile)
   }
 }
 
-template <class T>
-void tile_to_rows(const T* tile, Index width, Index count, T* table, Index stride) {
-  if (stride == 1) {
-    std::memcpy(table, tile, count * sizeof(T));
-    return;
-  }
+template <class T, class RowAt>
+FASTRL_INLINE void transpose_out(const T* tile, Index width, Index count, const RowAt& row_at) {
   Index row = 0;
   if constexpr (std::is_same_v<T, float>) {
     for (; width >= 4 && row + kLanes <= count; row += kLanes) {
@@ -74,15 +71,23 @@ void tile_to_rows(const T* tile, Index width, Index count, T* table, Index strid
         for (Index i = 0; i < 4; ++i) block[i] = load(tile + (feature + i) * kTileStride + row);
         transpose_quads(block);
         for (Index i = 0; i < 4; ++i) {
-          store_quads([&](Index quad) { return table + (row + 4 * quad + i) * stride + feature; },
-                      block[i]);
+          store_quads([&](Index quad) { return row_at(row + 4 * quad + i) + feature; }, block[i]);
         }
       }
     }
   }
   for (Index feature = 0; row < count && feature < width; ++feature) {
     const T* source = tile + feature * kTileStride;
-    for (Index r = row; r < count; ++r) table[r * stride + feature] = source[r];
+    for (Index r = row; r < count; ++r) row_at(r)[feature] = source[r];
+  }
+}
+
+template <class T>
+void tile_to_rows(const T* tile, Index width, Index count, T* table, Index stride) {
+  if (stride == 1) {
+    std::memcpy(table, tile, count * sizeof(T));
+  } else {
+    transpose_out(tile, width, count, [=](Index r) { return table + r * stride; });
   }
 }
 

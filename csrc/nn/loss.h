@@ -14,7 +14,7 @@ struct LossTile {
   Index part;  // Tiles of different parts may be visited at the same time, by different threads.
   Rows rows;
   PerHead<float*> outputs, d_outputs;
-  float* scratch;       // kLossScratchTiles tiles, each as wide as the widest layer.
+  float* scratch;       // kLossScratchTiles tiles, each as wide as the widest head.
   bool shared_log_std;  // Every sample has the same log_std.
 };
 constexpr Index kLossScratchTiles = 2 + kPenaltyScratchTiles;

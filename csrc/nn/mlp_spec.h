@@ -1,4 +1,5 @@
-// How an MLP is described to the compiled networks, on the CPU and on a GPU.
+// The heads and the inputs of a compiled network, on the CPU or on a GPU, and the layers of a
+// GPU's.
 #pragma once
 
 #include <array>

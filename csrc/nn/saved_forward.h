@@ -2,14 +2,14 @@
 // and Fisher-vector products can reuse.
 #pragma once
 
-#include "nn/mlp.h"
+#include "nn/network.h"
 
 namespace fastrl {
 
 class SavedForward {
  public:
   // `heads` has a bit for each head that is evaluated.
-  SavedForward(Mlp& mlp, unsigned heads) : mlp_(mlp), heads_(heads) {}
+  SavedForward(Network& network, unsigned heads) : network_(network), heads_(heads) {}
 
   // Saves the activations, and writes the outputs that are not null. The parameters must not change
   // while the activations are in use.
@@ -17,19 +17,19 @@ class SavedForward {
   // Computes the network's gradients from the output gradients of all evaluated heads.
   void backward(PerHead<float*> d_outputs, int threads);
   // Sets the network's gradients to J^T M J v, where M is the policy's Fisher metric, as a mean
-  // over the rows. Fused: the tangent, the metric and the backward pass of each tile.
+  // over the rows. Fused: the tangent, the metric and the backward pass of each block.
   void fisher_product(const ActionParts& parts, const float* vector, int threads);
 
  private:
-  Rows saved_rows() const;
-  void use_saved_activations(Mlp::Pass& pass, const Mlp::Tile& tile) const;
+  const Blocks& saved_blocks() const;
+  void use_saved_activations(Network::Pass& pass, const Block& block) const;
 
-  Mlp& mlp_;
+  Network& network_;
   unsigned heads_;
   std::mutex mutex_;
   AlignedBuffer<float> memory_;
   float* activations_ = nullptr;
-  Index count_ = 0;
+  Blocks blocks_;
 };
 
 }  // namespace fastrl

@@ -30,10 +30,13 @@ Index envs_per_task(Index envs, int threads) {
 std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& batch,
                                             Recorder& recorder, Index step, Rows envs,
                                             std::vector<FinishedEpisode>& finished) {
-  const EnvBuffers& buffers = batch.buffers();
-  const PolicyOutputs outputs{actor.parts, actor.outputs[kPolicyHead], actor.outputs[kLogStdHead]};
+  const EnvBuffers& buffers = recorder.buffers();
+  const PerHead<float*>& heads = actor.forwards[0].outputs.heads;
+  const PolicyOutputs outputs{actor.parts, heads[kPolicyHead], heads[kLogStdHead]};
   const SampledActions sampled = actor.fields.from_row(step * buffers.envs, actor.parts);
-  actor.network.forward(buffers.observations, envs, actor.outputs, 1);
+  for (const StepForward& forward : actor.forwards) {
+    forward.network.forward(buffers.observations, envs, forward.outputs, 1);
+  }
   const Exploration* exploration = actor.exploration;
   const std::uint64_t noise_step = actor.first_noise_step + step;
   const bool finite =
@@ -46,6 +49,7 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
     batch.clip_actions(exploration ? exploration->scaled : sampled.actions, envs);
   }
   batch.step(envs, envs::Autoreset::kSameStep);
+  if (actor.inputs) actor.inputs->advance(envs);
   if (const NotFinite found = find_not_finite(buffers, envs); found.env >= 0) {
     return CollectionFault{step, found};
   }

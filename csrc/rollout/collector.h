@@ -7,18 +7,27 @@
 #include <optional>
 
 #include "envs/batch.h"
-#include "nn/mlp.h"
+#include "nn/network.h"
 #include "ops/distributions/exploration.h"
 #include "ops/distributions/sampling.h"
+#include "rollout/policy_inputs.h"
 #include "rollout/recorder.h"
 
 namespace fastrl {
 
+// A network, and where its outputs for one step go.
+struct StepForward {
+  const Network& network;
+  Outputs outputs;
+};
+
 struct Actor {
-  const Mlp& network;
+  // The first gives the policy's outputs. A separate recurrent critic follows, for its hidden
+  // state.
+  std::vector<StepForward> forwards;
+  const PolicyInputs* inputs;  // If this is null, the networks read the steps as they are.
   ActionParts parts;
-  PerHead<float*> outputs;  // For one step.
-  SampledActions fields;    // For all steps.
+  SampledActions fields;  // For all steps.
   Noise noise;
   std::uint64_t first_noise_step;
   const Exploration* exploration;  // If set, it chooses the actions.

@@ -4,6 +4,8 @@ A native network on native environments takes all of its steps in one compiled c
 Python drives the loop, over the same compiled sampler and recorder.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,17 +14,42 @@ from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
 from fastrl._collect.base import Collector, FinishedEpisodes, ReplayOptions, RolloutCounters
 from fastrl._envs.compiled.vec_env import CompiledEnvs, suits_native_collector
 from fastrl._envs.finite_check import FiniteCheckedEnvs
+from fastrl._envs.frame_stack import PolicyInputEnvs
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import VecEnv
 from fastrl._models.backend import Backend
-from fastrl._models.distributions import POLICY_NOT_FINITE
+from fastrl._models.distributions import POLICY_NOT_FINITE, Tensors
+from fastrl._models.networks.base import Network
 from fastrl._models.networks.native import NativeNetwork
 from fastrl._models.policy import Policy
 from fastrl._utils.errors import RunError
 from fastrl._utils.extension import core
 
 _RECORDED = ("observations", "rewards", "terminated", "truncated", "valid")
+
+
+class _NativeLoop(NamedTuple):
+    forwards: list[core.NetworkForward]
+    envs: core.Envs
+    inputs: core.PolicyInputs | None
+
+
+def _native_loop(
+    passes: list[tuple[Network, Tensors]], observations: Tensor, envs: VecEnv
+) -> _NativeLoop | None:
+    """Returns the parts of the compiled loop, or None unless they are all native."""
+    inputs = None
+    if isinstance(envs, PolicyInputEnvs):
+        envs, inputs = envs.wrapped, envs.compiled
+    if not isinstance(envs, NativeEnvs | CompiledEnvs):
+        return None
+    forwards = []
+    for network, outputs in passes:
+        if not isinstance(network, NativeNetwork):
+            return None
+        forwards.append(network.compiled_forward(observations, outputs))
+    return _NativeLoop(forwards, envs.compiled, inputs)
 
 
 class CpuCollector(Collector):
@@ -55,15 +82,12 @@ class CpuCollector(Collector):
         self._sampler = distribution.sampler(
             outputs, *sampled, self._noise_key, backend.threads, exploring
         )
-        self._compiled: tuple[core.MlpForward, core.Envs] | None = None
-        if (
-            isinstance(actor, NativeNetwork)
-            and isinstance(envs, NativeEnvs | CompiledEnvs)
-            and suits_native_collector(policy.actions.space)
-        ):
-            self._compiled = actor.compiled_forward(observations, outputs), envs.compiled
-        else:
-            self._forward = actor.bind_forward(observations, outputs)
+        states = {n: torch.from_numpy(array) for n, array in envs.next_hidden_states.items()}
+        passes = policy.step_outputs(outputs, states)
+        self._forwards = [network.bind_forward(observations, own) for network, own in passes]
+        self._actor, self._native_loop = actor, None
+        if suits_native_collector(policy.actions.space):
+            self._native_loop = _native_loop(passes, observations, envs)
 
     def set_first_env(self, index: int) -> None:
         super().set_first_env(index)
@@ -83,24 +107,27 @@ class CpuCollector(Collector):
     def _take_steps(self, first_step: int) -> None:
         if self.exploration:
             self._sampler.explore_with(*self.exploration.rule)
-        if self._compiled is None:
-            self._step_from_python(first_step)
+        if self._native_loop and self._actor.is_compiled:
+            self._step_natively(first_step, self._native_loop)
         else:
-            self._step_natively(first_step, *self._compiled)
+            self._step_from_python(first_step)
 
     def _step_from_python(self, first_step: int) -> None:
-        envs, forward, decode = self._checked, self._forward, self._decode
+        envs, forwards, decode = self._checked, self._forwards, self._decode
         sample, record = self._sampler.sample, self._recorder.record
         self._recorder.begin()
         for step, actions in enumerate(self._actions):
-            forward()
+            for forward in forwards:
+                forward()
             if not sample(step, first_step + step):
                 raise RunError(POLICY_NOT_FINITE)
             envs.step(decode(actions))
             record(step)
 
-    def _step_natively(self, first_step: int, forward: core.MlpForward, envs: core.Envs) -> None:
-        fault = core.collect(forward, self._sampler, envs, self._recorder, first_step)
+    def _step_natively(self, first_step: int, loop: _NativeLoop) -> None:
+        fault = core.collect(
+            loop.forwards, self._sampler, loop.envs, loop.inputs, self._recorder, first_step
+        )
         if fault is None:
             self._checked.steps += self.buffer.n_steps
             return

@@ -79,7 +79,8 @@ class GpuCollector(Collector):
             head: allocate((envs.count, size), device=device)
             for head, size in self._distribution.head_sizes.items()
         }
-        self._forward = self._actor.bind_forward(self._inputs, self._outputs)
+        passes = policy.step_outputs(self._outputs, envs.next_hidden_states)
+        self._forwards = [network.bind_forward(self._inputs, own) for network, own in passes]
         if self.exploration:
             self._exploring = self.exploration.bind(envs.latest.terminated, envs.latest.truncated)
 
@@ -151,7 +152,8 @@ class GpuCollector(Collector):
             self._actor.act(observations, noise, actions, log_probs)
             return actions
         self._inputs.copy_(observations)
-        self._forward()
+        for forward in self._forwards:
+            forward()
         heads = self._outputs["policy"], self._outputs.get("log_std")
         if self.exploration:
             rule = self.exploration.rule

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.spaces import ActionCodec, Array
 from fastrl._envs.vec_env import Info, StepBuffers, VecEnv
-from fastrl.ops._device import Gpu
+from fastrl.ops._device import Gpu, read
 
 
 def action_bounds(codec: ActionCodec, device: torch.device) -> Tensor:
@@ -51,6 +51,11 @@ class HostToDeviceEnvs:
         self._block = torch.zeros_like(self._pinned, device=gpu.device, pin_memory=False)
         self.latest = Step(*(_view(self._block, self._pinned, array) for array in self._staged))
         self._actions: Tensor | None = None
+        self.next_hidden_states = {
+            name: torch.zeros(array.shape, dtype=torch.float32, device=gpu.device)
+            for name, array in envs.next_hidden_states.items()
+        }
+        """The device's copies of the host's. The collector writes them before each step."""
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self.checked.reset(seed, one_episode=one_episode)
@@ -64,6 +69,8 @@ class HostToDeviceEnvs:
             )
         # This waits for the stream, and so for the last upload, whose memory is then free.
         self.gpu.download(actions, self._actions)
+        for name, state in self.next_hidden_states.items():
+            self._host.next_hidden_states[name][:] = read(state)
         self.checked.step(self._codec.decode(self._actions.numpy()))
         self._upload(wait=False)
         return self.latest

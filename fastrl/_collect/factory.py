@@ -39,7 +39,7 @@ class CollectorFactory:
         self, policy: Policy, settings: AgentSettings, backend: Backend, env_factory: EnvFactory
     ) -> None:
         self._policy, self._settings, self._backend = policy, settings, backend
-        self.obstacles = _settings_obstacles(settings, env_factory)
+        self.obstacles = _settings_obstacles(settings, env_factory, backend)
         """The reasons why the environments cannot run in a compiled loop, whatever the network."""
         self._steps_on_gpu = False
         """Whether a native environment runs as a kernel."""
@@ -155,7 +155,9 @@ def _why_not_into_replay(policy: Policy, env_factory: VectorFactory) -> str | No
     return None
 
 
-def _settings_obstacles(settings: AgentSettings, env_factory: EnvFactory) -> list[Obstacle]:
+def _settings_obstacles(
+    settings: AgentSettings, env_factory: EnvFactory, backend: Backend
+) -> list[Obstacle]:
     obstacles = []
     if settings.env_workers:
         reason = "the environments run in other processes"
@@ -169,9 +171,11 @@ def _settings_obstacles(settings: AgentSettings, env_factory: EnvFactory) -> lis
         if isinstance(env_factory.unwrapped, CompiledEnv):
             reason = "this CompiledEnv is interpreted; only its class or its id can be compiled"
         obstacles.append(Obstacle(f"env_backend={env_factory.backend}", reason))
-    in_python = "Python keeps the past observations"
+    if backend.gpu is None:
+        return obstacles
+    on_the_host = "a GPU's past observations are kept on the host"
     if settings.frame_stack > 1:
-        obstacles.append(Obstacle(f"frame_stack={settings.frame_stack}", in_python))
+        obstacles.append(Obstacle(f"frame_stack={settings.frame_stack}", on_the_host))
     if settings.obs_differences:
-        obstacles.append(Obstacle(f"obs_differences={settings.obs_differences}", in_python))
+        obstacles.append(Obstacle(f"obs_differences={settings.obs_differences}", on_the_host))
     return obstacles

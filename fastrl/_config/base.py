@@ -226,7 +226,7 @@ class AgentSettings:
     net_backend: str = setting(
         "auto",
         choice("auto", "native", "torch"),
-        "The implementation of the networks: `native` is fastrl's compiled MLP, and `torch` uses"
+        "The implementation of the networks: `native` is fastrl's compiled layers, and `torch` uses"
         " autograd. `auto` chooses `native` if it supports the network.",
     )
     net_arch: tuple[int, ...] = setting(
@@ -249,7 +249,18 @@ class AgentSettings:
         "Make the actor and the critic share their hidden layers, each with a linear head.",
     )
     activation: str = setting(
-        "tanh", choice("tanh", "relu", "elu"), "The activation function of the hidden layers."
+        "tanh",
+        choice("tanh", "relu", "elu", "gelu", "silu", "leaky_relu"),
+        "The activation function of the hidden layers.",
+    )
+    layer_norm: bool = setting(
+        False, BOOLEAN, "Apply layer normalisation to each hidden layer, before its activation."
+    )
+    residual_blocks: int = setting(
+        0,
+        integer(0, 256),
+        "The number of SimBa's residual blocks that take the place of the last hidden layer's"
+        " activation. They have that layer's width, and a layer normalisation follows them.",
     )
     ortho_init: bool = setting(
         True,
@@ -298,6 +309,8 @@ class AgentSettings:
             raise FastRLError(
                 "critic_net_arch needs a critic with its own layers: turn shared_trunk off"
             )
+        if self.residual_blocks and not self.net_arch:
+            raise FastRLError("residual_blocks are as wide as the last of net_arch, which is empty")
         if self.env_workers > self.n_envs:
             raise FastRLError(
                 f"env_workers ({self.env_workers}) is more than n_envs ({self.n_envs})"
@@ -317,6 +330,9 @@ class AgentSettings:
             reasons |= dict.fromkeys(("state_key", "normalize_state"), "central_critic is off")
         if not self.normalizes_inputs:
             reasons["norm_obs_keys"] = "normalize_obs is off"
+        activated = max(len(self.net_arch), len(self.critic_net_arch or ()))
+        if activated <= min(self.residual_blocks, 1):
+            reasons["layer_norm"] = "no hidden layer has an activation of its own"
         return reasons
 
     @property

@@ -12,7 +12,14 @@ NO_PRESET = Preset(1_000_000, {})
 LEAST_SHARE = 0.75
 """Below this fraction of a GPU preset's `n_envs` or timesteps, the CPU preset learns better."""
 _BATCH_SIZES = ("batch_size", "aux_batch_size")
-_RULE_OUT_GPU_PRESET = ("obs_differences", "rnn", "batch_episodes", "total_episodes")
+_RULE_OUT_GPU_PRESET = (
+    "obs_differences",
+    "rnn",
+    "layer_norm",
+    "residual_blocks",
+    "batch_episodes",
+    "total_episodes",
+)
 
 
 def _look_up(tables: Tables, algo: str, env_id: str, given: Mapping[str, Any]) -> Preset:

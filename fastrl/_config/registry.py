@@ -29,7 +29,7 @@ _TRANSFERABLE = (
     *("critic_net_arch", "shared_trunk", "activation", "std_mode", "baseline", "n_critics"),
     *("normalize_obs", "normalize_reward", "normalize_value", "norm_obs_keys", "normalize_state"),
     *("use_masks", "central_critic", "state_key", "critic_sees_actions", "self_play", "cnn"),
-    *("rnn", "rnn_size", "rnn_for"),
+    *("rnn", "rnn_size", "rnn_for", "layer_norm", "residual_blocks"),
 )
 
 

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +92,8 @@ class VecEnv(ABC):
     The adapter of a vector environment has a `VectorScorekeeper`. It resets through that object's
     `reset`, and passes each step that reaches the host to its `after_step`.
     """
+    next_hidden_states: Mapping[str, Array] = MappingProxyType({})
+    """For a recurrent policy, whoever acts writes these before each step. See `PolicyInputEnvs`."""
 
     def __init__(self, name: str, buffers: StepBuffers) -> None:
         self.name = name

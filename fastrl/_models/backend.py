@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from fastrl._models.device_choice import choose_device, default_threads
 from fastrl._models.fast_paths import (
     Obstacle,
     Workload,
+    as_arguments,
     autograd_obstacle,
     gpu_network_obstacle,
     update_obstacle,
@@ -32,8 +33,10 @@ from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.networks.base import Network
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.networks.graphed import GraphedNetwork
+from fastrl._models.networks.lowered import LoweredNetwork, Lowering
 from fastrl._models.networks.native import NativeNetwork
 from fastrl._models.networks.torch_network import TorchNetwork
+from fastrl._models.networks.tracing import NotLowerable
 from fastrl._models.optim import Adam
 from fastrl._utils.errors import FastRLError, RunError
 from fastrl._utils.extension import core
@@ -45,6 +48,14 @@ class GpuOutOfMemory(RunError, torch.OutOfMemoryError):
     """A program that catches torch's own error catches this one too."""
 
 
+class NetworkDesign(NamedTuple):
+    """The first arguments of every kind of `Network`."""
+
+    module: ActorCritic
+    head_sizes: Mapping[str, int]
+    input_spec: InputSpec
+
+
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
@@ -52,9 +63,18 @@ class Backend:
     """Why `auto` chose this device, if there was a GPU to choose from."""
     threads: int
     comm: Communicator
-    network_obstacle: Obstacle | None
-    """What keeps the networks on torch's layers. It rules out the fused collector and update."""
+    settings_obstacle: Obstacle | None
+    """What keeps the networks on torch's layers, whatever the modules compute."""
     update_obstacle: Obstacle | None
+    custom_modules: tuple[str, ...]
+    lowering: Lowering
+
+    @property
+    def network_obstacle(self) -> Obstacle | None:
+        """What keeps the networks on torch. It rules out the fused collector and update."""
+        if self.lowering.refusal is None:
+            return self.settings_obstacle
+        return Obstacle(as_arguments(self.custom_modules) or "The network", self.lowering.refusal)
 
     @cached_property
     def gpu(self) -> Gpu | None:
@@ -80,23 +100,31 @@ class Backend:
         if self.network_obstacle:
             return self.network_obstacle.reason
         if self.gpu is None:
-            return f"an MLP on the CPU, with {core.isa()} kernels"
+            layers = "your modules' layers" if self.custom_modules else "the built-in layers"
+            return f"{layers} on the CPU, with {core.isa()} kernels"
         return "an MLP in the GPU's shared memory, with fused kernels"
 
     @property
     def update(self) -> str:
         return "python" if self.network_obstacle or self.update_obstacle else "fused"
 
-    def network(
-        self, module: ActorCritic, head_sizes: Mapping[str, int], input_spec: InputSpec
-    ) -> Network:
-        if self.gpu is None and self.net == "native":
-            return NativeNetwork(module, head_sizes, input_spec, self.threads)
-        if self.gpu is None:
-            return TorchNetwork(module, head_sizes, input_spec, self.device)
+    def networks(self, *designs: NetworkDesign) -> list[Network]:
+        """Makes all of an agent's networks at once, since they are all of one kind."""
+        if self.gpu is not None and self.net == "native":
+            return [FusedNetwork(*design, self.graphs, self.gpu) for design in designs]
+        if self.gpu is not None:
+            return [GraphedNetwork(*design, self.graphs) for design in designs]
         if self.net == "native":
-            return FusedNetwork(module, head_sizes, input_spec, self.graphs, self.gpu)
-        return GraphedNetwork(module, head_sizes, input_spec, self.graphs)
+            try:
+                return [self._native_network(design) for design in designs]
+            except NotLowerable as error:
+                self.lowering.give_up(str(error))
+        return [TorchNetwork(*design, self.device) for design in designs]
+
+    def _native_network(self, design: NetworkDesign) -> Network:
+        if self.custom_modules:
+            return LoweredNetwork(*design, self.threads, self.lowering)
+        return NativeNetwork(*design, self.threads)
 
     def optimizer(self, parameters: Tensor, gradients: Tensor, settings: AgentSettings) -> Adam:
         rms_prop_epsilon, epsilon = settings.rms_prop_epsilon, settings.adam_epsilon
@@ -160,4 +188,7 @@ def choose_backend(settings: AgentSettings, workload: Workload) -> Backend:
     if settings.net_backend == "native" and of_network:
         raise FastRLError(f"net_backend native cannot be used: {of_network.reason}")
     of_update = update_obstacle(settings, on_gpu=gpu is not None)
-    return Backend(device, reason, threads, comm, of_network, of_update)
+    lowering = Lowering(is_required=settings.net_backend == "native")
+    return Backend(
+        device, reason, threads, comm, of_network, of_update, workload.custom_modules, lowering
+    )

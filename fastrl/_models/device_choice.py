@@ -15,6 +15,7 @@ from fastrl._models.fast_paths import (
     Workload,
     autograd_obstacle,
 )
+from fastrl._models.modules.mlp import BLOCK_EXPANSION
 from fastrl._utils.errors import counted, fall_back, log
 from fastrl._utils.resources import usable_cpus
 
@@ -56,12 +57,22 @@ def _own_gpu(comm: Communicator) -> torch.device:
     return torch.device("cuda", comm.local_rank % torch.cuda.device_count())
 
 
-def _is_faster_on_a_gpu(settings: AgentSettings, inputs: int, threads: int) -> bool:
-    """Compares estimates of the seconds that each sample of a rollout takes."""
+def _count_weights(settings: AgentSettings, workload: Workload) -> int:
+    """A rough count, which leaves out the heads."""
+    spec, inputs = settings.network_spec, workload.inputs
+    weights = workload.custom_weights or 0
+    if spec.rnn:
+        recurrent_layers = int(spec.recurrent_actor) + int(spec.recurrent_critic)
+        weights += recurrent_layers * 4 * spec.rnn_size * (inputs + spec.rnn_size)
     critic = () if settings.shared_trunk else settings.critic_net_arch or settings.net_arch
-    weights = sum(
-        a * b for arch in (settings.net_arch, critic) for a, b in pairwise((inputs, *arch))
-    )
+    for arch in filter(None, (settings.net_arch, critic)):
+        weights += sum(a * b for a, b in pairwise((inputs, *arch)))
+        weights += settings.residual_blocks * 2 * BLOCK_EXPANSION * arch[-1] ** 2
+    return weights
+
+
+def _is_faster_on_a_gpu(settings: AgentSettings, weights: int, threads: int) -> bool:
+    """Compares estimates of the seconds that each sample of a rollout takes."""
     passes, rows = settings.passes, settings.minibatch_rows
     flops = weights * (6 * passes + 2)
     on_cpu = flops / (_CPU_FLOPS * max(1, min(threads, rows // _ROWS_PER_THREAD)))
@@ -76,9 +87,9 @@ def _automatic_device(
         return CPU, None
     if workload.envs_gpu is not None:
         return torch.device(workload.envs_gpu), "the environments are there"
-    if autograd_obstacle(settings, workload):
+    if autograd_obstacle(settings, workload) or workload.custom_weights is None:
         return _own_gpu(comm), "the networks run on torch"
-    if _is_faster_on_a_gpu(settings, workload.inputs, threads):
+    if _is_faster_on_a_gpu(settings, _count_weights(settings, workload), threads):
         return _own_gpu(comm), "likely faster than the CPU for this network and batch"
     return CPU, "likely faster than the GPU for a small network on few environments"
 

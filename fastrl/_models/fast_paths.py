@@ -36,6 +36,8 @@ class Workload(NamedTuple):
     """Which of `encoder`, `actor` and `critic` the user has given."""
     envs_gpu: str | None = None
     """The GPU that the user's environments say they are on."""
+    custom_weights: int | None = 0
+    """The size of the user's modules, or None unless they are likely to run natively on the CPU."""
 
     @property
     def inputs(self) -> int:
@@ -46,22 +48,27 @@ def _algo(settings: AgentSettings) -> str:
     return next(f"algo={n}" for n, kind in ALGORITHM_SETTINGS.items() if kind is type(settings))
 
 
+def as_arguments(custom_modules: tuple[str, ...]) -> str:
+    return " with ".join(f"{name}=" for name in custom_modules)
+
+
 def autograd_obstacle(settings: AgentSettings, workload: Workload) -> Obstacle | None:
-    """What keeps the networks on torch's layers, on any device."""
-    if workload.custom_modules:
-        given = " with ".join(f"{name}=" for name in workload.custom_modules)
-        return Obstacle(given, "your own modules need autograd")
-    if settings.network_spec.rnn:
-        return Obstacle(f"rnn={settings.network_spec.rnn}", "recurrent layers need autograd")
+    """What keeps the networks on torch's layers, on any device. So may a trace of the modules."""
     if workload.layout.codec.task_spec.cnn:
         return Obstacle("cnn=True", "convolutions need autograd")
+    if workload.layout.pixels:
+        reason = "images are kept as bytes, which only torch's layers read"
+        return Obstacle(as_arguments(workload.custom_modules), reason)
     if settings.net_backend == "torch":
         return Obstacle("net_backend=torch", "it asks for torch's layers")
     return None
 
 
 def gpu_network_obstacle(gpu: Gpu, settings: AgentSettings, workload: Workload) -> Obstacle | None:
-    """What keeps the built-in MLPs from a GPU's fused kernels."""
+    """What keeps the networks from a GPU's fused kernels."""
+    if setting := _beyond_a_plain_mlp(settings, workload):
+        reason = "a GPU's fused kernels take only the built-in MLP with tanh, relu or elu"
+        return Obstacle(setting, reason)
     device = f"device={gpu.device}"
     if gpu.module is None:
         return Obstacle(device, NOT_BUILT)
@@ -80,6 +87,20 @@ def gpu_network_obstacle(gpu: Gpu, settings: AgentSettings, workload: Workload) 
         "the fused network", check_fused_network, fallback, strict=settings.strict
     ):
         return Obstacle(device, "the fused kernels failed their check there")
+    return None
+
+
+def _beyond_a_plain_mlp(settings: AgentSettings, workload: Workload) -> str | None:
+    if workload.custom_modules:
+        return as_arguments(workload.custom_modules)
+    if settings.network_spec.rnn:
+        return f"rnn={settings.network_spec.rnn}"
+    if settings.layer_norm:
+        return "layer_norm=True"
+    if settings.residual_blocks:
+        return f"residual_blocks={settings.residual_blocks}"
+    if settings.activation not in ("tanh", "relu", "elu"):
+        return f"activation={settings.activation}"
     return None
 
 

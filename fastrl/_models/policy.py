@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,12 +12,10 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from fastrl._buffers.rollout import allocate
 from fastrl._config.base import AgentSettings
 from fastrl._config.off_policy import OffPolicyActorCriticSettings
 from fastrl._envs.spaces import ActionCodec, Array, ScaledActionCodec
 from fastrl._envs.spaces.input_layout import InputLayout
-from fastrl._envs.spaces.step_codec import width
 from fastrl._models.backend import Backend
 from fastrl._models.distributions import Distribution, TanhGaussian, Tensors, masked
 from fastrl._models.modules.actor_critic import CustomModules
@@ -81,9 +79,40 @@ class Policy(Stateful):
         critic = self.critic
         return [self.actor] if critic is None or critic is self.actor else [self.actor, critic]
 
-    def act(self, inputs: Tensor, noise: tuple[int, int] | None, masks: Array | None = None) -> Any:
-        """Actions in the action space: the mode, or a sample for `noise`, a (key, step) pair."""
-        outputs = self.actor.forward(inputs, self.distribution.heads)
+    def step_outputs(
+        self, heads: Tensors, next_hidden_states: Tensors
+    ) -> list[tuple[Network, Tensors]]:
+        """Shares the outputs of one step among the networks. The actor comes first.
+
+        A separate critic has a part only if it is recurrent, since its hidden state must keep up.
+        """
+        passes: list[tuple[Network, Tensors]] = []
+        for network in self.networks if self.critic else [self.actor]:
+            states = {n: s for n, s in next_hidden_states.items() if n in network.head_sizes}
+            if network is self.actor:
+                passes.append((network, {**heads, **states}))
+            elif states:
+                passes.append((network, states))
+        return passes
+
+    def act(
+        self,
+        inputs: Tensor,
+        noise: tuple[int, int] | None,
+        next_hidden_states: Mapping[str, Array],
+        masks: Array | None = None,
+    ) -> Any:
+        """Actions in the action space: the mode, or a sample for `noise`, a (key, step) pair.
+
+        The same forward pass fills `next_hidden_states`.
+        """
+        states = {name: torch.from_numpy(array) for name, array in next_hidden_states.items()}
+        outputs: dict[str, Tensor] = {}
+        for network, own_states in self.step_outputs({}, states):
+            heads = self.distribution.heads if network is self.actor else ()
+            outputs |= network.forward(inputs, (*heads, *own_states))
+            for name, state in own_states.items():
+                state.copy_(outputs.pop(name))
         if masks is not None:
             outputs["policy"] = masked(outputs["policy"], torch.from_numpy(masks))
         if noise is None:
@@ -103,35 +132,10 @@ class Policy(Stateful):
         """V(s) in the units of the environment's rewards."""
         return self.preprocessor.to_values(self.critic_outputs(inputs))
 
-    def bind_hidden_state(self, inputs: Array) -> Callable[[], Array]:
-        """Returns a function that gives the RNNs' hidden states after the current `inputs`."""
-        layout, tensor = self.layout, torch.from_numpy(inputs)
-        hidden_state, first = (
-            allocate((len(inputs), width(layout.hidden_state))),
-            layout.hidden_state.start,
-        )
-        passes = []
-        for network in self.networks if self.critic else [self.actor]:
-            outputs = {
-                name: hidden_state[:, columns.start - first : columns.stop - first]
-                for name, columns in layout.hidden_states.items()
-                if name in network.head_sizes
-            }
-            if outputs:
-                passes.append(network.bind_forward(tensor, outputs))
-
-        def next_hidden_state() -> Array:
-            for forward in passes:
-                forward()
-            return hidden_state.numpy()
-
-        return next_hidden_state
-
-    def next_state(self, inputs: Tensor, stack: Array) -> Array | None:
-        """The `state` that `predict` returns: the frame stack and the hidden states, if any."""
-        if not self.layout.is_stateful:
-            return None
-        return self.layout.state_of(stack, self.bind_hidden_state(inputs.numpy())())
+    def follow_modules(self) -> None:
+        """Call this after the user's code has run, since that may have changed their modules."""
+        for network in self.networks:
+            network.follow_module()
 
     def snapshot(self) -> Policy:
         """A copy that acts as this policy does now. It has no critic, and does not train."""

@@ -36,13 +36,16 @@ class Predictor(Stateful):
     ) -> tuple[Any, Any]:
         rows, batched, stack = self._policy.preprocessor.encode(observation, state, episode_start)
         masks = self._masks(observation, rows, masks, batched=batched)
-        if (next_state := self._policy.next_state(rows, stack)) is not None:
+        layout = self._policy.layout
+        if layout.is_stateful:
             self._watch_for_dropped_state(state is None and episode_start is None)
         noise = None
         if not deterministic:
             noise = (self._key, self._samples)
             self._samples += 1
-        actions = self._policy.act(rows, noise, masks)
+        hidden_states = layout.new_hidden_states(len(rows))
+        actions = self._policy.act(rows, noise, hidden_states, masks)
+        next_state = layout.state_of(stack, hidden_states) if layout.is_stateful else None
         return actions if batched else take(actions, 0), next_state
 
     def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:

@@ -172,7 +172,7 @@ def evaluate_on(
                 opened.scorekeeper.plays_whole_games = True
                 has_lives = agent.trainer.counters.games.has_unmarked_lives
                 opened.scorekeeper.expects_scores = has_lives and env_factory is agent.env_factory
-            envs = with_input_layout(opened, policy.layout, policy.bind_hidden_state)
+            envs = with_input_layout(opened, policy.layout)
             for first in range(start, stop, width := envs.count // envs.agents):
                 key = (
                     None if deterministic else stream_key(seed, RngStream.EVALUATION_ACTIONS, first)
@@ -253,7 +253,7 @@ def _play(
     steps_waited, is_cut = np.zeros(count, np.int64), np.zeros(count, bool)
     while running.any():
         noise = None if noise_key is None else (noise_key, step)
-        checked.step(agent.policy.act(checked.observations, noise))
+        checked.step(agent.policy.act(checked.observations, noise, envs.next_hidden_states))
         returns += rewards * running[:, None]
         took_part |= valid
         # A vector environment may spend a step on the reset between two lives.

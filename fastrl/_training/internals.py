@@ -83,6 +83,7 @@ class AgentInternals:
 
         workload = workload_of(spaces, settings, task_spec)._replace(
             custom_modules=tuple(custom.present()),
+            custom_weights=custom.count_native_weights(),
             envs_gpu=env_factory.gpu if env_factory else None,
         )
         self.backend = backend = choose_backend(settings, workload)
@@ -134,7 +135,8 @@ class AgentInternals:
             reasons["critic_net_arch"] = "the critic is your own module"
         if custom.actor is not None and (custom.critic is not None or policy.critic is None):
             reasons |= dict.fromkeys(
-                ("net_arch", "activation", "ortho_init"), "the networks are your own modules"
+                ("net_arch", "activation", "ortho_init", "layer_norm", "residual_blocks"),
+                "the networks are your own modules",
             )
         for name, reason in reasons.items():
             if name in given and given[name] != getattr(type(self.settings), name):

@@ -52,11 +52,12 @@ class FrozenOpponent(Stateful):
     ) -> tuple[Any, Sequence[Array | None]]:
         policy, known = self._policy, next((s for s in states if s is not None), None)
         state = None if known is None else np.stack([known if s is None else s for s in states])
-        rows, window = policy.preprocessor.policy_inputs(
-            encoded, state, [s is None for s in states]
-        )
-        later = policy.next_state(rows, window)
-        return policy.act(rows, noise), states if later is None else list(later)
+        rows, stack = policy.preprocessor.policy_inputs(encoded, state, [s is None for s in states])
+        hidden_states = policy.layout.new_hidden_states(len(rows))
+        actions = policy.act(rows, noise, hidden_states)
+        if not policy.layout.is_stateful:
+            return actions, states
+        return actions, list(policy.layout.state_of(stack, hidden_states))
 
     def state_dict(self) -> StateDict:
         actor, prefix = self._policy.actor, f"{_PREFIX}{self.number}."

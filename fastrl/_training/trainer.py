@@ -158,6 +158,7 @@ class Trainer(ABC):
             self.open(env_factory)
         comm.pass_on_warnings()
         go_on = True
+        self._policy.follow_modules()
         while go_on:
             ended: list[Episode] = []
             report = self._update(
@@ -172,6 +173,8 @@ class Trainer(ABC):
                 self.state.gather(for_all=True)
             yield hooks.after_update(report, ended, comm if ranks.has_callbacks else SINGLE_PROCESS)
             go_on = comm.vote(not (is_last or hooks.stopping))
+            if go_on and ranks.runs_user_code:
+                self._policy.follow_modules()
         self.state.replay.gather()
 
     def _update(
@@ -183,8 +186,6 @@ class Trainer(ABC):
     ) -> Report:
         collector, state, comm = self.open(env_factory), self.state, self._comm
         collector.set_first_env(ranks.envs_before)
-        for network in self._policy.networks:
-            network.require_connected()
         self._backend.graphs.discard_stale_graphs()
         state.before_update()
         communicated, started = comm.seconds, time.perf_counter()
@@ -355,9 +356,7 @@ class Trainer(ABC):
         s, policy = self._settings, self._policy
         require_trainable(policy.task_spec, env_factory)
         request = EnvRequest(policy.layout.codec, s.env_workers, self._backend.threads, self._pool)
-        self._envs = with_input_layout(
-            env_factory.make(s.n_envs, request), policy.layout, policy.bind_hidden_state
-        )
+        self._envs = with_input_layout(env_factory.make(s.n_envs, request), policy.layout)
         log.info("%s runs on %s: %s", env_factory.name, env_factory.backend, env_factory.reason)
         for sentence in self.describe_backend(env_factory)["fallbacks"]:
             log.info("%s", sentence)

@@ -25,9 +25,20 @@ def contents(rollout):
     return {name: rollout.buffer[name] for name in names} | others
 
 
-@pytest.mark.parametrize("env_id", NATIVE_ENVS)
-def test_it_yields_the_python_drivers_rollout(env_id, isa, monkeypatch):
-    settings = {**SETTINGS, "n_envs": 19, "normalize_obs": True, "n_epochs": 1}
+WITH_STATE = [
+    {"frame_stack": 3, "obs_differences": 2},
+    {"rnn": "lstm", "rnn_size": 5, "frame_stack": 2},
+    {"rnn": "gru", "rnn_size": 5, "critic_learning_rate": 1e-3},
+]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "state"),
+    [*((env_id, {}) for env_id in NATIVE_ENVS), *(("CartPole-v1", each) for each in WITH_STATE)],
+    ids=str,
+)
+def test_it_yields_the_python_drivers_rollout(env_id, state, isa, monkeypatch):
+    settings = {**SETTINGS, "n_envs": 19, "normalize_obs": True, "n_epochs": 1, **state}
     native = PPO(env_id, threads=2, **settings)
     monkeypatch.setattr("fastrl._collect.cpu.NativeEnvs", type(None))
     driven = PPO(env_id, threads=1, **settings)

@@ -30,21 +30,21 @@ def check_penalized_gradient(rng, backend):
     policy, activation = random_policy(rng, net_backend=backend)
     network, actions = policy.actor, policy.distribution
     has_policy_term = bool(rng.integers(4))
-    anchor = ReferencePolicy(actions, CPU, is_proximal=has_policy_term and bool(rng.integers(2)))
-    anchor.kl_coef.fill_(kl_coef := float(rng.choice([0, 0.7])))
+    reference = ReferencePolicy(actions, CPU, is_proximal=has_policy_term and bool(rng.integers(2)))
+    reference.kl_coef.fill_(kl_coef := float(rng.choice([0, 0.7])))
     bounds = None
     if actions.gaussian and rng.integers(2):
         bounds = ActionBounds(0.1 * torch.randn(actions.size), 10 * torch.rand(actions.size))
-    rollout, order = random_rollout(policy, 400, anchor.fields), torch.randperm(400)
-    rollout["log_probs"][::7] -= 6 * anchor.is_proximal
+    rollout, order = random_rollout(policy, 400, reference.fields), torch.randperm(400)
+    rollout["log_probs"][::7] -= 6 * reference.is_proximal
     outputs = network.forward(rollout["observations"][:, 0], actions.heads)
-    for head, name in anchor.field_names.items():
+    for head, name in reference.field_names.items():
         rollout[name][:, 0] = outputs[head] + 0.1 * torch.randn_like(outputs[head])
     options = {"clip_range": 0.2, "vf_coef": 0.6, "ent_coef": 0.05, "normalize_advantage": True}
     objective = PpoLoss(
         distribution=actions,
         has_policy_term=has_policy_term,
-        reference=anchor,
+        reference=reference,
         bounds=bounds,
         bounds_coef=0.3,
         **options,
@@ -56,10 +56,10 @@ def check_penalized_gradient(rng, backend):
     weights = float64_weights(network)
     outputs = references.mlp_outputs(weights, batch["observations"], activation)
     now = references.distribution(outputs["policy"], outputs.get("log_std"))
-    other = references.distribution(*anchor.outputs(batch).values())
+    other = references.distribution(*reference.outputs(batch).values())
     recorded = (batch[name] for name in ("actions", "log_probs", "advantages", "returns"))
     expected = references.ppo_loss(now, outputs["value"][:, 0], *recorded, **options)[1]
-    if anchor.is_proximal:
+    if reference.is_proximal:
         expected["policy_loss"] = decoupled_loss(now, other, batch)
         del expected["clip_fraction"]
     if not has_policy_term:

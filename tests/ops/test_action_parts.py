@@ -44,10 +44,12 @@ class Case:
         backend = choose_backend(settings, workload)
         policy = self.policy = StateValuePolicy(workload.layout, CustomModules(), settings, backend)
         policy.actor.parameters += 0.1 * torch.randn_like(policy.actor.parameters)
-        self.anchor = ReferencePolicy(policy.distribution, CPU, is_proximal=bool(rng.integers(2)))
+        self.reference = ReferencePolicy(
+            policy.distribution, CPU, is_proximal=bool(rng.integers(2))
+        )
         targets = AdvantageEstimator(policy, backend, reward_to_go=False).fields
         self.rollout = RolloutBuffer(
-            ROWS, 1, {**collected_fields(policy), **targets, **self.anchor.fields}
+            ROWS, 1, {**collected_fields(policy), **targets, **self.reference.fields}
         )
         for name in ("observations", *targets):
             self.rollout[name].normal_()
@@ -77,29 +79,31 @@ class Case:
         expected = self.outputs(self.rows)[1].log_prob(actions[:, 0].double())
         assert_close(self.rollout["log_probs"][:, 0], expected, 2e-5, 1)
         self.rollout["log_probs"][:, 0] -= torch.tensor([-0.5, -0.1, 0.1, 0.5]).repeat(ROWS // 4)
-        for head, name in self.anchor.field_names.items():
+        for head, name in self.reference.field_names.items():
             self.rollout[name][:, 0] = outputs[head] + 0.01 * torch.randn_like(outputs[head])
 
 
 def check_gradient(rng, backend):
     case = Case(rng, backend)
     case.record()
-    policy, anchor = case.policy, case.anchor if rng.integers(2) else None
+    policy, reference = case.policy, case.reference if rng.integers(2) else None
     dims = policy.distribution.dims
-    bounds = ActionBounds(torch.zeros(dims), torch.full((dims,), 9.0)) if dims and anchor else None
+    bounds = (
+        ActionBounds(torch.zeros(dims), torch.full((dims,), 9.0)) if dims and reference else None
+    )
     options = {"clip_range": 0.2, "vf_coef": 0.6, "ent_coef": 0.05, "normalize_advantage": True}
     options["clip_range_vf"] = 0.3 if rng.integers(2) else None
-    case.anchor.kl_coef.fill_(0.7)
-    own = {"value_size": policy.task_spec.rewards, "reference": anchor, "bounds": bounds}
+    case.reference.kl_coef.fill_(0.7)
+    own = {"value_size": policy.task_spec.rewards, "reference": reference, "bounds": bounds}
     objective = PpoLoss(distribution=policy.distribution, bounds_coef=0.3, **own, **options)
     order, count = torch.randperm(ROWS), int(rng.choice([*cases.ODD_SIZES, 190]))
     stats = policy.actor.bind_loss(objective, case.rollout, order)(3, 3 + count)
 
     batch = {n: x.double() for n, x in case.rollout.gather(order[3 : 3 + count]).items()}
     outputs, now = case.outputs(batch["observations"])
-    other = case.product(case.anchor.outputs(batch), batch["observations"])
+    other = case.product(case.reference.outputs(batch), batch["observations"])
     actions, old, advantages = (batch[n] for n in ("actions", "log_probs", "advantages"))
-    if anchor and anchor.is_proximal:
+    if reference and reference.is_proximal:
         if count > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         advantages, old = (
@@ -118,7 +122,7 @@ def check_gradient(rng, backend):
         old_values=batch["values"],
         **options,
     )
-    if anchor:
+    if reference:
         loss = loss + 0.7 * now.divergence_from(other).mean()
     if bounds:
         loss = (
@@ -172,6 +176,7 @@ def test_segments_that_do_not_fit_are_refused(segments):
 
 @pytest.mark.parametrize("row", [(2, 0, 0), (5, 4, 2), (5, -1, 2), (9, 3, 3), (5, 3, -1)])
 def test_a_mask_outside_the_input_vector_is_refused(row):
-    flat = torch.zeros(2, 8)
+    graph = core.Graph(3, torch.zeros(1))
+    heads = {"policy": graph.add_dense(core.INPUT, torch.zeros(2, 3), None, "none")}
     with pytest.raises(FastRLError, match="row"):
-        core.Mlp(3, [(core.INPUT, 2, "none")], {"policy": 0}, *flat, None, None, None, None, row, 1)
+        core.Network(graph, heads, torch.zeros(1), None, None, None, row, None, 1)

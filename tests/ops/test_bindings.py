@@ -33,14 +33,39 @@ def ring():
     return [longs(2), longs(3), ints(8), floats(8)]
 
 
-LAYERS = [(core.NOTHING, 2, "none"), (core.INPUT, 4, "tanh"), (1, 2, "none"), (1, 1, "none")]
 HEADS = {"log_std": 0, "policy": 2, "value": 3}
 COEFFICIENTS = (0.2, 0.2, 0.5, 0.0, True, (), 1)
-UNSCALED = (None, None, None, (3, 0, 0), 1)
+UNSCALED = (None, None, None, (3, 0, 0), None, 1)
 
 
-def mlp_arguments():
-    return [3, LAYERS, HEADS, floats(33), floats(33), None, *floats(3, 3), (3, 0, 0), 1]
+def small_graph(parameters):
+    """A log_std, and a hidden layer of 4 that feeds a policy of 2 and a value."""
+    graph, pieces = core.Graph(3, parameters), parameters.split([2, 12, 4, 8, 2, 4, 1])
+    graph.add_bias(pieces[0])
+    graph.add_dense(core.INPUT, pieces[1].view(4, 3), pieces[2], "tanh")
+    graph.add_dense(1, pieces[3].view(2, 4), pieces[4], "none")
+    graph.add_dense(1, pieces[5].view(1, 4), pieces[6], "none")
+    return graph
+
+
+def small_network(heads=HEADS, gradients=None):
+    gradients = floats(33) if gradients is None else gradients
+    return core.Network(small_graph(floats(33)), heads, gradients, *UNSCALED)
+
+
+def recurrent_graph(first_state=3):
+    parameters = floats(42)
+    graph, pieces = core.Graph(3, parameters), parameters.split([18, 12, 6, 6])
+    weights = (pieces[0].view(6, 3), pieces[1].view(6, 2), *pieces[2:])
+    graph.add_recurrent(core.INPUT, "gru", first_state, *weights)
+    return graph
+
+
+def policy_inputs_arguments(steps=None):
+    """Stacks of two frames of 3, and a hidden state of 2."""
+    steps = steps or env_arguments()
+    vectors = core.EnvBuffers(*floats(2, 4, 8), *steps[2:])
+    return [core.EnvBuffers(*steps), vectors, floats(4, 2, 3), 0, 0, [], [(6, floats(4, 2))]]
 
 
 def batch_arguments(gaussian):
@@ -74,11 +99,17 @@ def pendulum_arguments():
 
 
 def valid_calls():
-    mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
+    network, batch = small_network(), core.PpoBatch(*batch_arguments(True))
     outputs = [[floats(6, 2), floats(2), floats(6)] for _ in range(2)]
-    fused, fisher = core.MlpPpoLoss(mlp, floats(6, 3), longs(4), batch), core.MlpFisher(mlp, ())
+    fused, fisher = (
+        core.NetworkPpoLoss(network, floats(6, 3), longs(4), batch),
+        core.NetworkFisher(network, ()),
+    )
     fisher.linearize(floats(6, 3), longs(4))
-    forward = core.MlpForward(mlp, floats(6, 3), {"policy": floats(6, 2)})
+    recurrent = core.Network(
+        recurrent_graph(), {"actor_memory": 0}, floats(42), *[None] * 3, (6, 0, 0), 5, 1
+    )
+    forward = core.NetworkForward(network, floats(6, 3), {"policy": floats(6, 2)})
     return {
         "discount_cumsum": (
             core.discount_cumsum,
@@ -88,46 +119,50 @@ def valid_calls():
         "categorical batch": (core.PpoBatch, batch_arguments(False)),
         "gaussian batch": (core.PpoBatch, batch_arguments(True)),
         "loss": (batch.loss, [*outputs[0], *outputs[1], floats(), floats(5), 1]),
-        "mlp": (core.Mlp, mlp_arguments()),
+        "network": (
+            lambda *t: core.Network(small_graph(floats(33)), HEADS, *t, (3, 0, 0), None, 1),
+            [floats(33), *floats(3, 3)],
+        ),
         "forward": (
-            lambda x, y: core.MlpForward(mlp, x, {"policy": y}),
+            lambda x, y: core.NetworkForward(network, x, {"policy": y}),
             [floats(6, 3), floats(6, 2)],
         ),
         "backward": (
-            lambda x, d_y, d_x: mlp.backward(x, {"policy": d_y}, d_x),
+            lambda x, d_y, d_x: network.backward(x, {"policy": d_y}, d_x),
             [floats(6, 3), floats(6, 2), floats(6, 3)],
         ),
         "fused gradient": (
-            lambda x, order: core.MlpPpoLoss(mlp, x, order, batch).differentiate(0, 4),
+            lambda x, order: core.NetworkPpoLoss(network, x, order, batch).differentiate(0, 4),
             [floats(6, 3), longs(4)],
         ),
         "value loss": (
-            lambda *given: core.MlpValueLoss(mlp, *given).differentiate(0, 4),
+            lambda *given: core.NetworkValueLoss(network, *given).differentiate(0, 4),
             [floats(6, 3), longs(4), floats(6), floats(6), 0.2, 0.5],
         ),
-        "constants": (
-            lambda x: core.Mlp(
-                3,
-                [(core.CONSTANT, 2, "none"), *LAYERS[1:]],
-                HEADS,
-                *floats(2, 31),
-                x,
-                *UNSCALED,
-            ),
-            [floats(2)],
+        "dense": (
+            lambda *t: core.Graph(3, floats(1)).add_dense(core.INPUT, *t, "none"),
+            [floats(2, 3), floats(2)],
+        ),
+        "layer norm": (
+            lambda *t: core.Graph(3, floats(1)).add_layer_norm(core.INPUT, *t, 1e-5),
+            [*floats(2, 3)],
+        ),
+        "next hidden state": (
+            lambda x, state: core.NetworkForward(recurrent, x, {"actor_memory": state}).run(),
+            [floats(6, 6), floats(6, 2)],
         ),
         "forward on rows": (lambda order: forward.run_on(order, 0, 4), [longs(4)]),
-        "anchor": (fused.add_reference, [*floats(2, 6, 2), doubles(), True]),
+        "reference": (fused.add_reference, [*floats(2, 6, 2), doubles(), True]),
         "bounds": (fused.add_bounds, [*floats(2, 2), 1.0]),
         "linearize": (lambda x: fisher.linearize(x, longs(4)), [floats(6, 3)]),
         "fisher product": (fisher.multiply, [floats(33)]),
         "tape": (
-            lambda x, y, d_y: core.MlpSavedForward(mlp, x, {"policy": y}, {"policy": d_y}),
+            lambda x, y, d_y: core.NetworkSavedForward(network, x, {"policy": y}, {"policy": d_y}),
             [floats(6, 3), *floats(2, 6, 2)],
         ),
         "slopes": (
-            lambda x, y, d_y: core.MlpInputGradients(
-                mlp, x, {"policy": y}, {"policy": d_y}, floats(6, 2)
+            lambda x, y, d_y: core.NetworkInputGradients(
+                network, x, {"policy": y}, {"policy": d_y}, floats(6, 2)
             ),
             [floats(6, 3), *floats(2, 6, 2)],
         ),
@@ -219,35 +254,87 @@ def test_each_spoilt_tensor_is_refused(name):
 
 
 @pytest.mark.parametrize(
-    ("layers", "heads", "message"),
+    ("method", "arguments", "message"),
     [
-        ([(0, 2, "none")], {}, "does not come before"),
-        ([(-4, 2, "none")], {}, "does not come before"),
-        ([(core.INPUT, 0, "none")], {}, "units"),
-        ([(core.INPUT, 2**62, "none")], {}, "units"),
-        ([(core.INPUT, 2, "swish")], {}, "unknown activation"),
-        (LAYERS, {"policy": 9}, "last layer"),
-        (LAYERS, {"policy": 1}, "last layer"),
-        (LAYERS, {"policy": 2, "value": 2}, "last layer"),
-        (LAYERS, {"q": 2}, "unknown head"),
+        ("add_dense", (4, floats(2, 3), None, "none"), "does not come before"),
+        ("add_dense", (-2, floats(2, 3), None, "none"), "does not come before"),
+        ("add_dense", (core.INPUT, floats(0, 3), None, "none"), "units"),
+        ("add_dense", (core.INPUT, floats(2, 3), None, "swish"), "unknown activation"),
+        ("add_elementwise", (1, "swish", 0), "unknown activation"),
+        ("add_layer_norm", (1, None, None, 0), "epsilon"),
+        ("add_sum", (2**62, []), "units"),
+        ("add_sum", (4, [(1, 1, 0, 4, 1)]), "does not fit"),
+        ("add_sum", (4, [(1, 0, 3, 2, 1)]), "does not fit"),
+        ("add_sum", (4, [(1, -1, 0, 2, 1)]), "does not fit"),
+        ("add_recurrent", (1, "rnn", 0, *[None] * 4), "unknown recurrent"),
+        ("add_recurrent", (1, "gru", 0, None, floats(3, 1), None, None), "must be trained"),
     ],
 )
-def test_impossible_networks_are_refused(layers, heads, message):
+def test_impossible_layers_are_refused(method, arguments, message):
     with pytest.raises(FastRLError, match=message):
-        core.Mlp(3, layers, heads, *mlp_arguments()[3:])
+        getattr(small_graph(floats(33)), method)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        ({"policy": 9}, "last layer"),
+        ({"policy": 1}, "last layer"),
+        ({"policy": 2, "value": 2}, "last layer"),
+        ({"q": 2}, "unknown head"),
+        ({"actor_memory": 2}, "no hidden state"),
+    ],
+)
+def test_impossible_outputs_are_refused(outputs, message):
+    with pytest.raises(FastRLError, match=message):
+        small_network(outputs)
+
+
+def test_a_graph_serves_one_network_and_its_weights_do_not_straddle_the_parameters():
+    memory = floats(40)
+    graph = small_graph(memory[:33])
+    with pytest.raises(FastRLError, match="partly outside"):
+        graph.add_bias(memory[30:])
+    core.Network(graph, HEADS, floats(33), *UNSCALED)
+    with pytest.raises(FastRLError, match="already belongs"):
+        graph.add_bias(floats(2))
+
+
+@pytest.mark.parametrize(("first_state", "flag"), [(-1, 5), (5, 5), (3, 6), (3, None)])
+def test_a_hidden_state_outside_the_input_vector_is_refused(first_state, flag):
+    with pytest.raises(FastRLError, match="does not hold this hidden state"):
+        core.Network(recurrent_graph(first_state), {}, floats(42), *[None] * 3, (6, 0, 0), flag, 1)
+
+
+@pytest.mark.parametrize(
+    ("index", "value"),
+    [
+        *[(0, core.EnvBuffers(*env_arguments())), (2, floats(4, 3, 3)), (2, floats(4, 2, 4))],
+        *[(2, floats(3, 2, 3)), (3, 2), (3, -1), (4, 4), (5, [(2, 6, 2)]), (5, [(0, 7, 2)])],
+        *[(6, [(7, floats(4, 2))]), (6, [(6, floats(3, 2))])],
+    ],
+)
+def test_input_vectors_must_fit_their_steps(index, value):
+    arguments = policy_inputs_arguments()
+    core.PolicyInputs(*arguments).advance()
+    arguments[index] = value
+    with pytest.raises(FastRLError):
+        core.PolicyInputs(*arguments)
 
 
 @pytest.mark.parametrize("index", [-1, 6, 2**62])
 def test_indices_are_checked(index):
-    mlp, batch = core.Mlp(*mlp_arguments()), core.PpoBatch(*batch_arguments(True))
+    network, batch = small_network(), core.PpoBatch(*batch_arguments(True))
     rows = torch.tensor([0, index])
     for call in (
         lambda: core.gather(floats(6, 3), rows, floats(2, 3), 1),
         lambda: core.update_moments(doubles(), doubles(3), doubles(3), floats(6, 3), rows),
-        lambda: core.MlpPpoLoss(mlp, floats(6, 3), rows, batch).differentiate(0, 2),
-        lambda: core.MlpPpoLoss(mlp, floats(6, 3), longs(4), batch).differentiate(0, index),
-        lambda: core.MlpForward(mlp, floats(6, 3), {"value": floats(6, 1)}).run_on(rows, 0, 2),
-        lambda: core.MlpFisher(mlp, ()).linearize(floats(6, 3), rows),
+        lambda: core.NetworkPpoLoss(network, floats(6, 3), rows, batch).differentiate(0, 2),
+        lambda: core.NetworkPpoLoss(network, floats(6, 3), longs(4), batch).differentiate(0, index),
+        lambda: core.NetworkForward(network, floats(6, 3), {"value": floats(6, 1)}).run_on(
+            rows, 0, 2
+        ),
+        lambda: core.NetworkFisher(network, ()).linearize(floats(6, 3), rows),
         lambda: core.record(floats(6, 3), index, floats(3), "x"),
         lambda: core.Sampler(*sampler_arguments()).sample(index, 0),
         lambda: core.Recorder(*recorder_arguments()).record(index),
@@ -259,26 +346,27 @@ def test_indices_are_checked(index):
 
 
 def test_a_batch_must_fit_the_network():
-    no_value = core.Mlp(3, LAYERS, {"log_std": 0, "policy": 2}, *mlp_arguments()[3:])
+    no_value = small_network({"log_std": 0, "policy": 2})
     with pytest.raises(FastRLError, match="no value head"):
-        core.MlpPpoLoss(no_value, floats(6, 3), longs(4), core.PpoBatch(*batch_arguments(True)))
+        core.NetworkPpoLoss(no_value, floats(6, 3), longs(4), core.PpoBatch(*batch_arguments(True)))
     wide = core.PpoBatch(5, False, longs(6), *floats(4, 6), None, None, *COEFFICIENTS)
     with pytest.raises(FastRLError, match="2 outputs where the batch needs 5"):
-        core.MlpPpoLoss(core.Mlp(*mlp_arguments()), floats(6, 3), longs(4), wide)
+        core.NetworkPpoLoss(small_network(), floats(6, 3), longs(4), wide)
 
 
 def test_penalties_and_fisher_products_refuse_what_they_cannot_use():
-    arguments = mlp_arguments()
-    mlp = core.Mlp(*arguments)
-    fused = core.MlpPpoLoss(mlp, floats(6, 3), longs(4), core.PpoBatch(*batch_arguments(True)))
+    network = small_network(gradients=(gradients := floats(33)))
+    fused = core.NetworkPpoLoss(
+        network, floats(6, 3), longs(4), core.PpoBatch(*batch_arguments(True))
+    )
     with pytest.raises(FastRLError, match="different kinds of action"):
         fused.add_reference(floats(6, 2), None, doubles(), False)
     with pytest.raises(FastRLError, match="no policy head"):
-        core.MlpFisher(core.Mlp(3, LAYERS, {"value": 3}, *arguments[3:]), ())
+        core.NetworkFisher(small_network({"value": 3}), ())
     with pytest.raises(FastRLError, match="needs a forward pass first"):
-        core.MlpFisher(mlp, ()).multiply(floats(33))
+        core.NetworkFisher(network, ()).multiply(floats(33))
     with pytest.raises(FastRLError, match="gradients"):
-        core.MlpFisher(mlp, ()).multiply(arguments[4])
+        core.NetworkFisher(network, ()).multiply(gradients)
 
 
 @pytest.mark.parametrize(
@@ -294,21 +382,21 @@ def test_environments_must_exist_and_fit(index, value, message):
 
 @pytest.mark.parametrize(
     ("foreign_part", "message"),
-    [(0, "does not read these"), (1, "sampler does not read"), (3, "other environments")],
+    [(0, "does not read these"), (1, "sampler does not read"), (4, "other environments")],
 )
 def test_a_collector_takes_only_parts_that_belong_together(foreign_part, message):
     def parts():
         tables, means, log_stds = env_arguments(), floats(4, 1), floats(4, 1)
         buffers, arguments = core.EnvBuffers(*tables), pendulum_arguments()
-        layers, heads = (
-            [(core.NOTHING, 1, "none"), (core.INPUT, 1, "none")],
-            {"log_std": 0, "policy": 1},
-        )
-        mlp = core.Mlp(3, layers, heads, floats(5), floats(5), None, *UNSCALED)
+        graph = core.Graph(3, floats(1))
+        heads = {"log_std": graph.add_bias(floats(1))}
+        heads["policy"] = graph.add_dense(core.INPUT, floats(1, 3), None, "none")
+        network = core.Network(graph, heads, floats(1), *UNSCALED)
         return [
-            core.MlpForward(mlp, tables[0], {"policy": means, "log_std": log_stds}),
+            [core.NetworkForward(network, tables[0], {"policy": means, "log_std": log_stds})],
             core.Sampler(means, log_stds, floats(5, 4, 1), floats(5, 4), 0, 1, None, ()),
             core.Envs(*arguments[:5], buffers, 1),
+            None,
             core.Recorder(buffers, *recorder_arguments()[1:]),
         ]
 
@@ -320,11 +408,10 @@ def test_a_collector_takes_only_parts_that_belong_together(foreign_part, message
 
 
 def test_bound_objects_keep_their_memory_alive():
-    arguments = mlp_arguments()
-    arguments[3].fill_(1)
+    network = core.Network(small_graph(torch.ones(33)), HEADS, floats(33), *UNSCALED)
     values = floats(6, 1)
-    forward = core.MlpForward(core.Mlp(*arguments), floats(6, 3), {"value": values})
-    del arguments
+    forward = core.NetworkForward(network, floats(6, 3), {"value": values})
+    del network
     _reusing_the_heap = [torch.full((33,), torch.nan) for _ in range(100)]
     forward.run()
     np.testing.assert_allclose(values, 4 * np.tanh(1) + 1, rtol=1e-6)

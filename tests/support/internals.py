@@ -50,7 +50,7 @@ def collector_envs_of(agent):
 
 
 def collects_in_one_call(agent):
-    return collector_of(agent)._compiled is not None
+    return collector_of(agent)._native_loop is not None
 
 
 def worker_processes_of(agent):

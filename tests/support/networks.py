@@ -17,13 +17,16 @@ from support import cases, references
 from support.references import assert_close
 
 
-def make_policy(inputs=5, actions=3, gaussian=False, rewards=1, **settings):
+def make_policy(
+    inputs=5, actions=3, gaussian=False, rewards=1, encoder=None, actor=None, **settings
+):
     settings = PPOSettings(**{"threads": 2, **settings})
     action_space = spaces.Box(-1, 1, (actions,)) if gaussian else spaces.Discrete(actions)
     both_spaces = (spaces.Box(-9, 9, (inputs,)), action_space)
     workload = workload_of(both_spaces, settings, TaskSpec(rewards=rewards))
-    backend = choose_backend(settings, workload)
-    policy = StateValuePolicy(workload.layout, CustomModules(), settings, backend)
+    custom = CustomModules(encoder, actor)
+    backend = choose_backend(settings, workload._replace(custom_modules=tuple(custom.present())))
+    policy = StateValuePolicy(workload.layout, custom, settings, backend)
     noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
     policy.actor.parameters += 0.1 * noise.to(policy.device)
     if policy.actor.module.log_std_head is not None:  # Or ratios would overflow.

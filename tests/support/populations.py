@@ -9,9 +9,8 @@ from fastrl._envs.native.registry import NATIVE_ENVS, NativeTask
 from fastrl._envs.native.vec_env import NativeEnvs
 from fastrl._envs.spaces import ActionCodec
 from fastrl._models.distributions import Distribution
-from fastrl._models.networks.fused import WORKSPACE_DTYPES
+from fastrl._models.networks.fused import WORKSPACE_DTYPES, layer_tree
 from fastrl._models.networks.fused_check import example_network
-from fastrl._models.networks.native import layer_tree
 from fastrl.ops._adam import MOST_STATS, AdamTensors, Control
 from fastrl.ops._advantages import ReturnCoefficients
 from fastrl.ops._rollout import RECORDED, recording_fields

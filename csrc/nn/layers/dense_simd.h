@@ -24,7 +24,7 @@ FASTRL_INLINE void with_activation(Activation kind, const Body& body) {
 // y = activation(W x + b)
 inline void dense_forward(const DenseTile& layer) {
   const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
-  const float *weights = layer.parameters, *bias = weights + outputs * inputs;
+  const float *weights = layer.weights, *bias = layer.bias;
   float* const y = layer.y;
   const bool is_relu = layer.activation == Activation::kRelu;
   multiply({inputs, weights, inputs, 1, layer.x, kTileStride, y, kTileStride, bias, false, is_relu},
@@ -52,26 +52,23 @@ inline void through_activation(const DenseTile& layer, float* d_y) {
 }
 
 // d_y = activation'(y) (d_W x + d_b + W d_x)
-inline void dense_tangent(const DenseTile& layer, const float* d_parameters, const float* d_x,
-                          float* d_y) {
-  const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
-  const Index vectors = ceil_div(count, kLanes);
-  const float* const d_bias = d_parameters + outputs * inputs;
-  multiply({inputs, d_parameters, inputs, 1, layer.x, kTileStride, d_y, kTileStride, d_bias, false},
+inline void dense_tangent(const DenseTile& layer, const Tangents& d) {
+  const Index inputs = layer.inputs, outputs = layer.outputs;
+  const Index vectors = ceil_div(layer.count, kLanes), depth = d.weights ? inputs : 0;
+  multiply({depth, d.weights, depth, 1, layer.x, kTileStride, d.y, kTileStride, d.bias, false},
            outputs, vectors);
-  if (d_x) {
-    multiply(
-        {inputs, layer.parameters, inputs, 1, d_x, kTileStride, d_y, kTileStride, nullptr, true},
-        outputs, vectors);
+  if (d.x) {
+    multiply({inputs, layer.weights, inputs, 1, d.x, kTileStride, d.y, kTileStride, nullptr, true},
+             outputs, vectors);
   }
-  through_activation(layer, d_y);
+  through_activation(layer, d.y);
 }
 
 // Takes d_y back through the activation, in place, and sums it over the rows.
 inline void bias_gradient(const DenseTile& layer, const DenseGradients& g) {
   const Index outputs = layer.outputs, count = layer.count;
   const float* const y = layer.y;
-  float *const d_y = g.d_y, *const d_bias = g.d_parameters + outputs * layer.inputs;
+  float *const d_y = g.d_y, *const d_bias = g.d_bias;
   const bool add = g.add_to_parameters;
   with_activation(layer.activation, [=](auto kind) {
     for (Index i = 0; i < outputs; ++i) {
@@ -95,7 +92,7 @@ inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
     store(x_rows + row * stride + whole, Floats{});
   }
   tile_to_rows(layer.x, inputs, count, x_rows, stride);
-  multiply({count, g.d_y, kTileStride, 1, x_rows, stride, g.d_parameters, inputs, nullptr,
+  multiply({count, g.d_y, kTileStride, 1, x_rows, stride, g.d_weights, inputs, nullptr,
             g.add_to_parameters},
            outputs, whole / kLanes);
   if (whole == inputs) return;
@@ -104,25 +101,24 @@ inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
            outputs, 1);
   for (Index column = whole; column < inputs; ++column) {
     for (Index i = 0; i < outputs; ++i) {
-      float& target = g.d_parameters[i * inputs + column];
+      float& target = g.d_weights[i * inputs + column];
       target = ragged[i * kLanes + column - whole] + (g.add_to_parameters ? target : 0.0f);
     }
   }
 }
 
-// Lanes of d_y past the last row must be zero. Without d_parameters, a ReLU's derivative is applied
-// by the layers that read its output, so a head cannot have a ReLU.
+// Lanes of d_y past the last row must be zero.
 inline void dense_backward(const DenseTile& layer, const DenseGradients& g) {
-  if (g.d_parameters) {
+  if (g.d_bias) {
     bias_gradient(layer, g);
-    if (layer.inputs > 0) weight_gradient(layer, g);
-  } else if (layer.activation != Activation::kRelu) {
+  } else if (!g.is_through_activation) {
     through_activation(layer, g.d_y);
   }
+  if (g.d_weights) weight_gradient(layer, g);
   if (g.first_x >= layer.inputs) return;
-  multiply({layer.outputs, layer.parameters + g.first_x, 1, layer.inputs, g.d_y, kTileStride,
+  multiply({layer.outputs, layer.weights + g.first_x, 1, layer.inputs, g.d_y, kTileStride,
             g.d_x + g.first_x * kTileStride, kTileStride, nullptr, g.add_to_x, false,
-            !g.d_parameters && g.x_is_rectified ? layer.x + g.first_x * kTileStride : nullptr},
+            g.x_is_rectified ? layer.x + g.first_x * kTileStride : nullptr},
            layer.inputs - g.first_x, ceil_div(layer.count, kLanes));
 }
 

@@ -84,11 +84,11 @@ class InputLayout:
         self.codec, self.frame_stack, frame = codec, frame_stack, codec.observations
         self.pixels = frame_stack.parts * frame.pixels
         self.packed = math.ceil(self.pixels / _BYTES_PER_WORD)
-        self._privileged = slice(codec.state.start, codec.agent_index.stop)
+        privileged = slice(codec.state.start, codec.agent_index.stop)
         self.features, self.state, self.other_actions, self.mask, self.rewards, *rest = consecutive(
             self.packed,
             frame_stack.parts * (frame.size - frame.pixels),
-            width(self._privileged),
+            width(privileged),
             other_actions,
             width(codec.mask),
             width(codec.rewards),
@@ -100,6 +100,11 @@ class InputLayout:
         self.hidden_states = dict(zip(hidden_states, columns, strict=True))
         self.agent_index = slice(self.state.stop - width(codec.agent_index), self.state.stop)
         self.size: int = self.continues_sequence.stop
+        self.copied_columns = [
+            (privileged.start, self.state.start, width(privileged)),
+            (codec.mask.start, self.mask.start, self.rewards.stop - self.mask.start),
+        ]
+        """The ranges of an encoded step that are kept as they are: from where, to where, size."""
         self.is_stateful = frame_stack.depth > 1 or bool(hidden_states)
         self.is_raw = not (self.is_stateful or self.pixels or other_actions)
         """Whether an input vector is just the encoded step."""
@@ -109,7 +114,7 @@ class InputLayout:
 
     def input_vectors(self, encoded: Array, stack: Array, hidden_state: Any = 0) -> Array:
         """Returns the input vectors, `[count, size]`, for a batch of encoded steps."""
-        codec, count, pixels = self.codec, len(encoded), self.codec.observations.pixels
+        count, pixels = len(encoded), self.codec.observations.pixels
         stacked = self.frame_stack.inputs(stack).reshape(
             count, self.frame_stack.parts, stack.shape[2]
         )
@@ -118,8 +123,8 @@ class InputLayout:
             packed = rows.view(np.uint8)[:, : self.pixels].reshape(*stacked.shape[:2], pixels)
             _pack(stacked[:, :, :pixels], packed)
         rows[:, self.features] = stacked[:, :, pixels:].reshape(count, width(self.features))
-        rows[:, self.state] = encoded[:, self._privileged]
-        rows[:, self.mask.start : self.rewards.stop] = encoded[:, codec.mask.start :]
+        for first, target, size in self.copied_columns:
+            rows[:, target : target + size] = encoded[:, first : first + size]
         rows[:, self.hidden_state] = hidden_state
         return rows
 
@@ -135,7 +140,7 @@ class InputLayout:
             raise FastRLError(
                 "this policy has no hidden state or frame stack, so state must be None"
             )
-        shape = self.state_of(stack, np.zeros((count, width(self.hidden_state)))).shape
+        shape = self.state_of(stack, self.new_hidden_states(count)).shape
         if not isinstance(state, np.ndarray) or state.shape != shape:
             raise FastRLError(
                 f"state must be what predict returned for as many observations, of shape {shape}"
@@ -152,14 +157,18 @@ class InputLayout:
             stack = np.where(starts[:, None, None], stack, pushed)
         return self.input_vectors(encoded, stack, np.where(starts[:, None], 0, hidden_state)), stack
 
-    def state_of(self, stack: Array, hidden_state: Array) -> Array:
+    def new_hidden_states(self, count: int) -> dict[str, Array]:
+        sizes = {name: width(columns) for name, columns in self.hidden_states.items()}
+        return {name: np.zeros((count, size), np.float32) for name, size in sizes.items()}
+
+    def state_of(self, stack: Array, hidden_states: Mapping[str, Array]) -> Array:
         """Returns the `state` that `predict` gives the user to pass to its next call."""
         if not self.hidden_states:
             return stack
-        if self.frame_stack.depth == 1:
-            return hidden_state
-        flat = stack.reshape(len(stack), math.prod(stack.shape[1:]))
-        return np.concatenate([flat, hidden_state], axis=1)
+        parts = list(hidden_states.values())
+        if self.frame_stack.depth > 1:
+            parts.insert(0, stack.reshape(len(stack), math.prod(stack.shape[1:])))
+        return np.concatenate(parts, axis=1)
 
 
 def _pack(pixels: Array, packed: Array) -> None:

@@ -40,8 +40,8 @@ class Loss(ABC):
         """Returns the loss, and a vector of its statistics."""
 
     def compile(
-        self, mlp: core.Mlp, inputs: Tensor, order: Tensor, fields: Tensors
-    ) -> core.MlpLoss | None:
+        self, network: core.Network, inputs: Tensor, order: Tensor, fields: Tensors
+    ) -> core.NetworkLoss | None:
         """The same loss in C++, fused with a native network's passes, or None if there is none.
 
         `inputs` and `fields` hold all samples, and minibatches are ranges of `order`.

@@ -45,7 +45,7 @@ class ReferencePolicy:
     ) -> None:
         self.is_proximal = is_proximal
         # A user's `loss=` finds these names in its batch.
-        self.field_names = {head: f"anchor_{head}" for head in distribution.heads}
+        self.field_names = {head: f"reference_{head}" for head in distribution.heads}
         self.fields: Fields = {
             self.field_names[head]: ((size,), torch.float32)
             for head, size in distribution.head_sizes.items()
@@ -215,12 +215,12 @@ class PpoLoss(Loss):
         return gradients, join_stats(loss, stats)
 
     def compile(
-        self, mlp: core.Mlp, inputs: Tensor, order: Tensor, fields: Tensors
-    ) -> core.MlpLoss | None:
+        self, network: core.Network, inputs: Tensor, order: Tensor, fields: Tensors
+    ) -> core.NetworkLoss | None:
         if self.custom_loss:
             return None
-        compiled = core.MlpPpoLoss(
-            mlp, inputs, order, self._bind_batch(self._arguments({}, fields))
+        compiled = core.NetworkPpoLoss(
+            network, inputs, order, self._bind_batch(self._arguments({}, fields))
         )
         if reference := self.reference:
             outputs = reference.outputs(fields)

@@ -49,7 +49,9 @@ class ValueLoss(Loss):
         return {"value": gradient.view_as(values)}, join_stats(loss, error[None])
 
     def compile(
-        self, mlp: core.Mlp, inputs: Tensor, order: Tensor, fields: Tensors
-    ) -> core.MlpLoss:
+        self, network: core.Network, inputs: Tensor, order: Tensor, fields: Tensors
+    ) -> core.NetworkLoss:
         targets = fields["returns"], fields.get("values")
-        return core.MlpValueLoss(mlp, inputs, order, *targets, self.clip_range, self.coefficient)
+        return core.NetworkValueLoss(
+            network, inputs, order, *targets, self.clip_range, self.coefficient
+        )

@@ -1,20 +1,17 @@
 """The torch modules that give a network its shape and its weights' names."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import islice, pairwise
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from fastrl._models.inputs import ObsStructure, RnnState
 from fastrl._models.modules.cnn import Cnn
-from fastrl._models.modules.init import HIDDEN_GAIN, initialized, make_layer
+from fastrl._models.modules.mlp import Mlp
 from fastrl._models.modules.recurrent import Recurrent
 from fastrl._utils.errors import FastRLError
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 ACTOR_HIDDEN_STATE, CRITIC_HIDDEN_STATE = "actor_memory", "critic_memory"
 NO_RNN_STATE = RnnState({})
 
@@ -37,6 +34,16 @@ class CustomModules:
 
     def present(self) -> dict[str, nn.Module]:
         return {name: part for name, part in vars(self).items() if part is not None}
+
+    def count_native_weights(self) -> int | None:
+        """None if any weight is on a GPU, or in a kind of layer that the native network lacks."""
+        count = 0
+        for layer in nn.ModuleDict(self.present()).modules():
+            for weights in layer.parameters(recurse=False):
+                if not weights.is_cpu or type(layer) not in (nn.Linear, nn.LayerNorm):
+                    return None
+                count += weights.numel()
+        return count
 
 
 def _reads_flat(part: nn.Module | None) -> bool:
@@ -70,8 +77,8 @@ class ActorCritic(nn.Module):
         parts: CustomModules,
         *,
         log_std: nn.Parameter | None = None,
-        log_std_head: "Mlp | None" = None,
-        aux_critic: "Mlp | None" = None,
+        log_std_head: Mlp | None = None,
+        aux_critic: Mlp | None = None,
         actor_rnn: Recurrent | None = None,
         critic_rnn: Recurrent | None = None,
         value_size: int = 1,
@@ -84,7 +91,7 @@ class ActorCritic(nn.Module):
         self.log_std_head, self.aux_critic = log_std_head, aux_critic
         self.actor_rnn, self.critic_rnn = actor_rnn, critic_rnn
 
-    def extra_heads(self) -> dict[str, "Mlp"]:
+    def extra_heads(self) -> dict[str, Mlp]:
         layers = {"log_std": self.log_std_head, "value": self.aux_critic}
         return {head: layer for head, layer in layers.items() if layer is not None}
 
@@ -114,7 +121,7 @@ class ActorCritic(nn.Module):
                 self.actor, *features_and_inputs, dict(extras), with_policy="policy" in heads
             )
         if "log_std" in heads and self.log_std is not None:
-            outputs["log_std"] = self.log_std.expand(len(rows), -1)
+            outputs["log_std"] = self.log_std.expand(rows.shape[0], -1)
         if self.critic is not None and ("value" in heads or CRITIC_HIDDEN_STATE in heads):
             features_and_inputs = after_rnn(self.critic_rnn, CRITIC_HIDDEN_STATE)
             if "value" in heads:
@@ -138,41 +145,3 @@ def _actor_outputs(
     # The extra heads get a copy, since a user's actor may work in place.
     outputs = {head: layer(features.clone()) for head, layer in extras.items()}
     return outputs | ({"policy": actor(given_to(actor, features, inputs))} if with_policy else {})
-
-
-class Mlp(nn.Module):
-    """Dense layers on flattened inputs. With a `head_gain`, the last layer has no activation."""
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        activation: str,
-        head_gain: float | None,
-        rng: np.random.Generator,
-        *,
-        orthogonal: bool = True,
-    ) -> None:
-        super().__init__()
-        gains = [HIDDEN_GAIN] * (len(sizes) - 1)
-        self.activations = [activation] * len(gains)
-        if head_gain is not None:
-            gains[-1], self.activations[-1] = head_gain, "none"
-        self.nonlinearity = ACTIVATIONS[activation]()
-        self.layers = nn.ModuleList(
-            initialized(make_layer(nn.Linear, *shape), gain if orthogonal else None, rng)
-            for shape, gain in zip(pairwise(sizes), gains, strict=True)
-        )
-        self.sizes = tuple(sizes)
-
-    def hidden(self, x: Tensor) -> Tensor:
-        """Returns the input of the last layer."""
-        x = x.reshape(-1, self.sizes[0])
-        for layer in islice(self.layers, len(self.layers) - 1):
-            x = self.nonlinearity(layer(x))
-        return x
-
-    def forward(self, x: Tensor) -> Tensor:
-        last: Tensor = self.layers[-1](self.hidden(x))
-        if self.activations[-1] != "none":
-            last = self.nonlinearity(last)
-        return last

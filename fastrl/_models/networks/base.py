@@ -65,7 +65,9 @@ class Network(ABC):
         head_sizes: Mapping[str, int],
         input_spec: InputSpec,
         device: torch.device,
+        memory_of: "Network | None" = None,
     ) -> None:
+        """`memory_of` is a network of the same module, whose flat tensors this one then shares."""
         self.module = module.to(device).eval()
         self.head_sizes = dict(head_sizes)
         self.has_training_mode = True
@@ -74,10 +76,20 @@ class Network(ABC):
         self._trainable = {n: p for n, p in module.named_parameters() if p.requires_grad}
         if not self._trainable:
             raise FastRLError("the network has no trainable parameters")
+        self.parameters: Tensor
+        self.gradients: Tensor
+        if memory_of is not None:
+            self.parameters, self.gradients = memory_of.parameters, memory_of.gradients
+            return
         self.parameters = torch.cat([p.detach().reshape(-1) for p in self._trainable.values()])
         self.gradients = torch.zeros_like(self.parameters)
         for name, piece in self.by_name(self.parameters).items():
             self._trainable[name].data = piece
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the CPU's compiled collector may run this network now."""
+        return False
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Splits a tensor that is laid out like `parameters` into named views."""
@@ -91,8 +103,11 @@ class Network(ABC):
         """The module's live weights and buffers. A user's module may replace its buffers."""
         return self.module.state_dict()
 
-    def require_connected(self) -> None:  # noqa: B027
-        """Refuses to train a module whose parameters have left the flat buffer."""
+    def follow_module(self) -> None:  # noqa: B027
+        """Call this after the user's code has run, since that may have changed the user's modules.
+
+        It raises if training can no longer do what they ask.
+        """
 
     def copy(self, input_spec: InputSpec | None = None) -> "Network":
         """Returns a network like this one, with its own copy of the weights."""

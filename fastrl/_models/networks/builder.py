@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastrl._config.base import AgentSettings
 from fastrl._envs.spaces.input_layout import InputLayout
 from fastrl._envs.spaces.step_codec import width
-from fastrl._models.backend import Backend
+from fastrl._models.backend import Backend, NetworkDesign
 from fastrl._models.distributions import Distribution
 from fastrl._models.inputs import InputSpec, ObsStructure
 from fastrl._models.modules.actor_critic import (
@@ -21,10 +21,10 @@ from fastrl._models.modules.actor_critic import (
     CRITIC_HIDDEN_STATE,
     ActorCritic,
     CustomModules,
-    Mlp,
     given_to,
 )
 from fastrl._models.modules.cnn import Cnn
+from fastrl._models.modules.mlp import BLOCK_EXPANSION, Mlp
 from fastrl._models.modules.recurrent import Recurrent
 from fastrl._models.networks.base import Network, copied
 from fastrl._utils.errors import FastRLError
@@ -77,12 +77,23 @@ class NetworkBuilder:
 
     def mlp(self, init_seed: int, sizes: Sequence[int], head_gain: float | None) -> Mlp:
         s, parameters = self.settings, sum((n + 1) * m for n, m in pairwise(sizes))
-        tiles = _TILE_BYTES_PER_UNIT * self.backend.threads * sum(sizes)
+        hidden = sizes[1:] if head_gain is None else sizes[1:-1]
+        block_units = s.residual_blocks * BLOCK_EXPANSION * hidden[-1] if hidden else 0
+        parameters += 2 * block_units * hidden[-1] if hidden else 0
+        tiles = _TILE_BYTES_PER_UNIT * self.backend.threads * (sum(sizes) + 2 * block_units)
         require_memory(
             _BYTES_PER_PARAMETER * parameters + tiles,
             f"a network of {parameters:,} parameters (net_arch)",
         )
-        return Mlp(sizes, s.activation, head_gain, self._rng(init_seed), orthogonal=s.ortho_init)
+        return Mlp(
+            sizes,
+            s.activation,
+            head_gain,
+            self._rng(init_seed),
+            orthogonal=s.ortho_init,
+            layer_norm=s.layer_norm,
+            residual_blocks=s.residual_blocks,
+        )
 
     def rnn(self, init_seed: int, inputs: int, **options: Any) -> Recurrent:
         s, spec = self.settings, self.settings.network_spec
@@ -180,24 +191,20 @@ def build_networks(
             critic_rnn=rnn,
             value_size=values,
         )
-        both = builder.backend.network(module, heads | critic_heads, builder.actor_spec)
+        (both,) = builder.backend.networks(
+            NetworkDesign(module, heads | critic_heads, builder.actor_spec)
+        )
         return both, both
     heads |= {"value": values} if spec.auxiliary_head else {}
-    separate = None
-    if not spec.linear_baseline:
-        separate = _separate_critic(
-            builder, custom, CustomModules(encoder, actor), features, values
-        )
-    return (
-        builder.backend.network(
-            ActorCritic(builder.inputs, CustomModules(encoder, actor), **extras),
-            heads,
-            builder.actor_spec,
-        ),
-        None
-        if separate is None
-        else builder.backend.network(separate, critic_heads, builder.critic_spec),
+    module = ActorCritic(builder.inputs, CustomModules(encoder, actor), **extras)
+    design = NetworkDesign(module, heads, builder.actor_spec)
+    if spec.linear_baseline:
+        return builder.backend.networks(design)[0], None
+    separate = _separate_critic(builder, custom, CustomModules(encoder, actor), features, values)
+    actor_network, critic_network = builder.backend.networks(
+        design, NetworkDesign(separate, critic_heads, builder.critic_spec)
     )
+    return actor_network, critic_network
 
 
 def _hidden_state_sizes(input_spec: InputSpec, name: str) -> dict[str, int]:
@@ -406,9 +413,9 @@ def build_q_networks(
             name = "critic, called with observations and actions,"
             builder.probe(name, critic, builder.zeros(input_spec.size), (1,), (), raw=False)
         module = ActorCritic(input_spec.size, CustomModules(critic=critic))
-        critics.append(builder.backend.network(module, {"value": 1}, input_spec))
-    spread = builder.log_std_arguments(actor.sizes[-2] if isinstance(actor, Mlp) else width)
-    module = ActorCritic(builder.inputs, CustomModules(encoder, actor), **spread)
-    return builder.backend.network(
-        module, builder.distribution.head_sizes, builder.actor_spec
-    ), critics
+        critics.append(NetworkDesign(module, {"value": 1}, input_spec))
+    log_std = builder.log_std_arguments(actor.sizes[-2] if isinstance(actor, Mlp) else width)
+    module = ActorCritic(builder.inputs, CustomModules(encoder, actor), **log_std)
+    design = NetworkDesign(module, builder.distribution.head_sizes, builder.actor_spec)
+    actor_network, *critic_networks = builder.backend.networks(design, *critics)
+    return actor_network, critic_networks

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastrl._distributed.base import Communicator
 from fastrl._models.distributions import Tensors
@@ -19,10 +19,12 @@ from fastrl._models.losses.base import Loss
 from fastrl._models.losses.ppo import ActionBounds, PpoLoss
 from fastrl._models.losses.value import ValueLoss
 from fastrl._models.modules.actor_critic import ActorCritic
+from fastrl._models.modules.mlp import Mlp
 from fastrl._models.networks.base import Network, UpdatePlan
 from fastrl._models.networks.graphed import GraphedNetwork
-from fastrl._models.networks.native import layer_tree, row_layout
+from fastrl._models.networks.native import row_layout
 from fastrl._models.optim import Adam
+from fastrl._utils.extension import core
 from fastrl.ops._device import Gpu
 from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._library import dense
@@ -30,6 +32,31 @@ from fastrl.ops._library import dense
 _FIELDS = ("observations", "actions", "log_probs", "advantages", "returns", "values")
 WORKSPACE_DTYPES = (torch.int64, torch.float64, torch.float32, torch.float32, torch.float32)
 _COEFFICIENTS = 5
+
+
+def layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[str, int]]:
+    """Returns each layer's (source, size, activation) in parameter order, and each head's layer."""
+    layers: list[tuple[int, int, str]] = []
+
+    def chain(part: nn.Module, source: int) -> int:
+        assert isinstance(part, Mlp)
+        for size, activation in zip(part.sizes[1:], part.activations, strict=True):
+            layers.append((source, size, activation))
+            source = len(layers) - 1
+        return source
+
+    heads = {}
+    if module.log_std is not None:
+        heads["log_std"] = 0
+        source = core.NOTHING if module.log_std.requires_grad else core.CONSTANT
+        layers.append((source, len(module.log_std), "none"))
+    features = core.INPUT if module.encoder is None else chain(module.encoder, core.INPUT)
+    for head, part in (("policy", module.actor), ("value", module.critic)):
+        if part is not None:
+            heads[head] = chain(part, features)
+    for head, part in module.extra_heads().items():
+        heads[head] = chain(part, layers[heads["policy"]][0])
+    return layers, heads
 
 
 class _KernelTerms(NamedTuple):
@@ -77,7 +104,7 @@ class FusedNetwork(GraphedNetwork):
     def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> Network:
         return FusedNetwork(module, self.head_sizes, input_spec, self._graphs, self._gpu)
 
-    def require_connected(self) -> None:
+    def follow_module(self) -> None:
         """The user never has this module, so nothing can have moved its parameters."""
 
     def keys(self, key: int) -> Tensor:

@@ -13,7 +13,8 @@ from fastrl._buffers.rollout import CPU, Batch, RolloutBuffer
 from fastrl._models.distributions import Distribution
 from fastrl._models.inputs import InputSpec
 from fastrl._models.losses.ppo import PpoLoss
-from fastrl._models.modules.actor_critic import ActorCritic, CustomModules, Mlp
+from fastrl._models.modules.actor_critic import ActorCritic, CustomModules
+from fastrl._models.modules.mlp import Mlp
 from fastrl._models.networks.base import UpdatePlan
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.optim import Adam, StepRule

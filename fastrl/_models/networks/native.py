@@ -1,47 +1,25 @@
-"""The built-in MLP on the CPU's compiled kernels."""
+"""A module's layers on the CPU's compiled kernels, over the module's own parameters."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from fastrl._buffers.rollout import CPU, RolloutBuffer
 from fastrl._envs.spaces.step_codec import width
 from fastrl._models.distributions import Distribution, Tensors
 from fastrl._models.inputs import InputSpec
 from fastrl._models.losses.base import Loss
-from fastrl._models.modules.actor_critic import ActorCritic, Mlp
+from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.networks.base import Backward, Network, SavedForward
+from fastrl._models.networks.layer_graph import LayerGraph
+from fastrl._models.networks.tracing import trace
 from fastrl._models.optim import ComputeGradients
 from fastrl._utils.extension import core
 from fastrl._utils.resources import require_memory
 from fastrl.ops._library import dense
-
-
-def layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[str, int]]:
-    """Returns each layer's (source, size, activation) in parameter order, and each head's layer."""
-    layers: list[tuple[int, int, str]] = []
-
-    def chain(part: nn.Module, source: int) -> int:
-        assert isinstance(part, Mlp)
-        for size, activation in zip(part.sizes[1:], part.activations, strict=True):
-            layers.append((source, size, activation))
-            source = len(layers) - 1
-        return source
-
-    heads = {}
-    if module.log_std is not None:
-        heads["log_std"] = 0
-        source = core.NOTHING if module.log_std.requires_grad else core.CONSTANT
-        layers.append((source, len(module.log_std), "none"))
-    features = core.INPUT if module.encoder is None else chain(module.encoder, core.INPUT)
-    for head, part in (("policy", module.actor), ("value", module.critic)):
-        if part is not None:
-            heads[head] = chain(part, features)
-    for head, part in module.extra_heads().items():
-        heads[head] = chain(part, layers[heads["policy"]][0])
-    return layers, heads
 
 
 def row_layout(input_spec: InputSpec, heads: Collection[str]) -> tuple[int, int, int]:
@@ -57,7 +35,7 @@ class _BoundLoss(NamedTuple):
     loss: Loss
     buffer: RolloutBuffer
     order: Tensor
-    compiled: core.MlpLoss | None
+    compiled: core.NetworkLoss | None
 
 
 class NativeNetwork(Network):
@@ -67,34 +45,49 @@ class NativeNetwork(Network):
         head_sizes: Mapping[str, int],
         input_spec: InputSpec,
         threads: int,
+        graph: LayerGraph | None = None,
     ) -> None:
+        """Without a `graph` of its layers, the module is traced."""
         super().__init__(module, head_sizes, input_spec, CPU)
         self._threads, self._fisher_rows = threads, 0
         self._bound: _BoundLoss | None = None
         """The latest loss. With small rollouts, binding it again would take longer than the step.
         """
-        self._fisher: core.MlpFisher | None = None
+        self._fisher: core.NetworkFisher | None = None
         self._named_tensors = super().named_tensors()
-        log_std, (shift, scale, limit) = module.log_std, input_spec.scaler or (None, None, None)
-        self._mlp = core.Mlp(
-            input_spec.size,
-            *layer_tree(module),
-            self.parameters,
+        self._graph = graph or trace(module, list(head_sizes), input_spec)
+        shift, scale, limit = input_spec.scaler or (None, None, None)
+        self._compiled = core.Network(
+            self._graph.compiled(input_spec.size, dict(module.named_parameters()), self.parameters),
+            self._graph.outputs,
             self.gradients,
-            None if log_std is None or log_std.requires_grad else log_std.detach(),
             shift,
             scale,
             limit,
             row_layout(input_spec, head_sizes),
+            input_spec.continues_sequence,
             threads,
         )
 
     def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> Network:
-        return NativeNetwork(module, self.head_sizes, input_spec, self._threads)
+        return NativeNetwork(module, self.head_sizes, input_spec, self._threads, self._graph)
 
     def named_tensors(self) -> dict[str, Tensor]:
         """A run takes several snapshots a second, and the built-in module never changes."""
         return dict(self._named_tensors)
+
+    @property
+    def is_compiled(self) -> bool:
+        return True
+
+    def forward_in_order(self, inputs: Tensor, heads: Collection[str]) -> dict[str, Tensor]:
+        outputs = {h: inputs.new_empty((len(inputs), self.head_sizes[h])) for h in heads}
+        forward = self.compiled_forward(inputs, outputs)
+        if self.input_spec.hidden_states and len(inputs):
+            forward.run_on(torch.arange(len(inputs), device=CPU), 0, len(inputs))
+        else:
+            forward.run()
+        return outputs
 
     def bind_forward(self, inputs: Tensor, outputs: Tensors) -> Callable[[], None]:
         return self.compiled_forward(inputs, outputs).run
@@ -107,15 +100,15 @@ class NativeNetwork(Network):
     def bind_saved_forward(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors
     ) -> SavedForward:
-        size = len(inputs) * self._mlp.activation_bytes_per_row()
+        size = len(inputs) * self._compiled.activation_bytes_per_row()
         require_memory(size, f"the activations of {len(inputs):,} samples (batch_size)")
-        return core.MlpSavedForward(self._mlp, inputs, outputs, output_gradients)
+        return core.NetworkSavedForward(self._compiled, inputs, outputs, output_gradients)
 
     def bind_input_gradients(
         self, inputs: Tensor, outputs: Tensors, output_gradients: Tensors, input_gradients: Tensor
     ) -> Callable[[], None]:
-        return core.MlpInputGradients(
-            self._mlp, inputs, outputs, output_gradients, input_gradients
+        return core.NetworkInputGradients(
+            self._compiled, inputs, outputs, output_gradients, input_gradients
         ).run
 
     def bind_fisher(
@@ -123,14 +116,14 @@ class NativeNetwork(Network):
     ) -> Callable[[Tensor], None]:
         if len(rows) > self._fisher_rows:
             what = f"Fisher products on {len(rows):,} samples (sub_sampling_factor)"
-            require_memory(len(rows) * self._mlp.activation_bytes_per_row(), what)
+            require_memory(len(rows) * self._compiled.activation_bytes_per_row(), what)
             self._fisher_rows = len(rows)
-        self._fisher = self._fisher or core.MlpFisher(self._mlp, distribution.segments)
+        self._fisher = self._fisher or core.NetworkFisher(self._compiled, distribution.segments)
         self._fisher.linearize(inputs, rows)
         return self._fisher.multiply
 
-    def compiled_forward(self, inputs: Tensor, outputs: Tensors) -> core.MlpForward:
-        return core.MlpForward(self._mlp, inputs, outputs)
+    def compiled_forward(self, inputs: Tensor, outputs: Tensors) -> core.NetworkForward:
+        return core.NetworkForward(self._compiled, inputs, outputs)
 
     def vjp(
         self, inputs: Tensor, heads: Collection[str], *, to_inputs: bool = False
@@ -140,10 +133,10 @@ class NativeNetwork(Network):
                 inputs.new_empty((len(inputs), self.input_spec.size)) if to_inputs else None
             )
             gradients = {head: dense(g) for head, g in output_gradients.items()}
-            self._mlp.backward(inputs, gradients, input_gradients)
+            self._compiled.backward(inputs, gradients, input_gradients)
             return input_gradients
 
-        return self.forward(inputs, heads), backward
+        return self.forward_in_order(inputs, heads), backward
 
     def bind_loss(
         self,
@@ -157,7 +150,7 @@ class NativeNetwork(Network):
         if not (bound and bound.buffer is rollout and bound.order is order and bound.loss == loss):
             inputs = rollout["observations"].flatten(0, 1)
             fields = {name: rollout[name].flatten(0, 1) for name in loss.fields}
-            compiled = loss.compile(self._mlp, inputs, order, fields)
+            compiled = loss.compile(self._compiled, inputs, order, fields)
             bound = self._bound = _BoundLoss(loss, rollout, order, compiled)
         if bound.compiled is None:
             return super().bind_loss(loss, rollout, order, differentiate=differentiate)

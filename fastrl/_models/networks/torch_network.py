@@ -196,13 +196,21 @@ class TorchNetwork(Network):
 
         return multiply
 
-    def require_connected(self) -> None:
+    def follow_module(self) -> None:
         current = dict(self.module.named_parameters())
         for name, piece in self.by_name(self.parameters).items():
             if name not in current or current[name].data_ptr() != piece.data_ptr():
                 raise FastRLError(
                     f"the parameter {name} no longer lies in the agent's buffer, so training would"
                     " not reach it: its module was moved, cast or given to another agent"
+                )
+        for name, parameter in current.items():
+            if parameter.requires_grad != (name in self._trainable):
+                change = "became trainable" if parameter.requires_grad else "was frozen"
+                raise FastRLError(
+                    f"the parameter {name} {change} after the agent was made, but the optimiser's"
+                    " parameters are fixed. Make a new agent from the modules as they are now, and"
+                    " give it this one's weights with load_state_dict(agent.state_dict())"
                 )
 
     def _run(

@@ -12,7 +12,7 @@ from torch import nn
 from fastrl._config.fields import plain_settings
 from fastrl._config.run import RunSettings
 from fastrl._envs.spaces.task_spec import TaskSpec
-from fastrl._models.modules.actor_critic import Mlp
+from fastrl._models.modules.mlp import Mlp
 from fastrl._models.modules.recurrent import Recurrent
 from fastrl._training.evaluation import Evaluation
 from fastrl._training.internals import AgentInternals
@@ -40,7 +40,12 @@ def _shape_of(part: nn.Module) -> str:
         return type(part).__name__
     activation = part.activations[0]
     sizes = "-".join(map(str, part.sizes))
-    return sizes if activation == "none" else f"{sizes} {activation}"
+    words = [sizes] if activation == "none" else [sizes, activation]
+    if part.norms:
+        words.append("with layer norm")
+    if part.blocks is not None:
+        words.append(f"and {counted(len(part.blocks) - 1, 'residual block')}")
+    return " ".join(words)
 
 
 def _describe_task(task_spec: TaskSpec) -> Iterator[str]:

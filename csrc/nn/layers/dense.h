@@ -1,0 +1,62 @@
+// y = activation(W x + b). Without a source it is its biases alone, as a learned log-std is.
+#pragma once
+
+#include <optional>
+
+#include "nn/layer.h"
+
+namespace fastrl {
+
+class Dense final : public TileLayer {
+ public:
+  Dense(std::optional<Source> source, Index size, Weights matrix, Weights bias,
+        Activation activation)
+      : x_(source.value_or(Source{Source::kInputs, 0, 0, false})), activation_(activation) {
+    if (source) sources = {*source};
+    weights = {matrix, bias};
+    outputs = size;
+  }
+
+  Activation activation() const { return activation_; }
+
+  // In a pass that wants only the inputs' gradient, a ReLU's derivative then costs no pass of its
+  // own: the `readers` of this layer, which must be all of them, apply it within their products.
+  void leave_relu_to(const std::vector<Dense*>& readers) {
+    readers_apply_relu_ = true;
+    for (Dense* reader : readers) reader->applies_relu_of_x_ = true;
+  }
+
+  Index scratch_size(Index) const override { return dense_scratch_size(x_.size, outputs); }
+
+ private:
+  DenseTile on(TileMemory tile) const {
+    return {x_.size,           outputs,           tile.count,          activation_,
+            weights[0].values, weights[1].values, tile.values + x_.at, tile.values + at};
+  }
+
+  void forward_tile(const Workspace& work, TileMemory tile) const override {
+    work.simd.dense_forward(on(tile));
+  }
+
+  void backward_tile(const Workspace& work, TileMemory tile,
+                     const Backward& wanted) const override {
+    const SourceGradient of_x = sources.empty() ? SourceGradient{0, false} : wanted.sources[0];
+    const bool is_for_inputs = !wanted.d_parameters;
+    work.simd.dense_backward(
+        on(tile), {tile.gradients + at, is_for_inputs && readers_apply_relu_,
+                   weights[0].part_of(wanted.d_parameters), weights[1].part_of(wanted.d_parameters),
+                   wanted.add_to_parameters, tile.gradients + x_.at, of_x.first, of_x.add,
+                   is_for_inputs && applies_relu_of_x_, work.scratch});
+  }
+
+  void tangent_tile(const Workspace& work, TileMemory tile, const float* direction) const override {
+    work.simd.dense_tangent(on(tile), {weights[0].part_of(direction), weights[1].part_of(direction),
+                                       tangent_of(x_, tile), tile.gradients + at});
+  }
+
+  Source x_;
+  Activation activation_;
+  bool readers_apply_relu_ = false, applies_relu_of_x_ = false;
+};
+
+}  // namespace fastrl

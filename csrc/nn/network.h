@@ -1,0 +1,138 @@
+// The native network: a graph of layers over one flat parameter buffer. Samples go through it a
+// block at a time, so that gather, forward, loss and backward all find their data in cache.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/aligned_buffer.h"
+#include "nn/layer.h"
+#include "nn/loss.h"
+
+namespace fastrl {
+
+// Layers in the order in which they run. Each reads the inputs, or layers before it.
+class Graph {
+ public:
+  explicit Graph(Index inputs);
+
+  // Describes the outputs of a layer, or the inputs, to a layer that is about to read them.
+  Source source(int layer) const;
+  // Returns the layer's index.
+  int add(std::unique_ptr<Layer> layer);
+
+ private:
+  friend class Network;
+
+  struct Node {
+    std::unique_ptr<Layer> layer;
+    bool depends_on_parameters = false, depends_on_inputs = false;
+    unsigned heads = 0;  // A bit for each head that depends on it, and one for the hidden states.
+    // For each of its sources, the bits of the later layers that read that source too.
+    std::vector<unsigned> later_readers;
+  };
+
+  Index input_size_, tile_size_, saved_floats_per_row_ = 0;
+  std::vector<Node> nodes_;
+};
+
+// A network may have a recurrent layer for its actor, and one for its critic.
+constexpr int kStateCount = 2;
+constexpr const char* kStateNames[kStateCount] = {"actor_memory", "critic_memory"};
+template <class T>
+using PerState = std::array<T, kStateCount>;
+
+// Row-major tensors for the heads and for the next hidden states. Null ones are not evaluated.
+struct Outputs {
+  PerHead<float*> heads{};
+  PerState<float*> states{};
+
+  unsigned bits() const;
+};
+
+class Network {
+ public:
+  static constexpr Index kNoSequences = -1;
+
+  // `heads` and `states` give the layer of each output, or kNoHead. With recurrent layers, the
+  // column `continues` of an input vector says whether that sample follows the one before it.
+  Network(Graph graph, PerHead<int> heads, PerState<int> states, RowLayout row, Index continues,
+          InputScaling scaling, float* gradients, Index parameter_count);
+
+  Index input_size() const { return graph_.input_size_; }
+  Index row_size() const { return row_.size; }
+  Index parameter_count() const { return parameter_count_; }
+  // The floats that hold the inputs and activations of one tile's samples.
+  Index floats_per_tile() const {
+    return graph_.tile_size_ + kTileRows * graph_.saved_floats_per_row_;
+  }
+  // Zero for an output that the network lacks.
+  Index head_size(int head) const;
+  Index state_size(int state) const;
+  bool reads_inputs(unsigned heads) const;
+
+  // Evaluates only the layers that the outputs need. Each sample starts from its own hidden state.
+  void forward(const float* inputs, Rows range, const Outputs& outputs, int threads) const;
+  // This and all that follow run over sequences, if the network is recurrent.
+  void forward_in_order(const float* inputs, Rows rows, PerHead<float*> outputs, int threads) const;
+
+  // Computes the parameters' gradients from the outputs' gradients. `d_inputs` may be null. With
+  // input scaling, it receives the gradient with respect to the scaled inputs.
+  void backward(const float* inputs, Index count, PerHead<float*> d_outputs, float* d_inputs,
+                int threads);
+
+  // Computes the outputs, and backpropagates `d_outputs` to the last `width` scaled inputs, as
+  // dQ/da needs. The parameters' gradients are left alone.
+  void input_gradients(const float* inputs, Index count, PerHead<float*> outputs,
+                       PerHead<float*> d_outputs, Index width, float* d_inputs, int threads) const;
+
+  // Returns the loss on the given rows, and its statistics. If asked, it also sets the gradients.
+  std::vector<double> evaluate(const float* inputs, Rows rows, Loss& loss, bool with_gradient,
+                               int threads);
+
+ private:
+  friend class SavedForward;
+  class Pass;
+  using Node = Graph::Node;
+
+  // Blocks are grouped into parts, each of which one thread takes in order.
+  struct Task {
+    Index part;
+    bool begins_part;
+    Block block;
+  };
+
+  void mark_what_feeds(int layer, unsigned bit);
+  void check_heads() const;
+  void plan_backward_passes();
+  std::vector<Layer*> readers_of(int layer) const;
+  Index scratch_size(Index rows) const;
+
+  Blocks blocks_of(const float* inputs, Rows rows, unsigned heads) const;
+  // How many copies of the gradient a pass over those blocks holds at once.
+  Index gradient_parts(const Blocks& blocks) const;
+  template <class Visit>
+  void for_each_block(const Blocks& blocks, unsigned heads, int threads, const Visit& visit) const;
+  // `seed(pass, task)` sets a block's activations and the gradients of its outputs.
+  template <class Seed>
+  void differentiate(const Blocks& blocks, unsigned heads, float* d_inputs, int threads,
+                     const Seed& seed);
+
+  Graph graph_;
+  PerHead<int> heads_;
+  PerState<int> states_;
+  RowLayout row_;
+  Index continues_;
+  InputScaling scaling_;
+  float* gradients_;
+  Index parameter_count_, tile_scratch_size_ = 0;
+  unsigned recurrent_heads_ = 0;
+  // Whether each parameter belongs to exactly one layer, which may then overwrite its gradient.
+  bool owns_each_parameter_once_ = false;
+  std::mutex gradient_mutex_;
+  AlignedBuffer<float> partial_gradients_;
+};
+
+}  // namespace fastrl
