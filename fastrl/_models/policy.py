@@ -119,10 +119,15 @@ class Policy(Stateful):
             return self.actions.decode(self.distribution.mode(outputs).numpy())
         return self.actions.decode(self.distribution.sample(outputs, *noise).numpy())
 
-    def critic_outputs(self, inputs: Tensor, episode_steps: Tensor | None = None) -> Tensor:
+    def critic_outputs(
+        self,
+        inputs: Tensor,
+        episode_steps: Tensor | None = None,
+        forward: Forward = Network.forward,
+    ) -> Tensor:
         """V(s) in the critic's units. Only a linear baseline reads `episode_steps`; None is 0."""
         if (linear := self.linear_baseline) is None:
-            return self.estimate_values(inputs, Network.forward)
+            return self.estimate_values(inputs, forward)
         features = self.preprocessor.obs_groups.critic.inputs(inputs.to(self.device))
         steps = features.new_zeros(len(inputs)) if episode_steps is None else episode_steps
         pieces = (tensor.split(linear.rows_at_once) for tensor in (features, steps))
@@ -130,7 +135,8 @@ class Policy(Stateful):
 
     def values(self, inputs: Tensor) -> Tensor:
         """V(s) in the units of the environment's rewards."""
-        return self.preprocessor.to_values(self.critic_outputs(inputs))
+        outputs = self.critic_outputs(inputs, None, lambda network, *given: network.forward(*given))
+        return self.preprocessor.to_values(outputs)
 
     def follow_modules(self) -> None:
         """Call this after the user's code has run, since that may have changed their modules."""

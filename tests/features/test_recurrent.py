@@ -19,7 +19,7 @@ from support.rich_envs import IMAGE, MIXED, SMALL, Rich
 from support.toy_envs import Counter, in_turn, same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_thread")
-KINDS = ("lstm", "gru")
+KINDS, BACKENDS = ("lstm", "gru"), ("native", "torch")
 
 
 def uneven(kind, **settings):
@@ -47,9 +47,10 @@ def heads(weights, x, hidden_states):
     return outputs[0]["policy"][0], outputs[1]["value"][0, 0], [state for _, state in steps]
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_only_a_finished_episodes_state_clears_and_a_bootstrap_does_not_advance_it(kind):
-    agent = uneven(kind, learning_rate=0, gamma=0.5, gae_lambda=0)
+def test_only_a_finished_episodes_state_clears_and_a_bootstrap_does_not_advance_it(kind, backend):
+    agent = uneven(kind, net_backend=backend, learning_rate=0, gamma=0.5, gae_lambda=0)
     weights, columns = float64_weights(policy_of(agent).actor), policy_of(agent).layout.hidden_state
     blank = torch.zeros(2, (columns.stop - columns.start) // 2, dtype=torch.float64)
     hidden_states = [blank, blank]
@@ -67,10 +68,13 @@ def test_only_a_finished_episodes_state_clears_and_a_bootstrap_does_not_advance_
             hidden_states[env] = blank if ended else after
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("length", [1, 4, 50])
 @pytest.mark.parametrize("kind", KINDS)
-def test_gradients_go_back_to_a_sequences_or_an_episodes_start_and_no_further(kind, length):
-    agent = uneven(kind, n_steps=9, sequence_length=length)
+def test_gradients_go_back_to_a_sequences_or_an_episodes_start_and_no_further(
+    kind, length, backend
+):
+    agent = uneven(kind, n_steps=9, sequence_length=length, net_backend=backend)
     collect(agent)
     rollout, network = in_sequences(agent), policy_of(agent).actor
     buffer, columns = rollout.buffer, policy_of(agent).layout.hidden_state
@@ -150,9 +154,10 @@ def test_every_on_policy_algorithm_trains_an_rnn_and_resumes_exactly(member, tmp
     assert not any(before[name].equal(after[name]) for name in after if "weight_hh" in name)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_fisher_product_goes_through_time(kind):
-    agent = uneven(kind, n_steps=3)
+def test_the_fisher_product_goes_through_time(kind, backend):
+    agent = uneven(kind, n_steps=3, net_backend=backend)
     rollout, network = in_sequences(agent), policy_of(agent).actor
     network.parameters += 0.3 * torch.randn_like(network.parameters)
     table, vector = rollout.buffer["observations"], torch.randn_like(network.parameters)
@@ -178,7 +183,6 @@ def test_the_fisher_product_goes_through_time(kind):
     ("call", "message"),
     [
         (lambda: fastrl.SAC("Pendulum-v1", rnn="lstm"), "sac has no setting rnn, which is for ppo"),
-        (lambda: uneven("lstm", net_backend="native"), "recurrent layers need autograd"),
         (lambda: uneven("lstm", actor=nn.Linear(1, 2)), r"actor failed on .* \[2, 5\]"),
         (lambda: uneven("gru").predict([0.0], np.zeros(10)), r"of shape \(1, 10\)"),
         (lambda: uneven("gru", rnn_for="critic", baseline="linear"), "linear is no network"),

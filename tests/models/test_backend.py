@@ -17,17 +17,18 @@ from support.commands import fastrl_command
         (fastrl.PPO, {}, "fused", "fused", []),
         (fastrl.SAC, {}, "fused", "fused", []),
         (fastrl.TRPO, {}, "fused", "fused", []),
-        (fastrl.PPO, {"frame_stack": 2}, "python", "fused", ["frame_stack=2"]),
+        (fastrl.PPO, {"frame_stack": 2}, "fused", "fused", []),
         (fastrl.PPO, {"loss": lambda outputs, batch, loss: loss}, "fused", "python", ["loss="]),
-        (fastrl.PPO, {"rnn": "gru"}, "python", "python", ["rnn=gru"]),
-        (fastrl.PPO, {"actor": nn.Linear(3, 1)}, "python", "python", ["actor="]),
+        (fastrl.PPO, {"rnn": "gru"}, "fused", "fused", []),
+        (fastrl.PPO, {"actor": nn.Linear(3, 1)}, "fused", "fused", []),
+        (fastrl.PPO, {"encoder": nn.Mish()}, "python", "python", ["encoder="]),
         (fastrl.A2C, {"net_backend": "torch"}, "python", "python", ["net_backend=torch"]),
         (
             fastrl.PPO,
             {"env_backend": "gymnasium", "obs_differences": 1},
             "python",
             "fused",
-            ["env_backend=gymnasium", "obs_differences=1"],
+            ["env_backend=gymnasium"],
         ),
     ],
 )
@@ -50,10 +51,10 @@ def test_the_mapping_is_read_only_and_a_loaded_agent_has_one(tmp_path):
 
 
 def test_a_run_says_it_in_its_opening_lines_and_its_summary(scratch_folder, capsys):
-    flags = "--env CartPole-v1 --frame-stack 2 --total-timesteps 2048 --eval-episodes 1"
+    flags = "--env CartPole-v1 --env-backend gymnasium --total-timesteps 2048 --eval-episodes 1"
     assert fastrl_command(f"train {flags} --run-dir run") == 0
     summary, output = json.loads(Path("run/summary.json").read_text()), "".join(capsys.readouterr())
     assert (summary["collector"], summary["update"]) == ("python", "fused")
     (sentence,) = summary["fallbacks"]
-    assert sentence.startswith("frame_stack=2 rules out the fused collector")
+    assert sentence.startswith("env_backend=gymnasium rules out the fused collector")
     assert "collector python, update fused" in output and output.count(sentence) == 1

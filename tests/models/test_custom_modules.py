@@ -79,7 +79,7 @@ shared = nn.Linear(4, 4)
         ({"encoder": nn.LSTM(4, 4)}, "must return a float32 tensor, not tuple"),
         ({"actor": mlp(2).double()}, "is torch.float64, not float32"),
         ({"actor": nn.Linear}, "must be a torch.nn.Module instance"),
-        ({"actor": mlp(2), "net_backend": "native"}, "net_backend native cannot be used"),
+        ({"encoder": nn.Mish(), "net_backend": "native"}, "net_backend native cannot be used"),
         ({"actor": mlp(2), "shared_trunk": True}, "pass an encoder"),
         ({"encoder": shared, "n_critic_updates": 2}, "cannot share parameters"),
         (

@@ -221,6 +221,17 @@ def test_a_module_that_changes_during_training_moves_to_torch(change, monkeypatc
     assert "run on torch from now on" in warning
 
 
+def test_predict_and_value_follow_a_change_at_once():
+    agents = both_backends(partial(with_encoder, own(lambda m, x: m.first(x) * m.gain)))
+    results = []
+    for agent, encoder in agents:
+        encoder.gain, observations = -3.0, torch.linspace(-1, 1, 40).view(10, 4).numpy()
+        results.append(
+            (agent.predict(observations)[0].tolist(), agent.value(observations).tolist())
+        )
+    assert results[0] == results[1]
+
+
 def test_a_change_to_a_torch_layer_is_seen_and_a_harmless_one_is_not():
     agent, encoder = with_encoder(lambda: nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU()))
     encoder.note = "a label of the user's"
