@@ -41,7 +41,8 @@ def _native_loop(
     """Returns the parts of the compiled loop, or None unless they are all native."""
     inputs = None
     if isinstance(envs, PolicyInputEnvs):
-        envs, inputs = envs.wrapped, envs.compiled
+        inputs = envs.compiled
+        envs = envs.wrapped
     if not isinstance(envs, NativeEnvs | CompiledEnvs):
         return None
     forwards = []

@@ -110,7 +110,7 @@ class Unroller {
       copy_units(state, saved_.h[sequence]);
       copy_units(state + cell_.carry_in_state(), saved_.carry[sequence]);
     }
-    const Packed hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
+    const Panels hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
     const SampleRows outputs = spare_.h;
     for (Index step = 0; step < u_.steps; ++step) {
       const Index first = u_.step_starts[step], count = samples_in(step);
@@ -136,7 +136,7 @@ class Unroller {
     const StepRows& d = spare_;
     from_tiles(g.d_y, size_, d.h);
     std::fill_n(d.carry[0], samples_in(0) * d.carry.stride, 0.0f);
-    const Packed hidden = pack(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
+    const Panels hidden = pack(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
     for (Index step = u_.steps - 1; step >= 0; --step) {
       const Index first = u_.step_starts[step], count = samples_in(step);
       each_unit(count, [&](auto empty, Index sequence, Index unit) {
@@ -178,7 +178,7 @@ class Unroller {
                        pack_transposed(direction.hidden, of_h_, size_, size_, u_.scratch),
                        d.gates[0], false);
     std::fill_n(d.carry[0], samples_in(0) * d.carry.stride, 0.0f);
-    const Packed hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
+    const Panels hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
     for (Index step = 0; step < u_.steps; ++step) {
       const Index first = u_.step_starts[step], count = samples_in(step);
       if (step > 0) {
@@ -255,7 +255,7 @@ class Unroller {
                 gates.stride);
   }
 
-  void add_hidden_product(const float* h, Index count, const Packed& weights, float* gates,
+  void add_hidden_product(const float* h, Index count, const Panels& weights, float* gates,
                           bool backwards) const {
     add_product(h, saved_.h.stride, count, weights, gates + of_h_.first * padded_,
                 saved_.gates.stride, backwards);
@@ -264,12 +264,13 @@ class Unroller {
   // d_weights = (the gates' gradients)^T (what the weights multiplied), summed over the samples.
   void weight_gradient(GateOrder order, SampleRows read, Index width, float* d_weights,
                        bool add) const {
+    constexpr Index kSamplesAtOnce = 128;
     const Index whole = width / kLanes * kLanes, stride = spare_.gates.stride;
     for (int block = 0; block < order.count; ++block) {
       const float* d_gate = spare_.gates[0] + (order.first + order.gate(block)) * padded_;
       float* const target = d_weights + block * size_ * width;
-      for (Index first = 0; first < u_.count; first += kTileRows) {
-        multiply({least(kTileRows, u_.count - first), d_gate + first * stride, 1, stride,
+      for (Index first = 0; first < u_.count; first += kSamplesAtOnce) {
+        multiply({least(kSamplesAtOnce, u_.count - first), d_gate + first * stride, 1, stride,
                   read[first], read.stride, target, width, nullptr, add || first > 0},
                  size_, whole / kLanes);
       }

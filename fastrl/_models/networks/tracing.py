@@ -57,7 +57,8 @@ def _by_function(names: str) -> dict[Any, str]:
         spellings = (name, f"{name}_", f"__{name}__", f"__i{name}__")
         for owner in (torch, nn.functional, Tensor):
             for member in filter(None, (getattr(owner, each, None) for each in spellings)):
-                found[member.__get__ if inspect.isdatadescriptor(member) else member] = name
+                is_attribute = hasattr(member, "__set__")
+                found[member.__get__ if is_attribute else member] = name
     return found
 
 
