@@ -1,4 +1,6 @@
+import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,3 +193,14 @@ def test_the_fisher_product_goes_through_time(kind, backend):
 def test_bad_input_is_named(call, message):
     with pytest.raises(FastRLError, match=message):
         call()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_released_checkpoint_resumes_mid_episode_as_that_release_did(kind, backend):
+    folder = Path(__file__).parents[1] / "data/recurrent_v1"
+    agent = fastrl.load(folder / f"{kind}.safetensors", net_backend=backend)
+    weights = agent.learn(24).state_dict()
+    assert agent.backend["net_backend"] == backend
+    for name, expected in json.loads((folder / "resumed.json").read_text())[kind].items():
+        assert_close(weights[name], expected, 1e-4)
