@@ -7,81 +7,98 @@
 
 namespace fastrl::FASTRL_ISA {
 
-// A [depth, columns] matrix, in panels of 64 columns.
-struct Panels {
-  static constexpr Index kWidth = 64;
+// A [depth, columns] matrix, stored as one panel of 64 columns after another.
+struct Packed {
+  static constexpr Index kPanel = 64;
   // This much of a panel stays in the first-level cache while all rows are multiplied by it.
   static constexpr Index kDepthAtOnce = 64;
 
-  const float* data;
+  float* data;
   Index depth, columns;  // The columns are a whole number of vectors.
-  Index row_stride, panel_stride;
 
-  // One panel after another.
-  static FASTRL_INLINE Panels packed(const float* data, Index depth, Index columns) {
-    return {data, depth, columns, kWidth, depth * kWidth};
-  }
-
-  FASTRL_INLINE Index at(Index k, Index column) const {
-    return column / kWidth * panel_stride + k * row_stride + column % kWidth;
+  FASTRL_INLINE float* at(Index k, Index column) const {
+    return data + (column / kPanel * depth + k) * kPanel + column % kPanel;
   }
 };
 
 // Packs `weights` for a forward pass, so that a row of `width` inputs times it gives the gates.
 // Each gate has `size` units, and is padded with zeros to whole vectors.
-inline Panels pack_transposed(const float* weights, GateOrder order, Index size, Index width,
+inline Packed pack_transposed(const float* weights, GateOrder order, Index size, Index width,
                               float* memory) {
   const Index padded = round_up(size, kLanes);
-  const Panels packed = Panels::packed(memory, width, order.count * padded);
+  const Packed packed{memory, width, order.count * padded};
   for (int block = 0; block < order.count; ++block) {
     for (Index unit = 0; unit < size; unit += kLanes) {
       const float* first = weights + (block * size + unit) * width;
-      transpose_in<Panels::kWidth>([=](Index r) { return first + r * width; }, width,
+      // The transpose reads many rows at once, which the processor's own prefetching cannot follow.
+      for (Index at = 0; unit + 2 * kLanes <= size && at < kLanes * width; at += kMaxLanes) {
+        __builtin_prefetch(first + kLanes * width + at, 0, 2);
+      }
+      transpose_in<Packed::kPanel>([=](Index r) { return first + r * width; }, width,
                                    least(kLanes, size - unit),
-                                   memory + packed.at(0, order.gate(block) * padded + unit));
+                                   packed.at(0, order.gate(block) * padded + unit));
     }
   }
   return packed;
 }
 
 // Packs `weights` for a backward pass, so that a row of the gates' gradients times it gives the
-// gradients of the `width` inputs. Weights that need no padding are used where they are.
-inline Panels pack(const float* weights, GateOrder order, Index size, Index width, float* memory) {
+// gradients of the `width` inputs.
+inline Packed pack(const float* weights, GateOrder order, Index size, Index width, float* memory) {
   const Index padded = round_up(size, kLanes), whole = width / kLanes * kLanes;
-  if (padded == size && whole == width && order.rotation == 0) {
-    return {weights, order.count * size, width, width, Panels::kWidth};
-  }
-  const Panels packed = Panels::packed(memory, order.count * padded, round_up(width, kLanes));
+  const Packed packed{memory, order.count * padded, round_up(width, kLanes)};
   for (int block = 0; block < order.count; ++block) {
     for (Index unit = 0; unit < padded; ++unit) {
       const Index k = order.gate(block) * padded + unit;
       Index column = 0;
       if (unit < size) {
         const float* row = weights + (block * size + unit) * width;
-        for (; column < whole; column += kLanes) store(memory + packed.at(k, column), load(row + column));
-        for (; column < width; ++column) memory[packed.at(k, column)] = row[column];
+        for (; column < whole; column += kLanes) store(packed.at(k, column), load(row + column));
+        for (; column < width; ++column) *packed.at(k, column) = row[column];
       }
-      for (; column < packed.columns; ++column) memory[packed.at(k, column)] = 0;
+      for (; column < packed.columns; ++column) *packed.at(k, column) = 0;
     }
   }
   return packed;
 }
 
+// One whole panel, for so few rows that one block takes them all. B is then read only once.
+template <int Height = kBlockRows>
+__attribute__((noinline)) void multiply_few_rows(const Product& p, Index rows) {
+  if constexpr (Height > 1) {
+    if (rows < Height) return multiply_few_rows<Height - 1>(p, rows);
+  }
+  multiply_strip<Height, least(widest_block(Height), Packed::kPanel / kLanes)>(
+      p, 0, 0, Packed::kPanel / kLanes);
+}
+
 // C += A B for `rows` rows. Steps take turns to go `backwards` through B, so that each begins with
 // the part that the last one left in the cache.
-inline void add_product(const float* a, Index a_stride, Index rows, const Panels& b, float* c,
+inline void add_product(const float* a, Index a_stride, Index rows, const Packed& b, float* c,
                         Index c_stride, bool backwards = false) {
-  const Index panels = ceil_div(b.columns, Panels::kWidth);
-  const Index pieces = ceil_div(b.depth, Panels::kDepthAtOnce);
-  const bool is_packed = b.row_stride == Panels::kWidth;
-  for (Index turn = 0; turn < panels * pieces; ++turn) {
-    // The blocks are taken in the order in which they lie in memory.
-    const Index block = backwards ? panels * pieces - 1 - turn : turn;
-    const Index column = (is_packed ? block / pieces : block % panels) * Panels::kWidth;
-    const Index k = (is_packed ? block % pieces : block / panels) * Panels::kDepthAtOnce;
-    multiply({least(Panels::kDepthAtOnce, b.depth - k), a + k, a_stride, 1,
-              b.data + b.at(k, column), b.row_stride, c + column, c_stride, nullptr, true},
-             rows, least(Panels::kWidth, b.columns - column) / kLanes);
+  const Index panels = ceil_div(b.columns, Packed::kPanel);
+  const Index pieces = ceil_div(b.depth, Packed::kDepthAtOnce);
+  for (Index panel = 0; panel < panels; ++panel) {
+    const Index column = (backwards ? panels - 1 - panel : panel) * Packed::kPanel;
+    const Index width = least(Packed::kPanel, b.columns - column);
+    for (Index piece = 0; piece < pieces; ++piece) {
+      const Index k = (backwards ? pieces - 1 - piece : piece) * Packed::kDepthAtOnce;
+      const Product product{least(Packed::kDepthAtOnce, b.depth - k),
+                            a + k,
+                            a_stride,
+                            1,
+                            b.at(k, column),
+                            Packed::kPanel,
+                            c + column,
+                            c_stride,
+                            nullptr,
+                            true};
+      if (rows <= kBlockRows && width == Packed::kPanel) {
+        multiply_few_rows(product, rows);
+      } else {
+        multiply(product, rows, width / kLanes);
+      }
+    }
   }
 }
 

@@ -110,7 +110,7 @@ class Unroller {
       copy_units(state, saved_.h[sequence]);
       copy_units(state + cell_.carry_in_state(), saved_.carry[sequence]);
     }
-    const Panels hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
+    const Packed hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
     const SampleRows outputs = spare_.h;
     for (Index step = 0; step < u_.steps; ++step) {
       const Index first = u_.step_starts[step], count = samples_in(step);
@@ -136,7 +136,7 @@ class Unroller {
     const StepRows& d = spare_;
     from_tiles(g.d_y, size_, d.h);
     std::fill_n(d.carry[0], samples_in(0) * d.carry.stride, 0.0f);
-    const Panels hidden = pack(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
+    const Packed hidden = pack(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
     for (Index step = u_.steps - 1; step >= 0; --step) {
       const Index first = u_.step_starts[step], count = samples_in(step);
       each_unit(count, [&](auto empty, Index sequence, Index unit) {
@@ -178,7 +178,7 @@ class Unroller {
                        pack_transposed(direction.hidden, of_h_, size_, size_, u_.scratch),
                        d.gates[0], false);
     std::fill_n(d.carry[0], samples_in(0) * d.carry.stride, 0.0f);
-    const Panels hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
+    const Packed hidden = pack_transposed(cell_.weights.hidden, of_h_, size_, size_, u_.scratch);
     for (Index step = 0; step < u_.steps; ++step) {
       const Index first = u_.step_starts[step], count = samples_in(step);
       if (step > 0) {
@@ -255,7 +255,7 @@ class Unroller {
                 gates.stride);
   }
 
-  void add_hidden_product(const float* h, Index count, const Panels& weights, float* gates,
+  void add_hidden_product(const float* h, Index count, const Packed& weights, float* gates,
                           bool backwards) const {
     add_product(h, saved_.h.stride, count, weights, gates + of_h_.first * padded_,
                 saved_.gates.stride, backwards);
