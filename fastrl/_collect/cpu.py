@@ -31,7 +31,7 @@ _RECORDED = ("observations", "rewards", "terminated", "truncated", "valid")
 
 class _NativeLoop(NamedTuple):
     forwards: list[core.NetworkForward]
-    envs: core.Envs
+    envs: NativeEnvs | CompiledEnvs
     inputs: core.PolicyInputs | None
 
 
@@ -50,7 +50,7 @@ def _native_loop(
         if not isinstance(network, NativeNetwork):
             return None
         forwards.append(network.compiled_forward(observations, outputs))
-    return _NativeLoop(forwards, envs.compiled, inputs)
+    return _NativeLoop(forwards, envs, inputs)
 
 
 class CpuCollector(Collector):
@@ -127,13 +127,18 @@ class CpuCollector(Collector):
 
     def _step_natively(self, first_step: int, loop: _NativeLoop) -> None:
         fault = core.collect(
-            loop.forwards, self._sampler, loop.envs, loop.inputs, self._recorder, first_step
+            loop.forwards,
+            self._sampler,
+            loop.envs.compiled,
+            loop.inputs,
+            self._recorder,
+            first_step,
         )
         if fault is None:
             self._checked.steps += self.buffer.n_steps
             return
-        if isinstance(self._envs, CompiledEnvs):
-            self._envs.raise_any_failure()
+        if isinstance(loop.envs, CompiledEnvs):
+            loop.envs.raise_any_failure()
         step, in_envs = fault
         self._checked.steps += step + 1
         raise RunError(POLICY_NOT_FINITE) if in_envs is None else self._checked.fault(in_envs)
