@@ -2,9 +2,7 @@
 
 import hashlib
 import inspect
-import os
 import re
-import shutil
 import sys
 import uuid
 from pathlib import Path
@@ -24,7 +22,7 @@ from fastrl._envs.compiled import entry as entry_module
 from fastrl._envs.compiled.entry import Entry
 from fastrl._envs.compiled.errors import show_line
 from fastrl._envs.compiled.fingerprint import Fingerprint, is_library
-from fastrl._envs.compiled.jit import memory
+from fastrl._envs.compiled.jit import cache, memory
 from fastrl._envs.compiled.jit.lowering import CheckedLowering
 from fastrl._envs.compiled.jit.memory import InstanceType, Refusal
 from fastrl._envs.compiled.jit.names import without_super_opcode
@@ -33,16 +31,10 @@ from fastrl._envs.compiled.layout import Layout
 from fastrl._envs.spaces.trees import Space, branches
 from fastrl._utils.errors import FastRLError, log
 
-_SIGNATURE = types.int64(*[types.int64] * 7)
+_ADDRESSES = (types.int64,) * 7
 _ENTRY_FILE = "<entry>"
 _LOADED: dict[str, Any] = {}
-"""Maps a digest to its C function. Numba never unloads code, so neither does this."""
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastrl" / "compiled"
+"""Maps a digest to Numba's result of compiling. Numba never unloads code, so neither does this."""
 
 
 def _digest_of_compiler() -> str:
@@ -71,7 +63,7 @@ class Program:
         self.dict_keys = _dict_keys(observation_space)
         self.fingerprint = Fingerprint(env, entry.methods, layout.slots)
         described = (
-            *(_COMPILER, self.fingerprint.digest, layout.slots, self.dict_keys),
+            *(_COMPILER, cache.processor(), self.fingerprint.digest, layout.slots, self.dict_keys),
             *(entry.source, entry.helpers, [x.tolist() for x in entry.constants.values()]),
             None if self.fingerprint.is_complete else uuid.uuid4(),
         )
@@ -79,66 +71,35 @@ class Program:
         self._functions: dict[Any, Any] = {}
         self.getters: dict[str, Any] = {}
         self.setters: dict[str, Any] = {}
-        self.was_compiled = False
-        """False if the code came from the cache, or was in memory already."""
         self._scope: dict[str, Any] = {}
         if self.digest not in _LOADED:
-            _LOADED[self.digest] = self._load()
-        self.address: int = _LOADED[self.digest].address
+            _LOADED[self.digest] = cache.load(self.digest) or self._compile_and_save()
+        result = _LOADED[self.digest]
+        wrapper = result.fndesc.llvm_cfunc_wrapper_name
+        self.address: int = result.library.get_pointer_to_function(wrapper)
 
     def raise_from_compiled_code(self, *addresses: int) -> None:
         """Calls the function, and lets any exception through. It has to compile it again."""
-        numba.njit(_SIGNATURE.args)(self._entry_function("entry_that_raises", _ENTRY_FILE))(
-            *addresses
-        )
+        self._compile("entry_that_raises")(*addresses)
 
-    def _load(self) -> Any:
-        if not self.fingerprint.is_complete:
-            return self._c_function(_ENTRY_FILE)
-        try:
-            directory = cache_directory()
-            file = self._write_source(directory / self.digest)
-        except (OSError, RuntimeError) as error:
-            log.warning("the compiled %s is not cached: %s", type(self.env).__name__, error)
-            return self._c_function(_ENTRY_FILE)
-        try:
-            return self._c_function(str(file))
-        except FastRLError:
-            raise
-        except Exception as error:  # Unpickling a damaged file may raise anything.
-            log.warning("the cache in %s failed (%r), so that entry is removed", directory, error)
-            for path in directory.glob(f"{self.digest}*"):
-                shutil.rmtree(path, ignore_errors=True)
-            return self._c_function(_ENTRY_FILE)
+    def _compile_and_save(self) -> Any:
+        name = type(self.env).__name__
+        log.info("compiling %s", name)
+        (result,) = self._compile("entry", no_cpython_wrapper=True).overloads.values()
+        problem: str | None = "it uses an object whose content cannot be digested"
+        if not self.fingerprint.is_complete or (problem := cache.save(self.digest, result)):
+            log.warning("%s will be compiled in every run, since %s", name, problem)
+        return result
 
-    def _write_source(self, directory: Path) -> Path:
-        """Numba caches a function beside its file, so a file named by the digest is the key."""
-        file, source = directory / "entry.py", self._entry.source.encode()
-        if not file.exists() or file.read_bytes() != source:
-            directory.mkdir(parents=True, exist_ok=True)
-            draft = directory / f"{uuid.uuid4().hex}.tmp"  # Other ranks may be doing the same.
-            draft.write_bytes(source)
-            draft.replace(file)
-        return file
-
-    def _c_function(self, file: str) -> Any:
-        compile_ = numba.cfunc(_SIGNATURE, cache=file != _ENTRY_FILE)
-        try:
-            function = compile_(self._entry_function("entry", file))
-        except FastRLError as error:  # Its traceback is hundreds of lines of Numba's own.
-            raise error.with_traceback(None) from None
-        self.was_compiled = not function.cache_hits
-        return function
-
-    def _entry_function(self, name: str, file: str) -> FunctionType:
+    def _compile(self, name: str, **options: bool) -> Any:
         if not self._scope:
             self._prepare()
-        scope = dict(self._scope)
-        exec(compile(self._entry.source, file, "exec"), scope)
-        scope["run"] = self._scope["run"]
-        function: FunctionType = scope[name]
+        function = self._scope[name]
         function.__qualname__ = f"{name}_{self.digest}"
-        return function
+        try:
+            return numba.njit([_ADDRESSES], **options)(function)
+        except FastRLError as error:  # Its traceback is hundreds of lines of Numba's own.
+            raise error.with_traceback(None) from None
 
     def _prepare(self) -> None:
         layout, entry = self.layout, self._entry

@@ -10,6 +10,8 @@ from numba.extending import intrinsic, overload
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 _LONGEST_TUPLE = 100  # Numba takes long to compile a tuple, in proportion to its length.
+_MOST_BYTES_IN_CODE = 10**6
+_LARGE_CONSTANTS: list[Any] = []
 
 
 def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
@@ -156,7 +158,7 @@ def frozen(value: Any) -> Any:
     if isinstance(value, enum.IntEnum):
         return int(value)
     if isinstance(value, np.ndarray):
-        return value if value.flags.c_contiguous else value.copy()
+        return _kept(value.copy())
     if hasattr(value, "_fields") or not isinstance(value, tuple | list | set | frozenset | range):
         return value
     items = tuple(frozen(item) for item in value)
@@ -167,9 +169,16 @@ def frozen(value: Any) -> Any:
     if array.dtype.kind not in "bif":
         return items
     if len(items) > _LONGEST_TUPLE and (array.ndim == 1 or isinstance(value, list)):
-        return array
+        return _kept(array)
     # Only a tuple whose items have one type can be indexed by a variable.
     return _as_floats(items) if array.dtype.kind == "f" and not isinstance(value, tuple) else items
+
+
+def _kept(array: Any) -> Any:
+    """Machine code holds a small array's content, but only the address of a large one."""
+    if array.nbytes > _MOST_BYTES_IN_CODE:
+        _LARGE_CONSTANTS.append(array)
+    return array
 
 
 def _as_floats(value: Any) -> Any:
