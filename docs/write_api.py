@@ -107,6 +107,7 @@ def _sections() -> Iterator[str]:
     yield from _class("Episode", Episode, "episode", is_made_by_users=False)
 
     yield "## Environments"
+    yield from _class("fastrl.envs.CompiledEnv", fastrl.envs.CompiledEnv, "env")
     yield from _function("fastrl.envs.make", fastrl.envs.make)
     yield from _class("NativeVectorEnv", NativeVectorEnv, "envs", is_made_by_users=False)
 

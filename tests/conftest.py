@@ -75,3 +75,9 @@ def _no_gpu_unless_marked(request, monkeypatch):
         torch.cuda.init()
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def compiled_cache(tmp_path_factory, monkeypatch):
+    """Keeps the machine code of a `CompiledEnv` out of the home folder."""
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "numba"))

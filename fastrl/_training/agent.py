@@ -33,8 +33,8 @@ class Agent:
 
     Args:
         env: a Gymnasium id (or `module:Id`), a function that returns a `gymnasium.Env`, one `Env`,
-            a `gymnasium.vector.VectorEnv` or a batched simulator; or a PettingZoo id, function or
-            environment.
+            a `gymnasium.vector.VectorEnv` or a batched simulator; a subclass of
+            `fastrl.envs.CompiledEnv`; or a PettingZoo id, function or environment.
         encoder, actor, critic: your own `torch.nn.Module`s in place of the built-in networks. They
             are trained in place.
         settings: those that `fastrl train --algo NAME --help` lists, with underscores. They

@@ -1,5 +1,7 @@
 """Every binding, with each argument spoilt in turn: always an exception, never a crash."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -71,6 +73,21 @@ def pendulum_arguments():
     kind = NATIVE_ENVS["Pendulum-v1"]
     values, records = [p.default for p in kind.parameters], longs(4, kind.record_words)
     return [kind.id, values, 0, records, doubles(4, 1), core.EnvBuffers(*env_arguments()), 1]
+
+
+@ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 4, ctypes.POINTER(ctypes.c_double))
+def count_calls(call, state, shared, generator, action, observation, outcome):
+    """A user's environment, which fails at its third call."""
+    calls = ctypes.c_int64.from_address(state)
+    calls.value += 1
+    outcome[0] = ctypes.c_double.from_address(action).value
+    return calls.value == 3
+
+
+def user_env_arguments(tables=None):
+    address = ctypes.cast(count_calls, ctypes.c_void_p).value
+    buffers = core.EnvBuffers(*(tables or env_arguments()))
+    return [address, longs(1), 0, [(0, 1)], 0, longs(4, 8), doubles(4, 1), longs(4), buffers, 1]
 
 
 def valid_calls():
@@ -290,6 +307,39 @@ def test_environments_must_exist_and_fit(index, value, message):
     arguments[index] = value
     with pytest.raises(FastRLError, match=message):
         core.Envs(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "message"),
+    [
+        (0, 0, "null"),
+        (1, longs(1, 1), "shared"),
+        (2, -1, "classes"),
+        (3, [], "no entries"),
+        (3, [(0, 1)] * 2, "actions"),
+        (4, -1, "negative"),
+        (5, longs(4, 6), "shorter than its header"),
+        (5, longs(3, 8), "records"),
+        (6, floats(4, 1), "actions"),
+        (7, longs(3), "failures"),
+    ],
+)
+def test_the_tables_of_a_users_environment_must_fit(index, value, message):
+    arguments = user_env_arguments()
+    arguments[index] = value
+    with pytest.raises(FastRLError, match=message):
+        core.Envs(*arguments)
+
+
+def test_a_users_environment_that_fails_keeps_its_earlier_record():
+    tables = env_arguments()
+    arguments = user_env_arguments(tables)
+    envs, (records, actions, failures), rewards = core.Envs(*arguments), arguments[5:8], tables[2]
+    envs.reset(range(4), [])
+    records[0, 7], actions[:, 0] = 2, torch.arange(4)
+    envs.step("SameStep")
+    assert failures.tolist() == [1, 0, 0, 0] and records[:, 7].tolist() == [2] * 4
+    np.testing.assert_array_equal(rewards, [np.nan, 1, 2, 3])
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ def whole_range(dtype: DType) -> tuple[int, int]:
 
 def _flattened(value: Any, what: str) -> list[Array]:
     if isinstance(value, tuple | list):
+        if value and all(type(item) is float for item in value):  # This is usual, and quicker.
+            return [np.array(value)]
         return [part for item in value for part in _flattened(item, what)]
     array = np.asarray(value)
     if isinstance(value, int) and not is_numeric(array.dtype):
@@ -47,7 +49,7 @@ def _flattened(value: Any, what: str) -> list[Array]:
 
 def dtype_of(value: Any, what: str) -> DType:
     """The dtype that NumPy would give the numbers in `value`."""
-    return np.result_type(*(_flattened(value, what) or [np.float64]))
+    return np.result_type(*(_flattened(value, what) or [np.zeros(0)]))
 
 
 def as_numbers(value: Any, shape: Shape, dtype: DType, what: str) -> Array:
@@ -116,6 +118,9 @@ def as_action(action: Any, space: Space, leaf_spaces: Mapping[Path, Space]) -> A
     def of_leaf(path: Path) -> Any:
         leaf, what = leaf_spaces[path], label("the action", path)
         value = pick(action, path, "the action")
+        is_class = isinstance(leaf, spaces.Discrete) and isinstance(value, int | np.integer)
+        if is_class and value in leaf:  # This is usual, and quicker.
+            return int(value)
         numbers = checked_actions(value, leaf, leaf.shape or (), what)
         return numbers if numbers.ndim else numbers.item()
 

@@ -41,8 +41,6 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         kwargs: values for the fields that have defaults, or for `max_episode_steps`.
     """
 
-    __module__ = "fastrl.envs"
-
     max_episode_steps: int | None = None
     """Episodes are truncated after this many steps."""
 
@@ -153,7 +151,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 
     def _as_array(self, name: str, value: Any, field: Field, what: str) -> Array:
         current: Array | None = vars(self).get(name)
-        if value is current and current is not None:  # As after `self.position += step`.
+        if current is not None and current is value:  # As after `self.position += step`.
             return current
         shape, dtype = field.shape, field.dtype or self._array_dtypes.get(name)
         is_running = self._episode_step is not None
@@ -186,7 +184,7 @@ def _is_numeric_array(value: Any) -> bool:
 
 def _shape_of(value: Any, what: str) -> Shape:
     try:
-        return np.shape(value)
+        return tuple(np.shape(value))
     except ValueError:
         raise FastRLError(f"{what} must be an array, but its rows differ in length") from None
 

@@ -2,6 +2,7 @@
 
 import linecache
 import traceback
+from pathlib import Path
 
 from fastrl._envs.compiled.fingerprint import is_library
 from fastrl._utils.errors import FastRLError, RunError
@@ -20,7 +21,9 @@ def show_line(file: str, line: int, function: str) -> str:
 def run_error(where: str, error: Exception) -> RunError:
     line = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
-        if not is_library(frame.f_globals.get("__name__")):
+        # The frames that Numba makes for compiled code have no globals.
+        is_own = Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parent)
+        if not (is_own or is_library(frame.f_globals.get("__name__"))):
             line = show_line(frame.f_code.co_filename, number, frame.f_code.co_name)
     cause = str(error) if isinstance(error, FastRLError) else f"{type(error).__name__}: {error}"
     kind = IndexRunError if isinstance(error, IndexError) else RunError

@@ -4,7 +4,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import UnionType
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -51,7 +51,7 @@ def fields_of(env_class: type) -> dict[str, Field]:
             name: _field(annotation)
             for name, annotation in annotations.items()
             if name not in RESERVED
-            and typing.ClassVar not in (annotation, typing.get_origin(annotation))
+            and (typing.get_origin(annotation) or annotation) is not typing.ClassVar
             and not isinstance(getattr(env_class, name, None), property)
         }
     return _FIELDS[env_class]
@@ -120,7 +120,7 @@ def _field(annotation: Any) -> Field:
             options = [Field("number", np.result_type(*(option.dtype for option in options)))]
         if len(options) > 1:
             return Field("other")
-        return Field(**vars(options[0]) | {"may_be_none": type(None) in arguments})
+        return replace(options[0], may_be_none=type(None) in arguments)
     if origin is typing.Final:
         return _field(arguments[0])
     if origin is typing.Annotated and not _is_array(arguments[0]):

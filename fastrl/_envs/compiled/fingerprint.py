@@ -33,9 +33,14 @@ def is_library(module_name: str | None) -> bool:
     return root in _LIBRARIES
 
 
+def _home_of_type(value: Any) -> str:
+    # In some of Cython's types, `__module__` is a descriptor.
+    return str(type(value).__module__)
+
+
 def is_jitted(value: Any) -> bool:
     """Whether it is a function that the user has decorated with `numba.njit`."""
-    return type(value).__module__.startswith("numba.") and hasattr(value, "py_func")
+    return _home_of_type(value).startswith("numba.") and hasattr(value, "py_func")
 
 
 def attribute_of(env: Any, name: str, after: type | None = None) -> Any:
@@ -115,19 +120,21 @@ class Fingerprint:
         if isinstance(value, np.dtype):
             return [str(value)]
         if isinstance(value, Mapping):
-            return list(value.items())
+            return [*value.items(), None if type(value) is dict else self._parts_of_object(value)]
         if isinstance(value, tuple | list | set | frozenset):
             items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
             return [getattr(value, "_fields", None), *items]
         if isinstance(value, enum.Enum):
-            return value.name, value.value, type(value)
+            return value.name, value.value, type(value), self._parts_of_object(value)
         if isinstance(value, CodeType):
             arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_flags)
             names = (value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars)
             handlers = getattr(value, "co_exceptiontable", None)
             return value.co_code, handlers, value.co_consts, names, arguments
-        if isinstance(value, staticmethod | classmethod):
+        if isinstance(value, staticmethod):
             return [value.__func__]
+        if isinstance(value, classmethod):
+            return value.__func__, type(self._env)
         if isinstance(value, property):
             return [value.fget]
         if inspect.ismethod(value):
@@ -142,13 +149,11 @@ class Fingerprint:
         if isinstance(value, FunctionType) and not is_library(value.__module__):
             return self._parts_of_function(value)
         if callable(value) and not isinstance(value, type):
-            owner = type(value).__module__
+            owner = _home_of_type(value)
             if owner.startswith(("numba.", "ctypes", "_cffi")):
                 self.is_complete = False
             if is_library(owner):
                 return getattr(value, "__module__", None), getattr(value, "__name__", None)
-        if isinstance(value, type) and is_library(value.__module__):
-            return value.__module__, value.__qualname__
         return self._parts_of_object(value)
 
     def _parts_of_function(self, function: FunctionType) -> Iterable[Any]:
@@ -168,9 +173,10 @@ class Fingerprint:
     def _parts_of_object(self, value: Any) -> Iterable[Any]:
         parts: list[Any] = []
         if isinstance(value, type):
-            if type(value).__module__.startswith("numba."):
+            if _home_of_type(value).startswith("numba."):
                 self.is_complete = False
-            parts += [value.__qualname__, getattr(value, "_fields", None)]
+            home = value.__module__ if is_library(value.__module__) else None
+            parts += [home, value.__qualname__, getattr(value, "_fields", None)]
             parts += [getattr(value, "_field_defaults", None), getattr(value, "__members__", None)]
         for name in self._known:
             try:

@@ -81,8 +81,8 @@ class Layout:
                     self._add(name, "array", value.shape, [dtype])
                 elif name in constructed:
                     self._share(name, value)
-            elif field is not None and (dtype_found := _dtype_of_number(value)) is not None:
-                self._add(name, "number", (), [field.dtype or dtype_found])
+            elif field is not None and _dtype_of_number(value) is not None:
+                self._add(name, "number", (), [field.dtype or np.asarray(value).dtype])
             elif field is not None and (dtypes := _tuple_dtypes(field, value)):
                 self._add(name, "tuple", (), dtypes)
         self.arrays = [name for name, slot in self.slots.items() if slot.kind == "array"]

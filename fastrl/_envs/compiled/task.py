@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from fastrl._config.fields import COUNT, optional
 from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.compiled.errors import run_error
+from fastrl._envs.compiled.fields import fields_of
 from fastrl._envs.compiled.fingerprint import digest_of_values
 from fastrl._envs.compiled.layout import Layout
 from fastrl._envs.spaces import Array, Space
@@ -101,6 +102,11 @@ class CompiledTask:
         try:
             env.reset(seed=0)
         except Exception as error:
+            if isinstance(error, AttributeError) and error.name in fields_of(self.env_class):
+                raise FastRLError(
+                    f"{self.name}.{error.name} is used before it has a value: assign a whole array"
+                    " to it first, or annotate its shape, as in Annotated[np.ndarray, (3, 3)]"
+                ) from error
             raise run_error(f"{self.name}, reset", error) from error
         return env
 

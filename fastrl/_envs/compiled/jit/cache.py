@@ -21,6 +21,7 @@ from numba.core.runtime import rtsys
 from fastrl._utils.errors import log
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_RECURSIVE_CALL = ".numba.unresolved$"
 
 
 def cache_directory() -> Path:
@@ -56,6 +57,8 @@ def save(digest: str, result: Any) -> str | None:
     """Returns the reason if it could not be saved."""
     if result.library.has_dynamic_globals:
         return "it reads a constant array of over 1 MB, which could be a keyword argument instead"
+    if _RECURSIVE_CALL in result.library.get_llvm_str():
+        return "a function calls itself, and Numba cannot load such code"
     payload, directory = serialize.dumps(result._reduce()), cache_directory()
     try:
         directory.mkdir(parents=True, exist_ok=True)

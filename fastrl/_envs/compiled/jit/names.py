@@ -121,6 +121,30 @@ class Names:
         meaning = self.of(variable)
         return meaning.value if isinstance(meaning, Constant) else default
 
+    def is_numpy_number(self, variable: ir.Var, seen: frozenset[str] = frozenset()) -> bool:
+        """Whether the interpreter would hold a NumPy scalar there, as far as the function shows."""
+        if variable.name in seen:
+            return False
+        for definition in self.definitions(variable):
+            meaning, op = self.of_expression(definition), getattr(definition, "op", None)
+            if isinstance(meaning, Constant):
+                found = isinstance(meaning.value, np.generic)
+            elif op in ("binop", "inplace_binop", "unary"):
+                operands = definition.list_vars()
+                found = any(self.is_numpy_number(x, seen | {variable.name}) for x in operands)
+            elif op == "getitem":
+                found = not self._is_python_container(self.of(definition.value))
+            else:
+                found = op == "call" and isinstance(self.constant(definition.func), np.ufunc)
+            if found:
+                return True
+        return False
+
+    def _is_python_container(self, meaning: Meaning) -> bool:
+        if isinstance(meaning, FieldOf):
+            return meaning.getter is None and self._layout.slots[meaning.name].kind == "tuple"
+        return isinstance(meaning, Constant) and not isinstance(meaning.value, np.ndarray)
+
     def of_expression(self, expression: Any) -> Meaning:
         if id(expression) not in self._meanings:
             self._meanings[id(expression)] = None  # A definition in a loop may refer to itself.

@@ -8,6 +8,7 @@ other attribute or global becomes a constant.
 import enum
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 from numba.core import ir
 from numba.core.ir_utils import build_definitions
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from fastrl._envs.compiled.fields import fields_of
 from fastrl._envs.compiled.fingerprint import is_jitted, is_library
@@ -60,12 +62,16 @@ def _is_numbas_to_judge(value: Any) -> bool:
     if inspect.ismodule(value):
         return True
     if isinstance(value, type):
-        return is_library(value.__module__) or issubclass(value, BaseException | tuple | enum.Enum)
+        # A class that `exec` has made may claim to be in `builtins`.
+        is_exported = hasattr(sys.modules.get(value.__module__), value.__name__)
+        return (is_exported and is_library(value.__module__)) or issubclass(
+            value, BaseException | tuple | enum.Enum
+        )
     is_bound = not inspect.ismodule(getattr(value, "__self__", inspect))
     return (
         callable(value)
         and not is_bound
-        and (_is_users_function(value) or is_library(type(value).__module__))
+        and (_is_users_function(value) or is_library(str(type(value).__module__)))
     )
 
 
@@ -247,7 +253,7 @@ class Rewriter:
         elif isinstance(called, type) and issubclass(called, enum.IntEnum):
             function = int
         elif called is tuple and (length := self._length_of_field(arguments)) is not None:
-            return self._call_of(substitutes.to_fixed_tuple, arguments[0], length)
+            return self._call_of(to_fixed_tuple, arguments[0], length)
         elif (items := self._list_to_join(call)) is not None:
             parts = [
                 self._assigned(self._call_of(np.array, item))
@@ -326,6 +332,11 @@ class Rewriter:
     def _getiter(self, expression: Any) -> Any:
         return ir.Expr.getiter(self._keys_if_mapping(expression.value), self._loc)
 
+    def _operand(self, variable: ir.Var, other: ir.Var) -> ir.Var:
+        if self._names.is_numpy_number(variable):
+            return variable
+        return self._assigned(self._call_of(substitutes.as_operand, variable, other))
+
     def _binop(self, operation: Any) -> Any:
         left, right = operation.lhs, operation.rhs
         if operation.fn is operator.matmul:
@@ -333,8 +344,7 @@ class Rewriter:
         if operation.fn is operator.contains:
             left = self._keys_if_mapping(left)
         elif self._may_meet_float32 and operation.fn not in (operator.is_, operator.is_not):
-            left = self._assigned(self._call_of(substitutes.as_operand, left, operation.rhs))
-            right = self._assigned(self._call_of(substitutes.as_operand, right, operation.lhs))
+            left, right = self._operand(left, right), self._operand(right, left)
         if operation.op == "binop":
             return ir.Expr.binop(operation.fn, left, right, self._loc)
         field = self._names.of(operation.lhs)
