@@ -17,7 +17,14 @@ from fastrl._utils.errors import FastRLError, counted, log, suggest
 
 _LONGEST_EXPRESSION = 4096
 _MOST_KEYS_LISTED = 12
-_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
+_ACTIVATIONS = {
+    "Tanh": "tanh",
+    "ReLU": "relu",
+    "ELU": "elu",
+    "GELU": "gelu",
+    "SiLU": "silu",
+    "LeakyReLU": "leaky_relu",
+}
 _VEC_NORMALIZE = {"norm_obs": True, "norm_reward": True, "clip_reward": 10}
 
 Settings = dict[str, Any]

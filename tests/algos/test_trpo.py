@@ -119,8 +119,9 @@ def test_a_search_that_fails_leaves_the_policy(caplog):
 
 
 def test_npg_refuses_a_step_whose_divergence_overflows(caplog):
-    agent = make("npg", actor=nn.Linear(4, 2), target_kl=3e38, cg_damping=1e-30)
-    policy_of(agent).actor.module.actor.register_forward_hook(lambda _, x, logits: logits**3)
+    actor = nn.Linear(4, 2)
+    actor.register_forward_hook(lambda _, x, logits: logits**3)
+    agent = make("npg", actor=actor, target_kl=3e38, cg_damping=1e-30)
     assert_skipped(agent, caplog, "line search found no")
 
 

@@ -34,7 +34,10 @@ def a_gpu_is_there(monkeypatch):
         ({"n_envs": 16384, "batch_size": 64}, {}, "cpu", "small network"),
         ({"n_envs": 16384, "batch_size": 65536}, {}, "cuda", "faster than the CPU"),
         ({"net_arch": (1024, 1024), "batch_size": 512}, {}, "cuda", "faster than the CPU"),
-        ({}, {"custom_modules": ("actor",)}, "cuda", "torch"),
+        ({}, {"custom_modules": ("actor",), "custom_weights": None}, "cuda", "torch"),
+        ({}, {"custom_modules": ("actor",), "custom_weights": 5000}, "cpu", "small network"),
+        ({}, {"custom_modules": ("actor",), "custom_weights": 10**7}, "cuda", "faster than"),
+        ({"rnn": "lstm"}, {}, "cpu", "small network"),
         ({}, {"envs_gpu": "cuda:1"}, "cuda:1", "environments are there"),
     ],
 )
