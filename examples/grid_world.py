@@ -88,7 +88,7 @@ class KeyAndDoor(fastrl.envs.CompiledEnv):
 gymnasium.register("KeyAndDoor-v0", KeyAndDoor)
 
 
-def train(timesteps: int = 100_000) -> fastrl.PPO:
+def train(timesteps: int = 102_400) -> fastrl.PPO:
     agent = fastrl.PPO(KeyAndDoor, n_envs=16, n_steps=128, batch_size=256, ent_coef=0.01, seed=0)
     agent.learn(timesteps)
     return agent

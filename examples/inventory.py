@@ -1,7 +1,7 @@
 """Inventory control as a `CompiledEnv`: order each day, against random demand and a lead time.
 
 python examples/inventory.py
-cd examples && fastrl train --algo ppo --env inventory:Inventory-v0 --total-timesteps 500000
+cd examples && fastrl train --algo ppo --env inventory:Inventory-v0 --total-timesteps 512000
 """
 
 import gymnasium
@@ -67,7 +67,7 @@ def order_up_to(level: int, episodes: int = 100) -> float:
     return total / episodes
 
 
-def train(timesteps: int = 500_000) -> fastrl.PPO:
+def train(timesteps: int = 512_000) -> fastrl.PPO:
     agent = fastrl.PPO(
         Inventory, n_envs=16, n_steps=128, batch_size=256, gamma=0.95, normalize_obs=True, seed=0
     )

@@ -77,7 +77,7 @@ class Layout:
             if isinstance(value, np.ndarray) and _is_supported(value.dtype):
                 is_argument = hasattr(type(trial), name)
                 if field is not None and not (is_argument and value.size > _MOST_ENTRIES_TO_COPY):
-                    dtype = trial._array_dtypes.get(name, value.dtype)
+                    dtype = np.dtype(trial._array_dtypes.get(name, value.dtype))
                     self._add(name, "array", value.shape, [dtype])
                 elif name in constructed:
                     self._share(name, value)

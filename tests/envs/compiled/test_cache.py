@@ -65,7 +65,7 @@ CHANGES = [
 
 
 def class_in(source):
-    scope = {}
+    scope = {"__name__": "a_notebook"}
     exec(source, scope)
     return scope["Env"]
 
