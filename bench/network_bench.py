@@ -4,8 +4,11 @@ from functools import partial
 from typing import Any
 
 import harness
+import numpy as np
 import torch
 import trainers
+from compiled_env_bench import CartPole
+from gymnasium.spaces import Box
 from torch import nn
 
 import fastrl
@@ -116,17 +119,30 @@ def large_lstm_against_sgemm() -> None:
         print(f"  sequences of {length}: {line}")
 
 
+class WideCartPole(CartPole):
+    """Its observation is as wide as four frames."""
+
+    observation_space = Box(-np.inf, np.inf, (16,))
+
+    def observe(self) -> tuple[float, ...]:
+        frame = (self.position, self.speed, self.angle, self.spin)
+        return frame + frame + frame + frame
+
+
 def stacked_frames_against_plain() -> None:
-    """The plain observation is a quarter as wide, which only makes the comparison harder."""
     collections = {}
-    for name, frames in (("stacked", 4), ("plain", 1)):
-        agent = fastrl.PPO(ENV, n_envs=16, n_steps=512, frame_stack=frames, **ONE_CORE)
+    for name, env, frames in (("stacked", CartPole, 4), ("plain", WideCartPole, 1)):
+        agent = fastrl.PPO(env, n_envs=16, n_steps=512, frame_stack=frames, **ONE_CORE)
+        if agent.backend["collector"] != "fused":
+            raise SystemExit(f"this needs the compiled collector: {agent.backend['fallbacks']}")
         inner = internals_of(agent)
         collections[name] = inner.trainer.open(inner.require_env_factory()).collect
     seconds = harness.race(collections)
     share = 100 * seconds["plain"] / seconds["stacked"]
     print(f"\nCollection with frame_stack=4: {16 * 512 / seconds['stacked']:,.0f} steps/s")
-    print(f"  {share:.0f}% of the rate without it{harness.verdict(share, 80, unit='%')}")
+    print(
+        f"  {share:.0f}% of the rate for a plain observation{harness.verdict(share, 80, unit='%')}"
+    )
 
 
 def main() -> None:

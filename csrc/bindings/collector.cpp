@@ -38,7 +38,8 @@ void require_one_pipeline(const Forwards& forwards, const BoundSampler& sampler,
           "the sampler does not read this network's outputs");
   require(descriptor.classes
               ? sampler.fields.classes && sampler.parts.logits == descriptor.classes
-              : !sampler.parts.segments && sampler.parts.dims == descriptor.action_size,
+              : !sampler.fields.classes && (batch.is_user_env() || !sampler.parts.segments) &&
+                    sampler.parts.entries() == descriptor.action_size,
           "the policy's outputs do not fit the actions of ", descriptor.id);
   require(are_the_same(recorder.buffers(), buffers) && recorder.steps() == sampler.steps,
           "the recorder is for other environments, or another number of steps");

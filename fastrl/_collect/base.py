@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -72,8 +73,9 @@ class RolloutCounters(Stateful):
         return self.timesteps, self.episodes
 
     def metrics(self) -> dict[str, float | None]:
-        means = [sum(column) / len(column) for column in zip(*self.recent, strict=True)]
-        total, length = means or (None, None)
+        total = length = None
+        if count := len(self.recent):
+            total, length = (sum(map(itemgetter(i), self.recent)) / count for i in (0, 1))
         return {"episode_return": total, "episode_length": length, "episodes": self.episodes}
 
     def state_dict(self) -> StateDict:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastrl._buffers.rollout import Rollout, RolloutBuffer, allocate
 from fastrl._collect.base import Collector, FinishedEpisodes, ReplayOptions, RolloutCounters
-from fastrl._envs.compiled.vec_env import CompiledEnvs, suits_native_collector
+from fastrl._envs.compiled.vec_env import CompiledEnvs
 from fastrl._envs.finite_check import FiniteCheckedEnvs
 from fastrl._envs.frame_stack import PolicyInputEnvs
 from fastrl._envs.native.vec_env import NativeEnvs
@@ -86,9 +86,7 @@ class CpuCollector(Collector):
         states = {n: torch.from_numpy(array) for n, array in envs.next_hidden_states.items()}
         passes = policy.step_outputs(outputs, states)
         self._forwards = [network.bind_forward(observations, own) for network, own in passes]
-        self._actor, self._native_loop = actor, None
-        if suits_native_collector(policy.actions.space):
-            self._native_loop = _native_loop(passes, observations, envs)
+        self._actor, self._native_loop = actor, _native_loop(passes, observations, envs)
 
     def set_first_env(self, index: int) -> None:
         super().set_first_env(index)

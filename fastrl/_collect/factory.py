@@ -16,7 +16,6 @@ from fastrl._config.base import AgentSettings
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.compiled.factory import CompiledFactory
-from fastrl._envs.compiled.vec_env import suits_native_collector
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.gym.vector import GymVectorAdapter
 from fastrl._envs.gym.vector_factory import VectorFactory
@@ -162,11 +161,7 @@ def _settings_obstacles(
     if settings.env_workers:
         reason = "the environments run in other processes"
         obstacles.append(Obstacle(f"env_workers={settings.env_workers}", reason))
-    elif isinstance(env_factory, CompiledFactory):
-        if not suits_native_collector(env_factory.spaces[1]):
-            reason = "the compiled loop takes one class or a Box, and no vector of classes"
-            obstacles.append(Obstacle(f"action_space={env_factory.spaces[1]}", reason))
-    elif env_factory.backend != "native":
+    elif env_factory.backend != "native" and not isinstance(env_factory, CompiledFactory):
         reason = "only a native environment runs inside the compiled loop"
         if isinstance(env_factory.unwrapped, CompiledEnv):
             reason = "this CompiledEnv is interpreted; only its class or its id can be compiled"

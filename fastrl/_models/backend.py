@@ -5,7 +5,7 @@ CPU and on a GPU.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -147,15 +147,21 @@ class Backend:
         """A GPU returns False, since looking would wait. Its optimiser finds the NaN later."""
         return self.gpu is None and not np.isfinite(tensor.numpy()).all()
 
-    @contextmanager
-    def for_torch(self) -> Iterator[None]:
+    def for_torch(self) -> AbstractContextManager[None]:
         """Sets torch's thread count and GPU to the agent's, and restores the user's afterwards.
 
         Beside a native network torch has little to do, and its spinning threads would get in the
         way.
         """
+        threads = self.threads if self.network_obstacle else 1
+        if self.gpu is None and threads == torch.get_num_threads():
+            return nullcontext()  # An update of A2C is short enough to notice the difference.
+        return self._with_torch_threads(threads)
+
+    @contextmanager
+    def _with_torch_threads(self, threads: int) -> Iterator[None]:
         before = torch.get_num_threads()
-        torch.set_num_threads(self.threads if self.net == "torch" else 1)
+        torch.set_num_threads(threads)
         try:
             with self.on_device():
                 yield

@@ -15,7 +15,7 @@ from fastrl._envs.compiled.task import CompiledTask
 from fastrl._envs.finite_check import compiled_buffers
 from fastrl._envs.native.state import restore_state, save_state
 from fastrl._envs.native.vec_env import WORKING_BYTES_PER_ENV, seed_from_entropy, seed_instances
-from fastrl._envs.spaces import ActionCodec, Array, Space
+from fastrl._envs.spaces import ActionCodec, Array
 from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import pick, take
 from fastrl._envs.vec_env import StepBuffers, VecEnv
@@ -28,11 +28,6 @@ def compiled_bytes(task: CompiledTask, count: int, size: int) -> int:
     # The core keeps a second copy of each record, from before the latest step.
     per_env = 2 * WORD * (HEADER_WORDS + task.layout.state_words) + WORKING_BYTES_PER_ENV
     return StepBuffers.nbytes(count, size) + count * per_env
-
-
-def suits_native_collector(action_space: Space) -> bool:
-    """The native collector passes on one class, or values, but no vector of classes."""
-    return isinstance(action_space, spaces.Discrete) or not ActionCodec(action_space).segments
 
 
 class CompiledEnvs(VecEnv):

@@ -50,7 +50,7 @@ def test_off_policy_algorithms(member):
         (Queue, {"central_critic": True}, "fused"),
         (Queue, {"n_envs": 80, "threads": 2}, "fused"),
         (Queue, {"net_backend": "torch"}, "python"),
-        (Switches, {}, "python"),
+        (Switches, {}, "fused"),
     ],
 )
 def test_other_paths(env, settings, collector):
