@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-# Tests run side by side, and torch's idle threads would spin.
+# Tests run side by side, and the idle threads of torch and of NumPy's BLAS would spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # .ci/sanitize points the tests at a build of its own.
 if path := os.environ.get("FASTRL_TEST_CORE"):
@@ -29,9 +30,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-@pytest.fixture(params=core.available_isas())
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=() if name == core.isa() else pytest.mark.slow)
+        for name in core.available_isas()
+    ]
+)
 def isa(request):
-    """Runs the test once on each instruction set that this machine has."""
+    """Runs the test on each instruction set that this machine has. A quick run takes the best."""
     before = core.isa()
     core.select_isa(request.param)
     yield request.param

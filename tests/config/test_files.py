@@ -75,7 +75,7 @@ Ant-v4:
   use_sde: True
   noise_type: 'normal'
   env_wrapper: [some.module.Wrapper]
-  policy_kwargs: "dict(activation_fn=nn.GELU, share_features_extractor=False)"
+  policy_kwargs: "dict(activation_fn=nn.Mish, share_features_extractor=False)"
 """
 
 
@@ -128,7 +128,7 @@ def test_a_zoo_file_trains_and_flags_override_it(capsys):
 def test_one_error_names_every_unsupported_key():
     with pytest.raises(FastRLError) as caught:
         read("ppo.yml", ZOO, "Ant-v4")
-    words = "GraphPolicy use_sde noise_type env_wrapper nn.GELU share_features_extractor"
+    words = "GraphPolicy use_sde noise_type env_wrapper nn.Mish share_features_extractor"
     assert all(word in str(caught.value) for word in words.split())
 
 

@@ -1,6 +1,7 @@
 """Which of a user's modules run natively, and that none ever computes something else there."""
 
 import logging
+import random
 from functools import partial
 
 import pytest
@@ -125,6 +126,7 @@ ON_TORCH = {
     "batch size": (own(lambda m, x: m.first(x if x.shape[0] < 20 else -x)), "number of samples"),
     "len": (own(lambda m, x: m.first(x if len(x) < 20 else -x)), "uses len"),
     "mode": (own(lambda m, x: m.first(x) * (2 if m.training else 1)), "in training"),
+    "chance": (own(lambda m, x: m.first(x if random.random() < 0.99 else -x)), "draws random"),
     "mixing": (own(lambda m, x: m.first(x.transpose(0, 1).reshape(-1, 4))), "mixes the samples"),
     "product": (own(lambda m, x: m.first(x * x)), "other than a constant"),
     "detach": (own(lambda m, x: m.second(m.first(x).detach())), "uses detach"),

@@ -4,6 +4,8 @@ The modules keep their parameters, so they train in place. The user may change t
 adding a hook or setting an attribute. All of the agent's networks then move to torch's layers.
 """
 
+import pickle
+import random
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +30,7 @@ from fastrl._utils.errors import FastRLError, log
 Result = TypeVar("Result")
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _CHECKED_SAMPLES = 19
 # A ReLU's input that rounds to the other side of zero changes the gradient by a whole sample's.
 _OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 3e-2
@@ -72,6 +75,8 @@ def _require_plain_modules(module: nn.Module) -> None:
             part._compiled_call_impl or hasattr(part, "_orig_mod")
         ):
             raise NotLowerable(f"{subject} is compiled by torch")
+        if any(isinstance(value, _GENERATORS) for value in vars(part).values()):
+            raise NotLowerable(f"{subject} has a random generator")
         base = next(filter(_is_torchs, type(part).__mro__))
         if base not in _CONTAINERS and _has_own_forward(part):
             raise NotLowerable(f"{subject} overrides the forward of {base.__name__}")
@@ -111,13 +116,19 @@ class _Attributes:
         return False
 
 
+def _global_random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+
+
 def _checked_trace(module: ActorCritic, outputs: list[str], input_spec: InputSpec) -> LayerGraph:
     _require_plain_modules(module)
-    before = _Attributes(module.eval())
+    before, random_state = _Attributes(module.eval()), _global_random_state()
     try:
         in_training = trace(module.train(), outputs, input_spec, samples=11)
     finally:
         module.eval()
+    if _global_random_state() != random_state:
+        raise NotLowerable("a module draws random numbers")
     if trace(module, outputs, input_spec, samples=13) != in_training:
         raise NotLowerable("a module computes something else in training, or from call to call")
     if before.have_changed():
@@ -170,6 +181,8 @@ class LoweredNetwork(NativeNetwork):
         return self._lowering.refusal is None
 
     def _check_against_autograd(self) -> None:
+        if torch.is_inference_mode_enabled():
+            raise NotLowerable("autograd cannot check the native network in inference mode")
         rng, spec = np.random.default_rng(0), self.input_spec
 
         def noise(*shape: int) -> Tensor:

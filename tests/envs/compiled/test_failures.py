@@ -40,7 +40,7 @@ class Faulty(Slider):
         return 0.0, False
 
 
-@pytest.mark.parametrize("settings", [{}, {"frame_stack": 2}], ids=["fused", "python"])
+@pytest.mark.parametrize("settings", [{}, {"frame_stack": 2}, {"net_backend": "torch"}], ids=str)
 @pytest.mark.parametrize(
     ("fault", "message", "line"),
     [

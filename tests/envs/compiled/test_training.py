@@ -49,6 +49,7 @@ def test_off_policy_algorithms(member):
     [
         (Queue, {"central_critic": True}, "fused"),
         (Queue, {"n_envs": 80, "threads": 2}, "fused"),
+        (Queue, {"rnn": "gru", "rnn_size": 4, "frame_stack": 2}, "fused"),
         (Queue, {"net_backend": "torch"}, "python"),
         (Switches, {}, "fused"),
     ],

@@ -39,6 +39,7 @@ def test_the_seed_decides_the_run():
     assert same_tensors(first, again) and not same_tensors(first, other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "judge"), [("CartPole-v1", "gymnasium"), ("Pong-v5", "envpool")]
 )
