@@ -1,4 +1,7 @@
-"""The settings of DDPG, TD3, SAC and ACER, which have Stable-Baselines3's names."""
+"""The settings that the off-policy algorithms share, and those of DDPG, TD3, SAC, TQC and ACER.
+
+They have Stable-Baselines3's names.
+"""
 
 import re
 from dataclasses import dataclass
@@ -76,6 +79,7 @@ _NOISE_TYPE = FieldType(
     "{normal,ornstein-uhlenbeck}|none", "normal, ornstein-uhlenbeck or none", _to_noise_type
 )
 _GRADIENT_STEPS = FieldType("INT", "a whole number of at least 1, or -1", _to_gradient_steps)
+QUANTILE_COUNT = integer(1, 4096)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +116,8 @@ class OffPolicySettings(AgentSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyActorCriticSettings(OffPolicySettings):
-    """What DDPG, TD3 and SAC share: each trains its actor to maximise its critics' Q-values."""
+class QLearningSettings(OffPolicySettings):
+    """What the algorithms share that fit Q-values to the TD targets of replayed transitions."""
 
     adam_epsilon = 1e-8
 
@@ -124,14 +128,6 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
     max_grad_norm: Coefficient | None = revised(AgentSettings, "max_grad_norm", None)
     activation: str = revised(AgentSettings, "activation", "relu")
     ortho_init: bool = revised(AgentSettings, "ortho_init", False)
-    critic_learning_rate: Coefficient | None = setting(
-        None,
-        optional(NOT_NEGATIVE_COEF),
-        "The critics' learning rate. By default, the critics use `learning_rate`.",
-    )
-    n_critics: int = setting(
-        2, integer(1, 64), "The number of critics. The TD target uses the minimum of their values."
-    )
     n_steps: int = setting(
         1, COUNT, "The number of rewards that the n-step TD target sums before it bootstraps."
     )
@@ -153,47 +149,16 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
         "The number of gradient steps that follow every `train_freq` environment steps or"
         " episodes. `-1` takes one gradient step for each transition collected.",
     )
-    noise_type: str | None = setting(
-        None,
-        _NOISE_TYPE,
-        "The type of exploration noise that is added to actions during training. `none` adds no"
-        " noise.",
-    )
-    noise_std: Coefficient = setting(
-        0.1,
-        NOT_NEGATIVE_COEF,
-        "The standard deviation (sigma) of the exploration noise, in units where actions range"
-        " from -1 to 1.",
-    )
-    noise_theta: float = setting(
-        0.15, number(0), "The rate at which Ornstein-Uhlenbeck exploration noise reverts to 0."
-    )
-    noise_dt: float = setting(
-        0.01, POSITIVE, "The time step of Ornstein-Uhlenbeck exploration noise."
-    )
 
     shared_trunk: bool = fixed(False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.noise_theta * self.noise_dt > 1:
-            raise FastRLError(
-                "noise_theta times noise_dt must be at most 1, or the noise overshoots 0"
-            )
         if self.train_episodes and self.n_envs > 1:
             raise FastRLError(
                 f"a train_freq in episodes needs one environment instance, but n_envs is"
                 f" {self.n_envs}: give train_freq in steps, or use one instance"
             )
-
-    def unused(self, *, continuous: bool) -> dict[str, str]:
-        reasons = super().unused(continuous=continuous)
-        reason = f"noise_type is {self.noise_type or 'none'}"
-        if self.noise_type != "ornstein-uhlenbeck":
-            reasons |= dict.fromkeys(("noise_theta", "noise_dt"), reason)
-        if self.noise_type is None:
-            reasons["noise_std"] = reason
-        return reasons
 
     @property
     def train_episodes(self) -> int | None:
@@ -217,6 +182,54 @@ class OffPolicyActorCriticSettings(OffPolicySettings):
         if self.train_episodes:
             transitions = self.train_episodes * _TYPICAL_EPISODE_STEPS
         return self.batch_size * (self.gradient_steps / transitions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyActorCriticSettings(QLearningSettings):
+    """What DDPG, TD3, SAC and TQC share: each trains an actor to maximise its critics' Q-values."""
+
+    critic_learning_rate: Coefficient | None = setting(
+        None,
+        optional(NOT_NEGATIVE_COEF),
+        "The critics' learning rate. By default, the critics use `learning_rate`.",
+    )
+    n_critics: int = setting(
+        2, integer(1, 64), "The number of critics. The TD target uses the minimum of their values."
+    )
+    noise_type: str | None = setting(
+        None,
+        _NOISE_TYPE,
+        "The type of exploration noise that is added to actions during training. `none` adds no"
+        " noise.",
+    )
+    noise_std: Coefficient = setting(
+        0.1,
+        NOT_NEGATIVE_COEF,
+        "The standard deviation (sigma) of the exploration noise, in units where actions range"
+        " from -1 to 1.",
+    )
+    noise_theta: float = setting(
+        0.15, number(0), "The rate at which Ornstein-Uhlenbeck exploration noise reverts to 0."
+    )
+    noise_dt: float = setting(
+        0.01, POSITIVE, "The time step of Ornstein-Uhlenbeck exploration noise."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.noise_theta * self.noise_dt > 1:
+            raise FastRLError(
+                "noise_theta times noise_dt must be at most 1, or the noise overshoots 0"
+            )
+
+    def unused(self, *, continuous: bool) -> dict[str, str]:
+        reasons = super().unused(continuous=continuous)
+        reason = f"noise_type is {self.noise_type or 'none'}"
+        if self.noise_type != "ornstein-uhlenbeck":
+            reasons |= dict.fromkeys(("noise_theta", "noise_dt"), reason)
+        if self.noise_type is None:
+            reasons["noise_std"] = reason
+        return reasons
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -292,6 +305,30 @@ class SACSettings(OffPolicyActorCriticSettings):
     @property
     def network_spec(self) -> NetworkSpec:
         return NetworkSpec(std_mode="state_dependent")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TQCSettings(SACSettings):
+    n_critics: int = revised(
+        SACSettings, "n_critics", 2, "The number of critics. The TD target pools their quantiles."
+    )
+    n_quantiles: int = setting(
+        25, QUANTILE_COUNT, "The number of quantiles of the return that each critic estimates."
+    )
+    top_quantiles_to_drop_per_net: int = setting(
+        2,
+        NATURAL,
+        "The TD target leaves out this many of the largest pooled quantiles for each critic, which"
+        " counters overestimation.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_quantiles_to_drop_per_net >= self.n_quantiles:
+            raise FastRLError(
+                f"top_quantiles_to_drop_per_net ({self.top_quantiles_to_drop_per_net}) must be less"
+                f" than n_quantiles ({self.n_quantiles}), or the TD target has no quantile left"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastrl._config.base import AgentSettings
+from fastrl._config.dqn import DQNSettings, QRDQNSettings
 from fastrl._config.fields import fields_of, names_of, parse_settings
-from fastrl._config.off_policy import ACERSettings, DDPGSettings, SACSettings, TD3Settings
+from fastrl._config.off_policy import (
+    ACERSettings,
+    DDPGSettings,
+    SACSettings,
+    TD3Settings,
+    TQCSettings,
+)
 from fastrl._config.ppo import A2CSettings, PPGSettings, PPOSettings
 from fastrl._config.trpo import NPGSettings, TRPOSettings
 from fastrl._utils.errors import FastRLError
@@ -21,6 +28,9 @@ ALGORITHM_SETTINGS: dict[str, type[AgentSettings]] = {
     "ddpg": DDPGSettings,
     "td3": TD3Settings,
     "sac": SACSettings,
+    "tqc": TQCSettings,
+    "dqn": DQNSettings,
+    "qrdqn": QRDQNSettings,
 }
 # A checkpoint's weights depend on these settings, so they carry over to another algorithm.
 _TRANSFERABLE = (
@@ -29,7 +39,7 @@ _TRANSFERABLE = (
     *("critic_net_arch", "shared_trunk", "activation", "std_mode", "baseline", "n_critics"),
     *("normalize_obs", "normalize_reward", "normalize_value", "norm_obs_keys", "normalize_state"),
     *("use_masks", "central_critic", "state_key", "critic_sees_actions", "self_play", "cnn"),
-    *("rnn", "rnn_size", "rnn_for", "layer_norm", "residual_blocks"),
+    *("rnn", "rnn_size", "rnn_for", "layer_norm", "residual_blocks", "dueling"),
 )
 
 
