@@ -7,10 +7,10 @@ namespace {
 
 // Takes the same arguments as the CPU's `Mlp`, but each tensor has a leading axis for the members
 // of a population.
-BoundFusedMlp bind_network(Index inputs, const LayerTuples& layers,
-                           const std::map<std::string, int>& heads, Object parameters,
-                           Object constants, Object shift, Object scale, Object limit,
-                           const std::array<Index, 3>& row) {
+BoundFusedMlp bind_fused_mlp(Index inputs, const LayerTuples& layers,
+                             const std::map<std::string, int>& heads, Object parameters,
+                             Object constants, Object shift, Object scale, Object limit,
+                             const std::array<Index, 3>& row) {
   cuda::FusedMlp mlp =
       cuda::plan_towers(inputs, parse_layers(layers), parse_heads(heads), {row[0], row[1], row[2]});
   Arguments args;
@@ -89,7 +89,7 @@ void bind_cuda_fused_mlp(py::module_& module) {
   module.def("shared_memory_limit", &cuda::shared_memory_limit);
   module.def("tower_shared_bytes", &tower_shared_bytes);
   py::class_<BoundFusedMlp>(module, "FusedMlp", py::module_local())
-      .def(py::init(&bind_network))
+      .def(py::init(&bind_fused_mlp))
       .def("forward", &forward)
       .def("act", &act);
 }
