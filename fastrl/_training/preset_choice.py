@@ -7,6 +7,7 @@ from fastrl._config.base import MACHINE_SETTINGS
 from fastrl._config.preset_tables import GPU_PRESETS, PRESETS, Preset
 from fastrl._config.presets import LEAST_SHARE, find_preset, suits_gpu_preset
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
+from fastrl._envs.gym.atari import gets_preprocessing
 from fastrl._envs.make import choose_env_factory
 from fastrl._models.device_choice import asks_for_usable_gpu
 from fastrl._utils.errors import log
@@ -16,6 +17,7 @@ _NOT_HYPERPARAMETERS = (
     *MACHINE_SETTINGS,
     *("preset", "seed", "total_timesteps", "total_episodes", "env_backend", "net_backend"),
     *("env_kwargs", "max_episode_steps", "state_key", "save_replay", "report_steps", "variant"),
+    *("env_wrapper", "atari_preprocessing"),
 )
 
 
@@ -58,6 +60,8 @@ class PresetChoice(NamedTuple):
 def choose_preset(algo: str, env: Any, given: Mapping[str, Any], ranks: int) -> PresetChoice:
     """`env` has been through `resolve`, and `given` through `parse_for`."""
     env_id = env if isinstance(env, str) else None
+    if gets_preprocessing(env, given):
+        env_id = "atari"  # All the games share their presets, which suit only preprocessed frames.
     on_gpu = asks_for_usable_gpu(given)
     is_for_gpu = (
         on_gpu
