@@ -17,11 +17,14 @@ __all__ = [
     "A2C",
     "ACER",
     "DDPG",
+    "DQN",
     "NPG",
     "PPG",
     "PPO",
+    "QRDQN",
     "SAC",
     "TD3",
+    "TQC",
     "TRPO",
     "Callback",
     "FastRLError",
@@ -44,7 +47,20 @@ if _TYPE_CHECKING:
     from fastrl import envs, ops
     from fastrl._buffers.replay import ReplayBuffer
     from fastrl._buffers.rollout import RolloutBuffer
-    from fastrl._training.agents import A2C, ACER, DDPG, NPG, PPG, PPO, SAC, TD3, TRPO
+    from fastrl._training.agents import (
+        A2C,
+        ACER,
+        DDPG,
+        DQN,
+        NPG,
+        PPG,
+        PPO,
+        QRDQN,
+        SAC,
+        TD3,
+        TQC,
+        TRPO,
+    )
     from fastrl._training.callbacks import Callback
     from fastrl._training.checkpoint.load import load
     from fastrl._training.evaluation import evaluate
@@ -53,9 +69,8 @@ if _TYPE_CHECKING:
 else:
     # Loaded on first use, so that `fastrl --help` and environment workers do without torch.
     _HOMES = {
-        **dict.fromkeys(
-            ("A2C", "ACER", "DDPG", "NPG", "PPG", "PPO", "SAC", "TD3", "TRPO"), "_training.agents"
-        ),
+        **dict.fromkeys(("A2C", "NPG", "PPG", "PPO", "TRPO"), "_training.agents"),
+        **dict.fromkeys(("ACER", "DDPG", "DQN", "QRDQN", "SAC", "TD3", "TQC"), "_training.agents"),
         "Callback": "_training.callbacks",
         "train": "_training.runs.train",
         "export": "_training.export",

@@ -136,6 +136,22 @@ class NetworkValueLoss(NetworkLoss):
         /,
     ) -> None: ...
 
+class NetworkQuantileLoss(NetworkLoss):
+    def __init__(
+        self,
+        network: Network,
+        inputs: Tensor,
+        order: Tensor,
+        returns: Tensor,
+        actions: Tensor | None,
+        weights: Tensor | None,
+        errors: Tensor | None,
+        quantiles: int,
+        coefficient: float,
+        huber_limit: float,
+        /,
+    ) -> None: ...
+
 class NetworkPpoLoss(NetworkLoss):
     def __init__(
         self, network: Network, inputs: Tensor, order: Tensor, batch: PpoBatch, /
@@ -187,6 +203,31 @@ class TdTargets:
     ) -> None: ...
     def run(self) -> None: ...
 
+class GreedyTargets:
+    def __init__(
+        self,
+        rewards: Tensor,
+        discounts: Tensor,
+        next_q: Tensor,
+        next_quantiles: Tensor,
+        returns: Tensor,
+        /,
+    ) -> None: ...
+    def run(self) -> None: ...
+
+class TruncatedTargets:
+    def __init__(
+        self,
+        rewards: Tensor,
+        discounts: Tensor,
+        next_quantiles: Tensor,
+        log_probs: Tensor,
+        log_alpha: Tensor,
+        returns: Tensor,
+        /,
+    ) -> None: ...
+    def run(self) -> None: ...
+
 class TanhGaussianActions:
     def __init__(
         self, mean: Tensor, log_std: Tensor | None, table: Tensor, log_probs: Tensor, key: int, /
@@ -219,6 +260,49 @@ class ReplayAdder:
     ) -> None: ...
     def run(self, first: int, /) -> int: ...
 
+class PriorityTree:
+    def __init__(
+        self,
+        ring: Sequence[Tensor],
+        capacity: int,
+        nodes: Tensor,
+        phases: Tensor,
+        seen: Tensor,
+        largest: Tensor,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def size(leaves: int, /) -> int: ...
+    def rebuild(self) -> None: ...
+    def add_new(self) -> None: ...
+
+class PriorityDraw:
+    def __init__(
+        self, tree: PriorityTree, key: int, leaves: Tensor, choices: Tensor, weights: Tensor, /
+    ) -> None: ...
+    def run(self, step: int, beta: float, /) -> None: ...
+
+class PriorityUpdate:
+    def __init__(
+        self, tree: PriorityTree, leaves: Tensor, errors: Tensor, alpha: float, epsilon: float, /
+    ) -> None: ...
+    def run(self) -> None: ...
+
+class GoalDraw:
+    def __init__(
+        self,
+        ring: Sequence[Tensor],
+        capacity: int,
+        strategy: int,
+        n_sampled_goal: int,
+        key: int,
+        rows: Tensor,
+        samples: Tensor,
+        goal_rows: Tensor,
+        /,
+    ) -> None: ...
+    def run(self, step: int, /) -> int: ...
+
 class ReplayDraw:
     def __init__(
         self,
@@ -228,6 +312,7 @@ class ReplayDraw:
         key: int,
         out: Sequence[Tensor],
         copies: Sequence[tuple[Tensor, Tensor | None, Tensor, int]],
+        choices: Tensor | None = None,
         /,
     ) -> None: ...
     def run(self, step: int, coefficients: Sequence[float], /) -> None: ...
@@ -282,6 +367,7 @@ class Sampler:
         /,
     ) -> None: ...
     def explore_with(self, random_steps: int, decay: float, std: float, /) -> None: ...
+    def act_epsilon_greedily(self, random_steps: int, epsilon: float, /) -> None: ...
     def start_streams_at(self, first: int, /) -> None: ...
     def sample(self, step: int, noise_step: int, /) -> bool: ...
 

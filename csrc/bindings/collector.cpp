@@ -62,7 +62,8 @@ py::object collect_rollout(const Forwards& forwards, const BoundSampler& sampler
                     sampler.fields,
                     sampler.noise,
                     noise_step,
-                    sampler.exploration ? &*sampler.exploration : nullptr};
+                    sampler.exploration ? &*sampler.exploration : nullptr,
+                    sampler.epsilon_greedy};
   Collection collection;
   {
     const py::gil_scoped_release release;

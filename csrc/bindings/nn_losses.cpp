@@ -3,6 +3,7 @@
 #include "bindings/network.h"
 #include "bindings/ppo_batch.h"
 #include "ops/ppo_loss/ppo_loss.h"
+#include "ops/quantile_loss/quantile_loss.h"
 #include "ops/value_loss/value_loss.h"
 
 namespace fastrl {
@@ -50,6 +51,38 @@ struct BoundValueLoss : BoundLoss {
   }
 
   std::unique_ptr<Loss> make_loss() const override { return std::make_unique<ValueLoss>(targets); }
+};
+
+struct BoundQuantileLoss : BoundLoss {
+  QuantileTargets targets;
+
+  BoundQuantileLoss(const BoundNetwork& bound, py::handle table, py::handle row_order,
+                    py::handle returns, py::handle actions, py::handle weights, py::handle errors,
+                    Index quantiles, double coefficient, float huber_limit)
+      : BoundLoss(bound, table, row_order) {
+    require(huber_limit > 0, "the Huber limit must be positive");
+    require(!std::isnan(coefficient), "the coefficient must not be NaN");
+    const Index size = bound.required_head_size(kValueHead);
+    const Index count = Tensor(returns, "returns").length(1, 2);
+    require(count > 0, "returns is empty");
+    require(quantiles > 0 && size % quantiles == 0, "the value head's ", size, " outputs are not ",
+            quantiles, " quantiles for each action");
+    require(size == quantiles || !actions.is_none(),
+            "the quantiles of several actions need actions");
+    targets = {quantiles,
+               size / quantiles,
+               count,
+               tensors.read<float>(returns, "returns", {rows, count}),
+               tensors.read_optional<Index>(actions, "actions", {rows}),
+               tensors.read_optional<float>(weights, "weights", {rows}),
+               tensors.write_optional<float>(errors, "errors", {rows}),
+               coefficient,
+               huber_limit};
+  }
+
+  std::unique_ptr<Loss> make_loss() const override {
+    return std::make_unique<QuantileLoss>(targets);
+  }
 };
 
 struct BoundPpoLoss : BoundLoss {
@@ -115,6 +148,10 @@ void bind_nn_losses(py::module_& module) {
   py::class_<BoundValueLoss, BoundLoss>(module, "NetworkValueLoss")
       .def(py::init<const BoundNetwork&, Object, Object, Object, Object, std::optional<double>,
                     double>(),
+           py::keep_alive<1, 2>());
+  py::class_<BoundQuantileLoss, BoundLoss>(module, "NetworkQuantileLoss")
+      .def(py::init<const BoundNetwork&, Object, Object, Object, Object, Object, Object, Index,
+                    double, float>(),
            py::keep_alive<1, 2>());
   py::class_<BoundPpoLoss, BoundLoss>(module, "NetworkPpoLoss")
       .def(py::init<const BoundNetwork&, Object, Object, const BoundPpoBatch&>(),

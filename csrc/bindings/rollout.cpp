@@ -107,6 +107,8 @@ bool BoundSampler::sample(Index step, std::uint64_t noise_step) const {
   const Rows all{nullptr, 0, rows};
   const SampledActions sampled = fields.from_row(step * rows, parts);
   if (exploration) return explore(*exploration, outputs, all, noise, noise_step, sampled.actions);
+  if (epsilon_greedy)
+    return explore(*epsilon_greedy, outputs, all, noise, noise_step, sampled.classes);
   return sample_actions(outputs, all, noise, noise_step, sampled, threads);
 }
 
@@ -190,6 +192,11 @@ void bind_rollout(py::module_& module) {
              Exploration& e = *sampler.exploration;
              std::tie(e.random_steps, e.decay, e.noise_std) =
                  std::tie(random_steps, decay, noise_std);
+           })
+      .def("act_epsilon_greedily",
+           [](BoundSampler& sampler, std::uint64_t random_steps, float epsilon) {
+             require(sampler.parts.is_one_class(), "only a Discrete action can be epsilon-greedy");
+             sampler.epsilon_greedy = {random_steps, epsilon};
            })
       .def("start_streams_at",
            [](BoundSampler& sampler, std::uint32_t first) { sampler.noise.first_stream = first; })

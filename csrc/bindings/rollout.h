@@ -19,6 +19,7 @@ struct BoundSampler {
   Noise noise;
   int threads;
   std::optional<Exploration> exploration;
+  std::optional<EpsilonGreedy> epsilon_greedy;
 
   BoundSampler(py::handle policy, py::handle log_std, py::handle actions, py::handle log_probs,
                std::uint64_t noise_key, Index thread_count,

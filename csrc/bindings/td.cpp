@@ -1,5 +1,5 @@
-// The small ops between the network passes of DDPG, TD3 and SAC. They are short, so they keep the
-// GIL.
+// The small ops between the network passes of the Q-learning algorithms. They are short, so they
+// keep the GIL.
 #include "ops/td/td.h"
 
 #include "bindings/bindings.h"
@@ -33,6 +33,51 @@ struct BoundTdTargets {
                tensors.read_optional<float>(log_probs, "log_probs", column),
                log_probs.is_none() ? nullptr : tensors.read<float>(log_alpha, "log_alpha", {1}),
                tensors.write<float>(returns, "returns", column)};
+  }
+};
+
+struct BoundGreedyTargets {
+  Arguments tensors;
+  GreedyTargets targets;
+
+  BoundGreedyTargets(Object rewards, Object discounts, Object next_q, Object next_quantiles,
+                     Object returns) {
+    const Shape shape = stacked_shape(next_q, "next_q"), column{shape[0]};
+    const Index rows = shape[0], actions = shape[1],
+                quantiles = stacked_shape(returns, "returns")[1];
+    targets = {rows,
+               quantiles,
+               actions,
+               tensors.read<float>(rewards, "rewards", column),
+               tensors.read<float>(discounts, "discounts", column),
+               tensors.read<float>(next_q, "next_q", shape),
+               tensors.read<float>(next_quantiles, "next_quantiles", {rows, quantiles * actions}),
+               tensors.write<float>(returns, "returns", {rows, quantiles})};
+  }
+};
+
+struct BoundTruncatedTargets {
+  Arguments tensors;
+  TruncatedTargets targets;
+
+  BoundTruncatedTargets(Object rewards, Object discounts, Object next_quantiles, Object log_probs,
+                        Object log_alpha, Object returns) {
+    const Tensor stack(next_quantiles, "next_quantiles");
+    const Index critics = stack.length(0, 3), rows = stack.length(1, 3),
+                quantiles = stack.length(2, 3);
+    const Index kept = stacked_shape(returns, "returns")[1];
+    require(kept <= critics * quantiles, "returns has ", kept,
+            " targets for each sample, but there are only ", critics * quantiles, " quantiles");
+    targets = {critics,
+               rows,
+               quantiles,
+               kept,
+               tensors.read<float>(rewards, "rewards", {rows}),
+               tensors.read<float>(discounts, "discounts", {rows}),
+               tensors.read<float>(next_quantiles, "next_quantiles", stack.shape()),
+               tensors.read<float>(log_probs, "log_probs", {rows}),
+               tensors.read<float>(log_alpha, "log_alpha", {1}),
+               tensors.write<float>(returns, "returns", {rows, kept})};
   }
 };
 
@@ -96,6 +141,12 @@ void bind_td(py::module_& module) {
   py::class_<BoundTdTargets>(module, "TdTargets")
       .def(py::init<Object, Object, Object, Object, Object, Object>())
       .def("run", [](const BoundTdTargets& bound) { bound.targets.run(); });
+  py::class_<BoundGreedyTargets>(module, "GreedyTargets")
+      .def(py::init<Object, Object, Object, Object, Object>())
+      .def("run", [](const BoundGreedyTargets& bound) { bound.targets.run(); });
+  py::class_<BoundTruncatedTargets>(module, "TruncatedTargets")
+      .def(py::init<Object, Object, Object, Object, Object, Object>())
+      .def("run", [](const BoundTruncatedTargets& bound) { bound.targets.run(); });
   py::class_<BoundTanhGaussian>(module, "TanhGaussianActions")
       .def(py::init<Object, Object, Object, Object, std::uint64_t>())
       .def("bind_loss", &BoundTanhGaussian::bind_loss)

@@ -10,6 +10,7 @@
 #include "ops/adam/adam_math.h"
 #include "ops/moments/standardize_math.h"
 #include "ops/ppo_loss/ppo_loss_math.h"
+#include "ops/quantile_loss/quantile_loss_math.h"
 #include "ops/scan/scan_math.h"
 
 namespace fastrl {
@@ -182,6 +183,9 @@ struct Kernels {
                              PpoSums& sums);
   void (*value_tile)(const ValueTargets<float>& targets, double sample_weight, Rows rows,
                      const float* values, float* d_values, double& error_sum);
+  void (*quantile_tile)(const QuantileTargets& targets, double sample_weight, Rows rows,
+                        const float* values, float* d_values, float* scratch, QuantileSums& sums);
+  void (*move_largest_last)(float* tile, Index width, Index count, Index dropped);
   void (*metric_tile)(const MetricTile& tile);
   // On entry, `draws` holds a uniform for each categorical and a standard normal for each mean. On
   // return, it holds the actions. `scratch` is two tiles of the policy's width.

@@ -12,7 +12,9 @@
 #include "ops/distributions/tanh_gaussian_simd.h"
 #include "ops/ppo_loss/penalties_simd.h"
 #include "ops/ppo_loss/ppo_loss_simd.h"
+#include "ops/quantile_loss/quantile_loss_simd.h"
 #include "ops/scan/scan_simd.h"
+#include "ops/td/td_simd.h"
 
 #define FASTRL_QUOTE(name) #name
 #define FASTRL_NAME(name) FASTRL_QUOTE(name)
@@ -46,6 +48,8 @@ extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
                                recurrent_tangent,
                                penalized_ppo_tile,
                                value_tile,
+                               quantile_tile,
+                               move_largest_last,
                                metric_tile,
                                sample_tile,
                                add,

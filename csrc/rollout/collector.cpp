@@ -39,9 +39,15 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
   }
   const Exploration* exploration = actor.exploration;
   const std::uint64_t noise_step = actor.first_noise_step + step;
-  const bool finite =
-      exploration ? explore(*exploration, outputs, envs, actor.noise, noise_step, sampled.actions)
-                  : sample_actions(outputs, envs, actor.noise, noise_step, sampled, 1);
+  bool finite;
+  if (exploration) {
+    finite = explore(*exploration, outputs, envs, actor.noise, noise_step, sampled.actions);
+  } else if (actor.epsilon_greedy) {
+    finite =
+        explore(*actor.epsilon_greedy, outputs, envs, actor.noise, noise_step, sampled.classes);
+  } else {
+    finite = sample_actions(outputs, envs, actor.noise, noise_step, sampled, 1);
+  }
   if (!finite) return CollectionFault{step, {}};
   if (sampled.classes) {
     batch.take_classes(sampled.classes, envs);

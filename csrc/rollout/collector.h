@@ -30,7 +30,9 @@ struct Actor {
   SampledActions fields;  // For all steps.
   Noise noise;
   std::uint64_t first_noise_step;
-  const Exploration* exploration;  // If set, it chooses the actions.
+  // If one of these is set, it chooses the actions.
+  const Exploration* exploration;
+  std::optional<EpsilonGreedy> epsilon_greedy;
 };
 
 struct CollectionFault {

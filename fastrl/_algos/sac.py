@@ -13,6 +13,7 @@ After a termination the target is r alone. With `n_steps`, r sums that many disc
 """
 
 import math
+from collections.abc import Callable
 
 from fastrl._algos.common.off_policy import OffPolicyActorCritic
 from fastrl._algos.common.q_updates import ActorUpdate, NextActions
@@ -38,17 +39,20 @@ class SACAlgorithm(OffPolicyActorCritic):
         batch, self._temperature = self._batch, Temperature(policy, settings)
         log_alpha = self._temperature.log_alpha
         self._next_actions = NextActions(policy.actor, policy, settings, backend, batch)
-        self._compute_targets = bind_td_targets(
-            batch.rewards,  # r, [B]
-            batch.discounts,  # gamma, or 0 after a termination, [B]
-            self._critics.next_values,  # Q'_i(s', a'), [critics, B]
-            self._next_actions.log_probs,  # log pi(a' | s'), [B]
-            log_alpha,
-            out=batch.targets,  # y, [B]
-            graphs=backend.graphs,
-        )
+        self._compute_targets = self._bind_targets(backend)
         self._actor = ActorUpdate(policy, settings, backend, batch, policy.critics, log_alpha)
         self.stateful_parts = [*self.stateful_parts, self._actor, self._temperature]
+
+    def _bind_targets(self, backend: Backend) -> Callable[[], None]:
+        return bind_td_targets(
+            self._batch.rewards,  # r, [B]
+            self._batch.discounts,  # gamma, or 0 after a termination, [B]
+            self._critics.next_values,  # Q'_i(s', a'), [critics, B]
+            self._next_actions.log_probs,  # log pi(a' | s'), [B]
+            self._temperature.log_alpha,
+            out=self._batch.targets,  # y, [B]
+            graphs=backend.graphs,
+        )
 
     def _gradient_step(self, step: int) -> None:
         self._next_actions.sample(step)
@@ -83,7 +87,8 @@ class Temperature(Stateful):
 
     def apply_schedules(self, progress: float) -> None:
         s = self._settings
-        self._optimizer.begin(StepRule(value_at(s.learning_rate, progress)))
+        rate = s.learning_rate if s.ent_coef_learning_rate is None else s.ent_coef_learning_rate
+        self._optimizer.begin(StepRule(value_at(rate, progress)))
         if not isinstance(s.ent_coef, str):
             alpha = value_at(s.ent_coef, progress)
             self.log_alpha.fill_(math.log(alpha) if alpha else _LOG_OF_ZERO)

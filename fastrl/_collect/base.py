@@ -166,7 +166,7 @@ class Collector(Stateful):
         }
         """What is kept for each episode in progress. A reset sets all of it to zero."""
         if self.exploration:
-            self.running["noise"] = self.exploration.noise
+            self.running |= self.exploration.running
         if replay:  # The trainer keeps these up to date, for normalising rewards.
             self.running["discounted_returns"] = allocate((envs.count,), torch.float64, device)
 

@@ -107,7 +107,7 @@ class CpuCollector(Collector):
 
     def _take_steps(self, first_step: int) -> None:
         if self.exploration:
-            self._sampler.explore_with(*self.exploration.rule)
+            self.exploration.configure(self._sampler)
         if self._native_loop and self._actor.is_compiled:
             self._step_natively(first_step, self._native_loop)
         else:

@@ -31,7 +31,7 @@ from fastrl.ops._rollout import (
     SUMMARY_COUNTS,
     recording_fields,
 )
-from fastrl.ops._sample import EXPLORE, SAMPLE, Noise
+from fastrl.ops._sample import SAMPLE, Noise
 
 _OUTCOME = ("rewards", "terminated", "truncated", "valid")
 _LOGGED = ("log_probs", "episode_returns", "episode_lengths", "faults")
@@ -82,7 +82,7 @@ class GpuCollector(Collector):
         passes = policy.step_outputs(self._outputs, envs.next_hidden_states)
         self._forwards = [network.bind_forward(self._inputs, own) for network, own in passes]
         if self.exploration:
-            self._exploring = self.exploration.bind(envs.latest.terminated, envs.latest.truncated)
+            self.exploration.bind(envs.latest.terminated, envs.latest.truncated)
 
         log = buffer
         if replay:
@@ -154,14 +154,12 @@ class GpuCollector(Collector):
         self._inputs.copy_(observations)
         for forward in self._forwards:
             forward()
-        heads = self._outputs["policy"], self._outputs.get("log_std")
         if self.exploration:
-            rule = self.exploration.rule
-            EXPLORE(self._gpu, *heads, noise, rule, self._exploring, actions, log_probs)
-            return self.exploration.env_actions
+            return self.exploration.act_on(self._gpu, self._outputs, noise, actions, log_probs)
         if self._distribution.segments:
             self._sample_parts(noise, actions, log_probs)
         else:
+            heads = self._outputs["policy"], self._outputs.get("log_std")
             SAMPLE(self._gpu, *heads, noise, actions, log_probs)
         return actions
 

@@ -10,6 +10,7 @@ from fastrl._collect.base import Collector, ReplayOptions, RolloutCounters
 from fastrl._collect.cpu import CpuCollector
 from fastrl._collect.cuda import GpuCollector
 from fastrl._collect.device_envs import HostToDeviceEnvs
+from fastrl._collect.exploration import ActionNoise
 from fastrl._collect.native_on_gpu import NativeOnGpu, check_rollout, check_steps
 from fastrl._collect.tensor_envs import TensorEnvs
 from fastrl._config.base import AgentSettings
@@ -120,7 +121,7 @@ class CollectorFactory:
             assert isinstance(envs, NativeEnvs)
             on_device = NativeOnGpu(envs, policy.actions, gpu)
         elif isinstance(envs, GymVectorAdapter) and _why_not_tensors(policy) is None:
-            explores = replay is not None and replay.exploration is not None
+            explores = replay is not None and isinstance(replay.exploration, ActionNoise)
             on_device = TensorEnvs(envs, policy.actions, gpu, explores=explores)
         else:
             on_device = HostToDeviceEnvs(envs, policy.actions, gpu)
@@ -166,6 +167,9 @@ def _settings_obstacles(
         if not suits_native_collector(env_factory.spaces[1]):
             reason = "the compiled loop takes one class or a Box, and no vector of classes"
             obstacles.append(Obstacle(f"action_space={env_factory.spaces[1]}", reason))
+    elif settings.env_wrapper:
+        reason = "a wrapper is Python code around Gymnasium's version of the environment"
+        obstacles.append(Obstacle("env_wrapper", reason))
     elif env_factory.backend != "native":
         reason = "only a native environment runs inside the compiled loop"
         if isinstance(env_factory.unwrapped, CompiledEnv):

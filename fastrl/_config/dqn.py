@@ -74,6 +74,10 @@ class QRDQNSettings(DQNSettings):
     )
 
     @property
+    def quantiles(self) -> int:
+        return self.n_quantiles
+
+    @property
     def adam_epsilon(self) -> float:  # type: ignore[override]
         """The paper's choice, which sb3-contrib follows."""
         return 0.01 / self.batch_size

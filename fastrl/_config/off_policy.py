@@ -27,6 +27,7 @@ from fastrl._config.fields import (
     setting,
 )
 from fastrl._config.ppo import A2CSettings
+from fastrl._config.replay import TransitionReplaySettings
 from fastrl._config.schedules import Coefficient
 from fastrl._utils.errors import FastRLError
 
@@ -116,7 +117,7 @@ class OffPolicySettings(AgentSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QLearningSettings(OffPolicySettings):
+class QLearningSettings(OffPolicySettings, TransitionReplaySettings):
     """What the algorithms share that fit Q-values to the TD targets of replayed transitions."""
 
     adam_epsilon = 1e-8
@@ -128,9 +129,6 @@ class QLearningSettings(OffPolicySettings):
     max_grad_norm: Coefficient | None = revised(AgentSettings, "max_grad_norm", None)
     activation: str = revised(AgentSettings, "activation", "relu")
     ortho_init: bool = revised(AgentSettings, "ortho_init", False)
-    n_steps: int = setting(
-        1, COUNT, "The number of rewards that the n-step TD target sums before it bootstraps."
-    )
     tau: Coefficient = setting(
         0.005,
         FRACTION_COEF,
@@ -159,6 +157,11 @@ class QLearningSettings(OffPolicySettings):
                 f"a train_freq in episodes needs one environment instance, but n_envs is"
                 f" {self.n_envs}: give train_freq in steps, or use one instance"
             )
+
+    @property
+    def quantiles(self) -> int:
+        """The number of outputs with which a critic estimates one action's return."""
+        return 1
 
     @property
     def train_episodes(self) -> int | None:
@@ -283,6 +286,11 @@ class SACSettings(OffPolicyActorCriticSettings):
         "SAC's temperature, which weights the entropy bonus. `auto` learns the temperature from"
         " an initial value of 1, and `auto_START` learns it from `START`.",
     )
+    ent_coef_learning_rate: Coefficient | None = setting(
+        None,
+        optional(NOT_NEGATIVE_COEF),
+        "The learning rate of the temperature, if it is learnt. By default, it is `learning_rate`.",
+    )
     target_entropy: float | str = setting(
         AUTO,
         either(FINITE, choice(AUTO)),
@@ -299,7 +307,8 @@ class SACSettings(OffPolicyActorCriticSettings):
     def unused(self, *, continuous: bool) -> dict[str, str]:
         reasons = super().unused(continuous=continuous)
         if not isinstance(self.ent_coef, str):
-            reasons["target_entropy"] = "ent_coef is not auto"
+            names = ("target_entropy", "ent_coef_learning_rate")
+            reasons |= dict.fromkeys(names, "ent_coef is not auto")
         return reasons
 
     @property
@@ -329,6 +338,15 @@ class TQCSettings(SACSettings):
                 f"top_quantiles_to_drop_per_net ({self.top_quantiles_to_drop_per_net}) must be less"
                 f" than n_quantiles ({self.n_quantiles}), or the TD target has no quantile left"
             )
+
+    @property
+    def quantiles(self) -> int:
+        return self.n_quantiles
+
+    @property
+    def kept_quantiles(self) -> int:
+        """The number of pooled quantiles in the TD target."""
+        return self.n_critics * (self.n_quantiles - self.top_quantiles_to_drop_per_net)
 
 
 @dataclass(frozen=True, kw_only=True)

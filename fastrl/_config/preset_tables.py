@@ -207,9 +207,19 @@ _PPO_ON_PYTHON_ENVS = {
         "activation": "relu",
     }),
 }
+# "atari" stands for every game that gets the standard preprocessing. The settings are the RL Zoo's.
+_PPO_ON_ATARI = {"atari": Preset(10_000_000, {
+    "n_envs": 8, "n_steps": 128, "n_epochs": 4, "batch_size": 256, "learning_rate": "lin_0.00025",
+    "clip_range": "lin_0.1", "vf_coef": 0.5, "ent_coef": 0.01, "net_arch": (),
+})}
+_DQN_ON_ATARI = {"atari": Preset(10_000_000, {
+    "n_envs": 1, "buffer_size": 100_000, "learning_rate": 1e-4, "batch_size": 32,
+    "learning_starts": 100_000, "target_update_interval": 1000, "exploration_fraction": 0.1,
+    "exploration_final_eps": 0.01, "net_arch": (),
+})}
 # The keys are algorithms, or variants of PPO.
 PRESETS = {
-    "ppo": _presets(_PPO, **_NORMALIZED) | _PPO_ON_PYTHON_ENVS,
+    "ppo": _presets(_PPO, **_NORMALIZED) | _PPO_ON_PYTHON_ENVS | _PPO_ON_ATARI,
     "kl_penalty": _presets(_KL_PENALTY, **_NORMALIZED),
     # The proximal policy lags by 8 gradient steps, not by a whole update, so the range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),
@@ -218,6 +228,7 @@ PRESETS = {
     "trpo": _TRPO_AND_NPG,
     "npg": _TRPO_AND_NPG,
     **_OFF_POLICY,
+    "dqn": _DQN_ON_ATARI,
 }
 # On a GPU, a rollout's time depends on `n_steps` and hardly on `n_envs`, and each minibatch has a
 # fixed cost. These presets therefore have many environment instances and large minibatches.

@@ -13,7 +13,7 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from fastrl._config.base import AgentSettings
-from fastrl._config.off_policy import OffPolicyActorCriticSettings
+from fastrl._config.off_policy import OffPolicyActorCriticSettings, TQCSettings
 from fastrl._envs.spaces import ActionCodec, Array, ScaledActionCodec
 from fastrl._envs.spaces.input_layout import InputLayout
 from fastrl._models.backend import Backend
@@ -42,7 +42,7 @@ class Policy(Stateful):
     _critic_reads_actions: ClassVar[bool] = False
     actor: Network
     critic: Network | None
-    """It is the actor itself if the two share an optimiser, and None with a linear baseline."""
+    """It is the actor itself if the two share an optimiser, and None if no network is a critic."""
     linear_baseline: LinearBaseline | None = None
 
     def __init__(
@@ -117,7 +117,10 @@ class Policy(Stateful):
             outputs["policy"] = masked(outputs["policy"], torch.from_numpy(masks))
         if noise is None:
             return self.actions.decode(self.distribution.mode(outputs).numpy())
-        return self.actions.decode(self.distribution.sample(outputs, *noise).numpy())
+        return self.actions.decode(self._sample(outputs, *noise).numpy())
+
+    def _sample(self, outputs: Tensors, key: int, step: int) -> Tensor:
+        return self.distribution.sample(outputs, key, step)
 
     def critic_outputs(
         self,
@@ -201,7 +204,7 @@ class DiscreteQPolicy(Policy):
     ) -> tuple[ActionCodec, Distribution]:
         if not isinstance(actions.space, Discrete):
             is_bounded_box = not actions.segments and actions.is_bounded.all()
-            others = f"{ON_POLICY}, ddpg, td3, sac" if is_bounded_box else ON_POLICY
+            others = f"{ON_POLICY}, ddpg, td3, sac, tqc" if is_bounded_box else ON_POLICY
             raise FastRLError(
                 f"this algorithm needs Discrete actions, and the space is {actions.space}."
                 f" These fit it: {others}"
@@ -227,7 +230,7 @@ class ContinuousQPolicy(Policy):
     ) -> tuple[ActionCodec, Distribution]:
         space = actions.space
         if actions.segments:
-            others = f"{ON_POLICY}, acer" if isinstance(space, Discrete) else ON_POLICY
+            others = f"{ON_POLICY}, acer, dqn, qrdqn" if isinstance(space, Discrete) else ON_POLICY
             raise FastRLError(
                 f"this algorithm needs Box actions, and the space is {space}."
                 f" These fit it: {others}"
@@ -241,8 +244,10 @@ class ContinuousQPolicy(Policy):
         return ScaledActionCodec(space), TanhGaussian(actions.size, True, stochastic=stochastic)
 
     def _build_networks(self, builder: NetworkBuilder, custom: CustomModules) -> None:
-        assert isinstance(builder.settings, OffPolicyActorCriticSettings)
-        self.actor, self.critics = build_q_networks(builder, custom, builder.settings.n_critics)
+        s = builder.settings
+        assert isinstance(s, OffPolicyActorCriticSettings)
+        self.actor, self.critics = build_q_networks(builder, custom, s.n_critics, s.quantiles)
+        self._has_quantiles = isinstance(s, TQCSettings)
         self.critic = self.critics[0]
 
     @property
@@ -250,8 +255,12 @@ class ContinuousQPolicy(Policy):
         return [self.actor, *self.critics]
 
     def estimate_values(self, inputs: Tensor, forward: Forward) -> Tensor:
-        """V(s) is the minimum of the critics' Q(s, a), where a is the policy's mode."""
+        """V(s) is the minimum of the critics' Q(s, a), where a is the policy's mode.
+
+        For TQC, it is the mean of all their quantiles.
+        """
         actions = forward(self.actor, inputs, ("policy",))["policy"].tanh()
         critic_inputs = torch.cat([inputs, actions], 1)
         values = [forward(critic, critic_inputs, ("value",))["value"] for critic in self.critics]
-        return torch.cat(values, 1).amin(1)
+        pooled = torch.cat(values, 1)
+        return pooled.mean(1) if self._has_quantiles else pooled.amin(1)

@@ -1,10 +1,12 @@
 """The public agent classes. Each pairs an algorithm with its training loop."""
 
 from fastrl._algos.acer import ACERAlgorithm
+from fastrl._algos.dqn import DQNAlgorithm
 from fastrl._algos.ppg import PPGAlgorithm
 from fastrl._algos.ppo import PPOAlgorithm
 from fastrl._algos.sac import SACAlgorithm
 from fastrl._algos.td3 import TD3Algorithm
+from fastrl._algos.tqc import TQCAlgorithm
 from fastrl._algos.trpo import TRPOAlgorithm
 from fastrl._training.agent import Agent, spec_of
 from fastrl._training.internals import AgentSpec
@@ -69,6 +71,28 @@ class SAC(Agent):
     _spec = AgentSpec("sac", SACAlgorithm, OffPolicyTrainer)
 
 
+class TQC(Agent):
+    """Truncated quantile critics (Kuznetsov et al. 2020), for bounded Box actions."""
+
+    _spec = AgentSpec("tqc", TQCAlgorithm, OffPolicyTrainer)
+
+
+class DQN(Agent):
+    """The deep Q-network (Mnih et al. 2015), for Discrete actions.
+
+    `double_q`, `dueling`, `prioritized_replay` and `n_steps` turn on its usual extensions.
+    """
+
+    _spec = AgentSpec("dqn", DQNAlgorithm, OffPolicyTrainer)
+
+
+class QRDQN(Agent):
+    """Quantile regression DQN (Dabney et al. 2018), for Discrete actions."""
+
+    _spec = AgentSpec("qrdqn", DQNAlgorithm, OffPolicyTrainer)
+
+
 AGENTS: dict[str, type[Agent]] = {
-    spec_of(agent).algo: agent for agent in (PPO, A2C, PPG, TRPO, NPG, ACER, DDPG, TD3, SAC)
+    spec_of(agent).algo: agent
+    for agent in (PPO, A2C, PPG, TRPO, NPG, ACER, DDPG, TD3, SAC, TQC, DQN, QRDQN)
 }

@@ -13,11 +13,17 @@ from fastrl._algos.base import Metrics, OffPolicyAlgorithm
 from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._buffers.rollout import RolloutBuffer
 from fastrl._collect.base import Collector, Episode, ReplayOptions, collected_fields
-from fastrl._collect.exploration import Exploration
-from fastrl._config.off_policy import OffPolicyActorCriticSettings, OffPolicySettings
+from fastrl._collect.exploration import ActionNoise, EpsilonGreedy, Exploration
+from fastrl._config.dqn import DQNSettings
+from fastrl._config.off_policy import (
+    OffPolicyActorCriticSettings,
+    OffPolicySettings,
+    QLearningSettings,
+)
 from fastrl._config.schedules import value_at
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import ScaledActionCodec
+from fastrl._models.greedy_policy import GreedyPolicy
 from fastrl._training.ranks import RankInfo
 from fastrl._training.trainer import Progress, Trainer
 from fastrl._utils.errors import FastRLError
@@ -30,21 +36,33 @@ class OffPolicyTrainer(Trainer):
     _settings: OffPolicySettings
 
     def _make_collector(self, env_factory: EnvFactory) -> Collector:
-        s, policy = self._settings, self._policy
-        if isinstance(s, OffPolicyActorCriticSettings) and s.train_episodes:
+        s = self._settings
+        if isinstance(s, QLearningSettings) and s.train_episodes:
             self._require_one_episode_at_a_time()
         require_memory(
             self._comm.local_size * env_factory.bytes_needed(s.n_envs, s.env_workers),
             f"{s.n_envs:,} environments (n_envs)",
         )
-        replay, exploration = self._replay_sampler(env_factory), None
+        replay = self._replay_sampler(env_factory)
+        options = ReplayOptions(replay.interval_steps, self._exploration(replay.latest))
+        collectors, envs = self.collectors(env_factory), self._make_envs(env_factory)
+        replay.connect(envs, env_factory)
+        return collectors.make(envs, replay.latest, self.counters, options)
+
+    def _exploration(self, latest: RolloutBuffer) -> Exploration | None:
+        s, policy = self._settings, self._policy
         if isinstance(s, OffPolicyActorCriticSettings):
             assert isinstance(policy.actions, ScaledActionCodec)
-            device = replay.latest["actions"].device
-            exploration = Exploration(s, policy.actions, self._samples_per_step, device)
-        options = ReplayOptions(replay.interval_steps, exploration)
-        collectors = self.collectors(env_factory)
-        return collectors.make(self._make_envs(env_factory), replay.latest, self.counters, options)
+            return ActionNoise(s, policy.actions, self._samples_per_step, latest["actions"].device)
+        if isinstance(s, DQNSettings):
+            assert isinstance(policy, GreedyPolicy)
+            return EpsilonGreedy(s, policy.epsilon)
+        return None
+
+    def close(self) -> None:
+        super().close()
+        if self.state.replay.sampler is not None:
+            self.state.replay.sampler.disconnect()
 
     def _require_one_episode_at_a_time(self) -> None:
         """Ranks and agents train in step, but their episodes end at different times."""
@@ -97,9 +115,13 @@ class OffPolicyTrainer(Trainer):
             if has_schedules or index == 0:
                 fraction = progress.fraction(index * samples)
                 algorithm.apply_schedules(fraction)
+                replay.apply_schedules(fraction)
                 gamma = value_at(s.gamma, fraction)
                 if collector.exploration:
                     collector.exploration.apply_schedules(warmup_steps, fraction)
+            elif isinstance(collector.exploration, EpsilonGreedy):  # It always has a schedule.
+                fraction = progress.fraction(index * samples)
+                collector.exploration.apply_schedules(warmup_steps, fraction)
             started = time.perf_counter()
             collector.step()
             collect_seconds += time.perf_counter() - started

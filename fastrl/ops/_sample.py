@@ -136,3 +136,37 @@ It samples an off-policy algorithm's actions. `state` has the tensors of `Explor
 csrc/ops/distributions/exploration_math.h. A log-probability is 0, or NaN if the policy's output was
 not finite.
 """
+
+
+def _epsilon_greedy_launch(
+    module: Any, stream: int, q: Tensor, noise: Noise, rule: tuple[int, float], *out: Tensor
+) -> None:
+    module.epsilon_greedy(q, *noise, *rule, *out, stream)
+
+
+def _epsilon_greedy_reference(
+    q: Tensor, noise: Noise, rule: tuple[int, float], actions: Tensor, log_probs: Tensor
+) -> None:
+    (random_steps, epsilon), step, is_legal = rule, noise[2], q > -math.inf
+    is_random = _uniforms(noise, len(q), 1, q.device)[:, 0, 0] < epsilon
+    legal_before = random_words(noise, len(q), 1, q.device)[:, 0, 1] * is_legal.sum(1) >> 32
+    random = (is_legal.cumsum(1) <= legal_before[:, None]).sum(1).clamp(max=q.shape[1] - 1)
+    actions.copy_(torch.where(is_random | (step < random_steps), random, q.argmax(1)))
+    log_probs.zero_().masked_fill_(~q.amax(1).isfinite(), math.nan)
+
+
+def _epsilon_greedy_examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
+    q = rng.standard_normal((300, 5), np.float32)
+    q[:, :4][rng.random((300, 4)) < 0.3] = -np.inf
+    for random_steps in (0, 99):
+        out = np.zeros(300, np.int64), np.ones(300, np.float32)
+        yield q, (2**63 + 12345, 7, 3), (random_steps, 0.5), *out
+
+
+EPSILON_GREEDY = Kernel(
+    "epsilon-greedy", _epsilon_greedy_launch, _epsilon_greedy_reference, _epsilon_greedy_examples
+)
+"""Takes `(q, noise, (random_steps, epsilon), actions, log_probs)`, and writes the last two.
+
+A log-probability is 0, or NaN if a Q-value was not finite or no action was legal.
+"""

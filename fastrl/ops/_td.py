@@ -155,6 +155,64 @@ def bind_td_targets(
     return graphs.graphed(run)[0]
 
 
+def bind_greedy_targets(
+    rewards: Tensor,
+    discounts: Tensor,
+    next_q: Tensor,
+    next_quantiles: Tensor,
+    *,
+    out: Tensor,
+    graphs: GraphRecorder,
+) -> Callable[[], None]:
+    """Returns a function that computes the TD targets of DQN and QR-DQN, as `[batch, quantiles]`.
+
+    out = rewards + discounts * the next_quantiles of the action with the largest next_q
+
+    `next_quantiles` is `[batch, quantiles * actions]`. An illegal action's `next_q` is minus
+    infinity, and where no action is legal, the target is the reward.
+    """
+    if gpu_holding(out) is None:
+        return core.GreedyTargets(rewards, discounts, next_q, next_quantiles, out).run
+
+    def run() -> None:
+        largest, best = next_q.max(1)
+        chosen = best[:, None, None].expand(*out.shape, 1)
+        future = next_quantiles.view(*out.shape, -1).gather(2, chosen)[:, :, 0] * discounts[:, None]
+        ends = (discounts == 0) | largest.isneginf()
+        torch.add(rewards[:, None], future.masked_fill(ends[:, None], 0), out=out)
+
+    return graphs.graphed(run)[0]
+
+
+def bind_truncated_targets(
+    rewards: Tensor,
+    discounts: Tensor,
+    next_quantiles: Tensor,
+    log_probs: Tensor,
+    log_alpha: Tensor,
+    *,
+    out: Tensor,
+    graphs: GraphRecorder,
+) -> Callable[[], None]:
+    """Returns a function that computes TQC's TD targets, as `[batch, kept]` in any order.
+
+    out = rewards + discounts * (the smallest of all critics' quantiles - alpha * log_probs)
+
+    `next_quantiles` is `[critics, batch, quantiles]`.
+    """
+    if gpu_holding(out) is None:
+        return core.TruncatedTargets(
+            rewards, discounts, next_quantiles, log_probs, log_alpha, out
+        ).run
+
+    def run() -> None:
+        pooled = next_quantiles.transpose(0, 1).flatten(1)
+        kept = pooled.sort(1).values[:, : out.shape[1]] - (log_alpha.exp() * log_probs)[:, None]
+        torch.addcmul(rewards[:, None], discounts[:, None], kept, out=out)
+
+    return graphs.graphed(run)[0]
+
+
 def bind_temperature_gradient(gradient: Tensor, target_entropy: float) -> Callable[[Stats], None]:
     """Returns a function that takes `ACTOR_STATS`, and writes the temperature's gradient.
 

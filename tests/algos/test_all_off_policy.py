@@ -16,7 +16,7 @@ from fastrl._config.presets import find_preset
 
 from support.commands import untimed
 from support.internals import counters_of, minibatch_of, policy_of, replay_sampler_of, snapshot_of
-from support.off_policy import CONTINUOUS, MEMBERS, make, replay_of, whole_state
+from support.off_policy import CONTINUOUS, DISCRETE, MEMBERS, make, replay_of, whole_state
 from support.on_policy import Listener
 from support.references import assert_close
 from support.toy_envs import (
@@ -45,7 +45,7 @@ UNEVEN = spaces.Box(np.float32([[-3, 0], [100, 5]]), np.float32([[1, 1e-3], [300
 
 
 def actions_for(member):
-    return spaces.Discrete(3, start=4) if member == "acer" else spaces.Box(-1, 1, (1,))
+    return spaces.Discrete(3, start=4) if member in DISCRETE else spaces.Box(-1, 1, (1,))
 
 
 @everyone
@@ -140,7 +140,9 @@ def test_the_buffer_holds_true_transitions_under_each_autoreset_mode(member, mod
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 10), ("terminated", 5)])
 @pytest.mark.slow
 def test_time_limits_bootstrap_and_terminations_do_not(member, ending, value):
-    settings = {"ent_coef": 0} if member == "sac" else {}
+    settings = {"ent_coef": 0} if member in ("sac", "tqc") else {}
+    settings |= {"top_quantiles_to_drop_per_net": 0} if member == "tqc" else {}
+    settings |= {"target_update_interval": 1} if "dqn" in member else {}
     settings |= {"replay_ratio": 0, "n_steps": 1, "n_envs": 8} if member == "acer" else {"tau": 0.2}
     env = partial(Endless, ending, reward=2.0, action_space=actions_for(member))
     agent = make(
@@ -261,7 +263,7 @@ def test_budgets_are_exact_and_callbacks_hear_of_each_episode():
 
 class Critic(nn.Linear):
     def forward(self, features, actions):
-        return super().forward(torch.cat([features, actions], 1))[:, 0]
+        return super().forward(torch.cat([features, actions], 1)).squeeze(1)
 
 
 @continuous
@@ -271,7 +273,8 @@ class Critic(nn.Linear):
 def test_own_modules_train_and_load(member, parts, tmp_path):
     def modules():
         encoder = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3), nn.BatchNorm1d(3))
-        own = {"encoder": encoder, "actor": nn.Linear(3, 1), "critic": Critic(4, 1)}
+        critic = Critic(4, 5 if member == "tqc" else 1)
+        own = {"encoder": encoder, "actor": nn.Linear(3, 1), "critic": critic}
         return {name: own[name] for name in parts}
 
     agent = make(member, **modules())
@@ -288,8 +291,9 @@ def test_own_modules_train_and_load(member, parts, tmp_path):
 def test_new_weights_reach_the_targets(member):
     agent = make(member).learn(20)
     agent.load_state_dict(weights := {n: w + 1 for n, w in agent.state_dict().items()})
-    name = "algorithm." + ("average" if member == "acer" else "target") + ".critic.layers.0.weight"
-    assert snapshot_of(agent).tensors[name].equal(weights["critic.layers.0.weight"])
+    name = ("actor" if member == "dqn" else "critic") + ".layers.0.weight"
+    target = "average" if member == "acer" else "target"
+    assert snapshot_of(agent).tensors[f"algorithm.{target}.{name}"].equal(weights[name])
 
 
 @pytest.mark.parametrize(
@@ -310,6 +314,7 @@ def test_new_weights_reach_the_targets(member):
         ("sac", {"ent_coef": "auto_0"}, "ent_coef must be"),
         ("sac", {"gradient_steps": 0}, "gradient_steps must be"),
         ("sac", {"batch_size": 1e12}, "of memory"),
+        ("tqc", {"top_quantiles_to_drop_per_net": 5}, "no quantile left"),
         ("td3", {"buffer_size": 1}, "less than n_envs"),
         ("ddpg", {"noise_theta": 500}, "overshoots"),
         ("td3", {"critic": nn.Linear(3, 1)}, "called with observations and actions"),

@@ -1,4 +1,4 @@
-"""The updates of DDPG, TD3 and SAC, against their papers' written out in float64."""
+"""The updates of DDPG, TD3, SAC and TQC, against their papers' written out in float64."""
 
 import math
 
@@ -27,6 +27,12 @@ CASES = {
         {"ent_coef": "auto_0.2", "target_entropy": 3, "target_update_interval": 2},
     ),
     "sac fixed": ("sac", {"ent_coef": 0.4, "log_std_init": -1}),
+    "sac prioritised": ("sac", {"prioritized_replay": True}),
+    "tqc": ("tqc", {"reward_scale": 0.2}),
+    "tqc changed": (
+        "tqc",
+        {"n_critics": 3, "top_quantiles_to_drop_per_net": 1, "prioritized_replay": True},
+    ),
 }
 
 
@@ -50,14 +56,14 @@ def test_updates_equal_the_papers(member, settings, backend):
     def recording(*arguments):
         draw(*arguments)
         kept = batch.critic_inputs, batch.next_observations, batch.rewards, batch.discounts
-        batches.append([tensor.double() for tensor in kept])
+        batches.append([tensor.double() for tensor in (*kept, batch.buffer["weights"][0])])
 
     algorithm._draw = recording
     agent.learn(22)
     assert len(batches) == STEPS
 
     weights = {name: value.double().requires_grad_() for name, value in start.items()}
-    targets, is_sac = references.frozen(weights), member == "sac"
+    targets, is_sac = references.frozen(weights), member in ("sac", "tqc")
     first = settings.get("ent_coef", "auto_1")
     log_alpha = torch.tensor(
         math.log(float(str(first).removeprefix("auto_"))), dtype=torch.float64, requires_grad=True
@@ -79,7 +85,7 @@ def test_updates_equal_the_papers(member, settings, backend):
         inputs = torch.cat(columns, 1)
         return torch.stack(
             [
-                references.mlp_outputs(part(weights, c), inputs, "relu")["value"][:, 0]
+                references.mlp_outputs(part(weights, c), inputs, "relu")["value"].squeeze(1)
                 for c in critics
             ]
         )
@@ -89,7 +95,7 @@ def test_updates_equal_the_papers(member, settings, backend):
         loss.backward()
         optimizer.step()
 
-    for step, (inputs, following, rewards, discounts) in enumerate(batches, 1):
+    for step, (inputs, following, rewards, discounts, importance) in enumerate(batches, 1):
         alpha, observations = log_alpha.detach().exp(), inputs[:, :3]
         with torch.no_grad():
             actions, log_probs, noise = act(
@@ -100,13 +106,23 @@ def test_updates_equal_the_papers(member, settings, backend):
                     -s.target_noise_clip, s.target_noise_clip
                 )
                 actions = (actions + smoothing).clip(-1, 1)
-            returns = rewards + discounts * (
-                q(targets, following, actions).amin(0) - alpha * log_probs
-            )
-        descend(of_critics, (q(weights, inputs) - returns).square().mean(1).sum() / 2)
+            next_values = q(targets, following, actions)
+        importance = importance if s.prioritized_replay else 1
+        if member == "tqc":
+            pooled = torch.cat(list(next_values), 1).sort(1).values
+            kept = pooled[:, : -s.n_critics * s.top_quantiles_to_drop_per_net]
+            returns = rewards[:, None] + discounts[:, None] * (kept - alpha * log_probs[:, None])
+            losses = sum(references.quantile_losses(z, returns) for z in q(weights, inputs))
+            descend(of_critics, (importance * losses).mean() / pooled.shape[1])
+        else:
+            returns = rewards + discounts * (next_values.amin(0) - alpha * log_probs)
+            errors = q(weights, inputs) - returns
+            descend(of_critics, (importance * errors.square()).mean(1).sum() / 2)
         if is_sac or step % s.policy_delay == 0:
             actions, log_probs, _ = act(weights, observations, RngStream.ACTOR_ACTIONS, step)
             values = q(weights, observations, actions)
+            if member == "tqc":
+                values = values.mean((0, 2))[None]
             descend(
                 of_actor, (alpha * log_probs - (values.amin(0) if is_sac else values[0])).mean()
             )

@@ -5,11 +5,13 @@ import pytest
 
 from support.cuda_emulator import on_the_host
 from support.replay_checks import Journal, check_random_buffer
-from support.td_checks import check_squashing, check_weighted_cumsum
+from support.td_checks import check_quantile_targets, check_squashing, check_weighted_cumsum
 from support.toy_envs import same_tensors
 
 
-@pytest.mark.parametrize("check", [check_random_buffer, check_squashing, check_weighted_cumsum])
+@pytest.mark.parametrize(
+    "check", [check_random_buffer, check_squashing, check_weighted_cumsum, check_quantile_targets]
+)
 def test_replay_and_td_steps_match_the_references(gpu, check):
     rng = np.random.default_rng(0)
     for _ in range(6):

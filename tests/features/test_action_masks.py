@@ -49,12 +49,13 @@ def test_at_a_rate_of_zero_the_ratio_is_one_and_the_entropy_is_the_legal_actions
     assert report["entropy"] == pytest.approx(np.log(2), abs=1e-3) and set(env.actions) == {0, 2}
 
 
-@pytest.mark.parametrize("member", [*on_policy.MEMBERS, "acer"])
+@pytest.mark.parametrize("member", [*on_policy.MEMBERS, *off_policy.DISCRETE])
 def test_every_discrete_algorithm_obeys_masks_and_both_networks_agree(member):
-    make = off_policy.make if member == "acer" else on_policy.make
-    env = partial(Rich, actions=Discrete(4) if member == "acer" else MIXED, masks="info")
+    is_off_policy = member in off_policy.MEMBERS
+    make = off_policy.make if is_off_policy else on_policy.make
+    env = partial(Rich, actions=Discrete(4) if is_off_policy else MIXED, masks="info")
     native, on_torch = (make(member, env, net_backend=b) for b in ("native", "torch"))
-    before, steps = native.state_dict(), 40 if member == "acer" else 2 * on_policy.ROWS
+    before, steps = native.state_dict(), 40 if is_off_policy else 2 * on_policy.ROWS
     after = native.learn(steps).state_dict()
     assert not same_tensors(before, after)
     for name, weights in on_torch.learn(steps).state_dict().items():

@@ -109,6 +109,8 @@ NATIVE = {
     "residual": own(lambda m, x: (h := m.first(x)) + m.second(functional.gelu(m.norm(h)))),
     "reshapes": own(lambda m, x: m.pair(x.view(x.size(0), 2, 2)).tanh().reshape(x.shape[0], -1)),
     "scales": own(lambda m, x: 2 * torch.sigmoid(m.first(x.float() / 255))),
+    "dueling": own(lambda m, x: (h := m.first(x))[:, :1] + h - h.mean(-1, keepdim=True)),
+    "pooling": own(lambda m, x: m.pair(x.view(-1, 2, 2)).tanh().mean(dim=1)),
     "+=": own(adds_in_place_to_a_tensor_with_another_name),
     "view": own(changes_a_view_in_place),
 }
@@ -126,6 +128,7 @@ ON_TORCH = {
     "len": (own(lambda m, x: m.first(x if len(x) < 20 else -x)), "uses len"),
     "mode": (own(lambda m, x: m.first(x) * (2 if m.training else 1)), "in training"),
     "mixing": (own(lambda m, x: m.first(x.transpose(0, 1).reshape(-1, 4))), "mixes the samples"),
+    "batch mean": (own(lambda m, x: m.first(x - x.mean(0))), "mean over the samples"),
     "product": (own(lambda m, x: m.first(x * x)), "other than a constant"),
     "detach": (own(lambda m, x: m.second(m.first(x).detach())), "uses detach"),
     "no_grad": (own(skips_the_gradient), "no_grad"),

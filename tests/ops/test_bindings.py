@@ -139,6 +139,12 @@ def valid_calls():
             lambda *given: core.NetworkValueLoss(network, *given).differentiate(0, 4),
             [floats(6, 3), longs(4), floats(6), floats(6), 0.2, 0.5],
         ),
+        "quantile loss": (
+            lambda *t: core.NetworkQuantileLoss(network, *t[:2], floats(6, 3), *t[2:]).measure(
+                0, 4
+            ),
+            [floats(6, 3), longs(4), longs(6), *floats(2, 6), 1, 0.5, 1.0],
+        ),
         "dense": (
             lambda *t: core.Graph(3, floats(1)).add_dense(core.INPUT, *t, "none"),
             [floats(2, 3), floats(2)],
@@ -170,6 +176,14 @@ def valid_calls():
         "td targets": (
             lambda *tables: core.TdTargets(*tables[:4], floats(1), tables[4]),
             [*floats(2, 4), floats(2, 4), *floats(2, 4)],
+        ),
+        "greedy targets": (
+            core.GreedyTargets,
+            [*floats(2, 4), floats(4, 3), floats(4, 15), floats(4, 5)],
+        ),
+        "truncated targets": (
+            lambda *t: core.TruncatedTargets(*t, floats(1), floats(4, 6)),
+            [*floats(2, 4), floats(2, 4, 3), floats(4)],
         ),
         "squash": (core.TanhGaussianActions, [*floats(3, 4, 2), floats(4), 0]),
         "squash's loss": (
@@ -334,6 +348,9 @@ def test_indices_are_checked(index):
         lambda: core.NetworkForward(network, floats(6, 3), {"value": floats(6, 1)}).run_on(
             rows, 0, 2
         ),
+        lambda: core.NetworkQuantileLoss(
+            network, floats(2, 3), longs(1) + 1, floats(2, 1), rows, None, None, 1, 1, 1
+        ).differentiate(0, 1),
         lambda: core.NetworkFisher(network, ()).linearize(floats(6, 3), rows),
         lambda: core.record(floats(6, 3), index, floats(3), "x"),
         lambda: core.Sampler(*sampler_arguments()).sample(index, 0),

@@ -228,3 +228,13 @@ def drawn_normals(rows, size, key, step, first_stream=0):
         return np.sqrt(-2 * np.log(first)) * (np.cos, np.sin)[i % 2](2 * np.pi * second)
 
     return torch.tensor([[normal(row, i) for i in range(size)] for row in range(rows)])
+
+
+def quantile_losses(quantiles, targets):
+    """The quantile Huber loss of each sample, summed over quantiles and averaged over targets."""
+    count, total = quantiles.shape[1], 0
+    for i in range(count):
+        quantile, level = quantiles[:, i, None].expand_as(targets), (2 * i + 1) / (2 * count)
+        huber = torch.nn.functional.huber_loss(quantile, targets, reduction="none")
+        total = total + torch.where(targets < quantile, (1 - level) * huber, level * huber).mean(1)
+    return total

@@ -141,7 +141,7 @@ def off_policy_learning():
 def off_policy_resuming():
     """From rank 0's file, which the other ranks never see, and from a run."""
     results = []
-    for algo in ("sac", "ddpg", "acer"):
+    for algo in ("sac", "ddpg", "dqn", "acer"):
         make = partial(off_policy.make, algo, threads=1, total_timesteps=240)
         first = make().learn(120)
         if world().rank == 0:

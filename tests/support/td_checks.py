@@ -5,7 +5,12 @@ import torch
 from fastrl._utils.extension import core
 from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._scan import weighted_cumsum
-from fastrl.ops._td import bind_tanh_gaussian, bind_td_targets
+from fastrl.ops._td import (
+    bind_greedy_targets,
+    bind_tanh_gaussian,
+    bind_td_targets,
+    bind_truncated_targets,
+)
 
 from support import cases
 from support.references import assert_close, squashed
@@ -91,3 +96,31 @@ def check_weighted_cumsum(rng, device="cpu"):
     assert_close(
         weighted_cumsum(terms.to(device), factors.to(device)).cpu(), torch.stack(expected), 1e-5
     )
+
+
+def check_quantile_targets(rng, device="cpu"):
+    rows = int(rng.choice(cases.ODD_SIZES))
+    quantiles, actions, critics = (int(n) for n in rng.integers(1, 7, 3))
+    rewards, discounts = torch.randn(rows), torch.rand(rows) * (torch.rand(rows) < 0.8)
+    no_graphs = GraphRecorder(None, torch.device(device))
+
+    def computed(bind, width, *tensors):
+        out = torch.zeros(rows, width, device=device)
+        bind(*(x.to(device) for x in (rewards, discounts, *tensors)), out=out, graphs=no_graphs)()
+        return out.cpu()
+
+    def targets(next_values):
+        return rewards[:, None] + discounts[:, None] * next_values.double()
+
+    is_legal, values = torch.rand(rows, actions) < 0.6, torch.randn(rows, quantiles, actions)
+    q = torch.where(is_legal, torch.randn(rows, actions), -torch.inf)
+    best = values[torch.arange(rows), :, q.argmax(1)] * is_legal.any(1, keepdim=True)
+    assert_close(
+        computed(bind_greedy_targets, quantiles, q, values.flatten(1)), targets(best), 1e-6
+    )
+
+    values, log_probs = torch.randn(critics, rows, quantiles).round(decimals=1), torch.randn(rows)
+    kept = int(rng.integers(1, critics * quantiles + 1))
+    smallest = torch.cat(list(values), 1).topk(kept, largest=False).values
+    found = computed(bind_truncated_targets, kept, values, log_probs, torch.tensor([0.3]).log())
+    assert_close(found.sort(1).values, targets(smallest - 0.3 * log_probs[:, None]), 1e-6)

@@ -156,7 +156,7 @@ def test_format_version_1_opens_whole_with_episodes_in_progress(caplog):
     assert first_inputs.equal(stored["episodes.window"].flatten(1)) and not caplog.messages
 
 
-@pytest.mark.parametrize("path", sorted(DATA.glob("agents_v1/*.safetensors")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted(DATA.glob("agents_v*/*.safetensors")), ids=lambda p: p.stem)
 def test_each_algorithms_stored_sample_opens_whole_and_trains_on(path, tmp_path, caplog):
     agent, stored = fastrl.load(path), safetensors.torch.load_file(path)
     observation = np.full(agent.observation_space.shape, 0.1)

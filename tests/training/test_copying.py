@@ -54,7 +54,7 @@ def test_a_copy_trains_on_as_the_original_does(duplicate, member, trained, caplo
 
 
 @either_way
-@pytest.mark.parametrize("member", ["sac", "acer"])
+@pytest.mark.parametrize("member", ["sac", "tqc", "qrdqn", "acer"])
 def test_a_copy_has_the_replay_buffer_that_a_checkpoint_leaves_out(duplicate, member, caplog):
     agent = off_policy.make(member, save_replay=False).learn(80)
     twin = duplicate(duplicate(agent)).learn(40)

@@ -41,8 +41,10 @@ def named(root, tree):
         ),
         (fastrl.PPO, {"state": "info"}, {**SMALL, "rnn": "gru", "central_critic": True}),
         (fastrl.SAC, {"seen": IMAGE, "actions": Tuple([VECTOR, VECTOR])}, {"net_arch": [8]}),
+        (fastrl.TQC, {"actions": VECTOR}, {"net_arch": [8]}),
+        (fastrl.QRDQN, {}, {"net_arch": [8], "n_quantiles": 3, "dueling": True}),
     ],
-    ids=["everything", "central critic", "sac"],
+    ids=["everything", "central critic", "sac", "tqc", "qrdqn"],
 )
 @pytest.mark.slow
 def test_an_onnx_model_acts_and_remembers_as_the_agent_does(kind, env, settings):

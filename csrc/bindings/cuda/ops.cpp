@@ -1,10 +1,12 @@
-// The scans, the loss, Adam, the running moments and the replay buffer, which serve any network.
+// The scans, the loss, Adam, the running moments, the replay buffer and epsilon-greedy actions,
+// which serve any network.
 #include "bindings/adam.h"
 #include "bindings/cuda/bindings.h"
 #include "bindings/ppo_batch.h"
 #include "bindings/replay.h"
 #include "bindings/scan.h"
 #include "ops/adam/adam_cuda.h"
+#include "ops/distributions/sampling_cuda.h"
 #include "ops/moments/moments_cuda.h"
 #include "ops/ppo_loss/ppo_loss_cuda.h"
 #include "ops/scan/scan_cuda.h"
@@ -41,6 +43,25 @@ void ppo_loss(const BoundPpoBatch& bound, Object policy, Object log_std, Object 
                        hold_scratch(args, scratch), {args.device(), stream});
       },
       bound.batch);
+}
+
+void epsilon_greedy(Object q, std::uint64_t key, std::uint32_t first_stream, std::uint64_t step,
+                    std::uint64_t random_steps, float epsilon, Object actions, Object log_probs,
+                    Handle stream) {
+  const Tensor table(q, "q");
+  const Index rows = table.length(0, 2), size = checked_action_size(table.length(1, 2));
+  Arguments args;
+  const cuda::Sampling sampling{rows,
+                                size,
+                                args.read<float>(q, "q", {rows, size}),
+                                nullptr,
+                                {key, first_stream},
+                                step,
+                                args.write<Index>(actions, "actions", {rows}),
+                                nullptr,
+                                args.write<float>(log_probs, "log_probs", {rows}),
+                                nullptr};
+  cuda::explore(EpsilonGreedy{random_steps, epsilon}, sampling, {args.device(), stream});
 }
 
 Index moments_scratch_size(Index rows, Index width) {
@@ -124,6 +145,7 @@ void bind_cuda_ops(py::module_& module) {
     cuda::sample_replay(bound.ring, bound.at(step, c), bound.copies,
                         {bound.tensors.device(), stream});
   });
+  module.def("epsilon_greedy", &epsilon_greedy);
   module.def("moments_scratch_size", &moments_scratch_size);
   module.def("update_moments", &update_moments);
   module.def("refresh_scaling", &refresh_scaling);

@@ -12,4 +12,14 @@ bool explore(const Exploration& exploration, const PolicyOutputs& outputs, Rows 
   return finite;
 }
 
+bool explore(EpsilonGreedy rule, const PolicyOutputs& outputs, Rows range, Noise noise,
+             std::uint64_t step, Index* actions) {
+  bool finite = true;
+  for (Index row = range.first; row < range.first + range.count; ++row) {
+    finite &= math::epsilon_greedy_row(rule, outputs.policy, outputs.parts.logits, row, noise, step,
+                                       actions);
+  }
+  return finite;
+}
+
 }  // namespace fastrl

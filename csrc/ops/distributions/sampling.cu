@@ -33,6 +33,15 @@ explore_rows(const Exploration exploration, const Sampling s) {
   }
 }
 
+FASTRL_KERNEL(kBlock)
+epsilon_greedy_rows(const EpsilonGreedy rule, const Sampling s) {
+  for (Index row = first_index(); row < s.rows; row += grid_size()) {
+    const bool is_sound =
+        math::epsilon_greedy_row(rule, s.policy, s.size, row, s.noise, s.step, s.classes);
+    s.log_probs[row] = is_sound ? 0.0f : NAN;
+  }
+}
+
 }  // namespace
 
 void sample(const Sampling& sampling, Stream stream) {
@@ -42,6 +51,11 @@ void sample(const Sampling& sampling, Stream stream) {
 void explore(const Exploration& exploration, const Sampling& sampling, Stream stream) {
   launch("explore_rows", explore_rows, blocks_for(sampling.rows), kBlock, stream, exploration,
          sampling);
+}
+
+void explore(EpsilonGreedy rule, const Sampling& sampling, Stream stream) {
+  launch("epsilon_greedy_rows", epsilon_greedy_rows, blocks_for(sampling.rows), kBlock, stream,
+         rule, sampling);
 }
 
 }  // namespace fastrl::cuda

@@ -3,6 +3,7 @@
 
 #include "core/cuda.h"
 #include "core/rng.h"
+#include "ops/distributions/epsilon_greedy_math.h"
 #include "ops/distributions/exploration_math.h"
 
 namespace fastrl::cuda {
@@ -21,8 +22,10 @@ struct Sampling {
 };
 void sample(const Sampling& sampling, Stream stream);
 
-// The exploration actions of DDPG, TD3 and SAC, which need no scratch. Their log-probabilities only
-// signal a fault: they are NaN where the outputs are not finite, and otherwise 0.
+// The exploration actions of the off-policy algorithms, which need no scratch. Their
+// log-probabilities only signal a fault: they are NaN where the outputs are not finite, and
+// otherwise 0.
 void explore(const Exploration& exploration, const Sampling& sampling, Stream stream);
+void explore(EpsilonGreedy rule, const Sampling& sampling, Stream stream);
 
 }  // namespace fastrl::cuda

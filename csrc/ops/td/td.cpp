@@ -6,6 +6,7 @@
 #include "core/kernels.h"
 #include "core/rng.h"
 #include "ops/distributions/distributions_math.h"
+#include "ops/distributions/epsilon_greedy_math.h"
 
 namespace fastrl {
 namespace {
@@ -28,6 +29,41 @@ void TdTargets::run() const {
     float value = next_values[index_of_minimum(next_values, critics, rows, row)];
     if (log_probs) value -= alpha * log_probs[row];
     returns[row] = rewards[row] + discounts[row] * value;
+  }
+}
+
+void GreedyTargets::run() const {
+  for (Index row = 0; row < rows; ++row) {
+    const float* q = next_q + row * actions;
+    const Index best = math::index_of_largest(q, actions);
+    const bool bootstraps = discounts[row] != 0 && q[best] != -INFINITY;
+    const float* next = next_quantiles + row * quantiles * actions + best;
+    for (Index i = 0; i < quantiles; ++i) {
+      const float future = bootstraps ? discounts[row] * next[i * actions] : 0;
+      returns[row * quantiles + i] = rewards[row] + future;
+    }
+  }
+}
+
+void TruncatedTargets::run() const {
+  const Kernels& simd = kernels();
+  const Index pooled = critics * quantiles;
+  const float alpha = std::exp(*log_alpha);
+  thread_local AlignedBuffer<float> memory;
+  float* tile = memory.reserve(pooled * kTileStride);
+  for (Index start = 0; start < rows; start += kTileRows) {
+    const Rows part{nullptr, start, least(kTileRows, rows - start)};
+    for (Index critic = 0; critic < critics; ++critic) {
+      simd.f32.rows_to_tile(next_quantiles + critic * rows * quantiles, quantiles, quantiles, part,
+                            tile + critic * quantiles * kTileStride);
+    }
+    simd.move_largest_last(tile, pooled, part.count, pooled - kept);
+    simd.f32.tile_to_rows(tile, kept, part.count, returns + start * kept, kept);
+  }
+  for (Index row = 0; row < rows; ++row) {
+    const float reward = rewards[row], discount = discounts[row], cost = alpha * log_probs[row];
+    float* targets = returns + row * kept;
+    for (Index i = 0; i < kept; ++i) targets[i] = reward + discount * (targets[i] - cost);
   }
 }
 

@@ -1,4 +1,4 @@
-// The ops between the network passes of DDPG, TD3 and SAC: tanh-Gaussian actions, the critics' TD
+// The ops between the network passes of the Q-learning algorithms: tanh-Gaussian actions, the TD
 // targets, and the actor's loss fused with its gradient. Tensors are row-major, and those of
 // several critics are stacked along a leading axis.
 #pragma once
@@ -16,6 +16,31 @@ struct TdTargets {
   const float *rewards, *discounts, *next_values;
   const float *log_probs, *log_alpha;  // Both may be null.
   float* returns;
+
+  void run() const;
+};
+
+// The TD targets of DQN and QR-DQN:
+//   returns[i] = reward + discount * quantile i of the action with the largest next Q
+// An illegal action's Q is minus infinity. Where no action is legal, the target is the reward.
+struct GreedyTargets {
+  Index rows, quantiles, actions;
+  const float *rewards, *discounts;
+  const float* next_q;          // [rows, actions]
+  const float* next_quantiles;  // [rows, quantiles, actions]
+  float* returns;               // [rows, quantiles]
+
+  void run() const;
+};
+
+// TQC's TD targets, for the `kept` smallest of all critics' quantiles, in no particular order:
+//   returns[i] = reward + discount * (quantile i - alpha * log_prob)
+struct TruncatedTargets {
+  Index critics, rows, quantiles, kept;
+  const float *rewards, *discounts;
+  const float* next_quantiles;  // [critics, rows, quantiles]
+  const float *log_probs, *log_alpha;
+  float* returns;  // [rows, kept]
 
   void run() const;
 };

@@ -6,14 +6,16 @@ from abc import abstractmethod
 import torch
 
 from fastrl._algos.base import Metrics, OffPolicyAlgorithm
-from fastrl._algos.common.q_updates import ActorUpdate, CriticUpdate, Transitions
+from fastrl._algos.common.q_updates import ActorUpdate, CriticUpdate
 from fastrl._algos.common.replay_sampler import ReplaySampler
+from fastrl._algos.common.transitions import ContinuousTransitions, Transitions
 from fastrl._buffers.rollout import RolloutBuffer, is_any_set
 from fastrl._config.fields import NATURAL
-from fastrl._config.off_policy import OffPolicyActorCriticSettings
+from fastrl._config.off_policy import OffPolicyActorCriticSettings, QLearningSettings
 from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
 from fastrl._models.backend import Backend
+from fastrl._models.networks.target import TargetNetwork
 from fastrl._models.policy import ContinuousQPolicy
 from fastrl._utils.errors import RunError, log
 from fastrl._utils.state_dict import StateDict, Stateful
@@ -63,16 +65,14 @@ class DivergenceCheck(Stateful):
 
 
 class StepCounter(Stateful):
-    """Counts the gradient steps. The count also seeds each step's minibatch and noise."""
-
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, name: str) -> None:
+        self._name, self.count = name, 0
 
     def state_dict(self) -> StateDict:
-        return StateDict(per_rank={"gradient_steps": torch.tensor(self.count, device="cpu")})
+        return StateDict(per_rank={self._name: torch.tensor(self.count, device="cpu")})
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.count = NATURAL.parse("gradient_steps", state.per_rank.get("gradient_steps", 0))
+        self.count = NATURAL.parse(self._name, state.per_rank.get(self._name, 0))
 
 
 class EpisodeWait(Stateful):
@@ -115,21 +115,16 @@ class EpisodeWait(Stateful):
         )
 
 
-class OffPolicyActorCritic(OffPolicyAlgorithm):
-    """The loop of DDPG, TD3 and SAC. A subclass makes `_actor`, and writes `_gradient_step`."""
+class QLearning(OffPolicyAlgorithm):
+    """The loop of gradient steps on replayed transitions, which all but ACER share."""
 
-    policy_class = ContinuousQPolicy
-    _actor: ActorUpdate
+    _target_networks: list[TargetNetwork]
 
-    def __init__(
-        self, policy: ContinuousQPolicy, settings: OffPolicyActorCriticSettings, backend: Backend
-    ) -> None:
-        self._settings, self.fields = settings, {}
-        self._batch = Transitions(policy, settings.batch_size)
-        self._critics = CriticUpdate(policy, settings, backend, self._batch)
-        self._target_networks = list(self._critics.target_networks)
-        self._steps, self._divergence = StepCounter(), DivergenceCheck(backend.comm)
-        self.stateful_parts = [self._steps, self._divergence, self._critics]
+    def __init__(self, settings: QLearningSettings, backend: Backend, batch: Transitions) -> None:
+        self._settings, self._batch, self.fields = settings, batch, {}
+        # The count of gradient steps also seeds each step's minibatch and noise.
+        self._steps, self._divergence = StepCounter("gradient_steps"), DivergenceCheck(backend.comm)
+        self.stateful_parts = [self._steps, self._divergence]
         self._wait: EpisodeWait | None = None
         if settings.train_episodes:
             self._wait = EpisodeWait(settings.train_episodes)
@@ -140,22 +135,17 @@ class OffPolicyActorCritic(OffPolicyAlgorithm):
         """Learns from the transitions that have just been drawn. Steps count from 1."""
 
     @abstractmethod
-    def _actor_metrics(self) -> dict[str, float]: ...
+    def _metrics(self) -> Metrics: ...
 
     def attach(self, replay: ReplaySampler) -> None:
-        self._replay = replay
-        self._draw = self._batch.bind_draw(replay, self._settings.n_steps)
+        self._replay, self._draw = replay, self._batch.bind_draw(replay)
 
     def begin_interval(self, progress: float, samples: int) -> None:
         self._samples_per_iteration = samples
-        self._critics.begin_interval(progress)
-        self._actor.begin_interval(progress)
 
     def apply_schedules(self, progress: float) -> None:
         self._gamma = value_at(self._settings.gamma, progress)
         self._tau = value_at(self._settings.tau, progress)
-        self._critics.apply_schedules(progress)
-        self._actor.apply_schedules(progress)
 
     def update(self, may_replay: bool) -> None:
         self._replay.store()
@@ -164,18 +154,20 @@ class OffPolicyActorCritic(OffPolicyAlgorithm):
             collected = self._wait.add(self._replay.latest)
         if not may_replay or collected == 0:
             return
-        steps, asked = self._steps, self._settings.gradient_steps
+        steps, asked, td_errors = self._steps, self._settings.gradient_steps, self._batch.td_errors
         for _ in range(collected if asked == -1 else asked):
             steps.count += 1
             self._draw(steps.count, self._gamma)
             self._gradient_step(steps.count)
+            if td_errors is not None:
+                self._replay.update_priorities(td_errors)
 
     def _polyak_update(self) -> None:
         for target in self._target_networks:
             target.polyak_update(self._tau)
 
     def end_interval(self) -> Metrics:
-        metrics: Metrics = {**self._critics.metrics(), **self._actor_metrics()}
+        metrics = self._metrics()
         bonus = (metrics.get("ent_coef") or 0) * (1 + abs(metrics.get("entropy") or 0))
         self._divergence.check(metrics, self._replay, self._gamma, bonus)
         return metrics
@@ -183,3 +175,35 @@ class OffPolicyActorCritic(OffPolicyAlgorithm):
     def on_weights_replaced(self) -> None:
         for target in self._target_networks:
             target.hard_update()
+
+
+class OffPolicyActorCritic(QLearning):
+    """The base of DDPG, TD3, SAC and TQC. A subclass makes `_actor`, and writes the step."""
+
+    policy_class = ContinuousQPolicy
+    _actor: ActorUpdate
+    _batch: ContinuousTransitions
+
+    def __init__(
+        self, policy: ContinuousQPolicy, settings: OffPolicyActorCriticSettings, backend: Backend
+    ) -> None:
+        super().__init__(settings, backend, ContinuousTransitions(policy, settings))
+        self._critics = CriticUpdate(policy, settings, backend, self._batch)
+        self._target_networks = list(self._critics.target_networks)
+        self.stateful_parts = [*self.stateful_parts, self._critics]
+
+    @abstractmethod
+    def _actor_metrics(self) -> dict[str, float]: ...
+
+    def begin_interval(self, progress: float, samples: int) -> None:
+        super().begin_interval(progress, samples)
+        self._critics.begin_interval(progress)
+        self._actor.begin_interval(progress)
+
+    def apply_schedules(self, progress: float) -> None:
+        super().apply_schedules(progress)
+        self._critics.apply_schedules(progress)
+        self._actor.apply_schedules(progress)
+
+    def _metrics(self) -> Metrics:
+        return {**self._critics.metrics(), **self._actor_metrics()}

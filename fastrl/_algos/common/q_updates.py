@@ -1,21 +1,23 @@
-"""The parts of a gradient step of DDPG, TD3 and SAC.
+"""The parts of a gradient step of DDPG, TD3, SAC and TQC.
 
 Each part binds its tensors once, so that a step allocates nothing. In the shapes, B is the batch
-size, S the size of an input vector and A the number of action dimensions.
+size, A the number of action dimensions, and N the number of quantiles of one of TQC's critics.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._algos.common.sgd import TrainState
-from fastrl._buffers.ring import Copy, Drawn
-from fastrl._buffers.rollout import RolloutBuffer, allocate
-from fastrl._config.off_policy import OffPolicyActorCriticSettings
+from fastrl._algos.common.transitions import ContinuousTransitions
+from fastrl._config.off_policy import OffPolicyActorCriticSettings, TQCSettings
 from fastrl._config.schedules import value_at
 from fastrl._models.backend import Backend
+from fastrl._models.losses.base import Loss
+from fastrl._models.losses.quantile import QuantileLoss
 from fastrl._models.losses.value import ValueLoss
 from fastrl._models.networks.base import Network
 from fastrl._models.networks.target import TargetNetwork
@@ -27,39 +29,6 @@ from fastrl.ops._adam import Stats
 from fastrl.ops._td import ACTOR_STATS, bind_tanh_gaussian
 
 
-class Transitions:
-    """The minibatch that each gradient step draws again from the replay buffer."""
-
-    def __init__(self, policy: ContinuousQPolicy, size: int) -> None:
-        self.size, self._device = size, policy.device
-        obs_size, critic_size = policy.layout.size, policy.layout.size + policy.actions.size
-        # A loss finds a network's inputs and targets under these two names.
-        fields = {"observations": ((critic_size,), torch.float32), "returns": ((), torch.float32)}
-        self.critic_buffer = RolloutBuffer(1, size, fields, device=policy.device)
-        self._drawn = Drawn.empty(1, size, policy.device)
-
-        self.observations = self.zeros(size, obs_size)  # s
-        self.next_observations = self.zeros(size, obs_size)  # s'
-        self.critic_inputs = self.critic_buffer["observations"][0]  # (s, a), [B, S + A]
-        self.next_critic_inputs = self.zeros(size, critic_size)  # (s', a')
-        self.rewards, self.discounts = self._drawn.rewards[0], self._drawn.discounts[0]  # [B]
-        self.targets = self.critic_buffer["returns"][0]  # y, [B]
-
-    def zeros(self, *shape: int) -> Tensor:
-        return allocate(shape, device=self._device)
-
-    def bind_draw(self, replay: ReplaySampler, n_steps: int) -> Callable[[int, float], None]:
-        """Returns a function of the step and gamma that fills everything but a' and y."""
-        copies = [
-            Copy("observations", self.observations),
-            Copy("observations", self.critic_inputs),
-            Copy("next_observations", self.next_observations),
-            Copy("next_observations", self.next_critic_inputs),
-            Copy("actions", self.critic_inputs, self.observations.shape[1]),
-        ]
-        return replay.bind_draw(self._drawn, copies, n_steps)
-
-
 class NextActions:
     """Samples a' at s' from `actor`, into the minibatch's `next_critic_inputs`."""
 
@@ -69,7 +38,7 @@ class NextActions:
         policy: ContinuousQPolicy,
         settings: OffPolicyActorCriticSettings,
         backend: Backend,
-        batch: Transitions,
+        batch: ContinuousTransitions,
     ) -> None:
         shape = (batch.size, policy.actions.size)
         outputs = {head: batch.zeros(*shape) for head in policy.distribution.heads}
@@ -86,6 +55,16 @@ class NextActions:
         self._actions.draw(step, noise_std, noise_clip)
 
 
+def _critic_loss(settings: OffPolicyActorCriticSettings, td_errors: Tensor | None) -> Loss:
+    if isinstance(settings, TQCSettings):
+        count = settings.n_quantiles
+        return QuantileLoss(count, 1 / (settings.n_critics * count), td_errors=td_errors)
+    if td_errors is None:
+        return ValueLoss(0.5)
+    # This is half of the squared error too, but with the samples' weights and TD errors.
+    return QuantileLoss(1, 2, huber_limit=math.inf, td_errors=td_errors)
+
+
 class CriticUpdate(StatefulGroup):
     """The critics Q_i with their optimisers, and their target networks Q'_i."""
 
@@ -94,26 +73,28 @@ class CriticUpdate(StatefulGroup):
         policy: ContinuousQPolicy,
         settings: OffPolicyActorCriticSettings,
         backend: Backend,
-        batch: Transitions,
+        batch: ContinuousTransitions,
     ) -> None:
-        self._settings, self._batch_size, self._loss = settings, batch.size, ValueLoss(0.5)
-        self.next_values = batch.zeros(len(policy.critics), batch.size)
+        self._settings, self._batch_size = settings, batch.size
+        values = batch.zeros(len(policy.critics), batch.size, settings.quantiles)
+        self.next_values = values if isinstance(settings, TQCSettings) else values[:, :, 0]
         self._critics: list[TrainState] = []
         self.target_networks: list[TargetNetwork] = []
         self._target_passes, self._steps = [], []
-        order, stat_count = (
-            torch.arange(batch.size, device=policy.device),
-            len(self._loss.stat_names),
-        )
+        order = torch.arange(batch.size, device=policy.device)
         for index, network in enumerate(policy.critics):
             prefix = critic_prefix(index)
             critic = TrainState(network, f"{prefix}critic_optimizer", settings, backend)
             target = TargetNetwork(network, f"{prefix}target")
-            outputs = {"value": self.next_values[index, :, None]}
+            outputs, loss = (
+                {"value": values[index]},
+                _critic_loss(settings, batch.td_errors_of(index)),
+            )
+            self._stat_names = loss.stat_names
             compute_gradients = mean_over_ranks(
-                network.bind_loss(self._loss, batch.critic_buffer, order),
+                network.bind_loss(loss, batch.buffer, order),
                 network.gradients,
-                stat_count,
+                len(loss.stat_names),
                 backend.comm,
             )
             self._critics.append(critic)
@@ -125,12 +106,12 @@ class CriticUpdate(StatefulGroup):
         self.stateful_parts = [*self._critics, *self.target_networks]
 
     def evaluate_target_networks(self) -> None:
-        """Sets `next_values` to Q'_i(s', a'), as [critics, B]."""
+        """Sets `next_values` to Q'_i(s', a'), as [critics, B], or for TQC, [critics, B, N]."""
         for forward in self._target_passes:
             forward()
 
     def step(self) -> None:
-        """Takes a step of each critic on mean((Q_i(s, a) - y)^2) / 2."""
+        """Takes a step of each critic on mean((Q_i(s, a) - y)^2) / 2, or TQC's loss."""
         for compute_gradients, optimizer in self._steps:
             optimizer.step(compute_gradients(0, self._batch_size))
 
@@ -149,7 +130,7 @@ class CriticUpdate(StatefulGroup):
             critic.optimizer.set_rates(rule)
 
     def metrics(self) -> dict[str, float]:
-        found = [critic.optimizer.metrics(self._loss.stat_names)() for critic in self._critics]
+        found = [critic.optimizer.metrics(self._stat_names)() for critic in self._critics]
         if not found[0]["gradient_steps"]:
             return {"gradient_steps": 0}
         return {
@@ -165,7 +146,8 @@ class ActorUpdate(StatefulGroup):
 
     The chain rule is applied by hand: each of the `critics` gives dQ/da, the tanh-Gaussian turns
     that into gradients of the actor's outputs, and the actor's backward pass does the rest.
-    Without `log_alpha` the policy is deterministic, and there is no entropy term.
+    Without `log_alpha` the policy is deterministic, and there is no entropy term. For TQC, the mean
+    of all the critics' quantiles takes the place of the minimum.
     """
 
     def __init__(
@@ -173,7 +155,7 @@ class ActorUpdate(StatefulGroup):
         policy: ContinuousQPolicy,
         settings: OffPolicyActorCriticSettings,
         backend: Backend,
-        batch: Transitions,
+        batch: ContinuousTransitions,
         critics: Sequence[Network],
         log_alpha: Tensor | None = None,
     ) -> None:
@@ -192,15 +174,24 @@ class ActorUpdate(StatefulGroup):
             outputs, batch.critic_inputs, batch.zeros(batch.size), key, backend.graphs
         )
 
-        values = batch.zeros(len(critics), batch.size)  # Q_i(s, a), [critics, B]
+        count = settings.quantiles
+        values = batch.zeros(len(critics), batch.size, count)  # Q_i(s, a), or [critics, B, N]
         d_actions = batch.zeros(len(critics), *shape)  # dQ_i/da, [critics, B, A]
-        ones = {"value": batch.zeros(batch.size, 1).fill_(1)}
-        self._critic_passes = [
-            critic.bind_input_gradients(batch.critic_inputs, {"value": q[:, None]}, ones, dq_da)
+        shares = {"value": batch.zeros(batch.size, count).fill_(1 / count)}
+        self._critic_passes: list[Callable[[], object]] = [
+            critic.bind_input_gradients(batch.critic_inputs, {"value": q}, shares, dq_da)
             for critic, q, dq_da in zip(critics, values, d_actions, strict=True)
         ]
+        if isinstance(settings, TQCSettings):
+            # The loss then sees a single critic, which is the mean of them all.
+            mean_values, mean_d_actions = batch.zeros(1, batch.size, 1), batch.zeros(1, *shape)
+            self._critic_passes += [
+                partial(torch.mean, values, (0, 2), True, out=mean_values),
+                partial(torch.mean, d_actions, 0, True, out=mean_d_actions),
+            ]
+            values, d_actions = mean_values, mean_d_actions
         self._actions.bind_loss(
-            values, d_actions, log_alpha, d_outputs["policy"], d_outputs.get("log_std")
+            values[:, :, 0], d_actions, log_alpha, d_outputs["policy"], d_outputs.get("log_std")
         )
         self._compute_gradients = mean_over_ranks(
             self._backward, policy.actor.gradients, len(ACTOR_STATS), backend.comm

@@ -371,9 +371,12 @@ def _custom_critics(given: nn.Module, count: int, seed: int) -> list[nn.Module]:
 
 
 def build_q_networks(
-    builder: NetworkBuilder, custom: CustomModules, count: int
+    builder: NetworkBuilder, custom: CustomModules, count: int, outputs: int
 ) -> tuple[Network, list[Network]]:
-    """Returns the actor and `count` Q-functions. Each copies the encoder, unless it is central."""
+    """Returns the actor, and `count` Q-functions with that many `outputs` each.
+
+    Each Q-function copies the encoder, unless it is central.
+    """
     actions, input_spec = builder.distribution.size, builder.critic_spec
     encoder, features = builder.encoder(custom.encoder)
     actor, width = custom.actor, features[0].numel()
@@ -389,7 +392,7 @@ def build_q_networks(
         sizes = (
             input_spec.size if builder.is_central else width + actions,
             *builder.critic_arch,
-            1,
+            outputs,
         )
         heads: list[nn.Module] = [
             builder.mlp(init_seed, sizes, VALUE_GAIN) for init_seed in streams
@@ -411,9 +414,10 @@ def build_q_networks(
             duplicate = None if shared is None else copied(shared, "the encoder")
             critic = _ActionValue(inputs, actions, duplicate, critic)
             name = "critic, called with observations and actions,"
-            builder.probe(name, critic, builder.zeros(input_spec.size), (1,), (), raw=False)
-        module = ActorCritic(input_spec.size, CustomModules(critic=critic))
-        critics.append(NetworkDesign(module, {"value": 1}, input_spec))
+            shapes = [(1,), ()] if outputs == 1 else [(outputs,)]
+            builder.probe(name, critic, builder.zeros(input_spec.size), *shapes, raw=False)
+        module = ActorCritic(input_spec.size, CustomModules(critic=critic), value_size=outputs)
+        critics.append(NetworkDesign(module, {"value": outputs}, input_spec))
     log_std = builder.log_std_arguments(actor.sizes[-2] if isinstance(actor, Mlp) else width)
     module = ActorCritic(builder.inputs, CustomModules(encoder, actor), **log_std)
     design = NetworkDesign(module, builder.distribution.head_sizes, builder.actor_spec)

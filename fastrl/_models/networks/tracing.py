@@ -68,7 +68,7 @@ _MOVES = _by_function(
     " cat concat concatenate hstack stack split chunk unbind"
 )
 _COMPUTATIONS = _by_function(
-    "linear layer_norm lstm_cell gru_cell expand dropout float to add sub mul div truediv neg"
+    "linear layer_norm lstm_cell gru_cell expand dropout float to add sub mul div truediv neg mean"
     " tanh sigmoid relu leaky_relu elu gelu silu"
 ) | {Tensor.__rmul__: "mul"}
 _DATA_READS = _by_function("bool item tolist int index array numpy")
@@ -276,14 +276,27 @@ class _Tracer(TorchFunctionMode):
         return self._on_float(x)
 
     def _sum(self, *parts: tuple[Tensor, Any]) -> Tensor:
+        shapes = [x.shape if isinstance(x, Tensor) else () for x, _ in parts]
+        shape = np.broadcast_shapes(*set(shapes))
         terms = []
         for x, scale in parts:
             if type(scale) not in (int, float, np.float32, np.float64):
                 self.refuse("multiplies by something other than a constant number")
-            terms += _runs(self.first_sample(x), float(scale))
-            if x.shape != parts[0][0].shape:
+            labels = self.first_sample(x).reshape(x.shape[1:])
+            if x.ndim != len(shapes[0]):  # Broadcasting would then move the axis of the samples.
                 self.refuse("adds tensors of different shapes")
-        return self._outputs_of(Layer("sum", x[0].numel(), terms=tuple(terms))).view(x.shape)
+            terms += _runs(np.broadcast_to(labels, shape[1:]).ravel(), float(scale))
+        layer = Layer("sum", int(np.prod(shape[1:])), terms=tuple(terms))
+        return self._outputs_of(layer).view(shape)
+
+    def _on_mean(self, input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        self.first_sample(input)
+        if type(dim) is not int or dim % input.ndim == 0:
+            self.refuse("uses mean over the samples or over several axes")
+        slices = input.split(1, dim)
+        self.traced |= {id(part): part for part in slices}
+        mean = self._sum(*((part, 1 / len(slices)) for part in slices))
+        return mean if keepdim else mean.squeeze(dim)
 
     def _on_add(self, input: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
         return self._sum((input, 1), (other, alpha))

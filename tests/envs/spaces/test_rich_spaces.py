@@ -126,7 +126,7 @@ def test_custom_modules_get_the_spaces_structure(part, outputs):
 @pytest.mark.parametrize("member", off_policy.MEMBERS)
 def test_off_policy_agents_replay_images_as_bytes(member, tmp_path):
     seen = Dict(image=IMAGE, rest=NESTED)
-    actions = Discrete(3) if member == "acer" else Tuple([VECTOR, Box(5, 6, (1,))])
+    actions = Discrete(3) if member in off_policy.DISCRETE else Tuple([VECTOR, Box(5, 6, (1,))])
     agent = off_policy.make(member, lambda: Rich(seen, actions), normalize_obs=True).learn(40)
     assert off_policy.replay_of(agent)["observations"][0].nbytes == 108 + 4 * 12
     agent.save(tmp_path / "agent")
