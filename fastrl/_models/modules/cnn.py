@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fastrl._models.inputs import ObsStructure
 from fastrl._models.modules.init import HIDDEN_GAIN, initialized, make_layer
@@ -32,18 +33,61 @@ def _channels_first(frames: Tensor) -> Tensor:
     return (frames if is_first else frames.permute(0, 1, 4, 2, 3)).flatten(1, 2)
 
 
+class _Tower(nn.Sequential):
+    """Takes pixels from 0 to 255, as [samples, channels, height, width]."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features: Tensor = super().forward(pixels / 255)
+        return features
+
+
+class _LargeTower(_Tower):
+    """On a CPU, it keeps the channels last in memory, where oneDNN needs no copies of them."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        # An exported model gets the plain layers, which every runtime is tuned for.
+        if not pixels.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return super().forward(pixels)
+        first, _, *others = self
+        assert isinstance(first, nn.Conv2d)
+        x = _first_activations(pixels, first)
+        for layer in others:
+            x = layer(x)
+        return x
+
+
+def _first_activations(pixels: Tensor, layer: nn.Conv2d) -> Tensor:
+    """Computes `relu(layer(pixels / 255))`, with the channels of the result last in memory."""
+    weight, (down, across) = layer.weight / 255, layer.stride
+    if pixels.stride(3) != 1 or pixels.shape[3] % across:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        return functional.conv2d(pixels, weight, layer.bias, layer.stride).relu_()
+
+    # Stacked frames lie one after another, and interleaving them would take a slow copy. But if
+    # each stride's neighbouring pixels count as channels, and the frames as a third dimension,
+    # then the channels are last already, and a 3D convolution adds up the same products.
+    def regrouped(x: Tensor) -> Tensor:
+        return x.unflatten(3, (-1, across)).permute(0, 4, 1, 2, 3)
+
+    volume = functional.conv3d(regrouped(pixels), regrouped(weight), layer.bias, (1, down, 1))
+    return volume.relu_().squeeze(2)
+
+
 def _tower(shape: torch.Size, gain: float | None, rng: np.random.Generator) -> nn.Sequential:
     channels, *sides = shape
-    plan, features = _LARGE if min(sides) >= _SMALLEST_LARGE_SIDE else _SMALL
+    is_large = min(sides) >= _SMALLEST_LARGE_SIDE
+    plan, features = _LARGE if is_large else _SMALL
     layers: list[nn.Module] = []
     for outputs, kernel, stride, padding in plan:
         convolution = make_layer(nn.Conv2d, channels, outputs, kernel, stride, padding)
-        layers += [initialized(convolution, gain, rng), nn.ReLU()]
+        layers += [initialized(convolution, gain, rng), nn.ReLU(inplace=True)]
         channels, sides = outputs, [(n + 2 * padding - kernel) // stride + 1 for n in sides]
     size = channels * sides[0] * sides[1]
     require_memory(_BYTES_PER_WEIGHT * size * features, f"a CNN for images of {list(shape)}")
     dense = initialized(make_layer(nn.Linear, size, features), gain, rng)
-    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+    return (_LargeTower if is_large else _Tower)(
+        *layers, nn.Flatten(), dense, nn.ReLU(inplace=True)
+    )
 
 
 class Cnn(nn.Module):
@@ -61,7 +105,7 @@ class Cnn(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.flatten(1)
-        found = [tower(x / 255) for tower, x in zip(self.towers, self._images(flat), strict=True)]
+        found = [tower(x) for tower, x in zip(self.towers, self._images(flat), strict=True)]
         if self._inputs.pixels < self._inputs.size:
             found.append(flat[:, self._inputs.pixels :])
         return torch.cat(found, 1)
