@@ -109,3 +109,7 @@ class Cnn(nn.Module):
         if self._inputs.pixels < self._inputs.size:
             found.append(flat[:, self._inputs.pixels :])
         return torch.cat(found, 1)
+
+
+def has_large_cnn(module: nn.Module) -> bool:
+    return any(isinstance(part, _LargeTower) for part in module.modules())
