@@ -107,7 +107,8 @@ struct BoundDraw {
 
   // `out` holds the output tensors of replay::Draw, in the order of its fields.
   BoundDraw(const RingTensors& memory, Index capacity, Index n_steps, std::uint64_t key,
-            const std::array<py::object, 8>& out, const Copies& wanted)
+            const std::array<py::object, 8>& out, const Copies& wanted,
+            const py::object& choices = py::none())
       : ring(hold_ring(tensors, memory, capacity, false)) {
     require(n_steps >= 1, "n_steps must be at least 1, not ", n_steps);
     const Tensor rows(out[0], "rows");
@@ -128,7 +129,8 @@ struct BoundDraw {
             tensors.write<Flag>(out[4], "terminated", shape),
             tensors.write<Flag>(out[5], "truncated", shape),
             tensors.write<Flag>(out[6], "continues", shape),
-            tensors.write<Flag>(out[7], "valid", shape)};
+            tensors.write<Flag>(out[7], "valid", shape),
+            tensors.read_optional<Index>(choices, "choices", {shape[1]})};
     for (const auto& [field, finals, into, column] : wanted) {
       Arguments& args = targets.emplace_back(tensors);
       const Tensor table = args.hold(Tensor(field, "field"), false);
@@ -160,7 +162,10 @@ struct BoundDraw {
 inline py::class_<BoundDraw> define_draw(py::module_& module) {
   return py::class_<BoundDraw>(module, "ReplayDraw", py::module_local())
       .def(py::init<const RingTensors&, Index, Index, std::uint64_t,
-                    const std::array<py::object, 8>&, const BoundDraw::Copies&>());
+                    const std::array<py::object, 8>&, const BoundDraw::Copies&>())
+      .def(py::init<const RingTensors&, Index, Index, std::uint64_t,
+                    const std::array<py::object, 8>&, const BoundDraw::Copies&,
+                    const py::object&>());
 }
 
 }  // namespace fastrl

@@ -63,6 +63,9 @@ struct Draw {
   Flag *terminated, *truncated;
   Flag* continues;  // Whether the transition after it begins where it ended.
   Flag* valid;      // False past an environment's newest transition, which is then repeated.
+  // If set, these [batch] transitions are taken instead of random ones. They are numbered as in
+  // Ring::starts: the first environment's, oldest first, and then the second one's.
+  const Index* choices = nullptr;
 };
 
 // Gathers the sampled rows of one field into some columns of a target tensor.
@@ -77,11 +80,16 @@ struct Copy {
   }
 };
 
+FASTRL_INLINE std::uint64_t choice_for(const Draw& draw, Index sequence) {
+  if (draw.choices) return std::uint64_t(draw.choices[sequence]);
+  const RandomWords bits = philox(draw.key, draw.step, std::uint32_t(sequence), 0);
+  return std::uint64_t(bits.word[0] >> 1) << 32 | bits.word[1];
+}
+
 // Samples entry `at` of the batch. The ring must not be empty.
 FASTRL_INLINE void pick(const Ring& ring, const Draw& draw, Index at) {
   const Index sequence = draw.length == 1 ? at : at % draw.batch;
-  const RandomWords bits = philox(draw.key, draw.step, std::uint32_t(sequence), 0);
-  const Index choice = (Index(bits.word[0] >> 1) << 32 | bits.word[1]) % ring.starts[ring.envs];
+  const Index choice = Index(choice_for(draw, sequence) % std::uint64_t(ring.starts[ring.envs]));
   Index env = 0;
   for (Index above = ring.envs; above - env > 1;) {
     const Index middle = (env + above) / 2;

@@ -1,7 +1,8 @@
 """Saves a `Ring` as plain tensors that a ring of any size can load. See docs/checkpoints.md."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -111,7 +112,27 @@ def export(ring: Ring, counts: Tensor) -> dict[str, ChunkedTensor]:
     }
 
 
-def _require_compatible(ring: Ring, stored: Mapping[str, Tensor]) -> None:
+class Recoding(NamedTuple):
+    """Describes stored observations that are not in the form that the ring holds them in."""
+
+    width: int
+    dtype: torch.dtype
+    working_bytes: int
+    """The memory that `recode` takes for one observation."""
+    recode: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    """Converts the observations and the next observations of some steps, given `valid`."""
+
+
+class Runs(NamedTuple):
+    """Each environment instance was given the `lengths` stored transitions before its `ends`."""
+
+    ends: Tensor
+    lengths: Tensor
+
+
+def _require_compatible(
+    ring: Ring, stored: Mapping[str, Tensor], recoding: Recoding | None
+) -> None:
     def require(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         if name not in stored:
             raise FastRLError(f"the stored replay buffer has no {name}")
@@ -127,10 +148,13 @@ def _require_compatible(ring: Ring, stored: Mapping[str, Tensor]) -> None:
     require("rewards", (total,), torch.float32)
     for name in _FLAGS:
         require(name, (total,), torch.bool)
-    for name, tensor in ring.storage.items():
-        require(name, (total, tensor.shape[1]), tensor.dtype)
-    finals = ring.pool[0]
-    require("final_observations", (int(stored["breaks"].sum()), finals.shape[1]), finals.dtype)
+    columns = {name: (tensor.shape[1], tensor.dtype) for name, tensor in ring.storage.items()}
+    if recoding is not None:
+        columns["observations"] = (recoding.width, recoding.dtype)
+    for name, (width, dtype) in columns.items():
+        require(name, (total, width), dtype)
+    width, dtype = columns["observations"]
+    require("final_observations", (int(stored["breaks"].sum()), width), dtype)
     if (lengths < 0).any() or not stored["breaks"][lengths.cumsum(0)[lengths > 0] - 1].all():
         raise FastRLError("the stored replay buffer's lengths do not fit its breaks")
     expected = {"lengths", "rewards", *_FLAGS, "final_observations", *ring.storage}
@@ -138,12 +162,12 @@ def _require_compatible(ring: Ring, stored: Mapping[str, Tensor]) -> None:
         raise FastRLError(f"the stored replay buffer has {name}, and this one does not")
 
 
-def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
+def restore(ring: Ring, stored: Mapping[str, Tensor], recoding: Recoding | None = None) -> Runs:
     """Replaces the ring's content with what `export` returned.
 
     If the number of environment instances differs, each gets an equal run of the transitions.
     """
-    _require_compatible(ring, stored)
+    _require_compatible(ring, stored, recoding)
     lengths, total = stored["lengths"], len(stored["rewards"])
     ends = lengths.cumsum(0)
     if len(lengths) != ring.envs:
@@ -161,7 +185,8 @@ def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
     )
     host.clear()
     places, longest = stored["breaks"].cumsum(0) - 1, int(lengths.max())
-    chunk = math.ceil(_BYTES_AT_ONCE / (ring.envs * row_bytes(ring.fields)))
+    size = row_bytes(ring.fields) + (recoding.working_bytes if recoding else 0)
+    chunk = math.ceil(_BYTES_AT_ONCE / (ring.envs * size))
     for first in range(0, longest, chunk):
         steps = torch.arange(first, min(first + chunk, longest), device="cpu")[:, None]
         rows = (ends - lengths + steps).clamp(max=total - 1)
@@ -169,8 +194,13 @@ def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
         breaks = stored["breaks"][rows]
         following[breaks] = stored["final_observations"][places[rows[breaks]]]
         fields = {name: stored[name][rows] for name in ring.storage}
+        valid = steps < lengths
+        if recoding is not None:
+            fields["observations"], following = recoding.recode(
+                fields["observations"], following, valid
+            )
         outcome = (stored[name][rows] for name in ("rewards", "terminated", "truncated"))
-        host.bind_add(Steps._make((fields, following, *outcome, steps < lengths)))()
+        host.bind_add(Steps._make((fields, following, *outcome, valid)))()
     if is_on_gpu:
         for target, source in zip(
             (*ring.state, *ring.storage.values()),
@@ -179,3 +209,4 @@ def restore(ring: Ring, stored: Mapping[str, Tensor]) -> None:
         ):
             target.copy_(source)
         ring.replace_pool(*(tensor.to(ring.device) for tensor in host.pool))
+    return Runs(ends, lengths)

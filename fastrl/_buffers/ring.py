@@ -195,8 +195,18 @@ class Ring:
 
         return add
 
-    def bind_draw(self, drawn: Drawn, copies: Sequence[Copy], n_steps: int, key: int) -> Draw:
-        """Returns a function that samples into `drawn` and `copies`. It needs a non-empty ring."""
+    def bind_draw(
+        self,
+        drawn: Drawn,
+        copies: Sequence[Copy],
+        n_steps: int,
+        key: int,
+        choices: Tensor | None = None,
+    ) -> Draw:
+        """Returns a function that samples into `drawn` and `copies`. It needs a non-empty ring.
+
+        With `choices`, it takes the transitions that those number, instead of random ones.
+        """
         sources = self.storage | {"next_observations": self.storage["observations"]}
         pool, bound = None, None
 
@@ -213,7 +223,7 @@ class Ring:
                     )
                     for name, target, column in copies
                 ]
-                bound = bind_draw(self.state, self.capacity, n_steps, key, drawn, wanted)
+                bound = bind_draw(self.state, self.capacity, n_steps, key, drawn, wanted, choices)
             bound(step, coefficients)
 
         return draw

@@ -97,13 +97,16 @@ def _reference(
     key: int,
     out: Sequence[Tensor],
     copies: Copies,
+    choices: Tensor | None,
     step: int,
     coefficients: Sequence[float],
 ) -> None:
     (counts, starts, codes, rewards), (gamma, shift, scale, clip) = ring, coefficients
     (length, batch), slots = out[0].shape, len(codes) // len(counts)
-    words = random_words((key, 0, step), batch, 1, counts.device)[:, 0]
-    choice = ((words[:, 0] >> 1) << 32 | words[:, 1]) % starts[-1]
+    if choices is None:
+        words = random_words((key, 0, step), batch, 1, counts.device)[:, 0]
+        choices = (words[:, 0] >> 1) << 32 | words[:, 1]
+    choice = choices % starts[-1]
     env = torch.searchsorted(starts, choice, right=True) - 1
     end = counts[env]
     count = end - (starts[env + 1] - choice) + torch.arange(length, device=end.device)[:, None]
@@ -153,7 +156,9 @@ def _examples(rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
         )
         for is_next in (False, True)
     ]
-    yield ring, 7, 3, 2**63 + 5, [np.zeros((2, 150), t) for t in dtypes], copies, 9, (0.9, 1, 2, 3)
+    out = [np.zeros((2, 150), dtype) for dtype in dtypes]
+    for choices in (None, rng.integers(10, size=150)):
+        yield ring, 7, 3, 2**63 + 5, out, copies, choices, 9, (0.9, 1, 2, 3)
 
 
 DRAW = Kernel("drawing from replay", _launch, _reference, _examples)

@@ -8,12 +8,22 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from fastrl._algos.common.hindsight import Hindsight
+from fastrl._buffers.frames import SharedFrames, StackShape
+from fastrl._buffers.priorities import STORED_NAMES, Priorities, PrioritizedBatch, priorities_for
 from fastrl._buffers.replay_io import export, restore
 from fastrl._buffers.ring import Copy, Drawn, Ring, Steps
-from fastrl._buffers.rollout import Fields, RolloutBuffer, allocate
+from fastrl._buffers.rollout import CPU, Fields, RolloutBuffer, allocate
 from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicySettings
+from fastrl._config.replay import TransitionReplaySettings
+from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
+from fastrl._envs.factory import EnvFactory
+from fastrl._envs.goals import GoalFunctions
+from fastrl._envs.spaces.input_layout import InputLayout
+from fastrl._envs.spaces.observations import is_image
+from fastrl._envs.vec_env import VecEnv
 from fastrl._models.policy import Policy
 from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import RunError
@@ -59,6 +69,42 @@ class _Packing:
         rows.copy_(packed)
 
 
+class _Mirrors:
+    """Gives tensors counterparts on `device`. A tensor that is already there is its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+
+    def _is_there(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self._device.type
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if self._is_there(tensor):
+            return tensor
+        self._pairs.append((tensor, allocate(tensor.shape, tensor.dtype, self._device)))
+        return self._pairs[-1][1]
+
+    def fetch(self) -> None:
+        for original, mirror in self._pairs:
+            mirror.copy_(original)
+
+    def write_back(self) -> None:
+        for original, mirror in self._pairs:
+            original.copy_(mirror)
+
+
+def _stack_shape(layout: InputLayout, packing: _Packing) -> StackShape | None:
+    """Returns None unless the packed input vectors hold a stack of images, as bytes."""
+    depth, codec = layout.frame_stack.parts, layout.codec.observations
+    if depth > 1 and codec.pixels:
+        return StackShape(depth, codec.pixels, layout.size, torch.float32)
+    # The network takes these pixels as plain numbers.
+    if depth > 1 and packing.dtype == torch.uint8 and is_image(codec.space):
+        return StackShape(depth, codec.size, layout.size, torch.uint8)
+    return None
+
+
 class ReplaySampler(Stateful):
     """`store` adds the steps in `latest`, which is the collector's buffer. It keeps their
     observations, rewards and flags, and the fields in `kept`.
@@ -75,29 +121,74 @@ class ReplaySampler(Stateful):
         self.latest, self._policy, self._packing = latest, policy, _Packing(policy)
         self.steps_added = 0
         """How many steps each environment has added since the buffer was last empty."""
-        shape, packing = (latest.n_steps, latest.n_envs), self._packing
-        self.interval_steps = latest.n_steps * math.ceil(settings.report_steps / math.prod(shape))
+        samples = latest.n_steps * latest.n_envs
+        self.interval_steps = latest.n_steps * math.ceil(settings.report_steps / samples)
         """The most steps that each environment takes in one logging interval."""
-        fields = {"observations": ((packing.width,), packing.dtype), **kept}
-        self.ring = Ring(
+        self._key = stream_key(settings.seed, RngStream.REPLAY, comm.rank)
+        options = settings if isinstance(settings, TransitionReplaySettings) else None
+        relabels = options is not None and options.her is not None
+        stack = _stack_shape(policy.layout, self._packing)
+        self._stored_as = (self._packing.width,), self._packing.dtype
+        if stack is not None:
+            self._stored_as = (stack.compact_width,), torch.int64
+        # The environment computes the relabelled rewards on the host, so HER's buffer stays there.
+        device = CPU if relabels else policy.device
+        self.ring = ring = Ring(
             settings.buffer_size,
             latest.n_envs,
-            fields,
-            policy.device,
+            {"observations": self._stored_as, **kept},
+            device,
             self.interval_steps,
             comm.local_size,
         )
-        self._key = stream_key(settings.seed, RngStream.REPLAY, comm.rank)
-        tensors = {name: latest[name].view(*shape, -1) for name in (*_OBSERVATIONS, *kept)}
-        self._packed = {}
-        if packing.dtype != torch.float32:
-            self._packed = {
-                n: allocate((*shape, packing.width), packing.dtype) for n in _OBSERVATIONS
-            }
-        tensors |= self._packed
-        outcome = (latest[name] for name in Steps._fields[2:])
-        self._add = self.ring.bind_add(Steps(tensors, tensors["next_observations"], *outcome))
+        self.frames: SharedFrames | None = None
+        if stack is not None:
+            self.frames = SharedFrames(ring, stack, comm.local_size if device == CPU else 1)
+        self.priorities: Priorities | None = None
+        self._beta, self._beta_schedule = 1.0, None
+        self._update_priorities: Callable[[], None] | None = None
+        if options is not None and options.prioritized_replay:
+            self.priorities = priorities_for(ring, options.prioritized_replay_alpha)
+            self._beta_schedule = options.prioritized_replay_beta
+        self._hindsight = Hindsight(ring, policy.layout, options) if options and relabels else None
+        self._bind_store(kept)
         self.rescale_rewards()
+        self.apply_schedules(0)
+
+    def _bind_store(self, kept: Fields) -> None:
+        latest, shape = self.latest, (self.latest.n_steps, self.latest.n_envs)
+        tensors = {name: latest[name].view(*shape, -1) for name in (*_OBSERVATIONS, *kept)}
+        tensors |= {name: latest[name] for name in Steps._fields[2:]}
+        self._downloads = _Mirrors(CPU)
+        if self.ring.device == CPU or self.frames is not None:
+            tensors = {name: self._downloads.of(tensor) for name, tensor in tensors.items()}
+        self._valid, observations = tensors["valid"], [tensors[name] for name in _OBSERVATIONS]
+        self._to_pack: list[tuple[Tensor, Tensor]] = []
+        if (packing := self._packing).dtype != torch.float32:
+            packed = [allocate((*shape, packing.width), packing.dtype) for _ in observations]
+            self._to_pack, observations = list(zip(observations, packed, strict=True)), packed
+        self._stacks = observations
+        if self.frames is not None:
+            width = self.frames.shape.compact_width
+            observations = [allocate((*shape, width), torch.int64) for _ in observations]
+        self._to_store = observations
+        tensors |= dict(zip(_OBSERVATIONS, observations, strict=True))
+        self._add = self.ring.bind_add(Steps(tensors, *(tensors[n] for n in Steps._fields[1:])))
+
+    def connect(self, envs: VecEnv, env_factory: EnvFactory) -> None:
+        """Comes when the training environments have been made. HER needs their functions."""
+        self.disconnect()
+        if self._hindsight is not None:
+            self._hindsight.functions = GoalFunctions(envs, env_factory, self._policy.layout.codec)
+
+    def disconnect(self) -> None:
+        if self._hindsight is not None and self._hindsight.functions is not None:
+            self._hindsight.functions.close()
+            self._hindsight.functions = None
+
+    def apply_schedules(self, progress: float) -> None:
+        if self._beta_schedule is not None:
+            self._beta = value_at(self._beta_schedule, progress)
 
     def rescale_rewards(self) -> None:
         """Takes up the reward normaliser's scale. Rewards are stored raw, and shaped when drawn."""
@@ -111,54 +202,109 @@ class ReplaySampler(Stateful):
         return ((rewards + shift) * scale).clamp(-clip, clip)
 
     def largest_reward(self) -> float:
-        return float(self.shaped(torch.stack(self.ring.rewards.aminmax())).abs().max())
+        extremes = torch.stack(self.ring.rewards.aminmax())
+        if self._hindsight is not None:
+            extremes = torch.cat([extremes, extremes.new_tensor(self._hindsight.reward_range)])
+        return float(self.shaped(extremes).abs().max())
 
     def store(self) -> None:
-        for name, packed in self._packed.items():
-            self._packing.pack(self.latest[name], packed)
+        self._downloads.fetch()
+        for rows, packed in self._to_pack:
+            self._packing.pack(rows, packed)
+        if self.frames is not None:
+            self.frames.add(self._stacks, self._valid, self._to_store)
         self._add()
+        if self.priorities is not None:
+            self.priorities.add_new(self.latest.n_steps)
         self.steps_added += self.latest.n_steps
 
     def bind_draw(
-        self, drawn: Drawn, copies: Sequence[Copy], n_steps: int = 1
+        self, drawn: Drawn, copies: Sequence[Copy], n_steps: int = 1, weights: Tensor | None = None
     ) -> Callable[[int, float], None]:
         """Returns a function that fills `drawn` and the `copies`, given a step number and gamma.
 
-        The step number seeds the draw. Observations arrive as float32 input vectors.
+        The step number seeds the draw. Observations arrive as float32 input vectors. Prioritised
+        replay also writes the importance `weights`, and then needs `update_priorities`.
         """
-        packing, size = self._packing, self._policy.layout.size
-        staged, unpacking = {}, []
-        for name, target, column in copies:
-            if self._packed and name in _OBSERVATIONS:
-                if name not in staged:
-                    staged[name] = allocate(
-                        (len(target), packing.width), packing.dtype, target.device
-                    )
-                unpacking.append((staged[name], target[:, column : column + size]))
-        direct = [copy for copy in copies if copy.name not in staged]
-        run = self.ring.bind_draw(
-            drawn, [*direct, *(Copy(*pair) for pair in staged.items())], n_steps, self._key
-        )
+        uploads = _Mirrors(self.ring.device)
+        drawn = Drawn._make(map(uploads.of, drawn))
+        # Several copies may fill different columns of one target.
+        targets = {id(copy.target): copy.target for copy in copies}
+        targets = {key: uploads.of(target) for key, target in targets.items()}
+        copies = [copy._replace(target=targets[id(copy.target)]) for copy in copies]
+        choose, choices, relabel = None, None, None
+        if self.priorities is not None:
+            assert weights is not None
+            self._prioritized = PrioritizedBatch.around(uploads.of(weights))
+            choose = self.priorities.bind_draw(self._prioritized, self._key)
+            choices, self._update_priorities = self._prioritized.choices, None
+        if self._hindsight is not None:
+            inputs = [self._input_vectors(copy) for copy in copies if copy.name in _OBSERVATIONS]
+            relabel = self._hindsight.bind(drawn, inputs, self._key)
+        direct, unpacking = self._stage(copies)
+        run = self.ring.bind_draw(drawn, direct, n_steps, self._key, choices)
 
         def draw(step: int, gamma: float) -> None:
-            run(step, (gamma, *self._shaping))
+            coefficients = (gamma, *self._shaping)
+            if choose is not None:
+                choose(step, self._beta)
+            run(step, coefficients)
             for packed, rows in unpacking:
-                packing.unpack(packed, rows)
+                self._unpack(packed, rows)
+            if relabel is not None:
+                relabel(step, coefficients)
+            uploads.write_back()
 
         return draw
 
+    def _input_vectors(self, copy: Copy) -> Tensor:
+        return copy.target[:, copy.column : copy.column + self._policy.layout.size]
+
+    def _stage(self, copies: Sequence[Copy]) -> tuple[list[Copy], list[tuple[Tensor, Tensor]]]:
+        """Returns the copies for the ring, and pairs of packed rows and where to unpack them."""
+        staged, unpacking = {}, []
+        row, dtype = self._stored_as
+        for copy in copies:
+            if dtype != torch.float32 and copy.name in _OBSERVATIONS:
+                if copy.name not in staged:
+                    staged[copy.name] = allocate((len(copy.target), *row), dtype, self.ring.device)
+                unpacking.append((staged[copy.name], self._input_vectors(copy)))
+        direct = [copy for copy in copies if copy.name not in staged]
+        return [*direct, *(Copy(*pair) for pair in staged.items())], unpacking
+
+    def _unpack(self, packed: Tensor, rows: Tensor) -> None:
+        if self.frames is None:
+            self._packing.unpack(packed, rows)
+        else:
+            self.frames.shape.expand(packed, self.frames.table, rows)
+
+    def update_priorities(self, td_errors: Tensor) -> None:
+        """Takes the errors of the latest draw, `[batch]` or `[critics, batch]`.
+
+        Every call must pass the same tensor, because the first one binds it.
+        """
+        if self._update_priorities is None:
+            assert self.priorities is not None
+            self._errors = _Mirrors(self.ring.device)
+            errors = self._errors.of(td_errors).view(-1, td_errors.shape[-1])
+            self._update_priorities = self.priorities.bind_update(self._prioritized, errors)
+        self._errors.fetch()
+        self._update_priorities()
+
     def snapshot(self) -> Callable[[], dict[str, ChunkedTensor]]:
-        """Returns a function that gives the state as it is now, without copying anything yet.
+        """Returns a function that gives the state as it is now. Only priorities are copied yet.
 
         The ring keeps the transitions that it displaces for one more logging interval, so the
         function may be called until the end of the next one.
         """
         counts, steps = self.ring.counts.clone(), self.steps_added
+        with_frames = dict if self.frames is None else self.frames.snapshot()
+        priorities = {} if self.priorities is None else self.priorities.export()
 
         def tensors() -> dict[str, ChunkedTensor]:
             assert self.steps_added - steps <= self.ring.slack
             stored_steps = ChunkedTensor.of(torch.tensor(steps, device="cpu"))
-            return export(self.ring, counts) | {"steps": stored_steps}
+            return with_frames(export(self.ring, counts)) | priorities | {"steps": stored_steps}
 
         return tensors
 
@@ -169,6 +315,10 @@ class ReplaySampler(Stateful):
         """Unlike other parts of an agent, it must be given its own entries and no others."""
         stored = dict(state.per_rank)
         steps = NATURAL.parse("the replay buffer's steps", stored.pop("steps", 0))
-        restore(self.ring, stored)
+        priorities = {name: stored.pop(name) for name in STORED_NAMES if name in stored}
+        recoding = None if self.frames is None else self.frames.recoding(stored.pop("frames", None))
+        runs = restore(self.ring, stored, recoding)
+        if self.priorities is not None:
+            self.priorities.restore(priorities, runs)
         # With fewer environments, the same transitions stand for more steps of each.
         self.steps_added = steps * len(stored["lengths"]) // self.ring.envs
