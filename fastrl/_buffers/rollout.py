@@ -233,3 +233,5 @@ class Rollout(Batch):
     """The observation that each of `truncated_indices` produced, before the reset."""
     earlier_lengths: Tensor | None
     """If the episodes continue from the previous rollout, the steps that each had taken by then."""
+    values: Tensor | None = None
+    """The critic's outputs for `observations`, if the collector got them along with the policy."""
