@@ -13,6 +13,7 @@ from fastrl._config.fields import (
     COUNT,
     KEYWORDS,
     NATURAL,
+    WRAPPERS,
     FieldType,
     choice,
     fields_of,
@@ -21,6 +22,7 @@ from fastrl._config.fields import (
     setting,
     text,
 )
+from fastrl._config.wrappers import Wrappers
 
 
 def _to_checkpoint(value: str) -> str | int:
@@ -54,6 +56,12 @@ class EpisodeSettings(CheckpointSettings):
         {},
         KEYWORDS,
         "Keyword arguments for the environment, which add to or override those used in training.",
+    )
+    env_wrapper: Wrappers | None = setting(
+        None,
+        WRAPPERS,
+        "The wrappers to use in place of those used in training, which apply by default. The word"
+        " `none` removes them.",
     )
     max_episode_steps: int | None = setting(
         None,

@@ -1,4 +1,4 @@
-"""Decides whether the module of an id such as `module:Id` may be imported, and from where.
+"""Decides whether the module of a wrapper or an id `module:Id` may be imported, and from where.
 
 A run folder may have been downloaded, so no code in one runs unless the command line names it.
 """
@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from fastrl._config.wrappers import Wrappers
+from fastrl._envs.wrappers import import_wrappers
 from fastrl._training.runs.run_dir import is_run_folder
 from fastrl._utils.errors import FastRLError, log
 
@@ -29,10 +31,15 @@ def works_inside_a_run(known_run: Path | None = None) -> bool:
     return _enclosing_run(Path.cwd(), known_run) is not None
 
 
+def _search_working_directory() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
 def allow_local_modules(env_id: str) -> str:
     """Lets an id from the command line import from the working directory. Returns the id."""
-    if ":" in env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if ":" in env_id:
+        _search_working_directory()
     return env_id
 
 
@@ -56,25 +63,53 @@ def _locations(module: str) -> Iterator[str]:
         spec = PathFinder.find_spec(rest.pop(0), folders) if rest else None
 
 
-def allow_stored_module(env_id: str, config: Path, run: Path | None = None) -> str:
-    """Like `allow_local_modules`, for an id from the file `config`, which may be that of `run`.
+def _is_installed(module: str) -> bool:
+    spec = _find_installed(module.partition(".")[0])
+    return spec is not None and spec.origin is not None
 
-    It refuses a module inside a run folder, and logs any other.
-    """
-    module = env_id.rpartition(":")[0]
-    if not all(part.isidentifier() for part in module.split(".")):
-        return env_id  # There is no module, or else looking up the id refuses its name.
+
+def _allow_module_from_file(module: str, config: Path, run: Path | None, flag: str) -> None:
+    """Refuses a module inside a run folder, and logs any other. `flag` is the way to trust it."""
     # The working directory is searched only if it must be, since a run there could have the name
     # of an optional library.
-    installed = _find_installed(module.partition(".")[0])
-    if (installed is None or installed.origin is None) and not works_inside_a_run(run):
-        allow_local_modules(env_id)
+    if not _is_installed(module) and not works_inside_a_run(run):
+        _search_working_directory()
     for location in _locations(module):
         if folder := _enclosing_run(Path(location), run):
             raise FastRLError(
                 f"{config} names the module {module}, which is inside the run folder {folder}, and"
-                " fastrl runs no code from there unasked: if you trust it, pass"
-                f" --env {shlex.quote(env_id)}"
+                f" fastrl runs no code from there unasked: if you trust it, pass {flag}"
             )
     log.warning("importing %s, which %s names", module, config)
+
+
+def allow_stored_module(env_id: str, config: Path, run: Path | None = None) -> str:
+    """Like `allow_local_modules`, for an id from the file `config`, which may be that of `run`."""
+    module = env_id.rpartition(":")[0]
+    # Otherwise there is no module, or else looking up the id refuses its name.
+    if all(part.isidentifier() for part in module.split(".")):
+        _allow_module_from_file(module, config, run, f"--env {shlex.quote(env_id)}")
     return env_id
+
+
+def wrapper_flag(wrappers: Wrappers) -> str:
+    return shlex.join(["--env-wrapper", *map(str, wrappers)])
+
+
+def modules_to_import(wrappers: Wrappers) -> list[str]:
+    modules = dict.fromkeys(spec.module for spec in wrappers)
+    return [module for module in modules if module is not None and module not in sys.modules]
+
+
+def import_given_wrappers(wrappers: Wrappers) -> Wrappers:
+    """Wrappers that the command line names may come from the working directory."""
+    if not all(map(_is_installed, modules_to_import(wrappers))):
+        _search_working_directory()
+    return import_wrappers(wrappers)
+
+
+def import_stored_wrappers(wrappers: Wrappers, config: Path, run: Path | None = None) -> Wrappers:
+    """Imports the wrappers that the file `config` names, which may be that of `run`."""
+    for module in modules_to_import(wrappers):
+        _allow_module_from_file(module, config, run, wrapper_flag(wrappers))
+    return import_wrappers(wrappers)

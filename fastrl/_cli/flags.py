@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import tyro
 
-from fastrl._config.fields import BOOLEAN
+from fastrl._config.fields import BOOLEAN, WRAPPERS
 from fastrl._config.hints import as_flag, hint_for
 from fastrl._utils.errors import FastRLError
 
@@ -32,7 +32,9 @@ def _raw_words(metavar: str, *, many: bool) -> Any:
 
 
 def _format_default(value: Any) -> str:
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "none"
+    return str(value).lower()
 
 
 def with_note(field: "dataclasses.Field[Any]", note: str) -> "dataclasses.Field[Any]":
@@ -88,6 +90,24 @@ def _settings_named_in(
     return named
 
 
+def _without_repeats(arguments: Sequence[str], name: str) -> list[str]:
+    """Joins the words of each repetition of a flag, of which tyro would keep only the last."""
+    others: list[str] = []
+    words: list[str] = []
+    was_passed = is_inside = False
+    for word in arguments:
+        flag, equals, value = word.partition("=")
+        if flag.replace("_", "-") == as_flag(name):
+            was_passed, is_inside = True, not equals
+            words += [value] if equals else []
+        elif is_inside and not word.startswith("-"):
+            words.append(word)
+        else:
+            is_inside = False
+            others.append(word)
+    return [*others, as_flag(name), *words] if was_passed else others
+
+
 def read_flags(
     arguments: Sequence[str],
     command: str,
@@ -101,6 +121,9 @@ def read_flags(
     """
     fields = {field.name: field for field in settings}
     named = _settings_named_in(arguments, fields)
+    for name, field in fields.items():
+        if field.metadata["type"] is WRAPPERS:
+            arguments = _without_repeats(arguments, name)
     members: list[Any] = [_tyro_field(field) for field in fields.values()]
     if positional is not None:
         label = tyro.conf.arg(metavar=positional.metavar, help=positional.help)

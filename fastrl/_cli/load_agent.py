@@ -5,9 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from fastrl._cli.commands import EpisodeSettings
-from fastrl._cli.env_modules import allow_local_modules, allow_stored_module
+from fastrl._cli.env_modules import (
+    allow_local_modules,
+    allow_stored_module,
+    import_given_wrappers,
+    import_stored_wrappers,
+    modules_to_import,
+    wrapper_flag,
+)
+from fastrl._config.fields import WRAPPERS
+from fastrl._config.wrappers import Wrappers
 from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._envs.registry import is_known, is_pettingzoo_id, resolve
+from fastrl._envs.wrappers import find_wrappers
 from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._training.agent import Agent
 from fastrl._training.checkpoint.format import read_checkpoint
@@ -43,20 +53,49 @@ def recorded_env(source: Path, env_id: Any, comm: Communicator = SINGLE_PROCESS)
     return plain
 
 
+def recorded_wrappers(
+    source: Path, wrappers: Wrappers, comm: Communicator = SINGLE_PROCESS
+) -> Wrappers:
+    """A stored agent's wrappers. As with its id, only a run's `config.toml` may cause an import."""
+    if any(spec.name is None for spec in wrappers):
+        raise FastRLError(
+            f"{source} was trained with a Python function or objects in env_wrapper, which no file"
+            " can hold: name a wrapper class with --env-wrapper, or use fastrl.load"
+        )
+    if not wrappers:
+        return ()
+    source = source.expanduser()
+    config = comm.from_root(lambda: read_run_config(source) if (source / CONFIG).is_file() else {})
+    named = {spec.name for spec in WRAPPERS.parse("env_wrapper", config.get("env_wrapper"))}
+    if all(spec.name in named for spec in wrappers):
+        return import_stored_wrappers(wrappers, source / CONFIG, source)
+    if modules := modules_to_import(wrappers):
+        raise FastRLError(
+            f"{source} was trained with a wrapper from {modules[0]}, and fastrl never imports a"
+            f" module that a checkpoint names: if you trust it, pass {wrapper_flag(wrappers)}"
+        )
+    return find_wrappers(wrappers)
+
+
 def load_with_env(source: Path, settings: EpisodeSettings) -> Agent:
     file = find_checkpoint(source, settings.checkpoint)
     snapshot = read_checkpoint(file)
     with reading(file):
         stored_id, stored = snapshot.record["env"], recorded_settings(snapshot.record)
+    # The wrappers come first, since importing their package may register the id.
+    if settings.env_wrapper is None:
+        wrappers = recorded_wrappers(source, stored.get("env_wrapper", ()))
+    else:
+        wrappers = import_given_wrappers(settings.env_wrapper)
     env_id = allow_local_modules(settings.env) if settings.env else recorded_env(source, stored_id)
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"env_wrapper": wrappers}
     if settings.max_episode_steps is not None:
         changes["max_episode_steps"] = settings.max_episode_steps
     same_env = without_module(env_id) == without_module(stored_id)
     changes["env_kwargs"] = (stored.get("env_kwargs", {}) if same_env else {}) | settings.env_kwargs
     # These commands do not train, and they play in Gymnasium's or PettingZoo's version of the
     # environment. So only that version has to accept the settings, whichever backend trained.
-    if stored.get("env_backend") != "envpool":
+    if stored.get("env_backend") != "envpool" or wrappers:
         env_id = resolve(env_id, {})
         changes["env_backend"] = "pettingzoo" if is_pettingzoo_id(env_id) else "gymnasium"
     return from_snapshot(file, snapshot, env_id, CustomModules(), changes)

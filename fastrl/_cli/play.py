@@ -15,6 +15,7 @@ import numpy as np
 
 from fastrl._cli.commands import PlaySettings
 from fastrl._cli.load_agent import load_with_env
+from fastrl._envs.gym.atari import FRAME_SKIP, FRAMES_PER_SECOND, Game
 from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import find_spec, is_known, make_pettingzoo_env, make_registered
 from fastrl._envs.spaces import Array
@@ -148,7 +149,13 @@ def run(source: str, settings: PlaySettings) -> None:
     kwargs = {**internals.settings.env_kwargs, "render_mode": mode}
     is_pettingzoo_env = env_factory.backend == "pettingzoo"
     limit = internals.settings.max_episode_steps
+    around_make = {
+        "max_episode_steps": limit if is_pettingzoo_env else None,
+        "env_wrapper": internals.settings.env_wrapper,
+    }
     fps = metadata.get("render_fps") or _DEFAULT_FPS
+    if internals.settings.atari_preprocessing:
+        fps = FRAMES_PER_SECOND / FRAME_SKIP
     recording = (
         nullcontext() if settings.video is None else _video_writer(Path(settings.video), fps)
     )
@@ -157,6 +164,8 @@ def run(source: str, settings: PlaySettings) -> None:
         def make() -> Any:
             if is_pettingzoo_env:
                 env = make_pettingzoo_env(env_factory.name, kwargs)
+            elif internals.settings.atari_preprocessing:
+                env = Game.of(env_factory.name, kwargs, limit).make()
             else:
                 env = make_registered(find_spec(env_factory.name), kwargs, limit)
             return env if add_frame is None else _record_frames(env, add_frame)
@@ -164,9 +173,7 @@ def run(source: str, settings: PlaySettings) -> None:
         try:
             result = evaluate(
                 agent,
-                choose_env_factory(
-                    make, {"max_episode_steps": limit if is_pettingzoo_env else None}
-                ),
+                choose_env_factory(make, around_make),
                 settings.episodes,
                 1,
                 settings.seed,

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from fastrl._cli.env_modules import allow_stored_module
+from fastrl._cli.env_modules import allow_stored_module, import_stored_wrappers
 from fastrl._cli.train_flags import GivenSettings, split_settings
 from fastrl._config.base import MACHINE_SETTINGS
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
@@ -57,11 +57,19 @@ class Resumption:
                 f"{run} has an environment with no id, or with env_kwargs that no file can hold, so"
                 " resume it with fastrl.train"
             )
+        wrappers = self._stored.agent.get("env_wrapper", ())
+        if any(spec.name is None for spec in wrappers):
+            raise FastRLError(
+                f"{run} has a Python function or objects in env_wrapper, which no file can hold,"
+                " so resume it with fastrl.train"
+            )
         self._edits: dict[str, Edit] = comm.from_root(
             lambda: find_edits(run, config, point) if point else {}
         )
         require_applicable(run, self._edits)
         self._check_flags()
+        if "env_wrapper" not in given.agent:  # Otherwise they are the same, and imported already.
+            import_stored_wrappers(wrappers, run / CONFIG, run)
         stored_env = self._stored.task["env"]
         self._env = given.task.get("env") or allow_stored_module(stored_env, run / CONFIG, run)
 

@@ -4,8 +4,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fastrl._cli.env_modules import allow_local_modules, allow_stored_module
-from fastrl._cli.load_agent import recorded_env
+from fastrl._cli.env_modules import (
+    allow_local_modules,
+    allow_stored_module,
+    import_given_wrappers,
+    import_stored_wrappers,
+)
+from fastrl._cli.load_agent import recorded_env, recorded_wrappers
 from fastrl._cli.resume import BUDGET, Resumption
 from fastrl._cli.train_flags import GivenSettings
 from fastrl._config.presets import NO_PRESET
@@ -38,6 +43,10 @@ def train(given: GivenSettings, comm: Communicator) -> None:
         allow_stored_module(task["env"], given.file_naming_env)
     elif "env" in task:
         allow_local_modules(task["env"])
+    if given.file_naming_wrappers is not None:
+        import_stored_wrappers(given.agent["env_wrapper"], given.file_naming_wrappers)
+    elif "env_wrapper" in given.agent:
+        import_given_wrappers(given.agent["env_wrapper"])
     if run.resume is not None:
         agent, origin = _resumed_agent(Path(run.resume).expanduser(), given, comm)
     elif run.init_from is not None:
@@ -81,6 +90,8 @@ def _new_agent_from_checkpoint(
             raise FastRLError("it has modules of your own, so continue training it from Python")
         algo, stored_env = record["algo"], record["env"]
         stored = recorded_settings(record)
+    if "env_wrapper" not in given.agent:
+        stored["env_wrapper"] = recorded_wrappers(source, stored.get("env_wrapper", ()), comm)
     env = given.task.get("env") or recorded_env(source, stored_env, comm)
     env = resolve(env, portable_settings(stored) | given.agent)
     is_same_env = without_module(env) == without_module(stored_env)

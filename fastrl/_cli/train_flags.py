@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastrl._cli.flags import read_flags, with_note
-from fastrl._config import rl_zoo
+from fastrl._config import rl_games, rl_zoo
 from fastrl._config.fields import fields_of, names_of, parse_settings, setting, text
-from fastrl._config.file_kinds import SHARED_ENTRIES, is_keyed_by_env, require_flat
+from fastrl._config.file_kinds import SHARED_ENTRIES, is_keyed_by_env, is_of_rl_games, require_flat
 from fastrl._config.files import normalize_keys, read_table, shortened
 from fastrl._config.registry import ALGORITHM_SETTINGS, ANY_ALGORITHM
 from fastrl._config.retired_ids import equivalent_ids
@@ -44,8 +44,8 @@ class _ConfigFlag:
     config: str | None = setting(
         None,
         text("FILE"),
-        "Read settings from this TOML, YAML or JSON file, which may be an RL Zoo hyperparameter"
-        " file.",
+        "Read settings from this TOML, YAML or JSON file, which may be one of the RL Zoo's or"
+        " of rl_games.",
     )
 
 
@@ -57,6 +57,8 @@ class GivenSettings(NamedTuple):
     agent: dict[str, Any]
     file_naming_env: Path | None = None
     """The config file that `env` comes from, unless the command line gives it."""
+    file_naming_wrappers: Path | None = None
+    """The same for `env_wrapper`."""
 
 
 def _parse_algorithm(name: Any) -> str:
@@ -78,6 +80,8 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     table, env = read_table(path), flags.get("env")
     _algorithm_of(flags)  # Check `--algo` first, so that its error does not blame the file.
     try:
+        if is_of_rl_games(table):
+            table = rl_games.translate(table, flags)
         is_keyed = is_keyed_by_env(table, equivalent_ids(env) if env else [])
         # The Zoo saves the entry that an agent was trained with as an `OrderedDict`.
         is_from_zoo = is_keyed or isinstance(table, OrderedDict)
@@ -100,7 +104,7 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
         return values
     values = rl_zoo.defaults(algo, table) | values
     name = "target_update_interval"
-    if algo == "sac" and name in values and name not in flags:
+    if algo in rl_zoo.LIKE_SAC and name in values and name not in flags:
         values[name] = rl_zoo.target_update_interval(values | flags)
     return values
 
@@ -162,13 +166,19 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSetti
     require_agreement(
         comm, {name: values[name] for name in _MUST_MATCH_ACROSS_RANKS if name in values}
     )
-    path, has_env_flag = None, "env" in values
+    path, flags = None, set(values)
+    # The Zoo's name for PPO with an LSTM.
+    is_recurrent = str(values.get("algo")).lower() == "ppo_lstm"
+    if is_recurrent:
+        values["algo"] = "ppo"
     if "config" in values:
         path = Path(values.pop("config")).expanduser()
         values = comm.from_root(lambda: read_settings_file(path, values)) | values
-    given = split_settings(values)
-    if "env" in given.task and not has_env_flag:
+    given = split_settings({"rnn": "lstm"} | values if is_recurrent else values)
+    if "env" in given.task and "env" not in flags:
         given = given._replace(file_naming_env=path)
+    if "env_wrapper" in given.agent and "env_wrapper" not in flags:
+        given = given._replace(file_naming_wrappers=path)
     if not ("env" in given.task or given.run.get("resume") or given.run.get("init_from")):
         raise FastRLError("train needs an environment: pass --env, such as --env CartPole-v1")
     return given

@@ -16,6 +16,7 @@ from fastrl._config.fields import (
     POSITIVE,
     POSITIVE_COEF,
     SIZES,
+    WRAPPERS,
     choice,
     integer,
     number,
@@ -24,6 +25,7 @@ from fastrl._config.fields import (
     text,
 )
 from fastrl._config.schedules import Budget, Coefficient
+from fastrl._config.wrappers import Wrappers
 from fastrl._utils.errors import FastRLError
 
 DEFAULT_N_ENVS = 8
@@ -34,7 +36,7 @@ SETTINGS_OF_A_RANK = (
     *MACHINE_SETTINGS,
     *("seed", "preset", "n_envs", "env_kwargs", "max_episode_steps", "env_backend", "net_backend"),
 )
-ENV_BACKEND = choice("auto", "native", "numba", "gymnasium", "envpool", "pettingzoo")
+ENV_BACKEND = choice("auto", "native", "numba", "gymnasium", "envpool", "pettingzoo", "ale")
 
 
 class NetworkSpec(NamedTuple):
@@ -103,11 +105,18 @@ class AgentSettings:
         KEYWORDS,
         "The keyword arguments for making the environment from its id, class or function.",
     )
+    env_wrapper: Wrappers = setting(
+        (),
+        WRAPPERS,
+        "The Gymnasium wrappers to put around each environment instance, innermost first. Each is"
+        " a name `module.Class` with any arguments, or in Python a class or a function.",
+    )
     env_backend: str = setting(
         "auto",
         ENV_BACKEND,
         "The simulator that runs an environment id. `auto` chooses fastrl's compiled `native`"
-        " version if possible, `numba` for a `CompiledEnv`, and otherwise Gymnasium or PettingZoo.",
+        " version if possible, `numba` for a `CompiledEnv`, `ale` for Atari, and otherwise"
+        " Gymnasium or PettingZoo.",
     )
     env_workers: int = setting(
         0,
@@ -120,6 +129,13 @@ class AgentSettings:
         optional(COUNT),
         "Truncate episodes after this many steps, in place of the time limit that the environment"
         " id is registered with.",
+    )
+    atari_preprocessing: bool | None = setting(
+        None,
+        optional(BOOLEAN),
+        "Give an Atari game the standard preprocessing: grey 84 x 84 frames, a frame skip of 4,"
+        " no-op starts and an episode for each life, with `frame_stack` 4 and `reward_clip` 1. By"
+        " default, it is on for ale-py's ids, unless you pass wrappers or modules of your own.",
     )
 
     use_masks: bool = setting(

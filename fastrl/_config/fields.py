@@ -14,6 +14,7 @@ from typing import Any
 from fastrl._config.files import check_limits
 from fastrl._config.hints import hint_for
 from fastrl._config.schedules import FUNCTION, Code, Function, Linear, Schedule
+from fastrl._config.wrappers import WrapperSpec, to_wrappers
 from fastrl._utils.errors import FastRLError
 
 _LARGEST_INTEGER = 2**63 - 1
@@ -242,6 +243,13 @@ KEYWORDS = FieldType(
     _to_keywords,
     takes_many_words=True,
 )
+WRAPPERS = FieldType(
+    "[MODULE.CLASS [KEY=VALUE ...] ...]",
+    "one or more wrappers, each a name module.Class, alone or with literal arguments as in"
+    " module.Class(key=1) or {module.Class: {key: 1}}, or in Python a class or a function",
+    to_wrappers,
+    takes_many_words=True,
+)
 CODE = FieldType("FUNCTION", "a Python function", _to_code)
 FINITE = number(-_LARGEST_FLOAT32)
 POSITIVE = number(0, above_low=True)
@@ -309,8 +317,8 @@ def plain_settings(settings: Any) -> dict[str, Any]:
     """A settings dataclass as JSON values, which `parse_settings` reads back."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, Schedule | Code):
+        if isinstance(value, Schedule | Code | WrapperSpec):
             return str(value)
-        return list(value) if isinstance(value, tuple) else value
+        return [plain(entry) for entry in value] if isinstance(value, tuple) else value
 
     return {f.name: plain(getattr(settings, f.name)) for f in fields_of(settings)}

@@ -1,4 +1,4 @@
-"""Tells apart the kinds of nested config file: the RL Zoo's, and those of other libraries."""
+"""Tells apart the kinds of nested config file: the RL Zoo's, rl_games' and other libraries'."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,6 @@ SHARED_ENTRIES = ("default", "atari")
 _KEYS_OF_TABLES = ("normalize", "net_arch", "env_wrapper", "vec_env_wrapper", "callback")
 # The sections by which another library's files are known.
 _SECTIONS_OF_LIBRARIES = (
-    ("rl_games", {"params"}),
     ("rsl_rl", {"algorithm", "policy"}),
     ("rsl_rl", {"algorithm", "runner"}),
     ("rsl_rl", {"algorithm", "actor", "critic"}),
@@ -50,6 +49,11 @@ def is_keyed_by_env(table: Mapping[Any, Any], env_ids: list[str]) -> bool:
     return any(key in known_ids or _is_env_id(str(key), entry) for key, entry in table.items())
 
 
+def is_of_rl_games(table: Mapping[Any, Any]) -> bool:
+    params = table.get("params")
+    return isinstance(params, dict) and not _INSIDE_RL_GAMES_PARAMS.isdisjoint(params)
+
+
 def require_flat(table: Mapping[str, Any]) -> None:
     """Raises an error that says what the file is, unless its top-level keys may be settings."""
     if {"log_folder", "trained_agent"} <= set(table):
@@ -62,9 +66,7 @@ def require_flat(table: Mapping[str, Any]) -> None:
         return
     remedy = "write fastrl's settings as the top-level keys of a file"
     for library, telling in _SECTIONS_OF_LIBRARIES:
-        if not telling <= set(sections):
-            continue
-        if library != "rl_games" or _INSIDE_RL_GAMES_PARAMS & set(table["params"]):
+        if telling <= set(sections):
             raise FastRLError(
                 f"it looks like a config file of {library}, with settings under"
                 f" {' and '.join(sorted(telling))}, and fastrl does not read those: {remedy}"

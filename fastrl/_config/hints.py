@@ -22,6 +22,7 @@ _OTHER_NAMES = {
     "n_envs": ("num_envs", "num_env", "nenvs", "num_actors", "num_processes"),
     "env_workers": ("num_workers", "n_workers", "vec_env", "vec_env_cls"),
     "env_kwargs": ("env_config", "env_args"),
+    "env_wrapper": ("wrapper", "wrappers", "env_wrappers", "wrapper_class"),
     "max_episode_steps": ("time_limit", "max_ep_len", "max_episode_length"),
     "frame_stack": ("n_stack", "num_stack", "stack_size"),
     "learning_rate": ("lr", "actor_lr", "policy_lr", "pi_lr", "actor_learning_rate"),
@@ -58,6 +59,7 @@ _OTHER_NAMES = {
     "train_freq": ("train_frequency", "update_every"),
     "policy_delay": ("policy_frequency",),
     "target_update_interval": ("target_network_frequency",),
+    "her": ("goal_selection_strategy",),
     "noise_type": ("action_noise",),
     "noise_std": ("exploration_noise", "act_noise"),
     "run_dir": ("log_dir", "logdir", "log_folder", "output_dir", "save_path"),
@@ -91,8 +93,7 @@ _ADVICE = {
     "polyak": ("give 1 - polyak as {}", ("tau",)),
     "features_extractor_class": ("in Python, pass a module as encoder=", ()),
     "features_extractor_kwargs": ("in Python, pass a module as encoder=", ()),
-    "env_wrapper": ("in Python, pass a function that makes the wrapped environment", ()),
-    "vec_env_wrapper": ("in Python, pass the wrapped Gymnasium VectorEnv", ()),
+    "vec_env_wrapper": ("wrap each environment instance with {} instead", ("env_wrapper",)),
     "callback": ("in Python, pass callbacks to learn or to fastrl.train", ()),
 }
 _MISSING_FEATURES = {
@@ -100,13 +101,12 @@ _MISSING_FEATURES = {
         *("use_sde", "sde_sample_freq", "use_sde_at_warmup", "use_expln", "full_std"),
         *("squash_output", "clip_mean"),
     ),
-    "HER (hindsight experience replay)": ("n_sampled_goal", "goal_selection_strategy"),
-    "HER or other choice of buffer": (
+    "infos in its replay buffer, so compute_reward gets empty ones": ("copy_info_dict",),
+    "way to treat a time limit as a termination": ("handle_timeout_termination",),
+    "classes of buffer, apart from the settings her and prioritized_replay": (
         *("replay_buffer_class", "replay_buffer_kwargs"),
         *("rollout_buffer_class", "rollout_buffer_kwargs"),
     ),
-    "prioritised replay": ("prioritized_replay",),
-    "DQN": ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps"),
     "choice of optimiser class or options": ("optimizer", "optimizer_class", "optimizer_kwargs"),
     "need of it, and always stores each observation once": ("optimize_memory_usage",),
     "choice of window, and averages the last 100 episodes": ("stats_window_size",),

@@ -6,25 +6,32 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fastrl._config import sb3_defaults
+from fastrl._config import sb3_defaults, zoo_wrappers
 from fastrl._config.base import AgentSettings
-from fastrl._config.fields import BOOLEAN, names_of
+from fastrl._config.fields import BOOLEAN, POSITIVE, names_of
 from fastrl._config.files import check_limits
 from fastrl._config.hints import hint_for, missing_feature_hint
 from fastrl._config.off_policy import SACSettings
 from fastrl._config.registry import ANY_ALGORITHM, parse_for
+from fastrl._config.sb3_defaults import Unsupported
 from fastrl._utils.errors import FastRLError, counted, log, suggest
 
 _LONGEST_EXPRESSION = 4096
 _MOST_KEYS_LISTED = 12
-_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
+_ACTIVATIONS = {
+    "Tanh": "tanh",
+    "ReLU": "relu",
+    "ELU": "elu",
+    "GELU": "gelu",
+    "SiLU": "silu",
+    "LeakyReLU": "leaky_relu",
+}
+# These keys of `policy_kwargs` are settings of the same name, for the algorithms that have them.
+_POLICY_SETTINGS = ("log_std_init", "ortho_init", "n_critics", "n_quantiles")
+LIKE_SAC = ("sac", "tqc")
 _VEC_NORMALIZE = {"norm_obs": True, "norm_reward": True, "clip_reward": 10}
 
 Settings = dict[str, Any]
-
-
-class _Unsupported(ValueError):
-    """Each argument names an option that fastrl does not support, ending with the option's key."""
 
 
 def defaults(algo: str | None, values: Settings) -> Settings:
@@ -42,6 +49,8 @@ def defaults(algo: str | None, values: Settings) -> Settings:
         settings["noise_type"] = None
         if policy == "cnnpolicy":
             settings["net_arch"] = [256, 256]
+    if algo in LIKE_SAC and sb3_defaults.uses_sde(values):
+        settings["log_std_init"] = -3
     return settings
 
 
@@ -116,14 +125,15 @@ def _as_table(name: str, value: Any) -> Settings:
 
 def _policy(value: Any) -> Settings:
     if not (match := re.fullmatch("(mlp|cnn|multiinput)(lstm)?policy", str(value).lower())):
-        raise _Unsupported(f"policy {value}")
+        raise Unsupported(f"policy {value}")
     images = {} if match[1] == "multiinput" else {"cnn": match[1] == "cnn"}
     return images | ({"rnn": "lstm"} if match[2] else {})
 
 
-def _implied_by_policy(settings: Settings) -> Settings:
+def _implied_by_policy(settings: Settings, known: list[str]) -> Settings:
     """Stable-Baselines3's default sizes for a CNN policy or an LSTM policy."""
-    implied: Settings = {"net_arch": []} if settings.get("cnn") else {}
+    has_q_critics = "noise_type" in known and "rnn" not in known  # They keep their hidden layers.
+    implied: Settings = {"net_arch": []} if settings.get("cnn") and not has_q_critics else {}
     return implied | ({"rnn_size": 256, "sequence_length": 2**31} if "rnn" in settings else {})
 
 
@@ -149,7 +159,7 @@ def _normalize(value: Any, gamma: Any) -> Settings:
     if clips_obs and not sb3_defaults.means(clip_obs, sb3_defaults.CLIP_OBS):
         unknown.append("normalize's clip_obs")
     if unknown:
-        raise _Unsupported(*unknown)
+        raise Unsupported(*unknown)
     rewards = BOOLEAN.parse("norm_reward", options["norm_reward"])
     settings = {"normalize_obs": options["norm_obs"], "normalize_reward": rewards}
     if rewards:
@@ -166,22 +176,49 @@ def _net_arch(value: Any) -> Settings:
         return {"net_arch": value}
     critic = "qf" if "qf" in value else "vf"
     if unknown := [str(key) for key in value if key not in ("pi", critic)]:
-        raise _Unsupported(*(f"net_arch's {key}" for key in unknown))
+        raise Unsupported(*(f"net_arch's {key}" for key in unknown))
     return {"net_arch": value.get("pi", []), "critic_net_arch": value.get(critic, [])}
 
 
-def _policy_kwargs(value: Any, algo: str | None, policy: Any) -> Settings:
-    settings: Settings = {}
+def _take_rms_prop(options: Settings) -> Settings:
+    """Removes the optimiser from `policy_kwargs`, if it is an RMSprop with at most an epsilon."""
+    name, kwargs = (
+        sb3_defaults.class_name(options.get("optimizer_class")),
+        options.get("optimizer_kwargs") or {},
+    )
+    if name not in ("RMSprop", "RMSpropTFLike") or not isinstance(kwargs, dict):
+        return {}
+    usual = {"alpha": 0.99, "weight_decay": 0, "momentum": 0, "centered": False}
+    if not all(
+        k == "eps" or (k in usual and sb3_defaults.means(v, usual[k])) for k, v in kwargs.items()
+    ):
+        return {}
+    del options["optimizer_class"]
+    options.pop("optimizer_kwargs", None)
+    epsilon = POSITIVE.parse("optimizer_kwargs' eps", kwargs.get("eps", 1e-8))
+    if name == "RMSpropTFLike":
+        # sqrt(v) + sqrt(eps) is within a factor of sqrt(2) of TensorFlow's sqrt(v + eps).
+        epsilon = math.sqrt(epsilon)
+        log.warning(
+            "RMSpropTFLike adds its epsilon under the square root and starts its averages at 1, so"
+            f" fastrl uses the closest RMSprop, with rms_prop_eps {epsilon:.3g}"
+        )
+    return {"use_rms_prop": True, "rms_prop_eps": epsilon}
+
+
+def _policy_kwargs(values: Settings, algo: str | None) -> Settings:
+    options = dict(_as_table("policy_kwargs", values["policy_kwargs"]))
+    settings = _take_rms_prop(options) if algo == "a2c" else {}
     rejected = []
-    for key, option in _as_table("policy_kwargs", value).items():
-        if sb3_defaults.is_default_policy_kwarg(key, option, algo, policy):
+    for key, option in options.items():
+        if sb3_defaults.is_default_policy_kwarg(key, option, algo, values):
             continue
-        if key == "log_std_init" and algo == "sac":
+        if key == "log_std_init" and algo in LIKE_SAC and not sb3_defaults.uses_sde(values):
             log.warning(
                 "policy_kwargs' log_std_init is left out, because Stable-Baselines3's SAC uses it"
                 " only with gSDE. To apply it, pass --log-std-init"
             )
-        elif key in ("log_std_init", "ortho_init", "n_critics"):
+        elif key in _POLICY_SETTINGS or key in sb3_defaults.SDE_OPTIONS:
             settings[key] = option
         elif key == "lstm_hidden_size":
             settings["rnn_size"] = option
@@ -198,7 +235,7 @@ def _policy_kwargs(value: Any, algo: str | None, policy: Any) -> Settings:
         else:
             rejected.append(f"policy_kwargs' {key}")
     if rejected:
-        raise _Unsupported(*rejected)
+        raise Unsupported(*rejected)
     return settings
 
 
@@ -207,11 +244,29 @@ def _env_kwargs(value: Any) -> Settings:
     return {"env_kwargs": _as_table("env_kwargs", value) if is_python else value}
 
 
-def _replay_buffer_kwargs(value: Any) -> Settings:
-    options = _as_table("replay_buffer_kwargs", value)
-    if not all(sb3_defaults.is_default_replay_buffer_kwarg(*pair) for pair in options.items()):
-        raise _Unsupported("replay_buffer_kwargs")
-    return {}
+def _is_her(values: Settings) -> bool:
+    return sb3_defaults.class_name(values.get("replay_buffer_class")) == "HerReplayBuffer"
+
+
+def _replay_buffer(values: Settings) -> Settings:
+    """The settings for `replay_buffer_class` and `replay_buffer_kwargs` together."""
+    given = values.get("replay_buffer_kwargs")
+    options = (
+        {} if sb3_defaults.means(given, None) else dict(_as_table("replay_buffer_kwargs", given))
+    )
+    settings: Settings = {}
+    if _is_her(values):
+        # The strategy may be written as a member of an enum, such as `GoalSelectionStrategy.FINAL`.
+        settings["her"] = sb3_defaults.class_name(options.pop("goal_selection_strategy", "future"))
+        if "n_sampled_goal" in options:
+            settings["n_sampled_goal"] = options.pop("n_sampled_goal")
+    if rejected := [
+        f"replay_buffer_kwargs' {key}"
+        for key, option in options.items()
+        if not sb3_defaults.is_default_replay_buffer_kwarg(key, option)
+    ]:
+        raise Unsupported(*rejected)
+    return settings
 
 
 def _translate_key(key: str, values: Settings, algo: str | None) -> Settings:
@@ -224,13 +279,19 @@ def _translate_key(key: str, values: Settings, algo: str | None) -> Settings:
         case "normalize":
             return _normalize(value, values.get("gamma", AgentSettings.gamma))
         case "policy_kwargs":
-            return _policy_kwargs(value, algo, values.get("policy"))
+            return _policy_kwargs(values, algo)
         case "net_arch":
             return _net_arch(value)
         case "env_kwargs":
             return _env_kwargs(value)
+        case "env_wrapper":
+            return zoo_wrappers.env_wrapper(value, values)
+        case "vec_env_wrapper":
+            return zoo_wrappers.vec_env_wrapper(value)
+        case "replay_buffer_class" if _is_her(values):
+            return _replay_buffer(values)
         case "replay_buffer_kwargs":
-            return _replay_buffer_kwargs(value)
+            return {} if _is_her(values) else _replay_buffer(values)
         case "normalize_input":
             return {"normalize_obs": value}
         # Isaac Lab's files have these two keys for `VecNormalize`, where the second one is about
@@ -272,11 +333,13 @@ def translate(values: Settings, known: Iterable[str], algo: str | None = None) -
     settings: Settings = {}
     rejected: list[str] = []
     for key, value in values.items():
-        if sb3_defaults.is_default_option(key, value):
+        # A setting may be off in order to override a preset's value, or an inherited one.
+        is_setting = key in known and key in sb3_defaults.SDE_OPTIONS
+        if not is_setting and sb3_defaults.is_default_option(key, value, values):
             continue
         try:
             translated = _translate_key(key, values, algo)
-        except _Unsupported as unsupported:
+        except Unsupported as unsupported:
             rejected += unsupported.args
             continue
         for name in translated:
@@ -287,5 +350,7 @@ def translate(values: Settings, known: Iterable[str], algo: str | None = None) -
         settings |= translated
     if rejected:
         raise _refusal(rejected, known, algo)
-    is_on_policy = "policy" in values and "rnn" in known
-    return _implied_by_policy(settings) | settings if is_on_policy else settings
+    implied = _implied_by_policy(settings, known) if "policy" in values else {}
+    if settings.get("atari_preprocessing") and "atari_preprocessing" not in values:
+        implied["frame_stack"] = 1  # It stands for `AtariWrapper`, which stacks no frames.
+    return implied | settings

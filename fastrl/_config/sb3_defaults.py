@@ -5,6 +5,7 @@ refuses the file.
 """
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from fastrl._config.fields import BOOLEAN, FINITE
@@ -15,8 +16,15 @@ CLIP_OBS = 10
 # No value of these changes what is learnt. They decide what is printed, or save memory in a way
 # that fastrl always does.
 _HARMLESS = ("verbose", "progress_bar", "log_interval", "optimize_memory_usage")
-# Stable-Baselines3 reads these only with `use_sde`, which is refused if it is on.
-_ONLY_WITH_SDE = ("sde_sample_freq", "use_sde_at_warmup", "full_std", "use_expln", "clip_mean")
+# Stable-Baselines3 reads these only with `use_sde`.
+_ONLY_WITH_SDE = {
+    "sde_sample_freq": -1,
+    "use_sde_at_warmup": False,
+    "full_std": True,
+    "use_expln": False,
+    "clip_mean": 2,
+}
+SDE_OPTIONS = ("use_sde", *_ONLY_WITH_SDE)
 # `None` also stands for an empty table or list.
 _TOP_LEVEL: dict[str, Any] = {
     "use_sde": False,
@@ -26,7 +34,7 @@ _TOP_LEVEL: dict[str, Any] = {
     **dict.fromkeys(("action_noise", "tensorboard_log", "policy_kwargs")),
     **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs")),
     **dict.fromkeys(("rollout_buffer_class", "rollout_buffer_kwargs")),
-    **dict.fromkeys(("env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs")),
+    **dict.fromkeys(("vec_env_wrapper", "callback", "monitor_kwargs")),
     **dict.fromkeys(("seed", "frame_stack")),
 }
 _BUFFER_CLASSES = {
@@ -42,8 +50,16 @@ _POLICY_KWARGS: dict[str, Any] = {
     **dict.fromkeys(("features_extractor_kwargs", "optimizer_kwargs", "lstm_kwargs")),
 }
 _VEC_NORMALIZE: dict[str, Any] = {"training": True, "epsilon": 1e-8}
-_REPLAY_BUFFER_KWARGS: dict[str, Any] = {"handle_timeout_termination": True}
+_REPLAY_BUFFER_KWARGS: dict[str, Any] = {
+    "handle_timeout_termination": True,
+    "copy_info_dict": False,
+    "online_sampling": True,
+}
 _EXTRACTORS = {"cnn": "NatureCNN", "multiinput": "CombinedExtractor"}
+
+
+class Unsupported(ValueError):
+    """Each argument names an option that fastrl does not support, ending with the option's key."""
 
 
 def means(value: Any, default: Any) -> bool:
@@ -62,8 +78,17 @@ def class_name(value: Any) -> str:
     return str(value).rpartition(".")[2]
 
 
-def is_default_option(key: str, value: Any) -> bool:
-    if key in _HARMLESS or key in _ONLY_WITH_SDE:
+def uses_sde(entry: Mapping[str, Any]) -> bool:
+    return means(entry.get("use_sde"), True)
+
+
+def _is_default_of_sde(key: str, value: Any, entry: Mapping[str, Any]) -> bool:
+    return key in _ONLY_WITH_SDE and (not uses_sde(entry) or means(value, _ONLY_WITH_SDE[key]))
+
+
+def is_default_option(key: str, value: Any, entry: Mapping[str, Any]) -> bool:
+    """`entry` holds all of the file's options."""
+    if key in _HARMLESS or _is_default_of_sde(key, value, entry):
         return True
     if key in _BUFFER_CLASSES and class_name(value) in _BUFFER_CLASSES[key]:
         return True
@@ -81,11 +106,13 @@ def is_default_replay_buffer_kwarg(key: str, value: Any) -> bool:
     return key in _REPLAY_BUFFER_KWARGS and means(value, _REPLAY_BUFFER_KWARGS[key])
 
 
-def is_default_policy_kwarg(key: str, value: Any, algo: str | None, policy: Any) -> bool:
-    """Some of these defaults depend on the algorithm, or on the name of the `policy`."""
+def is_default_policy_kwarg(
+    key: str, value: Any, algo: str | None, entry: Mapping[str, Any]
+) -> bool:
+    """Some of these defaults depend on the algorithm, or on the file's other options."""
     schema = ALGORITHM_SETTINGS[algo or "ppo"]
-    kind = str(policy or "mlp").lower().removesuffix("policy").removesuffix("lstm")
-    if key in _ONLY_WITH_SDE:
+    kind = str(entry.get("policy") or "mlp").lower().removesuffix("policy").removesuffix("lstm")
+    if _is_default_of_sde(key, value, entry):
         return True
     if key == "net_arch":
         return value is None or (isinstance(value, str) and value.lower() == "none")
@@ -97,7 +124,7 @@ def is_default_policy_kwarg(key: str, value: Any, algo: str | None, policy: Any)
     if key == "optimizer_class":
         return class_name(value) == "Adam" and not hasattr(schema, "use_rms_prop")
     if key == "optimizer_kwargs" and isinstance(value, dict) and list(value) == ["eps"]:
-        return means(value["eps"], schema.adam_epsilon)
+        return means(value["eps"], schema().adam_epsilon)
     if key == "n_critics":
         return algo == "ddpg" and means(value, 1)
     return key in _POLICY_KWARGS and means(value, _POLICY_KWARGS[key])

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fastrl._config.wrappers import Wrappers
 from fastrl._envs.gym.subproc import SubprocVecEnv
 from fastrl._envs.multi_agent.self_play import Opponents
 from fastrl._envs.probe import Probe
@@ -64,6 +65,17 @@ class EnvFactory(ABC):
         none. `seed` is the seed of training's first reset.
         """
         return None
+
+    def wrap(self, wrappers: Wrappers) -> None:
+        """Puts the wrappers around each environment instance that the factory gives."""
+        kind = "a multi-agent environment" if self.backend == "pettingzoo" else "a batch"
+        raise FastRLError(
+            f"env_wrapper wraps single Gymnasium environments, and {self.name} is {kind}: wrap it"
+            " yourself in Python, and pass the result as env"
+        )
+
+    def warn_if_unwrapped(self, wrappers: Wrappers) -> None:  # noqa: B027
+        """For an environment that is used as the user made it, without the agent's `wrappers`."""
 
     def bound_actions(self, *, strict: bool) -> None:  # noqa: B027
         """Narrows the action space for an algorithm that needs bounds, if it has a usual range."""

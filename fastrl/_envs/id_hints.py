@@ -20,8 +20,8 @@ _ATARI_GAMES = (
     "Asterix|Asteroids|BeamRider|Boxing|Breakout|Enduro|Freeway|MontezumaRevenge|MsPacman|Pong"
     "|Qbert|Seaquest|SpaceInvaders"
 )
+_ATARI_IDS = rf"ALE/|\w+(NoFrameskip|Deterministic)-v|({_ATARI_GAMES})(-|$)"
 _PACKAGES = (
-    _Package("ale-py", "ale_py", rf"ALE/|\w+(NoFrameskip|Deterministic)-v|({_ATARI_GAMES})(-|$)"),
     _Package("minigrid", "minigrid", "MiniGrid-|BabyAI-"),
     _Package(
         "gymnasium-robotics",
@@ -30,10 +30,18 @@ _PACKAGES = (
     ),
     _Package("panda-gym", "panda_gym", "Panda[A-Z]"),
     _Package("highway-env", "highway_env", "(highway|merge|roundabout|parking|intersection)-"),
+    _Package("rl_zoo3", "rl_zoo3.import_envs", r"\w+NoVel-v"),
+    _Package("pybullet-envs-gymnasium", "pybullet_envs_gymnasium", r"\w+Bullet\w*Env-v"),
     _Package("mpe2", "mpe2", "mpe/"),
 )
 # Below this, two names share little more than their length and a few letters.
 _LEAST_SIMILARITY = 0.75
+
+
+def register_atari_games(env_id: str) -> None:
+    """Importing ale-py registers its ids, so those need no `ale_py:` prefix."""
+    if re.match(_ATARI_IDS, env_id) and importlib.util.find_spec("ale_py") is not None:
+        importlib.import_module("ale_py")
 
 
 def _split_version(env_id: str) -> tuple[str, int]:
@@ -60,11 +68,11 @@ def _closest_id(env_id: str, known: Iterable[str]) -> str | None:
 
 def _package_hint(env_id: str) -> str | None:
     """Names the package that has such ids, unless it has already registered its own."""
+    if re.match(_ATARI_IDS, env_id) and sys.modules.get("ale_py") is None:
+        return "; Atari games need ale-py: pip install ale-py"
     for package in _PACKAGES:
         if re.match(package.ids, env_id) and package.module not in sys.modules:
-            if package.module == "ale_py" and re.fullmatch(r"\w+-v5", env_id):
-                env_id = f"ALE/{env_id}"  # Version 5 exists only in this namespace.
-            is_installed = importlib.util.find_spec(package.module) is not None
+            is_installed = importlib.util.find_spec(package.module.partition(".")[0]) is not None
             install = "" if is_installed else f"pip install {package.distribution}, and "
             return (
                 f"; {package.distribution} registers such ids: {install}name it"

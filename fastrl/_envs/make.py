@@ -10,11 +10,14 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from fastrl._config.base import ENV_BACKEND
 from fastrl._config.fields import COUNT, integer, optional, text
+from fastrl._config.wrappers import Wrappers
 from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.compiled.factory import CompiledFactory, compiled_env_factory
 from fastrl._envs.compiled.gym_api import CompiledVectorEnv
 from fastrl._envs.compiled.task import CompiledTask, is_compiled_class, registered_class
 from fastrl._envs.factory import EnvFactory
+from fastrl._envs.gym.atari import is_atari_id
+from fastrl._envs.gym.atari_factory import atari_factory
 from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.factory import EnvPoolFactory, GymnasiumFactory
 from fastrl._envs.gym.simulator import is_simulator
@@ -31,6 +34,7 @@ from fastrl._envs.registry import (
     make_registered,
     resolve,
 )
+from fastrl._envs.wrappers import find_wrappers
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.resources import require_memory
 
@@ -114,15 +118,38 @@ def _compiled_task(env: Any, kwargs: Mapping[str, Any], limit: int | None) -> Co
     return None
 
 
-def original_factory(env: Any) -> EnvFactory:
-    """The factory for a resolved `env`, which never substitutes a native or EnvPool version."""
-    if isinstance(env, str) and not is_pettingzoo_id(env):
-        return _factory_for_gymnasium_id(env, {}, None, "as asked")
-    return choose_env_factory(env, {"env_backend": "gymnasium"} if is_compiled_class(env) else {})
+def original_factory(env: Any, wrappers: Wrappers = (), *, atari: bool = False) -> EnvFactory:
+    """The factory for a resolved `env`, which never substitutes a native or EnvPool version.
+
+    With `atari`, the id of an Atari game gets the standard preprocessing.
+    """
+    settings: dict[str, Any] = {
+        "env_wrapper": wrappers,
+        "atari_preprocessing": atari and is_atari_id(env),
+    }
+    if is_compiled_class(env) or (isinstance(env, str) and not is_pettingzoo_id(env)):
+        settings["env_backend"] = "gymnasium"
+    return choose_env_factory(env, settings)
 
 
 def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
     """Picks the backend for a resolved `env`. The agent's `settings` may omit their defaults."""
+    wrappers, backend = find_wrappers(settings.get("env_wrapper", ())), settings.get("env_backend")
+    if wrappers and backend in ("native", "envpool", "ale"):
+        raise FastRLError(
+            f"env_wrapper rules out env_backend {backend}, which has no single environments to"
+            " wrap: leave env_backend at auto"
+        )
+    if settings.get("atari_preprocessing") or backend == "ale":
+        factory = atari_factory(env, settings)
+    else:
+        factory = _unwrapped_factory(env, settings)
+    if wrappers:
+        factory.wrap(wrappers)
+    return factory
+
+
+def _unwrapped_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
     backend, workers = settings.get("env_backend", "auto"), settings.get("env_workers", 0)
     kwargs, limit = settings.get("env_kwargs", {}), settings.get("max_episode_steps")
     if (compiled := _compiled_task(env, kwargs, limit)) is not None:
@@ -161,6 +188,9 @@ def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
         if backend == "native":
             raise FastRLError(f"the native backend cannot be used: {error}") from None
         return _factory_for_gymnasium_id(env, kwargs, limit, str(error))
+    if settings.get("env_wrapper"):
+        reason = f"env_wrapper rules out the native {spec.id}, which is much faster"
+        return _factory_for_gymnasium_id(env, kwargs, limit, reason)
     if backend == "auto" and not is_verified(spec):
         reason = f"the native {spec.id} is not known to equal the registered one"
         return _factory_for_gymnasium_id(env, kwargs, limit, reason)

@@ -14,7 +14,7 @@ from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.compiled.task import is_compiled_class, set_time_limit
 from fastrl._envs.gym.envpool import pool_ids
 from fastrl._envs.gym.sync import Env
-from fastrl._envs.id_hints import unknown_id_hint
+from fastrl._envs.id_hints import register_atari_games, unknown_id_hint
 from fastrl._envs.native.registry import (
     GYMNASIUM_EQUIVALENTS,
     NATIVE_ENTRY_POINT,
@@ -82,6 +82,8 @@ def _import_registrar(module: str, env: str) -> None:
 
 def is_registered(env_id: str) -> bool:
     """Whether Gymnasium has the id. A native-only environment is registered here on first use."""
+    if env_id not in gymnasium.registry:
+        register_atari_games(env_id)
     if (
         env_id in NATIVE_ENVS
         and env_id not in GYMNASIUM_EQUIVALENTS
@@ -114,8 +116,9 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
         named = getattr(sys.modules[module], env_id, None)
         if is_compiled_class(named) and env_id not in gymnasium.registry:
             gymnasium.register(env_id, env)  # The class's name serves as its id.
+    is_listed = is_registered(env_id)  # It may register the id's other versions too.
     successor = successor_of(env_id)
-    if successor is None and is_registered(env_id):
+    if successor is None and is_listed:
         return env
     # Older PettingZoo names end in `_v3`, and its registry accepts both spellings.
     hyphenated = re.sub(r"_v(?=\d+$)", "-v", env_id)

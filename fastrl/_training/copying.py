@@ -48,6 +48,7 @@ class UserObjects(NamedTuple):
         for name, value in vars(agent.settings).items():
             if isinstance(value, Code) and value.function is not None:
                 settings[name] = value.function
+        settings["env_wrapper"] = agent.settings.env_wrapper
         own = {name: value for name, value in attributes.items() if value is not agent}
         return cls(agent.env_source, settings, agent.custom_modules.present(), own)
 

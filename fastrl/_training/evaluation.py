@@ -121,7 +121,8 @@ def evaluate(
     Args:
         agent: a fastrl agent.
         env: anything that an agent takes as `env`. None is the agent's own, with its settings. An
-            id runs on Gymnasium's implementation, whichever backend trained the agent.
+            id runs on Gymnasium's implementation, whichever backend trained the agent, and gets
+            the agent's `env_wrapper`.
         episodes: how many episodes to play.
         n_envs: the most instances of an id or a function that run side by side.
         seed: decides the episodes, and any sampled actions.
@@ -198,8 +199,13 @@ def _env_factory_for(agent: AgentInternals, env: Any) -> EnvFactory:
         env_factory = env
     elif env is None:
         env_factory = agent.require_env_factory().original
+    elif isinstance(env, str) or env is agent.env_source:
+        env = resolve(env, {"strict": agent.settings.strict})
+        is_atari = bool(agent.settings.atari_preprocessing)
+        env_factory = original_factory(env, agent.settings.env_wrapper, atari=is_atari)
     else:
-        env_factory = original_factory(resolve(env, {"strict": agent.settings.strict}))
+        env_factory = original_factory(env)
+        env_factory.warn_if_unwrapped(agent.settings.env_wrapper)
     agent.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
     if agent.env_factory is not None and env_factory.shares_object_with(agent.env_factory):
         agent.trainer.restart_episodes()

@@ -22,11 +22,13 @@ from fastrl._config.schedules import Budget, Code
 from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.global_generators import GlobalGenerators
+from fastrl._envs.gym.atari import implied_settings, settle_preprocessing
 from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import require_registered, resolve
 from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.serialization import space_to_json
 from fastrl._envs.spaces.task_spec import TaskSpec
+from fastrl._envs.wrappers import import_wrappers
 from fastrl._models.backend import choose_backend
 from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.predict import Predictor
@@ -57,6 +59,14 @@ def _changes_in_json(value: Any) -> bool:
     if type(value) is list:
         return any(_changes_in_json(item) for item in value)
     return value is not None and type(value) not in (bool, int, float, str)
+
+
+def parse_given(algo: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Parses settings that come from the user, and so may name wrappers to import."""
+    given = parse_for(algo, settings)
+    if "env_wrapper" in given:
+        given["env_wrapper"] = import_wrappers(given["env_wrapper"])
+    return given
 
 
 class AgentInternals:
@@ -102,10 +112,11 @@ class AgentInternals:
         """Makes a new agent for `env`, with the user's `settings` over the environment's preset."""
         comm = world()
         comm.join()  # This comes first, so that only one rank reports an error that all have.
-        given = parse_for(spec.algo, settings)
+        given = parse_given(spec.algo, settings)
         env = resolve(env, given)
+        given = settle_preprocessing(env, given, has_modules=bool(custom.present()))
         preset = choose_preset(spec.algo, env, given, comm.size)
-        values = {**parse_for(spec.algo, preset.preset.settings), **given}
+        values = implied_settings(given) | parse_for(spec.algo, preset.preset.settings) | given
         generators = GlobalGenerators(values.get("seed", 0), comm.rank)
         with generators.swapped_in():
             env_factory = choose_env_factory(env, values)

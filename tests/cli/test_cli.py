@@ -78,7 +78,7 @@ def test_flags_override_the_file_which_overrides_the_preset(capsys):
         ("train", "pass --env"),
         ("train --env CartPole-v1 --gama 0.9", "did you mean --gamma"),
         ("train --env CartPole-v1 --gamma 2", "gamma must be"),
-        ("train --env CartPole-v1 --algo dqn", "algo must be one of"),
+        ("train --env CartPole-v1 --algo iqn", "algo must be one of"),
         ("train --env CartPol-v1", "did you mean CartPole-v1"),
         ("train --env LunarLander-v2 --strict", "LunarLander-v3"),
         ("train --env CartPole-v1 --device cuda:99 --strict", "no usable GPU"),

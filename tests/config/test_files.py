@@ -67,15 +67,14 @@ Pendulum-v0:
   <<: *walkers
   n_envs: 4
   frame_stack: 2
-  use_sde: False
   normalize: "{'norm_obs': False, 'norm_reward': True}"
   env_kwargs: "dict(g=3.5)"
 Ant-v4:
   policy: GraphPolicy
-  use_sde: True
+  callback: some.Callback
   noise_type: 'normal'
-  env_wrapper: [some.module.Wrapper]
-  policy_kwargs: "dict(activation_fn=nn.GELU, share_features_extractor=False)"
+  vec_env_wrapper: [some.module.Wrapper]
+  policy_kwargs: "dict(activation_fn=nn.Mish, share_features_extractor=False)"
 """
 
 
@@ -128,7 +127,7 @@ def test_a_zoo_file_trains_and_flags_override_it(capsys):
 def test_one_error_names_every_unsupported_key():
     with pytest.raises(FastRLError) as caught:
         read("ppo.yml", ZOO, "Ant-v4")
-    words = "GraphPolicy use_sde noise_type env_wrapper nn.GELU share_features_extractor"
+    words = "GraphPolicy callback noise_type vec_env_wrapper nn.Mish share_features_extractor"
     assert all(word in str(caught.value) for word in words.split())
 
 

@@ -80,8 +80,8 @@ def test_a_saved_file_that_holds_no_entry_is_refused(content, message):
 @pytest.mark.parametrize(
     ("algo", "options"),
     [
-        ("ppo", {"use_sde": False, "sde_sample_freq": 4, "verbose": 1, "seed": None}),
-        ("ppo", {"env_wrapper": [], "callback": None, "frame_stack": None, "env_kwargs": None}),
+        ("ppo", {"use_sde_at_warmup": True, "verbose": 1, "seed": None}),
+        ("ppo", {"vec_env_wrapper": [], "callback": None, "frame_stack": None, "env_kwargs": None}),
         ("ppo", {"policy_kwargs": "None", "normalize": None, "rollout_buffer_kwargs": {}}),
         ("ppo", {"policy_kwargs": "dict(squash_output=False, optimizer_class=th.optim.Adam)"}),
         ("ppo", {"policy_kwargs": {"optimizer_kwargs": {"eps": 1e-5}, "net_arch": None}}),
@@ -99,14 +99,18 @@ def test_options_that_ask_for_nothing_change_nothing(algo, options):
 @pytest.mark.parametrize(
     ("algo", "options", "message"),
     [
-        ("ppo", {"use_sde": True, "sde_sample_freq": 4}, "use_sde; fastrl has no gSDE"),
+        ("td3", {"use_sde": True, "sde_sample_freq": 4}, "sde_sample_freq.*use_sde"),
+        ("sac", {"use_sde": True, "policy_kwargs": {"full_std": False}}, "full_std"),
+        ("ppo", {"vec_env_wrapper": "a.VecTranspose"}, "vec_env_wrapper's a.VecTranspose"),
         ("ppo", {"policy_kwargs": {"squash_output": True}}, "squash_output"),
         ("ppo", {"policy_kwargs": {"optimizer_kwargs": {"eps": 1e-8}}}, "optimizer_kwargs"),
         ("ppo", {"policy_kwargs": {"normalize_images": False}}, "normalize_images"),
         ("ppo", {"normalize": {"gamma": 0.5}}, "normalize's gamma"),
         ("ppo", {"clip_obs": 5}, "clip_obs"),
         ("ppo", {"n_minibatches": 4}, "as batch_size"),
-        ("sac", {"replay_buffer_class": "HerReplayBuffer"}, "no HER"),
+        ("sac", {"replay_buffer_class": "MyBuffer"}, "replay_buffer_class"),
+        ("ppo", {"replay_buffer_class": "HerReplayBuffer"}, "her"),
+        ("sac", {"replay_buffer_kwargs": {"copy_info_dict": True}}, "copy_info_dict"),
         ("sac", {"replay_buffer_kwargs": {"handle_timeout_termination": False}}, "buffer_kwargs"),
         ("ddpg", {"policy_kwargs": {"n_critics": 2}}, "n_critics"),
     ],
@@ -114,6 +118,61 @@ def test_options_that_ask_for_nothing_change_nothing(algo, options):
 def test_options_that_ask_for_something_are_refused(algo, options, message):
     with pytest.raises(FastRLError, match=f"unknown or unsupported: .*{message}"):
         read_entry(algo, **options)
+
+
+ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+HER = "dict(goal_selection_strategy='episode', n_sampled_goal=2)"
+
+
+@pytest.mark.parametrize(
+    ("algo", "entry", "expected"),
+    [
+        ("ppo", {"policy_kwargs": "dict(activation_fn=nn.GELU)"}, {"activation": "gelu"}),
+        (
+            "td3",
+            {"policy_kwargs": "dict(activation_fn=nn.LeakyReLU)"},
+            {"activation": "leaky_relu"},
+        ),
+        ("qrdqn", {"policy_kwargs": "dict(n_quantiles=10)"}, {"n_quantiles": 10}),
+        ("dqn", {"policy": "CnnPolicy"}, {"net_arch": (), "cnn": True}),
+        ("tqc", {"policy": "CnnPolicy"}, {"net_arch": None, "cnn": True}),
+        ("sac", {"replay_buffer_class": "HerReplayBuffer"}, {"her": "future"}),
+        (
+            "tqc",
+            {"replay_buffer_kwargs": HER, "replay_buffer_class": "HerReplayBuffer"},
+            {"her": "episode", "n_sampled_goal": 2},
+        ),
+        ("ppo", {"vec_env_wrapper": [{"a.VecFrameStack": {"n_stack": 3}}]}, {"frame_stack": 3}),
+        ("ppo", {"env_wrapper": [ATARI]}, {"atari_preprocessing": True, "frame_stack": 1}),
+        (
+            "dqn",
+            {"env_wrapper": [{ATARI: {"noop_max": 30}}], "frame_stack": 4},
+            {"atari_preprocessing": True, "frame_stack": 4, "env_wrapper": ()},
+        ),
+        (
+            "a2c",
+            {
+                "policy_kwargs": {
+                    "optimizer_class": "RMSpropTFLike",
+                    "optimizer_kwargs": {"eps": 0.25},
+                }
+            },
+            {"use_rms_prop": True, "rms_prop_eps": 0.5},
+        ),
+    ],
+)
+def test_the_zoos_options_become_settings(algo, entry, expected):
+    settings = read_entry(algo, **entry)
+    assert {name: settings.get(name) for name in expected} == expected
+
+
+def test_an_atari_wrapper_with_other_arguments_stays_and_reports_raw_scores():
+    settings = read_entry("ppo", env_wrapper=[{ATARI: {"terminal_on_life_loss": False}}])
+    assert settings["atari_preprocessing"] is False
+    assert list(map(str, settings["env_wrapper"])) == [
+        "gymnasium.wrappers.RecordEpisodeStatistics",
+        f"{ATARI}(terminal_on_life_loss=False)",
+    ]
 
 
 def test_normalize_value_is_about_rewards_only_in_isaac_labs_files():
@@ -126,7 +185,6 @@ def test_normalize_value_is_about_rewards_only_in_isaac_labs_files():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"params": {"seed": 1, "config": {"gamma": 0.9}}}, "file of rl_games"),
         ({"seed": 1, "policy": {"activation": "elu"}, "algorithm": {"lam": 1}}, "file of rsl_rl"),
         ({"models": {"separate": False}, "agent": {"rollouts": 16}}, "file of skrl"),
         ({"behaviors": {"Ball": {"trainer_type": "ppo"}}}, "file of ML-Agents"),

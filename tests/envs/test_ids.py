@@ -70,16 +70,13 @@ def test_a_config_may_name_a_retired_version_but_not_another_that_runs():
 @pytest.mark.parametrize(
     ("env_id", "hint"),
     [
-        ("ALE/Pong-v5", "ale-py registers such ids: .*ale_py:ALE/Pong-v5$"),
-        ("Breakout-v5", "ale_py:ALE/Breakout-v5$"),
-        ("AlienNoFrameskip-v4", "ale_py:AlienNoFrameskip-v4$"),
         ("MiniGrid-Empty-5x5-v0", "minigrid:MiniGrid-Empty-5x5-v0$"),
         ("Pendulm-v1", r"did you mean Pendulum-v1\?$"),
         ("mine/Warehouse-v3", "type package:Id$"),
     ],
 )
 def test_an_unknown_id_gets_a_hint_that_fits(env_id, hint, monkeypatch):
-    for module in ("ale_py", "minigrid"):
+    for module in ("minigrid",):
         monkeypatch.delitem(sys.modules, module, raising=False)
     with pytest.raises(FastRLError, match=hint):
         resolve(env_id, {})

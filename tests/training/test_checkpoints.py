@@ -122,7 +122,7 @@ def foreign(path, metadata=None):
         (lambda p: foreign(p, {"fastrl_format": "99"}), "format version 99"),
         (lambda p: foreign(p, {"fastrl_format": "1", "fastrl": "{"}), "damaged metadata"),
         (lambda p: rewrite(p, lambda r, _: r.pop("counters")), "damaged metadata"),
-        (lambda p: rewrite(p, lambda r, _: r.update(algo="dqn")), "no algorithm 'dqn'"),
+        (lambda p: rewrite(p, lambda r, _: r.update(algo="iqn")), "no algorithm 'iqn'"),
         (lambda p: rewrite(p, lambda r, _: r["settings"].update(gamma=2)), "gamma must be"),
         (lambda p: rewrite(p, lambda r, _: r["settings"].update(net_arch=[64, 3])), "of shape"),
         (lambda p: rewrite(p, lambda _, t: t.pop("obs_normalizer.mean")), "obs_normalizer.mean"),

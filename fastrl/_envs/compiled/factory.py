@@ -70,9 +70,11 @@ def _why_numba_is_unusable() -> str | None:
     return None
 
 
-def _why_not_compiled(task: CompiledTask, workers: int) -> str | None:
-    if workers:
+def _why_not_compiled(task: CompiledTask, settings: Mapping[str, Any]) -> str | None:
+    if settings.get("env_workers"):
         return "env_workers asks for processes"
+    if settings.get("env_wrapper"):
+        return "env_wrapper puts Python code around it"
     if task.kwargs.get("render_mode") == "human":
         return "it renders each step"
     if task.spec is not None and task.spec.additional_wrappers:
@@ -94,7 +96,7 @@ def compiled_env_factory(
             f"env_backend {backend} cannot run {task.name}, which is a CompiledEnv: it runs on"
             " numba or gymnasium"
         )
-    if (reason := _why_not_compiled(task, settings.get("env_workers", 0))) is None:
+    if (reason := _why_not_compiled(task, settings)) is None:
         return CompiledFactory(task, env_id)
     problem = f"{task.name} is not compiled, since {reason}"
     if backend == "numba":

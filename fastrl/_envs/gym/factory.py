@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium
 from gymnasium.wrappers import TimeLimit
 
+from fastrl._config.wrappers import Wrappers
 from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.factory import EnvFactory, EnvRequest, PythonEnvFactory, Vectorize
+from fastrl._envs.gym.atari import has_frame_limit
 from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.gym.sync import Env, vectorize_envs
 from fastrl._envs.gym.vector import GymVectorAdapter
@@ -20,7 +22,8 @@ from fastrl._envs.registry import find_spec, make_registered
 from fastrl._envs.spaces import ObservationCodec
 from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.vec_env import StepBuffers, VecEnv
-from fastrl._utils.errors import FastRLError, fall_back
+from fastrl._envs.wrappers import make_wrapped, missing_wrappers, wrap
+from fastrl._utils.errors import FastRLError, fall_back, log
 
 
 def _with_time_limit(env: Env, max_episode_steps: int | None) -> Env:
@@ -45,7 +48,7 @@ def _has_time_limit(env: Any) -> bool:
         env = env.env
     if isinstance(env, CompiledEnv):
         return env.max_episode_steps is not None
-    return isinstance(env, TimeLimit)
+    return isinstance(env, TimeLimit) or has_frame_limit(env)
 
 
 class GymnasiumFactory(PythonEnvFactory):
@@ -79,17 +82,31 @@ class GymnasiumFactory(PythonEnvFactory):
                 " returns one, a gymnasium.vector.VectorEnv or a batched simulator, not"
                 f" {type(env).__name__}"
             )
-        super().__init__(sample, make)
-        self._sample = sample
         self._probe: Probe | None = None
         self.name = getattr(sample.spec, "id", None) or type(sample.unwrapped).__name__
         is_native = getattr(sample.spec, "entry_point", None) == NATIVE_ENTRY_POINT
         self.backend, self.reason = "native" if is_native else "gymnasium", reason
-        self.has_time_limit = _has_time_limit(sample)
+        self._hold(sample, make)
+
+    def _hold(self, sample: Any, make: Callable[[], Env] | None) -> None:
+        super().__init__(sample, make)
+        self._sample, self.has_time_limit = sample, _has_time_limit(sample)
         try:
             self.spaces = sample.observation_space, sample.action_space
         except AttributeError as error:
             raise FastRLError(f"{self.name} lacks a space: {error}") from None
+
+    def wrap(self, wrappers: Wrappers) -> None:
+        make = None if self._make_one is None else partial(make_wrapped, self._make_one, wrappers)
+        self._hold(wrap(self._sample, wrappers), make)
+        self.backend = "gymnasium"  # Even a native environment is now stepped through Python.
+
+    def warn_if_unwrapped(self, wrappers: Wrappers) -> None:
+        if missing := missing_wrappers(self._sample, wrappers):
+            log.warning(
+                f"the agent trained with {', '.join(missing)}, and the {self.name} that was passed"
+                " is used as it is, without that: wrap it yourself, or pass an id"
+            )
 
     def probe(self, seed: int) -> Probe | None:
         self._probe = Probe(self.name, self._sample, self.spaces, seed)

@@ -29,7 +29,8 @@ def _classes_of(path: Path, space: Space) -> tuple[Array, Array] | None:
     where = label(" at ", path) if path else ""
     raise FastRLError(
         f"the action space {space}{where} is not supported: it must be"
-        " a non-empty Discrete, MultiDiscrete, MultiBinary, Box, Dict or Tuple"
+        " a non-empty Discrete, MultiDiscrete, MultiBinary, Box, Dict or Tuple; set env_wrapper"
+        " to a gymnasium.ActionWrapper that converts it"
     )
 
 

@@ -43,6 +43,20 @@ def is_stack_of_images(space: Space) -> bool:
     return is_image(space) and len(space.shape or ()) > 3
 
 
+def _wrapper_hint(path: Path) -> str:
+    if path == ("mission",):
+        return (
+            "; for MiniGrid, set env_wrapper to minigrid.wrappers.FlatObsWrapper, or to"
+            " minigrid.wrappers.ImgObsWrapper to leave the mission out"
+        )
+    if path:
+        return (
+            "; to leave that part out, set env_wrapper to"
+            " gymnasium.wrappers.FilterObservation(filter_keys=[...]) with the keys to keep"
+        )
+    return "; set env_wrapper to a gymnasium.ObservationWrapper that converts it"
+
+
 class Leaf:
     """A space that is not a `Dict` or a `Tuple`. It fills `columns` of the encoded observation."""
 
@@ -56,6 +70,7 @@ class Leaf:
             raise FastRLError(
                 f"the {root} space {space}{where} is not supported: it"
                 " must be a non-empty Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
+                + _wrapper_hint(path)
             )
         self.input_shape = (int(self.classes[1].sum()),) if self.classes else self.shape or (1,)
         self.size = math.prod(self.input_shape)

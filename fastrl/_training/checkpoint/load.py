@@ -12,6 +12,7 @@ from fastrl._config.base import MACHINE_SETTINGS, AgentSettings
 from fastrl._config.registry import parse_for
 from fastrl._envs.compiled.task import is_compiled_class
 from fastrl._envs.global_generators import GlobalGenerators
+from fastrl._envs.gym.atari import is_atari_id
 from fastrl._envs.make import choose_env_factory, is_env_maker, why_kwargs_do_not_fit
 from fastrl._envs.registry import resolve
 from fastrl._envs.spaces import Space
@@ -24,7 +25,7 @@ from fastrl._training.agents import AGENTS
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies, read_checkpoint
 from fastrl._training.checkpoint.state import TRAINING_PREFIXES
 from fastrl._training.infer_task import require_fit
-from fastrl._training.internals import AgentInternals
+from fastrl._training.internals import AgentInternals, parse_given
 from fastrl._training.runs.run_dir import find_checkpoint
 from fastrl._utils.errors import FastRLError, log
 
@@ -50,6 +51,8 @@ def _recorded_spaces(record: Mapping[str, Any]) -> tuple[Space, Space]:
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """A record without a task spec is from an agent that had no CNN and no action masks."""
     earlier = {} if "traits" in record else {"cnn": False, "use_masks": False}
+    if "atari_preprocessing" not in record["settings"]:  # Such an agent saw a game's raw frames.
+        earlier["atari_preprocessing"] = False
     return earlier | parse_for(record["algo"], record["settings"])
 
 
@@ -63,6 +66,8 @@ def portable_settings(stored: Mapping[str, Any], other_env: Any = None) -> dict[
     values = {name: value for name, value in stored.items() if name not in MACHINE_SETTINGS}
     if other_env is not None:
         values["env_kwargs"] = {}
+        if values.get("atari_preprocessing") and not is_atari_id(other_env):
+            values["atari_preprocessing"] = None
         if values.get("env_backend") != "envpool" or not isinstance(other_env, str):
             values["env_backend"] = "auto"
     return values
@@ -118,7 +123,7 @@ def from_snapshot(
         recorded_id = record["env"]
 
     spec = spec_of(agent_class)
-    given = parse_for(spec.algo, settings)
+    given = parse_given(spec.algo, settings)
     for name in FIXED_BY_TASK_SPEC:
         if name in given and given[name] != stored.get(name, getattr(AgentSettings, name)):
             raise FastRLError(
@@ -132,10 +137,16 @@ def from_snapshot(
     values = portable_settings(stored, other_env=None if is_same_env else env) | given
     if recorded_id is None and "env_kwargs" not in given and _takes_stored_kwargs(env, stored):
         values["env_kwargs"] = stored["env_kwargs"]
+    # An id stood for the environment without its wrappers, but what the user makes may have them.
+    is_made_by_user = recorded_id is not None and not (env is None or isinstance(env, str))
+    left_out = (
+        values.pop("env_wrapper", ()) if is_made_by_user and "env_wrapper" not in given else ()
+    )
     env_factory = None
     if env is not None:
         with GlobalGenerators(values.get("seed", 0), "loading").swapped_in():
             env_factory = choose_env_factory(env, values)
+        env_factory.warn_if_unwrapped(left_out)
         values |= env_factory.count_setting(given.get("n_envs"))
 
     with placeholder_weights():

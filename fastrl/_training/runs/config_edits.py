@@ -27,7 +27,8 @@ _FIXED = (
     *("algo", "env", "preset", "ortho_init", "log_std_init", *FIXED_BY_TASK_SPEC),
     *("net_arch", "critic_net_arch", "shared_trunk", "activation", "std_mode", "n_critics"),
     *("frame_stack", "obs_differences", "rnn", "rnn_size", "rnn_for"),
-    *("baseline", "critic_sees_actions", "actor_value_head"),
+    *("baseline", "critic_sees_actions", "actor_value_head", "atari_preprocessing"),
+    *("n_quantiles", "dueling", "use_sde"),
     *("normalize_obs", "norm_obs_keys", "normalize_state", "normalize_reward", "normalize_value"),
 )
 
