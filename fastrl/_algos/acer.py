@@ -119,7 +119,7 @@ class ACERAlgorithm(OffPolicyAlgorithm):
         self._policy, self._settings, self._comm = policy, settings, backend.comm
         self._train_state = TrainState(policy.actor, "optimizer", settings, backend)
         self._average = TargetNetwork(policy.actor, "average")
-        self._steps, self._divergence = StepCounter(), DivergenceCheck(backend.comm)
+        self._steps, self._divergence = StepCounter("gradient_steps"), DivergenceCheck(backend.comm)
         self.stateful_parts = [self._train_state, self._average, self._steps, self._divergence]
         self.fields = {"behaviour": ((policy.actions.size,), torch.float32)}  # The logits of mu.
         self._key = stream_key(settings.seed, RngStream.REPLAY_COUNTS)

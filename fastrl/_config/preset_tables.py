@@ -155,6 +155,28 @@ _SMALL_ACER = {
     **_ACER, "n_steps": 16, "learning_rate": "lin_0.003", "reward_scale": 0.03,
     "report_steps": 5120,
 }
+_DQN = {
+    "n_envs": 32, "train_freq": 2, "gradient_steps": 4, "batch_size": 128, "buffer_size": 200_000,
+    "learning_starts": 3200, "target_update_interval": 640, "double_q": True, "normalize_obs": True,
+    "learning_rate": "lin_0.002", "exploration_fraction": 0.3, "exploration_final_eps": 0.02,
+    "report_steps": 6400,
+}
+_DQN_PRESETS = {
+    "CartPole-v1": Preset(64_000, {**_DQN, "n_steps": 5, "reward_scale": 0.1}),
+    "Acrobot-v1": Preset(96_000, {**_DQN, "n_steps": 10, "reward_scale": 0.03}),
+    # Random actions never swing the car up. A changing greedy policy does, most surely with tanh.
+    "MountainCar-v0": Preset(256_000, {
+        **_DQN, "n_steps": 10, "reward_scale": 0.05, "buffer_size": 50_000, "learning_starts": 0,
+        "target_update_interval": 1280, "learning_rate": "lin_0.004", "activation": "tanh",
+        "ortho_init": True, "exploration_initial_eps": 0.1, "exploration_final_eps": 0.01,
+        "exploration_fraction": 0.5,
+    }),
+    "LunarLander-v3": Preset(512_000, {
+        **_DQN, "n_steps": 8, "reward_scale": 0.05, "gradient_steps": 2, "gamma": 0.995,
+        "target_update_interval": 1280,
+    }),
+}
+_SAC_PENDULUM = {**_PENDULUM, "learning_rate": 2e-3, "ent_coef": "auto_0.3"}
 _OFF_POLICY = {
     "ddpg": {
         "Pendulum-v1": Preset(16_000, {**_NOISY_PENDULUM, "learning_rate": "lin_0.002"}),
@@ -167,11 +189,20 @@ _OFF_POLICY = {
         "LunarLanderContinuous-v3": Preset(1_280_000, _NOISY_LANDER),
     },
     "sac": {
-        "Pendulum-v1": Preset(12_000, {**_PENDULUM, "learning_rate": 2e-3, "ent_coef": "auto_0.3"}),
+        "Pendulum-v1": Preset(12_000, _SAC_PENDULUM),
         "LunarLanderContinuous-v3": Preset(960_000, {
             **_LANDER, "n_steps": 5, "learning_rate": "lin_0.002", "ent_coef": "auto_0.3",
             "target_entropy": -1,
         }),
+    },
+    "tqc": {
+        "Pendulum-v1": Preset(12_000, {
+            **_SAC_PENDULUM, "n_quantiles": 12, "top_quantiles_to_drop_per_net": 1,
+        }),
+    },
+    "qrdqn": {
+        env_id: Preset(preset.timesteps, {**preset.settings, "n_quantiles": 8})
+        for env_id, preset in _DQN_PRESETS.items()
     },
     "acer": {
         **dict.fromkeys(("CartPole-v1", "Acrobot-v1"), Preset(204_800, _SMALL_ACER)),
@@ -228,7 +259,7 @@ PRESETS = {
     "trpo": _TRPO_AND_NPG,
     "npg": _TRPO_AND_NPG,
     **_OFF_POLICY,
-    "dqn": _DQN_ON_ATARI,
+    "dqn": _DQN_PRESETS | _DQN_ON_ATARI,
 }
 # On a GPU, a rollout's time depends on `n_steps` and hardly on `n_envs`, and each minibatch has a
 # fixed cost. These presets therefore have many environment instances and large minibatches.

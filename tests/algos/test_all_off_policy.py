@@ -143,6 +143,8 @@ def test_time_limits_bootstrap_and_terminations_do_not(member, ending, value):
     settings = {"ent_coef": 0} if member in ("sac", "tqc") else {}
     settings |= {"top_quantiles_to_drop_per_net": 0} if member == "tqc" else {}
     settings |= {"target_update_interval": 1} if "dqn" in member else {}
+    # The Huber loss finds the mean only of errors below 1.
+    settings |= {"reward_scale": 0.1} if member == "dqn" else {}
     settings |= {"replay_ratio": 0, "n_steps": 1, "n_envs": 8} if member == "acer" else {"tau": 0.2}
     env = partial(Endless, ending, reward=2.0, action_space=actions_for(member))
     agent = make(
@@ -340,7 +342,10 @@ def test_nan_from_the_environment_is_never_stored(member):
 
 @pytest.mark.parametrize(
     ("member", "env", "solved"),
-    [*((member, "Pendulum-v1", -200) for member in CONTINUOUS), ("acer", "CartPole-v1", 475)],
+    [
+        *((member, "Pendulum-v1", -200) for member in CONTINUOUS),
+        *((member, "CartPole-v1", 475) for member in DISCRETE),
+    ],
 )
 @pytest.mark.slow
 def test_presets_solve_their_tasks(member, env, solved, caplog):
