@@ -1,6 +1,7 @@
 """Whether HER solves two tasks with sparse rewards that plain replay does not.
 
-FetchReach needs `pip install gymnasium-robotics`. Each run takes one thread.
+FetchReach needs `pip install gymnasium-robotics==1.4.2 mujoco==3.3.7`, because that release cannot
+make it on MuJoCo 4.2. Each run takes one thread.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from harness import peer, start
 
 import fastrl
 
-EPISODES = 100
+EPISODES = 50
 SOLVED = 0.9
 
 
@@ -27,8 +28,8 @@ class BitFlip(gymnasium.Env):
         self.action_space = spaces.Discrete(bits)
 
     def _observe(self) -> dict[str, np.ndarray]:
-        state = self.state.copy()
-        return {"observation": state, "achieved_goal": state, "desired_goal": self.goal}
+        parts = {"observation": self.state, "achieved_goal": self.state, "desired_goal": self.goal}
+        return {name: bits.copy() for name, bits in parts.items()}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
@@ -68,7 +69,7 @@ TASKS = {
         fastrl.SAC,
         "gymnasium_robotics:FetchReach-v4",
         {
-            "total_timesteps": 8000,
+            "total_timesteps": 4000,
             "net_arch": [64, 64],
             "learning_rate": 1e-3,
             "learning_starts": 1000,
@@ -97,18 +98,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--timesteps", type=int, help="instead of each task's own budget")
     arguments = parser.parse_args()
     start(f"HER against plain replay: the share of {EPISODES} episodes that end at the goal")
     for task in arguments.tasks:
         if task == "reach" and peer("gymnasium_robotics") is None:
             continue
         kind, env_id, settings = TASKS[task]
+        timesteps = arguments.timesteps or settings["total_timesteps"]
+        settings = settings | {"total_timesteps": timesteps}
         for her in ("future", None):
             runs = []
             for seed in range(arguments.seeds):
                 agent = kind(env_id, her=her, seed=seed, threads=1, preset=False, **settings)
                 started = time.process_time()
-                agent.learn(settings["total_timesteps"]).close()
+                agent.learn(timesteps).close()
                 seconds = time.process_time() - started
                 runs.append((*evaluate(agent, env_id), seconds))
             shares, returns, seconds = np.transpose(runs)

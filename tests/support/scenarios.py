@@ -142,7 +142,9 @@ def off_policy_resuming():
     """From rank 0's file, which the other ranks never see, and from a run."""
     results = []
     for algo in ("sac", "ddpg", "dqn", "acer"):
-        make = partial(off_policy.make, algo, threads=1, total_timesteps=240)
+        # The first half of the run has a budget of its own, so beta must not follow a schedule.
+        own = {"prioritized_replay": True, "prioritized_replay_beta": 0.5} if algo == "dqn" else {}
+        make = partial(off_policy.make, algo, threads=1, total_timesteps=240, **own)
         first = make().learn(120)
         if world().rank == 0:
             first.save(f"own0/{algo}")
