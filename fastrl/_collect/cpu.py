@@ -20,6 +20,7 @@ from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import VecEnv
 from fastrl._models.backend import Backend
 from fastrl._models.distributions import POLICY_NOT_FINITE, Tensors
+from fastrl._models.modules.cnn import has_large_cnn
 from fastrl._models.networks.base import Network
 from fastrl._models.networks.native import NativeNetwork
 from fastrl._models.policy import Policy
@@ -53,6 +54,12 @@ def _native_loop(
     return _NativeLoop(forwards, envs, inputs)
 
 
+def _shares_large_cnn(policy: Policy) -> bool:
+    """Then acting gives the values nearly for free, where a second pass would be costly."""
+    is_shared = policy.critic is policy.actor and not policy.layout.hidden_states
+    return is_shared and has_large_cnn(policy.actor.module)
+
+
 class CpuCollector(Collector):
     """Every tensor is bound once, so that a step costs a few calls and no allocation."""
 
@@ -84,6 +91,11 @@ class CpuCollector(Collector):
             outputs, *sampled, self._noise_key, backend.threads, exploring
         )
         states = {n: torch.from_numpy(array) for n, array in envs.next_hidden_states.items()}
+        self._values: Tensor | None = None
+        if replay is None and _shares_large_cnn(policy):
+            self._step_values = allocate((envs.count, actor.head_sizes["value"]))
+            self._values = allocate((buffer.n_steps, *self._step_values.shape))
+            outputs = {**outputs, "value": self._step_values}
         passes = policy.step_outputs(outputs, states)
         self._forwards = [network.bind_forward(observations, own) for network, own in passes]
         self._actor, self._native_loop = actor, None
@@ -120,6 +132,8 @@ class CpuCollector(Collector):
         for step, actions in enumerate(self._actions):
             for forward in forwards:
                 forward()
+            if self._values is not None:
+                self._values[step] = self._step_values
             if not sample(step, first_step + step):
                 raise RunError(POLICY_NOT_FINITE)
             envs.step(decode(actions))
@@ -150,7 +164,9 @@ class CpuCollector(Collector):
             truncated = torch.from_numpy(np.array(truncated_list, np.int64))
             finals = torch.frombuffer(final_bytes, dtype=torch.float32).view(len(truncated), -1)
         indices, last = self.valid_indices(), self._checked.observations
-        rollout = Rollout(self.buffer, indices, last, truncated, finals, earlier_lengths)
+        rollout = Rollout(
+            self.buffer, indices, last, truncated, finals, earlier_lengths, self._values
+        )
         details, scores = self._episode_ends_in_buffer, self._take_scores()
         return rollout, FinishedEpisodes(len(totals), totals, details, scores)
 

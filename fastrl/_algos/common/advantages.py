@@ -84,7 +84,7 @@ class AdvantageEstimator(Stateful):
         if self._policy.critic is None:
             _count_episode_steps(rollout)
 
-        values, next_values = self._evaluate_critic(rollout, workspace)
+        values, next_values = self._evaluate_critic(rollout, workspace, rollout.values)
         steps = (self._rewards, values, next_values, buffer["terminated"], buffer["truncated"])
         advantages = torch.empty_like(returns) if self._has_components else buffer["advantages"]
         unchecked_gae(*steps, gamma, gae_lambda, (advantages, returns))
@@ -112,10 +112,16 @@ class AdvantageEstimator(Stateful):
         self._require_finite(advantages)
         buffer["advantages"].copy_(_summed(advantages))
 
-    def _evaluate_critic(self, rollout: Rollout, workspace: _Workspace) -> tuple[Tensor, Tensor]:
+    def _evaluate_critic(
+        self, rollout: Rollout, workspace: _Workspace, known_values: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Returns V(s[t]) and V(s[t + 1]), in the units of the rewards that training sees."""
         policy, buffer, truncated = self._policy, rollout.buffer, rollout.truncated_indices
-        for forward in workspace.critic_passes:
+        passes = workspace.critic_passes
+        if known_values is not None:  # Only the last observations are left to evaluate.
+            workspace.values.copy_(known_values.view_as(workspace.values))
+            passes = passes[1:]
+        for forward in passes:
             forward()
         final_steps = None
         if policy.critic is None:  # A linear baseline also reads the time.
