@@ -4,6 +4,7 @@ The environments give single frames and raw rewards. The settings `frame_stack` 
 do the rest, so a replay buffer can store each frame once, and the reported scores stay raw.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ def is_atari_id(env: Any) -> bool:
 
 def has_frame_limit(env: Any) -> bool:
     """Whether it is one of ale-py's games, and the emulator itself truncates its episodes."""
-    ale = getattr(env, "ale", None)
+    ale: Any = getattr(env, "ale", None)
     return type(ale).__name__ == "ALEInterface" and ale.getInt("max_num_frames_per_episode") > 0
 
 
@@ -134,12 +135,22 @@ def start_action(env: Any) -> int:
     return int(meanings.index("FIRE")) if "FIRE" in meanings else NOOP
 
 
-def _area_weights(size: int) -> Array:
-    """[SIDE, size]: the share of each resized pixel that each of the screen's pixels covers."""
-    edges, pixels = np.linspace(0, size, SIDE + 1)[:, None], np.arange(size)
-    overlaps = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
-    weights: Array = (overlaps.clip(0) * SIDE / size).astype(np.float32)
-    return weights
+class _RowShrinker:
+    """Turns `size` rows into `SIDE`, each the mean of the area that it covers.
+
+    A product of matrices would do too, but waking BLAS's threads for it can take milliseconds.
+    """
+
+    def __init__(self, size: int) -> None:
+        edges = np.linspace(0, size, SIDE + 1)[:, None]
+        rows = edges[:-1].astype(int) + np.arange(math.ceil(size / SIDE) + 1)
+        overlaps = np.minimum(edges[1:], rows + 1) - np.maximum(edges[:-1], rows)
+        self._rows = rows.clip(max=size - 1)
+        self._weights = (overlaps.clip(0) * SIDE / size).astype(np.float32)
+
+    def __call__(self, image: Array) -> Array:
+        shrunk: Array = np.einsum("rk,rkc->rc", self._weights, image[self._rows])
+        return shrunk
 
 
 class _GreyFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -149,7 +160,7 @@ class _GreyFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._ale = env.get_wrapper_attr("ale")
         self._screens = np.zeros((2, *self._ale.getScreenDims()), np.uint8)
-        self._rows, self._columns = map(_area_weights, self._screens.shape[1:])
+        self._shrink_rows, self._shrink_columns = map(_RowShrinker, self._screens.shape[1:])
         self.observation_space = gymnasium.spaces.Box(0, 255, (SIDE, SIDE), np.uint8)
         self.metadata = {**env.metadata, "render_fps": FRAMES_PER_SECOND // FRAME_SKIP}
 
@@ -176,7 +187,8 @@ class _GreyFrames(gymnasium.Wrapper[Any, Any, Any, Any]):
     def _frame(self) -> Array:
         # Some games draw an object only on every other screen.
         screen = np.maximum(*self._screens).astype(np.float32)
-        frame: Array = np.rint(self._rows @ screen @ self._columns.T).astype(np.uint8)
+        shrunk = self._shrink_columns(self._shrink_rows(screen).T).T
+        frame: Array = np.rint(shrunk).astype(np.uint8, order="C")
         return frame
 
 

@@ -37,8 +37,10 @@ class _Tower(nn.Sequential):
     """Takes pixels from 0 to 255, as [samples, channels, height, width]."""
 
     def forward(self, pixels: Tensor) -> Tensor:
-        features: Tensor = super().forward(pixels / 255)
-        return features
+        x = pixels / 255
+        for layer in self:
+            x = layer(x)
+        return x
 
 
 class _LargeTower(_Tower):
@@ -46,7 +48,7 @@ class _LargeTower(_Tower):
 
     def forward(self, pixels: Tensor) -> Tensor:
         # An exported model gets the plain layers, which every runtime is tuned for.
-        if not pixels.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if not pixels.is_cpu or torch.compiler.is_compiling():
             return super().forward(pixels)
         first, _, *others = self
         assert isinstance(first, nn.Conv2d)
@@ -67,7 +69,7 @@ def _first_activations(pixels: Tensor, layer: nn.Conv2d) -> Tensor:
     # each stride's neighbouring pixels count as channels, and the frames as a third dimension,
     # then the channels are last already, and a 3D convolution adds up the same products.
     def regrouped(x: Tensor) -> Tensor:
-        return x.unflatten(3, (-1, across)).permute(0, 4, 1, 2, 3)
+        return torch.unflatten(x, 3, (-1, across)).permute(0, 4, 1, 2, 3)
 
     volume = functional.conv3d(regrouped(pixels), regrouped(weight), layer.bias, (1, down, 1))
     return volume.relu_().squeeze(2)

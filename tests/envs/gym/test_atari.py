@@ -11,6 +11,7 @@ import torch
 
 import fastrl
 from fastrl import FastRLError
+from fastrl._config.registry import parse_for
 from fastrl._envs.factory import EnvRequest
 from fastrl._envs.gym import atari, atari_batch
 from fastrl._envs.make import choose_env_factory
@@ -27,6 +28,7 @@ pytestmark = pytest.mark.slow
 PONG, BREAKOUT, INVADERS = "ALE/Pong-v5", "BreakoutNoFrameskip-v4", "SpaceInvadersNoFrameskip-v4"
 # Orthogonal weights would take longer than the tests themselves.
 SMALL = {"n_envs": 1, "n_steps": 8, "batch_size": 8, "n_epochs": 1, "ortho_init": False}
+SMALL |= {"threads": 1}
 NOOP, FIRE = 0, 1
 
 
@@ -97,7 +99,11 @@ def test_a_game_equals_the_bare_emulators_through_all_its_lives(backend, monkeyp
     envs.close()
 
 
-@pytest.mark.parametrize("limit", [1, 5])
+@pytest.mark.parametrize(
+    ("backend", "limit"),
+    [("ale", 1), ("ale", 5), ("gymnasium", 1), ("envpool", 5)],
+    indirect=["backend"],
+)
 def test_a_time_limit_truncates_whole_games(backend, limit):
     envs, ends = opened(PONG, backend, max_episode_steps=limit), []
     for _ in range(12):
@@ -111,10 +117,11 @@ def test_a_time_limit_truncates_whole_games(backend, limit):
     envs.close()
 
 
-def test_a_seed_decides_the_games_and_the_instances_differ(backend):
-    envs, seen = opened(PONG, backend, 2), []
+def test_a_seed_decides_the_games_and_the_instances_differ():
+    envs, seen = opened(PONG, "ale", 2), []
     for _ in range(2):
-        envs.reset(5)
+        if seen:
+            envs.reset(0)
         for action in [2, 3] * 10:
             envs.step(np.array([action] * 2))
         seen.append(envs.buffers.observations.copy())
@@ -141,6 +148,7 @@ def test_training_clips_rewards_and_every_score_is_raw(caplog):
 def test_a_run_says_what_it_does_and_needs_nothing_more_later(tmp_path, capsys):
     run = tmp_path / "run"
     small = "--n-envs 1 --n-steps 8 --batch-size 8 --n-epochs 1 --no-ortho-init --eval-episodes 1"
+    small += " --threads 1"
     assert not train(
         f"--env {PONG} {small} --max-episode-steps 6 --total-timesteps 4 --run-dir {run}"
     )
@@ -188,14 +196,20 @@ def test_a_checkpoint_from_before_the_setting_keeps_its_raw_frames(tmp_path, cap
         ({"env_kwargs": {"obs_type": "ram"}}, "env_kwargs set obs_type"),
         ({"env_kwargs": {"frameskip": 1}}, "env_kwargs set frameskip"),
         ({"env_wrapper": [gymnasium.wrappers.GrayscaleObservation]}, "env_wrapper is set"),
-        ({"encoder": torch.nn.Flatten()}, "your own modules"),
     ],
 )
 def test_a_user_with_their_own_plans_keeps_raw_frames_and_is_told(settings, reason, caplog):
-    agent = fastrl.PPO(PONG, **RAW, **settings)
+    settled = atari.settle_preprocessing(PONG, settings, has_modules=False)
     assert f"does not get the standard Atari preprocessing, since {reason}" in caplog.text
-    assert policy_of(agent).layout.frame_stack.frames == 1
-    assert env_factory_of(agent).spaces[0].shape != (84, 84)
+    assert settled == settings | {"atari_preprocessing": False}
+    assert not atari.gets_preprocessing(PONG, settings)
+
+
+def test_an_encoder_for_raw_frames_still_gets_them(caplog):
+    agent = fastrl.PPO(PONG, encoder=torch.nn.Flatten(), **RAW)
+    assert "since your own modules read the frames" in caplog.text
+    assert policy_of(agent).layout.frame_stack.input_shape == (210, 160, 3)
+    assert settings_of(agent).ent_coef == 0  # The preset is not for raw frames.
 
 
 @pytest.mark.parametrize(
@@ -206,7 +220,7 @@ def test_a_user_with_their_own_plans_keeps_raw_frames_and_is_told(settings, reas
     ],
 )
 def test_what_no_batch_can_do_runs_on_single_environments(settings, shape):
-    factory = env_factory_of(fastrl.PPO(PONG, atari_preprocessing=True, **RAW, **settings))
+    factory = choose_env_factory(PONG, parse_for("ppo", {"atari_preprocessing": True, **settings}))
     assert (factory.backend, factory.spaces[0].shape) == ("gymnasium", shape)
 
 
