@@ -24,6 +24,7 @@ from fastrl._config.schedules import value_at
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import ScaledActionCodec
 from fastrl._models.greedy_policy import GreedyPolicy
+from fastrl._training.hindsight import Hindsight
 from fastrl._training.ranks import RankInfo
 from fastrl._training.trainer import Progress, Trainer
 from fastrl._utils.errors import FastRLError
@@ -34,6 +35,7 @@ from fastrl.ops._device import read
 class OffPolicyTrainer(Trainer):
     algorithm: OffPolicyAlgorithm
     _settings: OffPolicySettings
+    _hindsight: Hindsight | None = None
 
     def _make_collector(self, env_factory: EnvFactory) -> Collector:
         s = self._settings
@@ -46,7 +48,8 @@ class OffPolicyTrainer(Trainer):
         replay = self._replay_sampler(env_factory)
         options = ReplayOptions(replay.interval_steps, self._exploration(replay.latest))
         collectors, envs = self.collectors(env_factory), self._make_envs(env_factory)
-        replay.connect(envs, env_factory)
+        if self._hindsight is not None:
+            self._hindsight.connect(envs, env_factory)
         return collectors.make(envs, replay.latest, self.counters, options)
 
     def _exploration(self, latest: RolloutBuffer) -> Exploration | None:
@@ -61,8 +64,8 @@ class OffPolicyTrainer(Trainer):
 
     def close(self) -> None:
         super().close()
-        if self.state.replay.sampler is not None:
-            self.state.replay.sampler.disconnect()
+        if self._hindsight is not None:
+            self._hindsight.disconnect()
 
     def _require_one_episode_at_a_time(self) -> None:
         """Ranks and agents train in step, but their episodes end at different times."""
@@ -82,7 +85,9 @@ class OffPolicyTrainer(Trainer):
             fields["next_observations"] = fields["observations"]
             latest = RolloutBuffer(s.rollout_steps, self._samples_per_step, fields, device=device)
             kept = {"actions": fields["actions"], **self.algorithm.fields}
-            sampler = ReplaySampler(policy, s, self._comm, latest, kept)
+            if isinstance(s, QLearningSettings) and s.her is not None:
+                self._hindsight = Hindsight(policy.layout, s)
+            sampler = ReplaySampler(policy, s, self._comm, latest, kept, self._hindsight)
             self.algorithm.attach(sampler)
             stored.sampler = sampler
         return stored.sampler

@@ -2,28 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from fastrl._algos.common.hindsight import Hindsight
 from fastrl._buffers.frames import SharedFrames, StackShape
 from fastrl._buffers.priorities import STORED_NAMES, Priorities, PrioritizedBatch, priorities_for
 from fastrl._buffers.replay_io import export, restore
-from fastrl._buffers.ring import Copy, Drawn, Ring, Steps
+from fastrl._buffers.ring import Copy, Draw, Drawn, Ring, Steps
 from fastrl._buffers.rollout import CPU, Fields, RolloutBuffer, allocate
 from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._config.replay import TransitionReplaySettings
 from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
-from fastrl._envs.factory import EnvFactory
-from fastrl._envs.goals import GoalFunctions
-from fastrl._envs.spaces.input_layout import InputLayout
-from fastrl._envs.spaces.observations import is_image
-from fastrl._envs.vec_env import VecEnv
 from fastrl._models.policy import Policy
 from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import RunError
@@ -74,7 +69,7 @@ class _Mirrors:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self.pairs: list[tuple[Tensor, Tensor]] = []
 
     def _is_there(self, tensor: Tensor) -> bool:
         return tensor.device.type == self._device.type
@@ -82,27 +77,38 @@ class _Mirrors:
     def of(self, tensor: Tensor) -> Tensor:
         if self._is_there(tensor):
             return tensor
-        self._pairs.append((tensor, allocate(tensor.shape, tensor.dtype, self._device)))
-        return self._pairs[-1][1]
+        self.pairs.append((tensor, allocate(tensor.shape, tensor.dtype, self._device)))
+        return self.pairs[-1][1]
 
     def fetch(self) -> None:
-        for original, mirror in self._pairs:
+        for original, mirror in self.pairs:
             mirror.copy_(original)
 
     def write_back(self) -> None:
-        for original, mirror in self._pairs:
+        for original, mirror in self.pairs:
             original.copy_(mirror)
 
 
-def _stack_shape(layout: InputLayout, packing: _Packing) -> StackShape | None:
+def _stack_shape(policy: Policy, packing: _Packing) -> StackShape | None:
     """Returns None unless the packed input vectors hold a stack of images, as bytes."""
+    layout = policy.layout
     depth, codec = layout.frame_stack.parts, layout.codec.observations
     if depth > 1 and codec.pixels:
         return StackShape(depth, codec.pixels, layout.size, torch.float32)
     # The network takes these pixels as plain numbers.
-    if depth > 1 and packing.dtype == torch.uint8 and is_image(codec.space):
+    if depth > 1 and packing.dtype == torch.uint8 and len(layout.frame_stack.frame_shape) > 1:
         return StackShape(depth, codec.size, layout.size, torch.uint8)
     return None
+
+
+class Relabeler(Protocol):
+    """Changes each minibatch on the host after it has been drawn, as HER does."""
+
+    reward_range: list[float]
+    """The least and the greatest reward that it has given, before shaping."""
+
+    def bind(self, ring: Ring, drawn: Drawn, inputs: Sequence[Tensor], key: int) -> Draw:
+        """`inputs` are all the copies of the drawn observations and next observations."""
 
 
 class ReplaySampler(Stateful):
@@ -117,6 +123,7 @@ class ReplaySampler(Stateful):
         comm: Communicator,
         latest: RolloutBuffer,
         kept: Fields,
+        relabeler: Relabeler | None = None,
     ) -> None:
         self.latest, self._policy, self._packing = latest, policy, _Packing(policy)
         self.steps_added = 0
@@ -125,14 +132,12 @@ class ReplaySampler(Stateful):
         self.interval_steps = latest.n_steps * math.ceil(settings.report_steps / samples)
         """The most steps that each environment takes in one logging interval."""
         self._key = stream_key(settings.seed, RngStream.REPLAY, comm.rank)
-        options = settings if isinstance(settings, TransitionReplaySettings) else None
-        relabels = options is not None and options.her is not None
-        stack = _stack_shape(policy.layout, self._packing)
+        self._relabeler, stack = relabeler, _stack_shape(policy, self._packing)
         self._stored_as = (self._packing.width,), self._packing.dtype
         if stack is not None:
             self._stored_as = (stack.compact_width,), torch.int64
         # The environment computes the relabelled rewards on the host, so HER's buffer stays there.
-        device = CPU if relabels else policy.device
+        device = policy.device if relabeler is None else CPU
         self.ring = ring = Ring(
             settings.buffer_size,
             latest.n_envs,
@@ -147,10 +152,9 @@ class ReplaySampler(Stateful):
         self.priorities: Priorities | None = None
         self._beta, self._beta_schedule = 1.0, None
         self._update_priorities: Callable[[], None] | None = None
-        if options is not None and options.prioritized_replay:
-            self.priorities = priorities_for(ring, options.prioritized_replay_alpha)
-            self._beta_schedule = options.prioritized_replay_beta
-        self._hindsight = Hindsight(ring, policy.layout, options) if options and relabels else None
+        if isinstance(settings, TransitionReplaySettings) and settings.prioritized_replay:
+            self.priorities = priorities_for(ring, settings.prioritized_replay_alpha)
+            self._beta_schedule = settings.prioritized_replay_beta
         self._bind_store(kept)
         self.rescale_rewards()
         self.apply_schedules(0)
@@ -175,17 +179,6 @@ class ReplaySampler(Stateful):
         tensors |= dict(zip(_OBSERVATIONS, observations, strict=True))
         self._add = self.ring.bind_add(Steps(tensors, *(tensors[n] for n in Steps._fields[1:])))
 
-    def connect(self, envs: VecEnv, env_factory: EnvFactory) -> None:
-        """Comes when the training environments have been made. HER needs their functions."""
-        self.disconnect()
-        if self._hindsight is not None:
-            self._hindsight.functions = GoalFunctions(envs, env_factory, self._policy.layout.codec)
-
-    def disconnect(self) -> None:
-        if self._hindsight is not None and self._hindsight.functions is not None:
-            self._hindsight.functions.close()
-            self._hindsight.functions = None
-
     def apply_schedules(self, progress: float) -> None:
         if self._beta_schedule is not None:
             self._beta = value_at(self._beta_schedule, progress)
@@ -203,12 +196,13 @@ class ReplaySampler(Stateful):
 
     def largest_reward(self) -> float:
         extremes = torch.stack(self.ring.rewards.aminmax())
-        if self._hindsight is not None:
-            extremes = torch.cat([extremes, extremes.new_tensor(self._hindsight.reward_range)])
+        if self._relabeler is not None:
+            extremes = torch.cat([extremes, extremes.new_tensor(self._relabeler.reward_range)])
         return float(self.shaped(extremes).abs().max())
 
     def store(self) -> None:
-        self._downloads.fetch()
+        if self._downloads.pairs:
+            self._downloads.fetch()
         for rows, packed in self._to_pack:
             self._packing.pack(rows, packed)
         if self.frames is not None:
@@ -238,9 +232,9 @@ class ReplaySampler(Stateful):
             self._prioritized = PrioritizedBatch.around(uploads.of(weights))
             choose = self.priorities.bind_draw(self._prioritized, self._key)
             choices, self._update_priorities = self._prioritized.choices, None
-        if self._hindsight is not None:
+        if self._relabeler is not None:
             inputs = [self._input_vectors(copy) for copy in copies if copy.name in _OBSERVATIONS]
-            relabel = self._hindsight.bind(drawn, inputs, self._key)
+            relabel = self._relabeler.bind(self.ring, drawn, inputs, self._key)
         direct, unpacking = self._stage(copies)
         run = self.ring.bind_draw(drawn, direct, n_steps, self._key, choices)
 
@@ -253,7 +247,8 @@ class ReplaySampler(Stateful):
                 self._unpack(packed, rows)
             if relabel is not None:
                 relabel(step, coefficients)
-            uploads.write_back()
+            if uploads.pairs:
+                uploads.write_back()
 
         return draw
 

@@ -12,42 +12,47 @@ that function, the transition keeps its flag.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastrl._buffers.ring import Drawn, Ring
+from fastrl._buffers.ring import Draw, Drawn, Ring
 from fastrl._buffers.rollout import allocate
 from fastrl._config.replay import GOAL_STRATEGIES, TransitionReplaySettings
+from fastrl._envs.factory import EnvFactory
 from fastrl._envs.goals import GoalColumns, GoalFunctions, goal_columns
 from fastrl._envs.spaces import Array
 from fastrl._envs.spaces.input_layout import InputLayout
+from fastrl._envs.vec_env import VecEnv
 from fastrl._utils.errors import RunError, log
 from fastrl._utils.extension import core
 
 
 class Hindsight:
-    """The ring must be on the host, and hold whole input vectors."""
+    """The replay buffer's `Relabeler`. Its ring is on the host, and holds whole input vectors."""
 
-    def __init__(self, ring: Ring, layout: InputLayout, settings: TransitionReplaySettings) -> None:
-        self._ring, self._settings = ring, settings
+    def __init__(self, layout: InputLayout, settings: TransitionReplaySettings) -> None:
+        self._codec, self._settings = layout.codec, settings
         self._achieved, self._desired = goal_columns(layout)
-        self.functions: GoalFunctions | None = None
-        """They are there while the training environments are open."""
+        self._functions: GoalFunctions | None = None
         self.reward_range = [0.0, 0.0]
-        """The least and the greatest relabelled reward so far."""
         self._has_compared_rewards = False
 
-    def bind(
-        self, drawn: Drawn, inputs: Sequence[Tensor], key: int
-    ) -> Callable[[int, Sequence[float]], None]:
-        """Returns a function that relabels `drawn` and `inputs`, given the draw's own arguments.
+    def connect(self, envs: VecEnv, env_factory: EnvFactory) -> None:
+        """Comes whenever the training environments have been made."""
+        self.disconnect()
+        self._functions = GoalFunctions(envs, env_factory, self._codec)
 
-        `inputs` are all the copies of the drawn observations and next observations.
-        """
-        ring, s, desired = self._ring, self._settings, self._desired
+    def disconnect(self) -> None:
+        functions, self._functions = self._functions, None
+        if functions is not None:
+            functions.close()
+
+    def bind(self, ring: Ring, drawn: Drawn, inputs: Sequence[Tensor], key: int) -> Draw:
+        """Returns a function that relabels `drawn` and `inputs`, given the draw's own arguments."""
+        self._ring, s, desired = ring, self._settings, self._desired
         assert s.her is not None
         chosen = [allocate(drawn.rows[0].shape, torch.int64) for _ in range(2)]
         strategy = GOAL_STRATEGIES.index(s.her)
@@ -92,27 +97,28 @@ class Hindsight:
         return goal.decode(self._encoded(goal, rows))
 
     def _rewards(self, achieved: Array, goals: Array) -> Array:
-        assert self.functions is not None
-        rewards = self.functions.rewards(achieved, goals)
+        assert self._functions is not None
+        rewards = self._functions.rewards(achieved, goals)
         least, greatest = float(rewards.min()), float(rewards.max())
         if not math.isfinite(least + greatest):
             value = rewards[~np.isfinite(rewards)][0]
-            raise RunError(f"{self.functions.name}: compute_reward returned {value}")
+            raise RunError(f"{self._functions.name}: compute_reward returned {value}")
         self.reward_range = [min(self.reward_range[0], least), max(self.reward_range[1], greatest)]
         return rewards
 
     def _terminated(self, achieved: Array, goals: Array, rows: Array, real: Array) -> Array | None:
-        assert self.functions is not None
-        ends = self.functions.terminated(achieved, goals)
+        assert self._functions is not None
+        ends = self._functions.terminated(achieved, goals)
         if ends is not None and real.any():
             real_goals = self._goals(self._desired, rows[real])
-            reached = self.functions.terminated(achieved[real], real_goals)
-            ends[real] |= np.logical_not(reached)
+            reached = self._functions.terminated(achieved[real], real_goals)
+            assert reached is not None
+            ends[real] |= ~reached
         return ends
 
     def _compare_rewards(self, rows: Array, next_rows: Array) -> None:
         """A wrapper that changes rewards or goals does not change what `compute_reward` does."""
-        assert self.functions is not None
+        assert self._functions is not None
         self._has_compared_rewards = True
         goals = self._goals(self._achieved, next_rows), self._goals(self._desired, rows)
         computed, real = self._rewards(*goals), self._ring.rewards.numpy()[rows]
@@ -120,7 +126,7 @@ class Hindsight:
         # A few may differ for good reasons, such as a penalty for a crash.
         if differs.mean() > 0.5:
             log.warning(
-                f"{self.functions.name}: compute_reward gives {computed[differs][0]:g} for a step"
+                f"{self._functions.name}: compute_reward gives {computed[differs][0]:g} for a step"
                 f" that earned {real[differs][0]:g}, so her's relabelled rewards will not match the"
                 " real ones. If a wrapper changes rewards or goals, use reward_scale,"
                 " normalize_reward or normalize_obs instead"
