@@ -122,7 +122,7 @@ def foreign(path, metadata=None):
         (lambda p: foreign(p, {"fastrl_format": "99"}), "format version 99"),
         (lambda p: foreign(p, {"fastrl_format": "1", "fastrl": "{"}), "damaged metadata"),
         (lambda p: rewrite(p, lambda r, _: r.pop("counters")), "damaged metadata"),
-        (lambda p: rewrite(p, lambda r, _: r.update(algo="dqn")), "no algorithm 'dqn'"),
+        (lambda p: rewrite(p, lambda r, _: r.update(algo="iqn")), "no algorithm 'iqn'"),
         (lambda p: rewrite(p, lambda r, _: r["settings"].update(gamma=2)), "gamma must be"),
         (lambda p: rewrite(p, lambda r, _: r["settings"].update(net_arch=[64, 3])), "of shape"),
         (lambda p: rewrite(p, lambda _, t: t.pop("obs_normalizer.mean")), "obs_normalizer.mean"),
@@ -156,7 +156,7 @@ def test_format_version_1_opens_whole_with_episodes_in_progress(caplog):
     assert first_inputs.equal(stored["episodes.window"].flatten(1)) and not caplog.messages
 
 
-@pytest.mark.parametrize("path", sorted(DATA.glob("agents_v1/*.safetensors")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted(DATA.glob("agents_v*/*.safetensors")), ids=lambda p: p.stem)
 def test_each_algorithms_stored_sample_opens_whole_and_trains_on(path, tmp_path, caplog):
     agent, stored = fastrl.load(path), safetensors.torch.load_file(path)
     observation = np.full(agent.observation_space.shape, 0.1)
