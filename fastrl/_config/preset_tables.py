@@ -162,7 +162,7 @@ _DQN = {
     "report_steps": 6400,
 }
 _DQN_PRESETS = {
-    "CartPole-v1": Preset(64_000, {**_DQN, "n_steps": 5, "reward_scale": 0.1}),
+    "CartPole-v1": Preset(96_000, {**_DQN, "n_steps": 16, "reward_scale": 0.03, "gamma": 0.995}),
     "Acrobot-v1": Preset(96_000, {**_DQN, "n_steps": 10, "reward_scale": 0.03}),
     # Random actions never swing the car up. A changing greedy policy does, most surely with tanh.
     "MountainCar-v0": Preset(256_000, {
@@ -198,6 +198,11 @@ _OFF_POLICY = {
     "tqc": {
         "Pendulum-v1": Preset(12_000, {
             **_SAC_PENDULUM, "n_quantiles": 12, "top_quantiles_to_drop_per_net": 1,
+        }),
+        "LunarLanderContinuous-v3": Preset(480_000, {
+            **_LANDER, "n_steps": 8, "learning_rate": "lin_0.002", "ent_coef": "auto_0.03",
+            "target_entropy": -1, "gradient_steps": 1, "gamma": 0.995, "reward_scale": 0.1,
+            "n_quantiles": 12, "top_quantiles_to_drop_per_net": 1,
         }),
     },
     "qrdqn": {
