@@ -49,6 +49,8 @@ def train_entry(algo: str, env_id: str, flags: str, run_dir: Path) -> str | None
             status = fastrl([*arguments, "--run-dir", str(run_dir), *flags.split()])
         except Exception as error:  # An environment's own exception must not end the count.
             return f"{type(error).__name__}: {error}"
+    if status > 128:  # The command has caught a signal, such as that of Ctrl-C.
+        raise SystemExit(status)
     last_line = messages.getvalue().strip().rpartition("\n")[2]
     return last_line.rpartition(".yml: ")[2].removeprefix("fastrl: error: ") if status else None
 

@@ -70,6 +70,8 @@ def _package_hint(env_id: str) -> str | None:
     """Names the package that has such ids, unless it has already registered its own."""
     if re.match(_ATARI_IDS, env_id) and sys.modules.get("ale_py") is None:
         return "; Atari games need ale-py: pip install ale-py"
+    if re.fullmatch(rf"({_ATARI_GAMES})-v5", env_id):
+        return f"; did you mean ALE/{env_id}?"  # Version 5 exists only in this namespace.
     for package in _PACKAGES:
         if re.match(package.ids, env_id) and package.module not in sys.modules:
             is_installed = importlib.util.find_spec(package.module.partition(".")[0]) is not None
