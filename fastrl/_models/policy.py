@@ -16,6 +16,7 @@ from fastrl._config.base import AgentSettings
 from fastrl._config.off_policy import OffPolicyActorCriticSettings, TQCSettings
 from fastrl._envs.spaces import ActionCodec, Array, ScaledActionCodec
 from fastrl._envs.spaces.input_layout import InputLayout
+from fastrl._envs.spaces.observations import is_image
 from fastrl._models.backend import Backend
 from fastrl._models.distributions import Distribution, TanhGaussian, Tensors, masked
 from fastrl._models.modules.actor_critic import CustomModules
@@ -78,6 +79,11 @@ class Policy(Stateful):
     def networks(self) -> list[Network]:
         critic = self.critic
         return [self.actor] if critic is None or critic is self.actor else [self.actor, critic]
+
+    @property
+    def observes_one_image(self) -> bool:
+        """Whether the whole observation is an image, even if no CNN reads it."""
+        return is_image(self.layout.codec.observations.space)
 
     def step_outputs(
         self, heads: Tensors, next_hidden_states: Tensors

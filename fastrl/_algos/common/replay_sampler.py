@@ -96,7 +96,7 @@ def _stack_shape(policy: Policy, packing: _Packing) -> StackShape | None:
     if depth > 1 and codec.pixels:
         return StackShape(depth, codec.pixels, layout.size, torch.float32)
     # The network takes these pixels as plain numbers.
-    if depth > 1 and packing.dtype == torch.uint8 and len(layout.frame_stack.frame_shape) > 1:
+    if depth > 1 and packing.dtype == torch.uint8 and policy.observes_one_image:
         return StackShape(depth, codec.size, layout.size, torch.uint8)
     return None
 
