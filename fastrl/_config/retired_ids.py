@@ -1,5 +1,6 @@
 """Environment ids that have been retired, and their successors."""
 
+import importlib.util
 import re
 
 import gymnasium
@@ -10,7 +11,12 @@ _MOST_RETIRED_VERSIONS = 100
 
 
 def _is_placeholder(spec: EnvSpec) -> bool:
-    """Gymnasium keeps the ids of its mujoco-py tasks, with a function that only raises."""
+    """Gymnasium keeps the ids of its mujoco-py tasks, with a function that only raises.
+
+    Gymnasium-Robotics keeps the classes too, which run only if mujoco-py is installed.
+    """
+    if isinstance(spec.entry_point, str) and ":MujocoPy" in spec.entry_point:
+        return importlib.util.find_spec("mujoco_py") is None
     return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"
 
 

@@ -67,6 +67,13 @@ def test_a_config_may_name_a_retired_version_but_not_another_that_runs():
     assert equivalent_ids("CartPole-v1") == ["CartPole-v1"]
 
 
+def test_a_robot_that_needs_mujoco_py_is_retired(monkeypatch):
+    for env_id, name in (("Arm-v1", "MujocoPyArm"), ("Arm-v2", "MujocoArm")):
+        spec = gymnasium.envs.registration.EnvSpec(env_id, f"robots:{name}")
+        monkeypatch.setitem(gymnasium.registry, env_id, spec)
+    assert resolve("Arm-v1", {}) == "Arm-v2" and "Arm-v1" in equivalent_ids("Arm-v2")
+
+
 @pytest.mark.parametrize(
     ("env_id", "hint"),
     [
