@@ -64,7 +64,8 @@ def end_job(error: BaseException | None, show: "ShowError") -> int:
         if launch is not None:
             from fastrl._distributed.failures import stagger_seconds
 
-            time.sleep(2 * stagger_seconds(launch.rank))
+            # Without MPI, only the launcher can end the others, and it takes a second or two.
+            time.sleep(4 * stagger_seconds(launch.rank))
             # MPICH's launcher waits for ever for a rank that exits before MPI has started.
             if "PMI_FD" in os.environ or "PMI_PORT" in os.environ:
                 atexit.register(_die_by_signal)

@@ -19,7 +19,9 @@ QUICK = {"n_steps": 8, "batch_size": 8, "n_epochs": 1}
 
 
 def newest(name):
-    return f"{name}-v{max(s.version for s in gymnasium.registry.values() if s.name == name)}"
+    """ale-py has a Blackjack too, in a namespace."""
+    specs = (s for s in gymnasium.registry.values() if s.name == name and s.namespace is None)
+    return f"{name}-v{max(spec.version for spec in specs)}"
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_on_policy_algorithms(member, env):
 
 @pytest.mark.parametrize("member", off_policy.MEMBERS)
 def test_off_policy_algorithms(member):
-    env = Queue if member == "acer" else Slider
+    env = Queue if member in ("acer", "dqn", "qrdqn") else Slider
     # The compiled loop scales an action to its bounds in float32, and Python in float64.
     assert_trains_as_interpreted(lambda **b: off_policy.make(member, env, **b), tolerance=1e-5)
 
