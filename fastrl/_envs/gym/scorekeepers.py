@@ -14,6 +14,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from fastrl._envs.scores import GAME_OVER, LIFE_LOST, Score, Scorekeeper, Totals
 from fastrl._envs.spaces import Array, as_array
@@ -24,14 +25,20 @@ _OF_GYMNASIUM, _OF_MONITOR = "return_queue", "episode_times"
 _WAS_GAME_OVER = "was_real_done"
 _OF_ATARI_POOL = ("lives", "reward", "terminated", "elapsed_step")
 _NAMES_LIVES = re.compile("life|lives|atari", re.IGNORECASE)
+_ADDED_BY_MAKE = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 STOPPED = object()
 
 
 def wrappers_of(env: Any) -> list[Any]:
-    """The wrappers around an environment or a vector environment, outermost first."""
+    """The wrappers around an environment or a vector environment, outermost first.
+
+    It leaves out those that `gymnasium.make` adds. They keep no scores or statistics, and once an
+    object's `vars` have been read, CPython reads its attributes more slowly in every step.
+    """
     wrappers = []
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        wrappers.append(env)
+        if type(env) not in _ADDED_BY_MAKE:
+            wrappers.append(env)
         env = env.env
     return wrappers
 
