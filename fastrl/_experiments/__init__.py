@@ -1,0 +1,1 @@
+"""Many agents at once: groups of seeds, populations, comparisons and searches."""
