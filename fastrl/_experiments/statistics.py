@@ -53,11 +53,13 @@ def interquartile_mean(*samples: Scores) -> Scores:
 
 def _chance_of_more(first: Scores, second: Scores) -> Scores:
     """Mann and Whitney's U, divided by the number of pairs."""
-    wins = np.zeros(first.shape[:-1])
-    for run in range(first.shape[-1]):
-        score = first[..., run, None]
-        wins += (score > second).sum(axis=-1) + (score == second).sum(axis=-1) / 2
-    return wins / (first.shape[-1] * second.shape[-1])
+    count, others = first.shape[-1], second.shape[-1]
+    places = np.arange(count + others)
+    # Stable sorts break every tie one way and then the other, so that each counts a half.
+    losing_ties = np.argsort(np.concatenate([first, second], -1), kind="stable") < count
+    winning_ties = np.argsort(np.concatenate([second, first], -1), kind="stable") >= others
+    rank_sum = (losing_ties @ places + winning_ties @ places) / 2
+    return np.asarray((rank_sum - count * (count - 1) / 2) / (count * others))
 
 
 def probability_of_improvement(*samples: Scores) -> Scores:
