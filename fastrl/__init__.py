@@ -35,6 +35,7 @@ __all__ = [
     "export",
     "load",
     "ops",
+    "plot",
     "train",
 ]
 
@@ -47,6 +48,7 @@ if _TYPE_CHECKING:
     from fastrl import envs, ops
     from fastrl._buffers.replay import ReplayBuffer
     from fastrl._buffers.rollout import RolloutBuffer
+    from fastrl._experiments.curves import plot
     from fastrl._training.agents import (
         A2C,
         ACER,
@@ -73,6 +75,7 @@ else:
         **dict.fromkeys(("ACER", "DDPG", "DQN", "QRDQN", "SAC", "TD3", "TQC"), "_training.agents"),
         "Callback": "_training.callbacks",
         "train": "_training.runs.train",
+        "plot": "_experiments.curves",
         "export": "_training.export",
         "load": "_training.checkpoint.load",
         "evaluate": "_training.evaluation",

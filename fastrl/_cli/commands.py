@@ -1,13 +1,14 @@
-"""The settings of `eval`, `play`, `plot` and `export`.
+"""The settings of the commands that read runs: `eval`, `play`, `plot`, `compare` and `export`.
 
 They are kept apart from the commands' code so that `--help` does not import torch.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastrl._cli.flags import Positional, read_flags
+from fastrl._config.analysis import CompareSettings, PlotSettings
 from fastrl._config.fields import (
     BOOLEAN,
     COUNT,
@@ -31,7 +32,6 @@ def _to_checkpoint(value: str) -> str | int:
 
 
 _CHECKPOINT = FieldType("{last,best,STEPS}", "last, best or a snapshot's timesteps", _to_checkpoint)
-_NAMES = replace(text("NAME [NAME ...]"), takes_many_words=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,26 +99,6 @@ class PlaySettings(EpisodeSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlotSettings:
-    output: str = setting(
-        "curves.png",
-        text("FILE"),
-        "The image file to write, which must end in `.png`, `.svg` or `.pdf`.",
-        letter="o",
-    )
-    x: str = setting(
-        "timesteps",
-        choice("timesteps", "steps", "seconds"),
-        "The quantity on the horizontal axis. `steps` is another name for `timesteps`.",
-    )
-    y: str = setting(
-        "episode_return",
-        _NAMES,
-        "The metrics to plot, by their keys in `metrics.jsonl`. Each metric gets its own panel.",
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
 class ExportSettings(CheckpointSettings):
     output: str | None = setting(
         None, text("FILE"), "The file to write. This flag is required.", letter="o"
@@ -144,6 +124,11 @@ class Command(NamedTuple):
 
 
 _SOURCE = Positional("RUN_OR_FILE", "A run folder or a checkpoint file.")
+_RUNS = Positional(
+    "GROUP_OR_RUN [GROUP_OR_RUN ...]",
+    "The folders of groups or of runs, or folders that contain those.",
+    many=True,
+)
 COMMANDS = {
     "eval": Command(
         "Evaluate a trained agent, and print its mean episode return.", EvalSettings, _SOURCE
@@ -155,9 +140,15 @@ COMMANDS = {
     ),
     "plot": Command(
         "Plot learning curves. Runs that differ only in their seed are drawn as one curve of their"
-        " mean, with a band from the lowest to the highest run.",
+        " mean, with a band for its 95% confidence interval.",
         PlotSettings,
-        Positional("RUN [RUN ...]", "Run folders, or folders that contain run folders.", many=True),
+        _RUNS,
+    ),
+    "compare": Command(
+        "Compare groups of runs: their final returns with confidence intervals, their time to a"
+        " threshold, and the probability that one beats another.",
+        CompareSettings,
+        _RUNS,
     ),
     "export": Command(
         "Export a policy as ONNX, or its weights, settings and metrics for NumPy or MATLAB.",

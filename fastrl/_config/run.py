@@ -16,6 +16,9 @@ from fastrl._config.fields import (
 )
 from fastrl._config.registry import ALGORITHM_SETTINGS
 
+FEWEST_EPISODES_TO_JUDGE = 20
+"""The first few episodes to finish are the shortest, so their mean return says little."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import fastrl
-from fastrl._cli.plot import curve, find_runs, group_runs
+from fastrl._experiments.curves import curve
+from fastrl._experiments.results import find_runs, group_runs
 
 from support.commands import COMMAND, QUICK, fastrl_command, read_rows, refusal, train
 
@@ -94,15 +95,15 @@ def test_runs_are_grouped_by_their_settings(run):
     }.items():
         assert train(f"{PENDULUM} {flags} --run-dir more/{name}") == 0
     assert train(f"--env CartPole-v1 {SMALL} --gamma 0.1 --run-dir more/d") == 0
-    groups = group_runs(find_runs(["run", "more", "more/a"]))
+    groups = group_runs(find_runs([Path("run"), Path("more"), Path("more/a")]))
     assert [(g.env[0], len(g.runs)) for g in groups] == [("P", 2), ("P", 1), ("P", 1), ("C", 1)]
     assert "gamma=0.5" in groups[1].label and "seed" not in groups[0].label
     assert groups[3].label == "ppo"
     assert train(f"--env CartPole-v1 --algo a2c {QUICK} --run-dir other") == 0
-    assert [group.label for group in group_runs(find_runs(["more/d", "other"]))] == ["ppo", "a2c"]
+    assert [group.label for group in group_runs([Path("more/d"), Path("other")])] == ["ppo", "a2c"]
     returns = np.array([[row["episode_return"] for row in read_rows(r)] for r in ("run", "more/a")])
-    line = curve(groups[0], "timesteps", "episode_return")
-    np.testing.assert_allclose(line[1:], [returns.mean(0), returns.min(0), returns.max(0)])
+    line = curve(groups[0].runs, "timesteps", "episode_return", "mean", "range")
+    np.testing.assert_allclose(line[1:4], [returns.mean(0), returns.min(0), returns.max(0)])
 
 
 @pytest.mark.slow
@@ -117,7 +118,7 @@ def test_plot_draws_without_torch_even_while_a_line_is_half_written(run):
         [*COMMAND, *arguments.split()], capture_output=True, text=True, check=True
     )
     drawn = Path("out.svg").read_text()
-    assert "fastrl" not in done.stderr and "mean and range of 2 runs" in drawn
+    assert "fastrl" not in done.stderr and "mean and 95% interval of 2 runs" in drawn
     assert "seconds of training" in drawn and "approx kl" in drawn
     assert fastrl_command("plot run") == 0 and Path("curves.png").read_bytes()[1:4] == b"PNG"
 

@@ -9,8 +9,8 @@ import pytest
 from safetensors.torch import load_file
 
 import fastrl
-from fastrl._cli.plot import group_runs
 from fastrl._config.files import read_config
+from fastrl._experiments.results import group_runs
 
 from support.commands import COMMAND, assert_same_run, read_json, read_rows, train
 from support.internals import shared_tensors_of

@@ -47,7 +47,9 @@ def _budgets(entries: Sequence[Entry]) -> Iterator[str]:
     steps = {entry: count for entry in entries if (count := trained_steps(entry))}
     names = ("total_timesteps", "total_episodes")
     asked = {tuple(entry.scored[0].settings.get(name) for name in names) for entry in steps}
-    if len(asked) > 1 or (steps and max(steps.values()) > _TOLERATED_STEP_RATIO * min(steps.values())):
+    if len(asked) > 1 or (
+        steps and max(steps.values()) > _TOLERATED_STEP_RATIO * min(steps.values())
+    ):
         listed = ", ".join(f"{entry.label} {count:,.0f}" for entry, count in steps.items())
         yield f"the budgets differ, so the final returns come after different timesteps: {listed}"
 

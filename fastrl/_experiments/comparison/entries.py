@@ -28,7 +28,6 @@ class Entry:
     """What tells these runs from the other runs in their folder, if there are others."""
     summary: dict[str, Any] = field(default_factory=dict)
     """The summary of a group that `--seeds` made."""
-    planned_seeds: Sequence[int] = ()
     label: str = ""
     method: str = ""
     """Entries of the same method on different environments are summarised together."""
@@ -48,10 +47,12 @@ class Entry:
 
     def members(self) -> list[tuple[Any, RunResult | None]]:
         """Each seed with its run, which is None if it has not begun."""
+        recorded = self.summary.get("seeds")
+        planned = [s for s in recorded if type(s) is int] if isinstance(recorded, list) else []
         begun = [run.seed for run in self.runs]
         members: list[tuple[Any, RunResult | None]] = [(run.seed, run) for run in self.runs]
-        members += [(seed, None) for seed in self.planned_seeds if seed not in begun]
-        places = {seed: place for place, seed in enumerate(self.planned_seeds)}
+        members += [(seed, None) for seed in planned if seed not in begun]
+        places = {seed: place for place, seed in enumerate(planned)}
         return sorted(members, key=lambda member: places.get(member[0], len(places)))
 
     @property
@@ -68,7 +69,9 @@ class Entry:
     @property
     def unfinished_seeds(self) -> list[Any]:
         failed = self.failed_seeds
-        return [s for s, run in self.members() if s not in failed and not (run and run.has_finished)]
+        return [
+            s for s, run in self.members() if s not in failed and not (run and run.has_finished)
+        ]
 
     @property
     def wall_seconds(self) -> float | None:
@@ -83,9 +86,9 @@ def _entries_in(path: Path) -> Iterator[Entry]:
     if not folders:
         yield Entry(path, [RunResult(path)])
     for folder, runs in folders:
-        if is_group(folder):
+        if os.path.isfile(folder / "group.toml"):
             results = [RunResult(run) for run in runs]
-            yield Entry(folder, results, "", read_summary(folder), read_seeds(folder))
+            yield Entry(folder, results, "", read_summary(folder))
             continue
         groups = group_runs(runs)
         for group in groups:
@@ -105,7 +108,7 @@ def _name_by_folders(entries: Sequence[Entry]) -> None:
 
 
 def _find_methods(by_argument: Sequence[Sequence[Entry]], paths: Sequence[Path]) -> None:
-    """A method is a folder with one algorithm on several environments, or else a set of settings."""
+    """A method is a folder with one algorithm on several environments, or a set of settings."""
     entries = [entry for own in by_argument for entry in own]
     differences = describe_differences([entry.runs[0] for entry in entries])
     for entry, label in zip(entries, differences, strict=True):

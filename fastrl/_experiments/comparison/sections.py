@@ -107,7 +107,9 @@ class Section:
 
 
 def _pair(first: Row, second: Row) -> Pair:
-    samples = [sample for both in zip(first.samples, second.samples, strict=True) for sample in both]
+    samples = [
+        sample for both in zip(first.samples, second.samples, strict=True) for sample in both
+    ]
     interval = bootstrap_interval(probability_of_improvement, *samples, resamples=_PAIR_RESAMPLES)
     return Pair(first, second, float(probability_of_improvement(*samples)), interval)
 
