@@ -64,7 +64,8 @@ py::object collect_rollout(const Forwards& forwards, const BoundSampler& sampler
                     sampler.noise,
                     noise_step,
                     sampler.exploration ? &*sampler.exploration : nullptr,
-                    sampler.epsilon_greedy};
+                    sampler.epsilon_greedy,
+                    sampler.sde_noise.get()};
   Collection collection;
   {
     const py::gil_scoped_release release;

@@ -9,6 +9,7 @@
 #include "nn/layers/elementwise.h"
 #include "nn/layers/layer_norm.h"
 #include "nn/layers/recurrent.h"
+#include "nn/layers/sde_log_std.h"
 #include "nn/layers/sum.h"
 
 namespace fastrl {
@@ -37,7 +38,8 @@ int add_elementwise(BoundGraph& bound, int source, const std::string& name, floa
                                                          {"elu", Function::kElu},
                                                          {"gelu", Function::kGelu},
                                                          {"tanh_gelu", Function::kTanhGelu},
-                                                         {"silu", Function::kSilu}};
+                                                         {"silu", Function::kSilu},
+                                                         {"hardtanh", Function::kHardTanh}};
   require(functions.count(name), "unknown activation '", name, "'");
   return bound.graph().add(
       std::make_unique<Elementwise>(bound.graph().source(source), functions.at(name), coefficient));
@@ -48,6 +50,14 @@ int add_layer_norm(BoundGraph& bound, int source, py::handle gain, py::handle bi
   const Source x = bound.graph().source(source);
   return bound.graph().add(std::make_unique<LayerNorm>(
       x, bound.hold(gain, "weight", {x.size}), bound.hold(bias, "bias", {x.size}), epsilon));
+}
+
+int add_sde_log_std(BoundGraph& bound, int source, py::handle log_std, bool uses_expln,
+                    bool learns_features) {
+  const Source x = bound.graph().source(source);
+  const Index outputs = Tensor(log_std, "log_std").length(1, 2);
+  return bound.graph().add(std::make_unique<SdeLogStd>(
+      x, outputs, bound.hold(log_std, "log_std", {x.size, outputs}), uses_expln, learns_features));
 }
 
 // Each term is a `Term`, with the index of a layer as its source.
@@ -125,6 +135,7 @@ void bind_graph(py::module_& module) {
       .def("add_bias", &add_bias)
       .def("add_elementwise", &add_elementwise)
       .def("add_layer_norm", &add_layer_norm)
+      .def("add_sde_log_std", &add_sde_log_std)
       .def("add_sum", &add_sum)
       .def("add_recurrent", &add_recurrent);
   module.attr("INPUT") = Source::kInputs;

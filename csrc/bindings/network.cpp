@@ -6,7 +6,7 @@ namespace {
 void run_on(const BoundForward& bound, py::handle order, Index start, Index stop) {
   Arguments args;
   const Rows chosen = RowOrder(args, order).part(start, stop, bound.rows);
-  require(bound.outputs.states == PerState<float*>{}, "sequences give no next hidden states");
+  require(bound.outputs.side == PerSideOutput<float*>{}, "sequences give no next hidden states");
   const py::gil_scoped_release release;
   bound.network.compiled->forward_in_order(bound.inputs, chosen, bound.outputs.heads,
                                            bound.network.threads);
@@ -38,14 +38,14 @@ BoundNetwork::BoundNetwork(BoundGraph& graph, std::map<std::string, int> outputs
                tensors.read<float>(limit, "limit", {inputs})};
   }
   float* const flat = tensors.write<float>(gradients, "gradients", {graph.parameter_count});
-  PerState<int> states;
-  for (int state = 0; state < kStateCount; ++state) {
-    const auto found = outputs.extract(kStateNames[state]);
-    states[state] = found ? found.mapped() : kNoHead;
+  PerSideOutput<int> side;
+  for (int index = 0; index < kSideOutputCount; ++index) {
+    const auto found = outputs.extract(kSideOutputNames[index]);
+    side[index] = found ? found.mapped() : kNoHead;
   }
   const PerHead<int> heads = parse_heads(outputs);
   compiled = std::make_unique<Network>(
-      *std::exchange(graph.unused, std::nullopt), heads, states, RowLayout{row[0], row[1], row[2]},
+      *std::exchange(graph.unused, std::nullopt), heads, side, RowLayout{row[0], row[1], row[2]},
       continues.value_or(Network::kNoSequences), scaling, flat, graph.parameter_count);
 }
 
@@ -72,12 +72,13 @@ PerHead<float*> BoundInputs::hold_heads(const HeadTensors& tables, bool written)
 
 Outputs BoundInputs::hold_outputs(HeadTensors tables) {
   Outputs outputs;
-  for (int state = 0; state < kStateCount; ++state) {
-    const auto found = tables.extract(kStateNames[state]);
+  for (int index = 0; index < kSideOutputCount; ++index) {
+    const auto found = tables.extract(kSideOutputNames[index]);
     if (!found) continue;
-    const Index size = network.compiled->state_size(state);
-    require(size > 0, "the network has no ", kStateNames[state]);
-    outputs.states[state] = tensors.write<float>(found.mapped(), kStateNames[state], {rows, size});
+    const Index size = network.compiled->side_output_size(index);
+    require(size > 0, "the network has no ", kSideOutputNames[index]);
+    outputs.side[index] =
+        tensors.write<float>(found.mapped(), kSideOutputNames[index], {rows, size});
   }
   outputs.heads = hold_heads(tables, true);
   return outputs;

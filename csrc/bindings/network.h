@@ -13,7 +13,7 @@ struct BoundNetwork {
   std::unique_ptr<Network> compiled;
   int threads;
 
-  // `outputs` gives the layer of each head and of each hidden state, by name.
+  // `outputs` gives the layer of each head and of each side output, by name.
   BoundNetwork(BoundGraph& graph, std::map<std::string, int> outputs, py::handle gradients,
                py::handle shift, py::handle scale, py::handle limit,
                const std::array<Index, 3>& row, std::optional<Index> continues, Index thread_count);
@@ -29,7 +29,7 @@ struct BoundInputs {
 
   BoundInputs(const BoundNetwork& bound, py::handle table);
   PerHead<float*> hold_heads(const HeadTensors& tables, bool written);
-  // These may include the next hidden states.
+  // These may include the side outputs.
   Outputs hold_outputs(HeadTensors tables);
 };
 

@@ -101,15 +101,29 @@ BoundSampler::BoundSampler(py::handle policy, py::handle log_std, py::handle act
                  tensors.write<float>(scaled, "scaled", {rows, size})};
 }
 
+void BoundSampler::use_sde(py::handle features, py::handle std, std::uint64_t key,
+                           Index sample_freq, py::handle episode_steps) {
+  require(outputs.log_std, "gSDE needs a Gaussian policy");
+  require(!sde_noise, "this sampler already has gSDE's noise");
+  const Index size = Tensor(features, "features").length(1, 2);
+  sde_noise = std::make_unique<SdeNoise>(SdeNoise::Spec{
+      rows, size, parts.dims, tensors.read<float>(features, "features", {rows, size}),
+      tensors.read<float>(std, "std", {size, parts.dims}), key, sample_freq,
+      tensors.read_optional<Index>(episode_steps, "episode_steps", {rows})});
+}
+
 bool BoundSampler::sample(Index step, std::uint64_t noise_step) const {
   check_step(step, steps);
   const py::gil_scoped_release release;
   const Rows all{nullptr, 0, rows};
   const SampledActions sampled = fields.from_row(step * rows, parts);
-  if (exploration) return explore(*exploration, outputs, all, noise, noise_step, sampled.actions);
+  const PolicyOutputs given =
+      sde_noise ? sde_noise->with_normals(outputs, all, noise.first_stream, step, noise_step)
+                : outputs;
+  if (exploration) return explore(*exploration, given, all, noise, noise_step, sampled.actions);
   if (epsilon_greedy)
-    return explore(*epsilon_greedy, outputs, all, noise, noise_step, sampled.classes);
-  return sample_actions(outputs, all, noise, noise_step, sampled, threads);
+    return explore(*epsilon_greedy, given, all, noise, noise_step, sampled.classes);
+  return sample_actions(given, all, noise, noise_step, sampled, threads);
 }
 
 BoundEnvBuffers::BoundEnvBuffers(py::handle observations, py::handle final_observations,
@@ -198,6 +212,7 @@ void bind_rollout(py::module_& module) {
              require(sampler.parts.is_one_class(), "only a Discrete action can be epsilon-greedy");
              sampler.epsilon_greedy = {random_steps, epsilon};
            })
+      .def("use_sde", &BoundSampler::use_sde)
       .def("start_streams_at",
            [](BoundSampler& sampler, std::uint32_t first) { sampler.noise.first_stream = first; })
       .def("sample", &BoundSampler::sample);

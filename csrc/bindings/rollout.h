@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "bindings/action_parts.h"
 #include "ops/distributions/exploration.h"
+#include "ops/distributions/sde_noise.h"
 #include "rollout/recorder.h"
 
 namespace fastrl {
@@ -20,11 +22,14 @@ struct BoundSampler {
   int threads;
   std::optional<Exploration> exploration;
   std::optional<EpsilonGreedy> epsilon_greedy;
+  std::unique_ptr<SdeNoise> sde_noise;
 
   BoundSampler(py::handle policy, py::handle log_std, py::handle actions, py::handle log_probs,
                std::uint64_t noise_key, Index thread_count,
                const std::optional<std::array<py::object, 6>>& exploring,
                const SegmentSizes& segments);
+  void use_sde(py::handle features, py::handle std, std::uint64_t key, Index sample_freq,
+               py::handle episode_steps);
   bool sample(Index step, std::uint64_t noise_step) const;
 };
 

@@ -16,7 +16,7 @@ constexpr Index kMaxGradientParts = 32;
 constexpr Index kPartialGradientBudget = Index(1) << 26;  // floats
 constexpr Index kForwardRowsPerTask = 2 * kTileRows;
 
-constexpr unsigned state_bit(int state) { return 1u << (kHeadCount + state); }
+constexpr unsigned side_bit(int index) { return 1u << (kHeadCount + index); }
 
 }  // namespace
 
@@ -55,15 +55,15 @@ int Graph::add(std::unique_ptr<Layer> layer) {
 
 unsigned Outputs::bits() const {
   unsigned found = heads_of(heads);
-  for (int state = 0; state < kStateCount; ++state) found |= states[state] ? state_bit(state) : 0;
+  for (int index = 0; index < kSideOutputCount; ++index) found |= side[index] ? side_bit(index) : 0;
   return found;
 }
 
-Network::Network(Graph graph, PerHead<int> heads, PerState<int> states, RowLayout row,
+Network::Network(Graph graph, PerHead<int> heads, PerSideOutput<int> side, RowLayout row,
                  Index continues, InputScaling scaling, float* gradients, Index parameter_count)
     : graph_(std::move(graph)),
       heads_(heads),
-      states_(states),
+      side_outputs_(side),
       row_(row),
       continues_(continues),
       scaling_(scaling),
@@ -76,8 +76,8 @@ Network::Network(Graph graph, PerHead<int> heads, PerState<int> states, RowLayou
               row.first_mask <= row.size - row.mask_size,
           "a mask of ", row.mask_size, " does not fit the row or the policy");
   for (int head = 0; head < kHeadCount; ++head) mark_what_feeds(heads[head], 1u << head);
-  for (int state = 0; state < kStateCount; ++state)
-    mark_what_feeds(states[state], state_bit(state));
+  for (int index = 0; index < kSideOutputCount; ++index)
+    mark_what_feeds(side[index], side_bit(index));
   for (const Node& node : graph_.nodes_) {
     const auto* layer = dynamic_cast<const Recurrent*>(node.layer.get());
     if (!layer) continue;
@@ -105,10 +105,12 @@ void Network::check_heads() const {
         dense ? dense->activation() == Activation::kNone : bool(dynamic_cast<const Sum*>(layer)),
         "the ", kHeadNames[head], " head must be linear");
   }
-  for (const int layer : states_) {
-    require(layer == kNoHead || (layer >= 0 && layer < count &&
-                                 dynamic_cast<const Recurrent*>(graph_.nodes_[layer].layer.get())),
-            "layer ", layer, " has no hidden state");
+  for (const int layer : side_outputs_) {
+    if (layer == kNoHead) continue;
+    // All that these two kinds keep in a tile is their output.
+    const Layer* found = layer >= 0 && layer < count ? graph_.nodes_[layer].layer.get() : nullptr;
+    require(dynamic_cast<const Recurrent*>(found) || dynamic_cast<const Sum*>(found), "layer ",
+            layer, " has no hidden state, and is no sum");
   }
 }
 
@@ -174,8 +176,9 @@ Index Network::head_size(int head) const {
   return heads_[head] == kNoHead ? 0 : graph_.nodes_[heads_[head]].layer->outputs;
 }
 
-Index Network::state_size(int state) const {
-  return states_[state] == kNoHead ? 0 : graph_.nodes_[states_[state]].layer->features();
+Index Network::side_output_size(int index) const {
+  return side_outputs_[index] == kNoHead ? 0
+                                         : graph_.nodes_[side_outputs_[index]].layer->features();
 }
 
 bool Network::reads_inputs(unsigned heads) const {

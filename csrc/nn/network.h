@@ -29,7 +29,7 @@ class Graph {
   struct Node {
     std::unique_ptr<Layer> layer;
     bool depends_on_parameters = false, depends_on_inputs = false;
-    unsigned heads = 0;  // A bit for each head that depends on it, and one for the hidden states.
+    unsigned heads = 0;  // A bit for each head that depends on it, and one for each side output.
     // For each of its sources, the bits of the later layers that read that source too.
     std::vector<unsigned> later_readers;
   };
@@ -38,16 +38,18 @@ class Graph {
   std::vector<Node> nodes_;
 };
 
-// A network may have a recurrent layer for its actor, and one for its critic.
-constexpr int kStateCount = 2;
-constexpr const char* kStateNames[kStateCount] = {"actor_memory", "critic_memory"};
+// Outputs that only acting reads, and that get no gradient: the next hidden states of the actor's
+// and the critic's recurrent layers, and the features on which gSDE's noise depends.
+constexpr int kSideOutputCount = 3;
+constexpr const char* kSideOutputNames[kSideOutputCount] = {"actor_memory", "critic_memory",
+                                                            "sde_features"};
 template <class T>
-using PerState = std::array<T, kStateCount>;
+using PerSideOutput = std::array<T, kSideOutputCount>;
 
-// Row-major tensors for the heads and for the next hidden states. Null ones are not evaluated.
+// Row-major tensors for the heads and for the side outputs. Null ones are not evaluated.
 struct Outputs {
   PerHead<float*> heads{};
-  PerState<float*> states{};
+  PerSideOutput<float*> side{};
 
   unsigned bits() const;
 };
@@ -56,9 +58,9 @@ class Network {
  public:
   static constexpr Index kNoSequences = -1;
 
-  // `heads` and `states` give the layer of each output, or kNoHead. With recurrent layers, the
+  // `heads` and `side` give the layer of each output, or kNoHead. With recurrent layers, the
   // column `continues` of an input vector says whether that sample follows the one before it.
-  Network(Graph graph, PerHead<int> heads, PerState<int> states, RowLayout row, Index continues,
+  Network(Graph graph, PerHead<int> heads, PerSideOutput<int> side, RowLayout row, Index continues,
           InputScaling scaling, float* gradients, Index parameter_count);
 
   Index input_size() const { return graph_.input_size_; }
@@ -70,7 +72,7 @@ class Network {
   }
   // Zero for an output that the network lacks.
   Index head_size(int head) const;
-  Index state_size(int state) const;
+  Index side_output_size(int index) const;
   bool reads_inputs(unsigned heads) const;
 
   // Evaluates only the layers that the outputs need. Each sample starts from its own hidden state.
@@ -122,7 +124,7 @@ class Network {
 
   Graph graph_;
   PerHead<int> heads_;
-  PerState<int> states_;
+  PerSideOutput<int> side_outputs_;
   RowLayout row_;
   Index continues_;
   InputScaling scaling_;

@@ -71,9 +71,9 @@ class Network::Pass {
         write(work_.values + head_at(head), network_.head_size(head), tensor, rows);
       }
     }
-    for (int state = 0; state < kStateCount; ++state) {
-      if (float* tensor = tensors.states[state]) {
-        const Layer& layer = *nodes_[network_.states_[state]].layer;
+    for (int index = 0; index < kSideOutputCount; ++index) {
+      if (float* tensor = tensors.side[index]) {
+        const Layer& layer = *nodes_[network_.side_outputs_[index]].layer;
         write(work_.values + layer.at, layer.features(), tensor, rows);
       }
     }

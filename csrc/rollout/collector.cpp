@@ -32,13 +32,17 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
                                             std::vector<FinishedEpisode>& finished) {
   const EnvBuffers& buffers = recorder.buffers();
   const PerHead<float*>& heads = actor.forwards[0].outputs.heads;
-  const PolicyOutputs outputs{actor.parts, heads[kPolicyHead], heads[kLogStdHead]};
+  PolicyOutputs outputs{actor.parts, heads[kPolicyHead], heads[kLogStdHead]};
   const SampledActions sampled = actor.fields.from_row(step * buffers.envs, actor.parts);
   for (const StepForward& forward : actor.forwards) {
     forward.network.forward(buffers.observations, envs, forward.outputs, 1);
   }
   const Exploration* exploration = actor.exploration;
   const std::uint64_t noise_step = actor.first_noise_step + step;
+  if (actor.sde_noise) {
+    outputs =
+        actor.sde_noise->with_normals(outputs, envs, actor.noise.first_stream, step, noise_step);
+  }
   bool finite;
   if (exploration) {
     finite = explore(*exploration, outputs, envs, actor.noise, noise_step, sampled.actions);

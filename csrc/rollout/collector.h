@@ -10,6 +10,7 @@
 #include "nn/network.h"
 #include "ops/distributions/exploration.h"
 #include "ops/distributions/sampling.h"
+#include "ops/distributions/sde_noise.h"
 #include "rollout/policy_inputs.h"
 #include "rollout/recorder.h"
 
@@ -33,6 +34,7 @@ struct Actor {
   // If one of these is set, it chooses the actions.
   const Exploration* exploration;
   std::optional<EpsilonGreedy> epsilon_greedy;
+  SdeNoise* sde_noise;  // Null without gSDE.
 };
 
 struct CollectionFault {

@@ -14,6 +14,7 @@ from fastrl._buffers.rollout import Fields, Rollout, RolloutBuffer, allocate
 from fastrl._collect.device_envs import HostToDeviceEnvs
 from fastrl._collect.exploration import Exploration
 from fastrl._collect.games import Games
+from fastrl._collect.sde import SdeNoise
 from fastrl._config.fields import NATURAL
 from fastrl._envs.scores import Score, Totals
 from fastrl._envs.spaces import Array
@@ -167,6 +168,7 @@ class Collector(Stateful):
             "lengths": allocate((envs.count,), torch.int64, device),
         }
         """What is kept for each episode in progress. A reset sets all of it to zero."""
+        self._sde = SdeNoise(policy, seed, self.running["lengths"]) if policy.sde else None
         if self.exploration:
             self.running |= self.exploration.running
         if replay:  # The trainer keeps these up to date, for normalising rewards.

@@ -90,6 +90,9 @@ class CpuCollector(Collector):
         self._sampler = distribution.sampler(
             outputs, *sampled, self._noise_key, backend.threads, exploring
         )
+        if self._sde:
+            self._sde.attach_to(self._sampler)
+            outputs = outputs | self._sde.outputs
         states = {n: torch.from_numpy(array) for n, array in envs.next_hidden_states.items()}
         self._values: Tensor | None = None
         if replay is None and _shares_large_cnn(policy):
@@ -118,6 +121,8 @@ class CpuCollector(Collector):
     def _take_steps(self, first_step: int) -> None:
         if self.exploration:
             self.exploration.configure(self._sampler)
+        if self._sde:
+            self._sde.read_weights()
         if self._native_loop and self._actor.is_compiled:
             self._step_natively(first_step, self._native_loop)
         else:

@@ -31,7 +31,7 @@ from fastrl.ops._rollout import (
     SUMMARY_COUNTS,
     recording_fields,
 )
-from fastrl.ops._sample import SAMPLE, Noise
+from fastrl.ops._sample import HIGHEST_LOG_STD, LOWEST_LOG_STD, SAMPLE, Noise, gaussian_actions
 
 _OUTCOME = ("rewards", "terminated", "truncated", "valid")
 _LOGGED = ("log_probs", "episode_returns", "episode_lengths", "faults")
@@ -79,7 +79,8 @@ class GpuCollector(Collector):
             head: allocate((envs.count, size), device=device)
             for head, size in self._distribution.head_sizes.items()
         }
-        passes = policy.step_outputs(self._outputs, envs.next_hidden_states)
+        outputs = self._outputs | (self._sde.outputs if self._sde else {})
+        passes = policy.step_outputs(outputs, envs.next_hidden_states)
         self._forwards = [network.bind_forward(self._inputs, own) for network, own in passes]
         if self.exploration:
             self.exploration.bind(envs.latest.terminated, envs.latest.truncated)
@@ -134,18 +135,20 @@ class GpuCollector(Collector):
             noise = (self._noise_key, self._first_env, first_step)
             envs.collect(self._actor, noise, self.buffer, self._episode_totals)
             return
+        if self._sde:
+            self._sde.read_weights()
         self._buffer_steps[0][0].copy_(self._last_observations)
         for t, (observations, actions, following, outcome) in enumerate(self._buffer_steps):
             log_probs, *logged = self._log_at(first_logged + t)
             noise = (self._noise_key, self._first_env, first_step + t)
-            step = envs.step(self._act(observations, noise, actions, log_probs))
+            step = envs.step(self._act(observations, t, noise, actions, log_probs))
             fields = [*outcome, *logged, *self._episode_totals]
             RECORD(self._gpu, step, following, fields, envs.packed, self._fills_replay)
         if self._fills_replay and self._lists_every_episode:
             self._log["terminated"][first_logged : self._logged_steps] = self.buffer["terminated"]
 
     def _act(
-        self, observations: Tensor, noise: Noise, actions: Tensor, log_probs: Tensor
+        self, observations: Tensor, step: int, noise: Noise, actions: Tensor, log_probs: Tensor
     ) -> Tensor:
         """Samples into `actions` and `log_probs`. Returns the actions for the environments."""
         if isinstance(self._actor, FusedNetwork) and not self.exploration:
@@ -154,6 +157,9 @@ class GpuCollector(Collector):
         self._inputs.copy_(observations)
         for forward in self._forwards:
             forward()
+        if self._sde:
+            normals = self._sde.normals(self._outputs, self._first_env, step, noise[2])
+            return self._act_with(normals, noise, actions, log_probs)
         if self.exploration:
             return self.exploration.act_on(self._gpu, self._outputs, noise, actions, log_probs)
         if self._distribution.segments:
@@ -162,6 +168,17 @@ class GpuCollector(Collector):
             heads = self._outputs["policy"], self._outputs.get("log_std")
             SAMPLE(self._gpu, *heads, noise, actions, log_probs)
         return actions
+
+    def _act_with(
+        self, normals: Tensor, noise: Noise, actions: Tensor, log_probs: Tensor
+    ) -> Tensor:
+        """Like `_act`, where the Gaussian's standard normals are given."""
+        mean, log_std = self._outputs["policy"], self._outputs["log_std"]
+        if not self.exploration:
+            gaussian_actions(mean, log_std, normals, actions, log_probs)
+            return actions
+        drawn = mean + normals * log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD).exp()
+        return self.exploration.act_on(self._gpu, {"policy": drawn}, noise, actions, log_probs)
 
     def _sample_parts(self, noise: Noise, actions: Tensor, log_probs: Tensor) -> None:
         """The kernel samples one part of an action at a time, with the noise that the CPU uses."""

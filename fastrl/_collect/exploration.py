@@ -95,7 +95,7 @@ class ActionNoise(Exploration):
         decay, std = 0.0, value_at(s.noise_std, progress) if s.noise_type else 0.0
         if s.noise_type == "ornstein-uhlenbeck":
             decay, std = 1 - s.noise_theta * s.noise_dt, std * math.sqrt(s.noise_dt)
-        self._rule = (random_steps, decay, std)
+        self._rule = (random_steps if s.warms_up_randomly else 0, decay, std)
 
     def bind(self, terminated: Tensor, truncated: Tensor) -> tuple[Tensor, ...]:
         """The tensors are those of `Exploration` in csrc/ops/distributions/exploration_math.h."""

@@ -25,6 +25,7 @@ from fastrl._config.fields import (
     text,
 )
 from fastrl._config.schedules import Budget, Coefficient
+from fastrl._config.sde import SdeSpec
 from fastrl._config.wrappers import Wrappers
 from fastrl._utils.errors import FastRLError
 
@@ -43,6 +44,8 @@ class NetworkSpec(NamedTuple):
     """The parts and heads that an algorithm needs the network builder to make."""
 
     std_mode: str = "learned"
+    sde: SdeSpec | None = None
+    """With gSDE, this decides the standard deviation."""
     separate_critic: bool = False
     """Whether the critic is trained apart from the actor, with its own optimiser."""
     copies_encoder: bool = False

@@ -97,9 +97,8 @@ _ADVICE = {
     "callback": ("in Python, pass callbacks to learn or to fastrl.train", ()),
 }
 _MISSING_FEATURES = {
-    "gSDE (state-dependent exploration)": (
-        *("use_sde", "sde_sample_freq", "use_sde_at_warmup", "use_expln", "full_std"),
-        *("squash_output", "clip_mean"),
+    "such option for gSDE, and keeps Stable-Baselines3's default": (
+        *("full_std", "squash_output", "clip_mean"),
     ),
     "infos in its replay buffer, so compute_reward gets empty ones": ("copy_info_dict",),
     "way to treat a time limit as a termination": ("handle_timeout_termination",),

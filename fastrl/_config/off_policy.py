@@ -29,6 +29,7 @@ from fastrl._config.fields import (
 from fastrl._config.ppo import A2CSettings
 from fastrl._config.replay import TransitionReplaySettings
 from fastrl._config.schedules import Coefficient
+from fastrl._config.sde import SdeSettings
 from fastrl._utils.errors import FastRLError
 
 AUTO = "auto"
@@ -225,6 +226,11 @@ class OffPolicyActorCriticSettings(QLearningSettings):
                 "noise_theta times noise_dt must be at most 1, or the noise overshoots 0"
             )
 
+    @property
+    def warms_up_randomly(self) -> bool:
+        """Whether the actions before `learning_starts` are uniformly random."""
+        return True
+
     def unused(self, *, continuous: bool) -> dict[str, str]:
         reasons = super().unused(continuous=continuous)
         reason = f"noise_type is {self.noise_type or 'none'}"
@@ -272,13 +278,14 @@ class DDPGSettings(TD3Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACSettings(OffPolicyActorCriticSettings):
+class SACSettings(SdeSettings, OffPolicyActorCriticSettings):
     net_arch: tuple[int, ...] = revised(AgentSettings, "net_arch", (256, 256))
     log_std_init: float = setting(
         0.0,
         number(-20, 2),
         "The initial log standard deviation of the policy's Gaussian, before the tanh squashes it."
-        " Stable-Baselines3 ignores it without gSDE, and starts near 0.",
+        " Stable-Baselines3 ignores it without gSDE, and starts near 0. With `use_sde`, it is"
+        " that of each weight of the noise, and its default is -3.",
     )
     ent_coef: Coefficient | str = setting(
         AUTO,
@@ -303,9 +310,19 @@ class SACSettings(OffPolicyActorCriticSettings):
         "The number of gradient steps for each update of the target networks. The count runs on"
         " through all of training, whereas Stable-Baselines3 restarts it after each `train_freq`.",
     )
+    use_sde_at_warmup: bool = setting(
+        False,
+        BOOLEAN,
+        "Explore with gSDE also before `learning_starts`, rather than with uniformly random"
+        " actions.",
+    )
+
+    @property
+    def warms_up_randomly(self) -> bool:
+        return not (self.use_sde and self.use_sde_at_warmup)
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
-        reasons = super().unused(continuous=continuous)
+        reasons = super().unused(continuous=continuous) | self.unused_by_sde()
         if not isinstance(self.ent_coef, str):
             names = ("target_entropy", "ent_coef_learning_rate")
             reasons |= dict.fromkeys(names, "ent_coef is not auto")
@@ -313,7 +330,8 @@ class SACSettings(OffPolicyActorCriticSettings):
 
     @property
     def network_spec(self) -> NetworkSpec:
-        return NetworkSpec(std_mode="state_dependent")
+        sde = self.sde_spec(follows_episodes=self.train_episodes is not None)
+        return NetworkSpec(std_mode="state_dependent", sde=sde)
 
 
 @dataclass(frozen=True, kw_only=True)

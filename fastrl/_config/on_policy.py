@@ -17,6 +17,7 @@ from fastrl._config.fields import (
     setting,
 )
 from fastrl._config.schedules import Coefficient
+from fastrl._config.sde import SdeSettings
 from fastrl._utils.errors import FastRLError
 
 _DEFAULT_ROLLOUT_SAMPLES = 2048
@@ -26,7 +27,7 @@ _EPISODE_CHUNK_STEPS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicySettings(AgentSettings):
+class OnPolicySettings(SdeSettings, AgentSettings):
     critic_is_always_separate: ClassVar[bool] = False
 
     n_steps: int | None = setting(
@@ -155,6 +156,10 @@ class OnPolicySettings(AgentSettings):
         super().__post_init__()
         if self.shared_trunk and (reason := self._separate_critic_cause()):
             raise FastRLError(f"{reason} a critic of its own: turn shared_trunk off")
+        if self.use_sde and self.std_mode != "learned":
+            raise FastRLError(
+                f"use_sde gives the standard deviation, so std_mode cannot be {self.std_mode}"
+            )
         if self.critic_sees_actions and not self.central_critic:
             raise FastRLError("critic_sees_actions needs central_critic")
         if self.actor_value_head and not self.separate_critic:
@@ -187,7 +192,7 @@ class OnPolicySettings(AgentSettings):
         return None
 
     def unused(self, *, continuous: bool) -> dict[str, str]:
-        reasons = super().unused(continuous=continuous)
+        reasons = super().unused(continuous=continuous) | self.unused_by_sde()
         if not continuous:
             reasons |= dict.fromkeys(("std_mode", "bounds_loss_coef"), "the actions are discrete")
         if self.batch_episodes is not None:
@@ -211,6 +216,7 @@ class OnPolicySettings(AgentSettings):
         has_rnn, is_linear = self.rnn is not None, self.baseline == "linear"
         return NetworkSpec(
             std_mode=self.std_mode,
+            sde=self.sde_spec(follows_episodes=self.batch_episodes is not None),
             separate_critic=self.separate_critic,
             copies_encoder=self.critic_is_always_separate,
             linear_baseline=is_linear,

@@ -176,6 +176,13 @@ _DQN_PRESETS = {
         "target_update_interval": 1280,
     }),
 }
+# Independent noise at each step seldom swings the car up, and gSDE's does.
+_SAC_MOUNTAIN_CAR = Preset(65_536, {
+    **_OFF_POLICY_BASE, "n_envs": 16, "learning_starts": 0, "n_steps": 4, "tau": 0.03,
+    "learning_rate": "lin_0.001", "gamma": 0.999, "ent_coef": 0.1, "train_freq": 32,
+    "gradient_steps": 48, "use_sde": True, "use_expln": True, "log_std_init": -1.0,
+    "report_steps": 8192,
+})
 _SAC_PENDULUM = {**_PENDULUM, "learning_rate": 2e-3, "ent_coef": "auto_0.3"}
 _OFF_POLICY = {
     "ddpg": {
@@ -190,6 +197,7 @@ _OFF_POLICY = {
     },
     "sac": {
         "Pendulum-v1": Preset(12_000, _SAC_PENDULUM),
+        "MountainCarContinuous-v0": _SAC_MOUNTAIN_CAR,
         "LunarLanderContinuous-v3": Preset(960_000, {
             **_LANDER, "n_steps": 5, "learning_rate": "lin_0.002", "ent_coef": "auto_0.3",
             "target_entropy": -1,

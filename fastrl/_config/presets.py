@@ -17,6 +17,7 @@ _RULE_OUT_GPU_PRESET = (
     "rnn",
     "layer_norm",
     "residual_blocks",
+    "use_sde",
     "batch_episodes",
     "total_episodes",
 )

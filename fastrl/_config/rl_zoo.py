@@ -49,8 +49,6 @@ def defaults(algo: str | None, values: Settings) -> Settings:
         settings["noise_type"] = None
         if policy == "cnnpolicy":
             settings["net_arch"] = [256, 256]
-    if algo in LIKE_SAC and sb3_defaults.uses_sde(values):
-        settings["log_std_init"] = -3
     return settings
 
 

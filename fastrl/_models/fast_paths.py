@@ -95,6 +95,8 @@ def _beyond_a_plain_mlp(settings: AgentSettings, workload: Workload) -> str | No
         return as_arguments(workload.custom_modules)
     if settings.network_spec.rnn:
         return f"rnn={settings.network_spec.rnn}"
+    if settings.network_spec.sde:
+        return "use_sde=True"
     if settings.layer_norm:
         return "layer_norm=True"
     if settings.residual_blocks:

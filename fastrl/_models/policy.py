@@ -53,6 +53,9 @@ class Policy(Stateful):
         self.device = backend.tensor_device
         actions = ActionCodec(layout.codec.spaces[1])
         self.actions, self.distribution = self._action_model(actions, settings)
+        self.sde = settings.network_spec.sde
+        if self.sde and actions.segments:
+            raise FastRLError(f"use_sde needs Box actions, and the space is {actions.space}")
         critic_actions = actions.size if self._critic_reads_actions else 0
         self.preprocessor = Preprocessor(layout, settings, backend, critic_actions)
         groups = self.preprocessor.obs_groups

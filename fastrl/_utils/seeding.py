@@ -22,6 +22,7 @@ class RngStream(IntEnum):
     MATCHES = 11
     OPPONENT_ACTIONS = 12
     OTHERS_ACTIONS = 13
+    SDE_MATRICES = 14
 
 
 def stream_key(seed: int, stream: RngStream, index: int = 0) -> int:

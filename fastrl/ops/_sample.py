@@ -13,6 +13,8 @@ from fastrl.ops._device import Kernel
 _WORD = 0xFFFF_FFFF
 Noise = tuple[int, int, int]
 """The key, the first sample's RNG stream, and the step, which together pick the random numbers."""
+NoiseByRow = tuple[int, int, int | Tensor]
+"""Like `Noise`, but the step may be a column, with a step for each sample."""
 
 
 def _launch(
@@ -22,14 +24,14 @@ def _launch(
     module.sample(policy, log_std, *noise, *out, scratch, stream)
 
 
-def random_words(noise: Noise, rows: int, blocks: int, device: torch.device) -> Tensor:
+def random_words(noise: NoiseByRow, rows: int, blocks: int, device: torch.device) -> Tensor:
     """Returns `[rows, blocks, 4]` 32-bit words from Philox, as csrc/core/rng.h computes them.
 
     The products overflow int64, but their low 64 bits are still right.
     """
     key, first_stream, step = noise
     streams = torch.arange(first_stream, first_stream + rows, device=device)[:, None] & _WORD
-    low_step = torch.full_like(streams, step & _WORD)
+    low_step = torch.zeros_like(streams) + (step & _WORD)
     words: tuple[Any, ...] = (low_step, step >> 32, streams, torch.arange(blocks, device=device))
     for round_ in range(10):
         low, high = (key + round_ * 0x9E3779B9) & _WORD, ((key >> 32) + round_ * 0xBB67AE85) & _WORD
@@ -43,8 +45,15 @@ def random_words(noise: Noise, rows: int, blocks: int, device: torch.device) -> 
     return torch.stack(words, -1)
 
 
-def _uniforms(noise: Noise, rows: int, blocks: int, device: torch.device) -> Tensor:
+def _uniforms(noise: NoiseByRow, rows: int, blocks: int, device: torch.device) -> Tensor:
     return ((random_words(noise, rows, blocks, device) >> 9).float() + 0.5) * 2.0**-23
+
+
+def standard_normals(noise: NoiseByRow, rows: int, size: int, device: torch.device) -> Tensor:
+    """Returns `[rows, size]` normals, as `draw_row` in csrc/core/rng.h draws them."""
+    pairs = _uniforms(noise, rows, math.ceil(size / 4), device).view(rows, -1, 2)
+    radius, angle = (-2 * pairs[..., 0].log()).sqrt(), 2 * math.pi * pairs[..., 1]
+    return torch.stack([radius * angle.cos(), radius * angle.sin()], -1).flatten(1)[:, :size]
 
 
 def _reference(
@@ -60,9 +69,14 @@ def _reference(
         actions.copy_((reached * torch.arange(size, device=policy.device)).amax(1))
         log_probs.copy_(logs.gather(1, actions[:, None])[:, 0])
         return
-    pairs = _uniforms(noise, rows, math.ceil(size / 4), policy.device).view(rows, -1, 2)
-    radius, angle = (-2 * pairs[..., 0].log()).sqrt(), 2 * math.pi * pairs[..., 1]
-    normals = torch.stack([radius * angle.cos(), radius * angle.sin()], -1).flatten(1)[:, :size]
+    normals = standard_normals(noise, rows, size, policy.device)
+    gaussian_actions(policy, log_std, normals, actions, log_probs)
+
+
+def gaussian_actions(
+    policy: Tensor, log_std: Tensor, normals: Tensor, actions: Tensor, log_probs: Tensor
+) -> None:
+    """Turns standard normals into actions, and writes the last two arguments."""
     drawn = policy + normals * log_std.exp()
     z = (drawn - policy) * (-log_std).exp()
     log_probs.copy_(-(0.5 * z * z + log_std + 0.5 * math.log(2 * math.pi)).sum(1))

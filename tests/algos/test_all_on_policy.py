@@ -29,6 +29,7 @@ OPTIONS = {
         "bounds_loss_coef": 1,
         "ent_coef": 0.01,
     },
+    "gsde": {"use_sde": True, "sde_sample_freq": 5, "ent_coef": 0.01, "log_std_init": -1},
     "episodes": {
         "baseline": "linear",
         "batch_episodes": 6,
@@ -45,6 +46,8 @@ each_way = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @each_way
 @pytest.mark.parametrize("env", ENVS)
 def test_native_updates_equal_torch_updates(member, options, env):
+    if options.get("use_sde"):
+        env = {"CartPole-v1": "LunarLanderContinuous-v3"}.get(env, env)
     if member == "ppg":  # At the cloning KL's minimum, larger Adam steps blow rounding up.
         options = options | {"aux_learning_rate": 3e-5}
     agents = [make(member, env, net_backend=backend, **options) for backend in ("native", "torch")]

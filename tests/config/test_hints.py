@@ -19,7 +19,7 @@ from support.commands import refusal
         ("lam", "; did you mean gae_lambda?"),
         ("leraning_rate", "; did you mean learning_rate?"),
         ("envs", "; did you mean n_envs?"),
-        ("use_sde", "; fastrl has no gSDE (state-dependent exploration)"),
+        ("n_lstm_layers", "; fastrl has no stacked or shared LSTM layers"),
         ("tensorboard_log", "; pass tensorboard to fastrl.train, and not to the agent"),
         ("use_amp", ""),
         ("clip_actions", ""),
@@ -38,7 +38,7 @@ def test_a_hint_names_what_was_meant_or_nothing(name, hint):
     [
         ("train --lr 1e-3", "--lr; did you mean --learning-rate?"),
         ("train --n_timesteps=9", "--n_timesteps; did you mean --total-timesteps?"),
-        ("train --use-sde", "no gSDE (state-dependent exploration)"),
+        ("train --full-std", "for gSDE, and keeps Stable-Baselines3's default"),
         ("train --polyak 0.99", "give 1 - polyak as --tau"),
         ("train --no-presets", "did you mean --no-preset?"),
         ("eval run --n-eval-episodes 3", "did you mean --episodes?"),

@@ -119,6 +119,21 @@ def test_off_policy_algorithms_learn_the_same_as_on_the_cpu(trainer_gpu, algo, t
     torch.testing.assert_close(moved, agent.state_dict(), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "make_agent",
+    [
+        partial(on_policy.make, "a2c", sde_sample_freq=5),
+        partial(on_policy.make, "a2c", batch_episodes=4, sde_sample_freq=7),
+        partial(off_policy.make, "sac", train_freq=5, sde_sample_freq=3),
+    ],
+)
+def test_gsde_explores_as_on_the_cpu(trainer_gpu, make_agent):
+    make_agent = partial(make_agent, "Pendulum-v1", use_sde=True)
+    found = outcome(make_agent(device=str(trainer_gpu.device)), 2)
+    with on_the_host():
+        assert_same_outcome(found, outcome(make_agent(device="cpu"), 2))
+
+
 def test_training_after_each_episode_is_the_same_as_on_the_cpu(trainer_gpu):
     settings = {"n_envs": 1, "train_freq": (1, "episode"), "gradient_steps": 2}
     found = outcome(off_policy.make("td3", device=str(trainer_gpu.device), **settings), 1)

@@ -1,13 +1,14 @@
 """The native network's layers, against torch's own in float64."""
 
 import copy
-from functools import partial
+from functools import partial, partialmethod
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from fastrl._models.networks.builder import NetworkBuilder
 from fastrl._models.networks.native import NativeNetwork
 
 from support import cases, references
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 ACTIVATIONS = (
     *(nn.Tanh, nn.Sigmoid, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.LeakyReLU),
     *(partial(nn.GELU, "tanh"), partial(nn.ELU, 0.3), partial(nn.LeakyReLU, 0.2)),
+    partial(nn.Hardtanh, -0.7, 0.7),
 )
 SIZES = [size for size in cases.ODD_SIZES if size > 2]
 
@@ -55,17 +57,17 @@ def random_encoder(rng, size):
 
 
 def random_policy(rng, **settings):
-    inputs = int(rng.choice(SIZES))
+    inputs, use_sde = int(rng.choice(SIZES)), settings.get("use_sde", False)
     policy = make_policy(
         inputs,
         int(rng.choice([2, 4, 7])),
-        gaussian=bool(rng.integers(2)),
+        gaussian=use_sde or bool(rng.integers(2)),
         encoder=random_encoder(rng, inputs) if rng.integers(3) else None,
         net_arch=tuple(rng.choice(SIZES, rng.integers(1, 3)).tolist()),
         activation=str(rng.choice(["tanh", "gelu", "silu", "leaky_relu"])),
         layer_norm=bool(rng.integers(2)),
         residual_blocks=int(rng.integers(2)),
-        std_mode=str(rng.choice(["learned", "fixed", "state_dependent"])),
+        std_mode="learned" if use_sde else str(rng.choice(["learned", "fixed", "state_dependent"])),
         net_backend="native",
         **settings,
     )
@@ -159,6 +161,17 @@ def test_random_recurrent_networks(isa, kind, check):
     rng = np.random.default_rng(2)
     for size in (1, 16, 21, 70):
         check(rng, random_policy(rng, rnn=kind, rnn_size=size))
+
+
+@pytest.mark.parametrize("check", [check_backward, check_fisher, check_one_step])
+@pytest.mark.parametrize("learns_features", [False, True])
+def test_random_networks_with_gsde(isa, learns_features, check, monkeypatch):
+    # The policy here is PPO's, so this gives it SAC's kind of head.
+    arguments = partialmethod(NetworkBuilder.log_std_arguments, is_for_sac=learns_features)
+    monkeypatch.setattr(NetworkBuilder, "log_std_arguments", arguments)
+    rng = np.random.default_rng(3)
+    for index in range(4):
+        check(rng, random_policy(rng, use_sde=True, use_expln=bool(index % 2)))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

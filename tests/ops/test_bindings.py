@@ -170,6 +170,10 @@ def valid_calls():
             lambda *t: core.Graph(3, floats(1)).add_layer_norm(core.INPUT, *t, 1e-5),
             [*floats(2, 3)],
         ),
+        "gsde's noise": (
+            lambda *t: core.Sampler(*sampler_arguments()).use_sde(*t[:2], 0, 1, t[2]),
+            [floats(4, 3), floats(3, 2), longs(4)],
+        ),
         "next hidden state": (
             lambda x, state: core.NetworkForward(recurrent, x, {"actor_memory": state}).run(),
             [floats(6, 6), floats(6, 2)],
@@ -292,6 +296,7 @@ def test_each_spoilt_tensor_is_refused(name):
         ("add_dense", (core.INPUT, floats(0, 3), None, "none"), "units"),
         ("add_dense", (core.INPUT, floats(2, 3), None, "swish"), "unknown activation"),
         ("add_elementwise", (1, "swish", 0), "unknown activation"),
+        ("add_sde_log_std", (core.INPUT, floats(9, 2), True, True), "log_std"),
         ("add_layer_norm", (1, None, None, 0), "epsilon"),
         ("add_sum", (2**62, []), "units"),
         ("add_sum", (4, [(1, 1, 0, 4, 1)]), "does not fit"),

@@ -29,7 +29,7 @@ def make_policy(
     policy = StateValuePolicy(workload.layout, custom, settings, backend)
     noise = torch.randn(policy.actor.parameters.shape, generator=torch.Generator().manual_seed(0))
     policy.actor.parameters += 0.1 * noise.to(policy.device)
-    if policy.actor.module.log_std_head is not None:  # Or ratios would overflow.
+    if settings.std_mode == "state_dependent" and gaussian:  # Or ratios would overflow.
         policy.actor.module.log_std_head.layers[0].weight.data *= 0.1
     return policy
 

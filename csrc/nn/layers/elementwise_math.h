@@ -5,8 +5,20 @@
 
 namespace fastrl {
 
-// ELU and leaky ReLU take a coefficient: alpha, and the slope below zero.
-enum class Function { kTanh, kSigmoid, kRelu, kLeakyRelu, kElu, kGelu, kTanhGelu, kSilu };
+// Some take a coefficient c. It is ELU's alpha, and leaky ReLU's slope below zero. Hard tanh clips
+// to plus or minus c, and the last function is log(sqrt(x + c)).
+enum class Function {
+  kTanh,
+  kSigmoid,
+  kRelu,
+  kLeakyRelu,
+  kElu,
+  kGelu,
+  kTanhGelu,
+  kSilu,
+  kHardTanh,
+  kLogOfRoot
+};
 
 namespace math {
 
@@ -61,6 +73,12 @@ FASTRL_INLINE V with_derivative(V x, float coefficient, V& derivative) {
     const V gate = sigmoid(x * (kLinear + kCubic * square));
     derivative = gate + gate * (1.0f - gate) * x * (kLinear + 3 * kCubic * square);
     return x * gate;
+  } else if constexpr (Kind == Function::kHardTanh) {
+    derivative = abs(x) < coefficient ? one : V{};
+    return clamp(x, -coefficient, coefficient);
+  } else if constexpr (Kind == Function::kLogOfRoot) {
+    derivative = 0.5f / (x + coefficient);
+    return 0.5f * log(x + coefficient);
   } else {
     const V gate = sigmoid(x);
     derivative = gate + gate * (1.0f - gate) * x;

@@ -31,7 +31,8 @@ inline void elementwise_forward(Function function, float coefficient, Index widt
   static constexpr decltype(&apply_function<F::kTanh>) in_order_of_the_enum[] = {
       apply_function<F::kTanh>,      apply_function<F::kSigmoid>, apply_function<F::kRelu>,
       apply_function<F::kLeakyRelu>, apply_function<F::kElu>,     apply_function<F::kGelu>,
-      apply_function<F::kTanhGelu>,  apply_function<F::kSilu>};
+      apply_function<F::kTanhGelu>,  apply_function<F::kSilu>,    apply_function<F::kHardTanh>,
+      apply_function<F::kLogOfRoot>};
   in_order_of_the_enum[int(function)](coefficient, width, count, x, y, derivatives);
 }
 

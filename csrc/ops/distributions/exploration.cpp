@@ -7,7 +7,7 @@ bool explore(const Exploration& exploration, const PolicyOutputs& outputs, Rows 
   bool finite = true;
   for (Index row = range.first; row < range.first + range.count; ++row) {
     finite &= math::explore_row(exploration, outputs.policy, outputs.log_std, outputs.parts.dims,
-                                row, noise, step, actions);
+                                row, noise, step, actions, outputs.normals);
   }
   return finite;
 }

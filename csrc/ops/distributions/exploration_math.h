@@ -24,10 +24,11 @@ struct Exploration {
 namespace math {
 
 // Writes one environment's action, and returns whether the actor's outputs were finite. The tensors
-// are [environments, size], and `log_std` is null for a deterministic actor.
+// are [environments, size], and `log_std` is null for a deterministic actor. `given_normals`, if
+// it is not null, takes the place of the policy's own draws.
 FASTRL_INLINE bool explore_row(const Exploration& e, const float* mean, const float* log_std,
                                Index size, Index row, Noise noise, std::uint64_t step,
-                               float* actions) {
+                               float* actions, const float* given_normals = nullptr) {
   const bool is_new = e.terminated[row] || e.truncated[row];
   bool finite = true;
   for (Index i = 0, at = row * size; i < size; ++i, ++at) {
@@ -37,6 +38,7 @@ FASTRL_INLINE bool explore_row(const Exploration& e, const float* mean, const fl
     if (step >= e.random_steps) {
       float normals[2], x = mean[at];
       to_normals(bits.word[0], bits.word[1], normals);
+      if (given_normals) normals[0] = given_normals[at];
       if (log_std) x += exp(clamp(log_std[at], kLowestLogStd, kHighestLogStd)) * normals[0];
       finite &= x >= -FLT_MAX && x <= FLT_MAX;
       e.noise[at] = (is_new ? 0 : e.decay * e.noise[at]) + e.noise_std * normals[1];

@@ -45,8 +45,13 @@ bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::
       simd.f32.rows_to_tile(outputs.policy, size, size, rows, policy);
       if (dims) simd.f32.rows_to_tile(outputs.log_std, dims, dims, rows, log_std);
       for (Index part = 0; part < parts.segments + (dims > 0); ++part) {
-        draw_noise({noise.key + part, noise.first_stream}, step, rows,
-                   part < parts.segments ? 0 : dims, draws + part * kTileStride);
+        float* const of_part = draws + part * kTileStride;
+        const Index normals = part < parts.segments ? 0 : dims;
+        if (normals && outputs.normals) {
+          simd.f32.rows_to_tile(outputs.normals, dims, dims, rows, of_part);
+        } else {
+          draw_noise({noise.key + part, noise.first_stream}, step, rows, normals, of_part);
+        }
       }
       simd.sample_tile(parts, policy, log_std, rows.count, draws, log_probs, scratch);
       std::copy_n(log_probs, rows.count, sampled.log_probs + rows.first);

@@ -9,6 +9,8 @@ namespace fastrl {
 struct PolicyOutputs {
   ActionParts parts;
   const float *policy, *log_std;
+  // The standard normals to sample a Gaussian with. If this is null, the sampler draws them.
+  const float* normals = nullptr;
 };
 
 // The outputs of sampling. A single categorical writes `classes`, and any other policy `actions`.

@@ -1,6 +1,6 @@
 """The torch modules that give a network its shape and its weights' names."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from fastrl._models.inputs import ObsStructure, RnnState
 from fastrl._models.modules.cnn import Cnn
 from fastrl._models.modules.mlp import Mlp
 from fastrl._models.modules.recurrent import Recurrent
+from fastrl._models.modules.sde import SDE_FEATURES, SdeLogStd
 from fastrl._utils.errors import FastRLError
 
 ACTOR_HIDDEN_STATE, CRITIC_HIDDEN_STATE = "actor_memory", "critic_memory"
@@ -68,7 +69,7 @@ class ActorCritic(nn.Module):
 
     Each output is [samples, size]. A recurrent layer sits between the encoder and its actor or
     critic. The extra heads read a built-in actor's last hidden layer, or else whatever the actor
-    reads.
+    reads. With gSDE, those features are an output too.
     """
 
     def __init__(
@@ -77,22 +78,26 @@ class ActorCritic(nn.Module):
         parts: CustomModules,
         *,
         log_std: nn.Parameter | None = None,
-        log_std_head: Mlp | None = None,
+        log_std_head: Mlp | SdeLogStd | None = None,
         aux_critic: Mlp | None = None,
         actor_rnn: Recurrent | None = None,
         critic_rnn: Recurrent | None = None,
         value_size: int = 1,
+        mean_limit: float | None = None,
     ) -> None:
         super().__init__()
         self._inputs = None if isinstance(inputs, int) else inputs
         self.input_shape = (inputs,) if isinstance(inputs, int) else inputs.shape
         self.log_std, self._value_size = log_std, value_size
+        self._mean_limit = mean_limit
         self.encoder, self.actor, self.critic = parts.encoder, parts.actor, parts.critic
         self.log_std_head, self.aux_critic = log_std_head, aux_critic
         self.actor_rnn, self.critic_rnn = actor_rnn, critic_rnn
 
-    def extra_heads(self) -> dict[str, Mlp]:
-        layers = {"log_std": self.log_std_head, "value": self.aux_critic}
+    def extra_heads(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        layers: dict[str, Any] = {"log_std": self.log_std_head, "value": self.aux_critic}
+        if isinstance(self.log_std_head, SdeLogStd):
+            layers[SDE_FEATURES] = lambda features: features.flatten(1)
         return {head: layer for head, layer in layers.items() if layer is not None}
 
     def forward(
@@ -120,6 +125,8 @@ class ActorCritic(nn.Module):
             outputs |= _actor_outputs(
                 self.actor, *features_and_inputs, dict(extras), with_policy="policy" in heads
             )
+        if "policy" in outputs and (limit := self._mean_limit) is not None:
+            outputs["policy"] = nn.functional.hardtanh(outputs["policy"], -limit, limit)
         if "log_std" in heads and self.log_std is not None:
             outputs["log_std"] = self.log_std.expand(rows.shape[0], -1)
         if self.critic is not None and ("value" in heads or CRITIC_HIDDEN_STATE in heads):
@@ -134,7 +141,7 @@ def _actor_outputs(
     actor: nn.Module,
     features: Tensor,
     inputs: ObsStructure | None,
-    extras: dict[str, nn.Module],
+    extras: dict[str, Callable[[Tensor], Tensor]],
     *,
     with_policy: bool,
 ) -> dict[str, Tensor]:

@@ -26,6 +26,7 @@ from fastrl._models.modules.actor_critic import (
 from fastrl._models.modules.cnn import Cnn
 from fastrl._models.modules.mlp import BLOCK_EXPANSION, Mlp
 from fastrl._models.modules.recurrent import Recurrent
+from fastrl._models.modules.sde import SAC_MEAN_LIMIT, SDE_FEATURES, SdeLogStd
 from fastrl._models.networks.base import Network, copied
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
@@ -112,11 +113,20 @@ class NetworkBuilder:
             "encoder", custom, example, raw=True
         )
 
-    def log_std_arguments(self, hidden: int) -> dict[str, Any]:
+    def log_std_arguments(self, hidden: int, *, is_for_sac: bool = False) -> dict[str, Any]:
         """Returns the arguments of `ActorCritic` that give a Gaussian policy its `log_std`."""
         if "log_std" not in self.distribution.heads:
             return {}
         dims, mode = self.distribution.dims, self.settings.network_spec.std_mode
+        if sde := self.settings.network_spec.sde:
+            log_std = SdeLogStd(
+                hidden,
+                dims,
+                self.settings.log_std_init,
+                use_expln=sde.use_expln,
+                learns_features=is_for_sac,
+            )
+            return {"log_std_head": log_std, "mean_limit": SAC_MEAN_LIMIT if is_for_sac else None}
         start = torch.full((dims,), self.settings.log_std_init, dtype=torch.float32)
         if mode != "state_dependent":
             return {"log_std": nn.Parameter(start, requires_grad=mode == "learned")}
@@ -171,14 +181,14 @@ def build_networks(
     The two are one network unless they have separate optimisers. A linear baseline is no network,
     so with one the critic is None.
     """
-    spec, distribution = builder.settings.network_spec, builder.distribution
+    spec = builder.settings.network_spec
     if custom.critic is not None and spec.linear_baseline:
         raise FastRLError(
             "baseline linear takes the place of a critic, so it cannot go with critic="
         )
     encoder, features, has_trunk = _encoder(builder, custom)
     actor, extras = _actor(builder, custom, encoder, features, values, has_trunk=has_trunk)
-    heads = distribution.head_sizes | _hidden_state_sizes(builder.actor_spec, ACTOR_HIDDEN_STATE)
+    heads = _actor_output_sizes(builder, extras)
     critic_heads = {"value": values} | _hidden_state_sizes(builder.critic_spec, CRITIC_HIDDEN_STATE)
     arch = () if has_trunk else builder.critic_arch
 
@@ -205,6 +215,14 @@ def build_networks(
         design, NetworkDesign(separate, critic_heads, builder.critic_spec)
     )
     return actor_network, critic_network
+
+
+def _actor_output_sizes(builder: NetworkBuilder, extras: dict[str, Any]) -> dict[str, int]:
+    """`extras` are the arguments of `ActorCritic` that go with the actor."""
+    sizes = builder.distribution.head_sizes
+    if isinstance(head := extras.get("log_std_head"), SdeLogStd):
+        sizes[SDE_FEATURES] = len(head.log_std)
+    return sizes | _hidden_state_sizes(builder.actor_spec, ACTOR_HIDDEN_STATE)
 
 
 def _hidden_state_sizes(input_spec: InputSpec, name: str) -> dict[str, int]:
@@ -418,8 +436,9 @@ def build_q_networks(
             builder.probe(name, critic, builder.zeros(input_spec.size), *shapes, raw=False)
         module = ActorCritic(input_spec.size, CustomModules(critic=critic), value_size=outputs)
         critics.append(NetworkDesign(module, {"value": outputs}, input_spec))
-    log_std = builder.log_std_arguments(actor.sizes[-2] if isinstance(actor, Mlp) else width)
+    hidden = actor.sizes[-2] if isinstance(actor, Mlp) else width
+    log_std = builder.log_std_arguments(hidden, is_for_sac=True)
     module = ActorCritic(builder.inputs, CustomModules(encoder, actor), **log_std)
-    design = NetworkDesign(module, builder.distribution.head_sizes, builder.actor_spec)
+    design = NetworkDesign(module, _actor_output_sizes(builder, log_std), builder.actor_spec)
     actor_network, *critic_networks = builder.backend.networks(design, *critics)
     return actor_network, critic_networks

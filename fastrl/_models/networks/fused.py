@@ -54,8 +54,9 @@ def layer_tree(module: ActorCritic) -> tuple[list[tuple[int, int, str]], dict[st
     for head, part in (("policy", module.actor), ("value", module.critic)):
         if part is not None:
             heads[head] = chain(part, features)
-    for head, part in module.extra_heads().items():
-        heads[head] = chain(part, layers[heads["policy"]][0])
+    for head, extra in module.extra_heads().items():
+        assert isinstance(extra, Mlp)
+        heads[head] = chain(extra, layers[heads["policy"]][0])
     return layers, heads
 
 

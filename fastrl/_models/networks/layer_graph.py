@@ -11,6 +11,8 @@ from fastrl._utils.extension import core
 
 INPUTS: int = core.INPUT
 """The source of a layer that reads the network's inputs. Any other source is a layer's index."""
+HEADS = ("policy", "log_std", "value")
+"""The outputs that have gradients. The others serve only for acting."""
 
 
 class Term(NamedTuple):
@@ -26,19 +28,21 @@ class Term(NamedTuple):
 @dataclass(frozen=True)
 class Layer:
     kind: str
-    """`dense`, `bias`, `layer_norm`, `sum`, `lstm`, `gru`, or an activation function's name."""
+    """`dense`, `bias`, `layer_norm`, `sum`, `lstm`, `gru`, `sde`, or an activation's name."""
     size: int
     source: int | None = None
     """A bias has no source, and a sum has its own in `terms`."""
     weights: tuple[str | None, ...] = ()
     """The names of its parameters in the module. None is one that it does without."""
     coefficient: float = 0.0
-    """A layer norm's epsilon, ELU's alpha, or leaky ReLU's slope."""
+    """A layer norm's epsilon, ELU's alpha, leaky ReLU's slope, or hard tanh's bound."""
     activation: str = "none"
     """The function that is fused into a dense layer."""
     terms: tuple[Term, ...] = ()
     first_state: int = 0
     """The column of an input vector where a recurrent layer's hidden state begins."""
+    sde_options: tuple[bool, ...] = ()
+    """The last two arguments of `sde_log_std`."""
 
     @property
     def sources(self) -> list[int]:
@@ -63,6 +67,8 @@ class Layer:
             graph.add_dense(self.source, tensors[0], tensors[1], self.activation)
         elif self.kind == "layer_norm":
             graph.add_layer_norm(self.source, tensors[0], tensors[1], self.coefficient)
+        elif self.kind == "sde":
+            graph.add_sde_log_std(self.source, tensors[0], *self.sde_options)
         elif self.kind in ("lstm", "gru"):
             graph.add_recurrent(self.source, self.kind, self.first_state, *tensors)
         else:
@@ -78,7 +84,7 @@ def _fits_into_dense(layer: Layer) -> bool:
 class LayerGraph:
     layers: tuple[Layer, ...]
     outputs: Mapping[str, int]
-    """The layer of each head, and of each next hidden state."""
+    """The layer of each head, of each next hidden state, and of gSDE's features."""
 
     def count_readers(self) -> Counter[int]:
         """How many layers and outputs read each layer."""

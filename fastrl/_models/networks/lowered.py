@@ -20,7 +20,7 @@ from fastrl._models.inputs import InputSpec
 from fastrl._models.losses.base import Loss
 from fastrl._models.modules.actor_critic import ActorCritic
 from fastrl._models.networks.base import Backward, Network, SavedForward
-from fastrl._models.networks.layer_graph import LayerGraph
+from fastrl._models.networks.layer_graph import HEADS, LayerGraph
 from fastrl._models.networks.native import NativeNetwork
 from fastrl._models.networks.torch_network import TorchNetwork
 from fastrl._models.networks.tracing import NotLowerable, trace
@@ -192,7 +192,7 @@ class LoweredNetwork(NativeNetwork):
         inputs[:, spec.mask] = 1
         if spec.continues_sequence is not None:
             inputs[::7, spec.continues_sequence] = 0
-        heads = [head for head in self.head_sizes if head not in spec.hidden_states]
+        heads = [head for head in self.head_sizes if head in HEADS]
         seeds = {head: noise(len(inputs), self.head_sizes[head]) for head in heads}
         weights = self.parameters.clone()
         # A layer whose weights start at zero would hide a mistake before it.

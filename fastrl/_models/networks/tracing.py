@@ -23,7 +23,8 @@ from torch.overrides import TorchFunctionMode
 from fastrl._envs.spaces import Array
 from fastrl._envs.spaces.step_codec import width
 from fastrl._models.inputs import InputSpec, RnnState
-from fastrl._models.networks.layer_graph import INPUTS, Layer, LayerGraph, Term
+from fastrl._models.modules.sde import SDE_FEATURES, sde_log_std
+from fastrl._models.networks.layer_graph import HEADS, INPUTS, Layer, LayerGraph, Term
 
 # label = sample * _SAMPLE + (source - _STORED_STATE) * _SOURCE + feature
 _SOURCE, _SAMPLE = 1 << 30, 1 << 50
@@ -69,8 +70,8 @@ _MOVES = _by_function(
 )
 _COMPUTATIONS = _by_function(
     "linear layer_norm lstm_cell gru_cell expand dropout float to add sub mul div truediv neg mean"
-    " tanh sigmoid relu leaky_relu elu gelu silu"
-) | {Tensor.__rmul__: "mul"}
+    " tanh sigmoid relu leaky_relu elu gelu silu hardtanh"
+) | {Tensor.__rmul__: "mul", sde_log_std: "sde_log_std"}
 _DATA_READS = _by_function("bool item tolist int index array numpy")
 
 
@@ -253,6 +254,12 @@ class _Tracer(TorchFunctionMode):
     def _on_gru_cell(self, x: Tensor, h: Tensor, *weights: Tensor) -> Tensor:
         return self._recurrent("gru", x, h, weights)
 
+    def _on_sde_log_std(self, features: Tensor, log_std: Tensor, *options: bool) -> Tensor:
+        source, weights = self.source_of(self.first_sample(features)), self._weights(log_std)
+        return self._outputs_of(
+            Layer("sde", log_std.shape[1], source, weights, sde_options=options)
+        )
+
     def _on_expand(self, vector: Tensor, *sizes: int) -> Tensor:
         """A parameter that every sample gets, such as a learned `log_std`."""
         if vector.ndim != 1 or len(sizes) != 2 or sizes[0] is not self._batch_size:
@@ -341,15 +348,22 @@ class _Tracer(TorchFunctionMode):
     def _on_silu(self, input: Tensor) -> Tensor:
         return self._activation("silu", input)
 
+    def _on_hardtanh(self, input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+        if min_val != -max_val:
+            self.refuse("uses hardtanh with unequal bounds, which the native network lacks")
+        return self._activation("hardtanh", input, float(max_val))
+
 
 def _graph_of(tracer: _Tracer, outputs: Mapping[str, Tensor], order: Sequence[str]) -> LayerGraph:
-    heads, states = {}, {}
+    heads, for_acting = {}, {}
     for name, output in outputs.items():
         labels = tracer.first_sample(output)
-        if name in ("policy", "log_std", "value"):
+        if name in HEADS:
             heads[name] = tracer.source_of(labels)
+        elif name == SDE_FEATURES:
+            for_acting[name] = tracer.add(Layer("sum", len(labels), terms=tuple(_runs(labels))))
         else:
-            states[name] = _runs(labels)[0].source
+            for_acting[name] = _runs(labels)[0].source
     # A mask and a loss overwrite a head, so it needs a linear layer that nothing else reads.
     readers = LayerGraph(tuple(tracer.layers), heads).count_readers()
     for name, last in heads.items():
@@ -364,7 +378,7 @@ def _graph_of(tracer: _Tracer, outputs: Mapping[str, Tensor], order: Sequence[st
         return order.index(names[0]) if names and names[0] else len(order)
 
     in_order = {head: heads[head] for head in sorted(heads, key=place)}
-    return LayerGraph(tuple(tracer.layers), in_order | states).simplified()
+    return LayerGraph(tuple(tracer.layers), in_order | for_acting).simplified()
 
 
 def trace(
