@@ -60,10 +60,13 @@ class ReplayBuffer:
         for name in fields:
             if name in _RESERVED or not isinstance(name, str):
                 raise FastRLError(f"a field cannot be named {name!r}")
-        self._key, self._draws = stream_key(NATURAL.parse("seed", seed), RngStream.REPLAY), 0
+        key = stream_key(NATURAL.parse("seed", seed), RngStream.REPLAY)
         fields = {"observations": fields["observations"], **fields}
-        self._ring = Ring(capacity, self.n_envs, fields, checked_device(device))
-        self._fields: Fields = {**fields, "next_observations": fields["observations"]}
+        self._use(Ring(capacity, self.n_envs, fields, checked_device(device)), key)
+
+    def _use(self, ring: Ring, key: int) -> None:
+        self._ring, self._key, self._draws = ring, key, 0
+        self._fields: Fields = {**ring.fields, "next_observations": ring.fields["observations"]}
         self._is_empty = True
 
     def __len__(self) -> int:

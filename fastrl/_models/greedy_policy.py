@@ -60,6 +60,12 @@ class GreedyPolicy(DiscreteQPolicy):
             raise RunError(POLICY_NOT_FINITE)
         return actions[0]
 
+    def probabilities(self, q_values: Tensor) -> Tensor:
+        """The probability that a sample takes each action. An illegal one has a Q-value of -inf."""
+        legal = (~q_values.isneginf()).to(q_values.dtype)
+        greedy = nn.functional.one_hot(q_values.argmax(1), q_values.shape[1]).to(q_values.dtype)
+        return torch.lerp(greedy, legal / legal.sum(1, keepdim=True), float(self.epsilon))
+
     def estimate_values(self, inputs: Tensor, forward: Forward) -> Tensor:
         """V(s) is the largest Q(s, a) of a legal action."""
         return forward(self.actor, inputs, ("policy",))["policy"].amax(1)

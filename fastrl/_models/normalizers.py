@@ -115,13 +115,13 @@ class ObservationScaler(RunningMoments):
         actions: int = 0,
     ) -> None:
         super().__init__(size := len(chosen), comm, device)
-        self._chosen = torch.from_numpy(chosen).to(device)
+        self.chosen = torch.from_numpy(chosen).to(device)
         whole = [allocate((size + actions,), device=device).fill_(x) for x in (0, 1, _NO_LIMIT)]
         self.scaling, self.with_actions = Scaling(*(x[:size] for x in whole)), Scaling(*whole)
-        self.scaling.limit.masked_fill_(self._chosen, OBSERVATION_CLIP)
+        self.scaling.limit.masked_fill_(self.chosen, OBSERVATION_CLIP)
 
     def refresh(self) -> None:
-        refresh_scaling(self.mean, self.variance, self._chosen, *self.scaling[:2])
+        refresh_scaling(self.mean, self.variance, self.chosen, *self.scaling[:2])
 
 
 class _ReturnMoments(RunningMoments):

@@ -1,16 +1,20 @@
-"""An agent's `predict` and `value`, with the checks that a user's observations need."""
+"""An agent's actions, values and probabilities, with the checks that a user's observations need."""
 
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fastrl._config.fields import NATURAL
 from fastrl._envs.spaces import Array
 from fastrl._envs.spaces.masks import MASK_KEY
 from fastrl._envs.spaces.trees import pick, take
+from fastrl._models.distributions import POLICY_NOT_FINITE, masked
+from fastrl._models.greedy_policy import GreedyPolicy
 from fastrl._models.policy import Policy
-from fastrl._utils.errors import FastRLError, log
+from fastrl._models.probabilities import class_log_probs, log_prob
+from fastrl._utils.errors import FastRLError, RunError, log
 from fastrl._utils.seeding import RngStream, stream_key
 from fastrl._utils.state_dict import StateDict, Stateful
 
@@ -48,7 +52,44 @@ class Predictor(Stateful):
         next_state = layout.state_of(stack, hidden_states) if layout.is_stateful else None
         return actions if batched else take(actions, 0), next_state
 
-    def _masks(self, observation: Any, rows: Tensor, given: Any, *, batched: bool) -> Array | None:
+    def probabilities(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> Array:
+        actions = self._policy.actions
+        if actions.dims:
+            raise FastRLError(
+                f"action_probabilities is for discrete actions, unlike {actions.space}: log_prob"
+                " gives the density of a stochastic policy"
+            )
+        outputs, batched = self._outputs(observation, state, episode_start, masks)
+        found: Array = class_log_probs(actions, outputs["policy"]).exp().numpy()
+        return found if batched else found[0]
+
+    def log_prob(
+        self, observation: Any, actions: Any, state: Any, episode_start: Any, masks: Any
+    ) -> Any:
+        outputs, batched = self._outputs(observation, state, episode_start, masks)
+        found = log_prob(self._policy.actions, self._policy.distribution, outputs, actions).numpy()
+        return found if batched else found[0]
+
+    def _outputs(
+        self, observation: Any, state: Any, episode_start: Any, masks: Any
+    ) -> tuple[dict[str, Tensor], bool]:
+        """Returns the distribution that `predict` samples, in float64, and if it is a batch."""
+        policy = self._policy
+        rows, batched, _ = policy.preprocessor.encode(observation, state, episode_start)
+        masks = self._masks(observation, rows, masks, batched=batched, caller="this call")
+        heads = policy.actor.forward(rows, policy.distribution.heads)
+        outputs = {head: output.double() for head, output in heads.items()}
+        if masks is not None:
+            outputs["policy"] = masked(outputs["policy"], torch.from_numpy(masks))
+        if any(output.isnan().any() or output.isposinf().any() for output in outputs.values()):
+            raise RunError(POLICY_NOT_FINITE)
+        if isinstance(policy, GreedyPolicy):
+            outputs["policy"] = policy.probabilities(outputs["policy"]).log()
+        return outputs, batched
+
+    def _masks(
+        self, observation: Any, rows: Tensor, given: Any, *, batched: bool, caller: str = "predict"
+    ) -> Array | None:
         """Combines the masks that the user gave with any that are in the observation."""
         policy, codec = self._policy, self._policy.layout.codec.masks
         if given is None and not policy.task_spec.masks:
@@ -65,8 +106,8 @@ class Predictor(Stateful):
         elif not self._has_missed_masks:
             self._has_missed_masks = True
             log.warning(
-                "this policy trained with action masks, but predict got no action_masks, so it may"
-                " choose an illegal action"
+                f"this policy trained with action masks, but {caller} got no action_masks, so it"
+                " may choose an illegal action"
             )
         masks = np.asarray(masks)
         if np.isnan(masks).any():

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
+from fastrl._buffers.replay import ReplayBuffer
 from fastrl._buffers.rollout import require_tensors
+from fastrl._config.changes import python_values
 from fastrl._config.fields import BOOLEAN, COUNT, optional
 from fastrl._config.schedules import Budget
 from fastrl._envs.spaces import Space
@@ -17,6 +19,7 @@ from fastrl._training import copying
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import cpu_copies
 from fastrl._training.internals import AgentInternals, AgentSpec
+from fastrl._training.torch_policy import TorchPolicy
 from fastrl._utils.errors import FastRLError
 
 AgentT = TypeVar("AgentT", bound="Agent")
@@ -110,6 +113,31 @@ class Agent:
         return MappingProxyType(internals.trainer.describe_backend(internals.env_factory))
 
     @property
+    def settings(self) -> Mapping[str, Any]:
+        """Every setting's present value, in a read-only mapping that the agent's class accepts."""
+        settings = self._internals.settings
+        return MappingProxyType(python_values(settings) | settings.resolved())
+
+    def update_settings(self, **settings: Any) -> None:
+        """Changes settings from the next update on, and in every later checkpoint.
+
+        It takes coefficients and schedules, minibatch sizes, numbers of passes, exploration, and
+        between runs, the budget. For any other setting it raises, and then changes nothing. With
+        MPI, every rank must make the same change.
+        """
+        self._internals.update_settings(settings)
+
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        """An off-policy agent's own replay buffer, to sample from or to add demonstrations to.
+
+        Its `observations`, `actions` and `rewards` are as the environment gives and takes them.
+        Besides a step of each of `n_envs` instances, its `add` takes one transition, or any other
+        number of consecutive ones. With MPI, each rank has its own.
+        """
+        return self._internals.replay_buffer
+
+    @property
     def num_timesteps(self) -> int:
         """The number of environment steps that have been collected so far, by all ranks."""
         return self._internals.trainer.counters.timesteps
@@ -183,6 +211,49 @@ class Agent:
         is a part of the observation.
         """
         return self._internals.predictor.value(observation, state, episode_start, privileged_state)
+
+    def action_probabilities(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        action_masks: Any = None,
+    ) -> Any:
+        """Returns the probability that `predict` samples each discrete action, as NumPy values.
+
+        It takes the arguments of `predict`. The last axis is laid out as an action mask is, with
+        the classes of each entry of the action in turn. DQN's probabilities are epsilon-greedy.
+        """
+        return self._internals.predictor.probabilities(
+            observation, state, episode_start, action_masks
+        )
+
+    def log_prob(
+        self,
+        observation: Any,
+        actions: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        action_masks: Any = None,
+    ) -> Any:
+        """Returns the log-probability of each observation's action, as NumPy values.
+
+        The actions are in the action space, and the other arguments are those of `predict`. For a
+        `Box` it is a log-density in that space's units: of the Gaussian before any clipping, or of
+        SAC's and TQC's squashed Gaussian. DDPG and TD3 are deterministic, and raise.
+        """
+        return self._internals.predictor.log_prob(
+            observation, actions, state, episode_start, action_masks
+        )
+
+    def to_torch(self) -> TorchPolicy:
+        """Returns a `torch.nn.Module` with a copy of the networks and the normalisers.
+
+        It has the names of `state_dict`, so `load_state_dict(module.state_dict())` takes it back.
+        """
+        return TorchPolicy(self._internals.policy)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns copies of the weights and of the normalisers' statistics, on the CPU."""

@@ -18,9 +18,8 @@ import cloudpickle
 import safetensors.torch
 from torch import Tensor, nn
 
-from fastrl._config.fields import plain_settings
+from fastrl._config.changes import python_values
 from fastrl._config.registry import parse_for
-from fastrl._config.schedules import Code
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.make import choose_env_factory
 from fastrl._envs.registry import resolve
@@ -44,11 +43,7 @@ class UserObjects(NamedTuple):
 
     @classmethod
     def of(cls, agent: AgentInternals, attributes: dict[str, Any]) -> "UserObjects":
-        settings = plain_settings(agent.settings)
-        for name, value in vars(agent.settings).items():
-            if isinstance(value, Code) and value.function is not None:
-                settings[name] = value.function
-        settings["env_wrapper"] = agent.settings.env_wrapper
+        settings = python_values(agent.settings)
         own = {name: value for name, value in attributes.items() if value is not agent}
         return cls(agent.env_source, settings, agent.custom_modules.present(), own)
 
@@ -113,7 +108,7 @@ def _dumps(pickler_class: Any, value: Any, is_left_out: Callable[[Any], bool]) -
     return file.getvalue()
 
 
-def _copy_modules(modules: dict[str, nn.Module], memo: dict[int, Any]) -> dict[str, nn.Module]:
+def copy_modules(modules: dict[str, nn.Module], memo: dict[int, Any]) -> dict[str, nn.Module]:
     """A tensor that a module has kept from a forward pass must be detached, or torch refuses."""
     for layer in nn.ModuleList(modules.values()).modules():
         for value in vars(layer).values():
@@ -133,7 +128,7 @@ def deep_copy(objects: UserObjects, agent: Any, memo: dict[int, Any]) -> UserObj
     except Exception as error:
         _warn_of_missing_env(error)
         objects = objects._replace(env=None)
-    _copy_modules(objects.modules, memo)  # This puts the copies in `memo`, for the next line.
+    copy_modules(objects.modules, memo)  # This puts the copies in `memo`, for the next line.
     return copy.deepcopy(objects, memo)
 
 
@@ -146,7 +141,7 @@ def pack(objects: UserObjects, agent: Any) -> UserObjects | bytes:
     # Each parameter is a view of the network's flat buffer, and pickle would store all of that
     # buffer for each one. Copies have only their own memory.
     copies: dict[int, Any] = {id(agent): agent}
-    modules = _copy_modules(objects.modules, copies)
+    modules = copy_modules(objects.modules, copies)
     attributes = {name: copies.get(id(value), value) for name, value in objects.attributes.items()}
     objects = objects._replace(modules=modules, attributes=attributes)
 

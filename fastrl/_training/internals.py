@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm
+from fastrl._config.changes import BUDGET, changeable, checked_changes, is_current
 from fastrl._config.fields import plain_settings, require_functions
 from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
-from fastrl._config.schedules import Budget, Code
+from fastrl._config.schedules import Budget
 from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.global_generators import GlobalGenerators
@@ -33,10 +34,12 @@ from fastrl._models.backend import choose_backend
 from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.predict import Predictor
 from fastrl._models.preprocessing import workload_of
+from fastrl._training.agent_replay import AgentReplayBuffer
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies
 from fastrl._training.checkpoint.state import split_stored, without_episodes
 from fastrl._training.infer_task import group_settings, infer_task_spec
+from fastrl._training.off_policy import OffPolicyTrainer
 from fastrl._training.preset_choice import PresetChoice, choose_preset
 from fastrl._training.trainer import Trainer
 from fastrl._utils.chunked_tensor import ChunkedTensor
@@ -50,6 +53,10 @@ class AgentSpec(NamedTuple):
     """The name that `--algo` and checkpoints use. It picks the class of the settings."""
     algorithm_class: type[Algorithm]
     trainer_class: Callable[..., Trainer]
+
+
+class NoReplayBuffer(FastRLError, AttributeError):
+    """`hasattr(agent, "replay_buffer")` is false for an on-policy agent."""
 
 
 def _changes_in_json(value: Any) -> bool:
@@ -161,17 +168,27 @@ class AgentInternals:
         if setting in self._assigned_settings or setting not in names:
             return
         with contextlib.suppress(FastRLError):
-            given = parse_for(self.algo, {setting: value})[setting]
-            current = getattr(self.settings, setting)
-            if isinstance(given, Code) and isinstance(current, Code):
-                given, current = given.function, current.function
-            if repr(given) == repr(current):  # Arrays in env_kwargs have no plain `==`.
+            if is_current(self.settings, setting, parse_for(self.algo, {setting: value})[setting]):
                 return
         self._assigned_settings.add(setting)
-        log.warning(
-            f"assigning to agent.{name} has no effect, since an agent's settings are fixed when it"
-            f" is made. Save the agent, and go on with fastrl.load(path, {setting}=...)"
-        )
+        remedy = f"save the agent, and go on with fastrl.load(path, {setting}=...)"
+        if setting in changeable(self.settings):
+            remedy = f"call agent.update_settings({setting}=...)"
+        log.warning(f"assigning to agent.{name} has no effect: {remedy}")
+
+    def update_settings(self, settings: Mapping[str, Any]) -> None:
+        changes = checked_changes(self.settings, parse_given(self.algo, settings))
+        if self.trainer.is_running and (names := [name for name in changes if name in BUDGET]):
+            raise FastRLError(f"{names[0]} cannot change while the agent is training")
+        self.trainer.change_settings(changes)
+        self._warn_of_unused(changes, self.custom_modules)
+
+    @cached_property
+    def replay_buffer(self) -> AgentReplayBuffer:
+        if not isinstance(self.trainer, OffPolicyTrainer):
+            raise NoReplayBuffer(f"{self.algo} is on-policy, so it has no replay buffer")
+        env_factory = self.require_env_factory() if self.backend.gpu else self.env_factory
+        return AgentReplayBuffer(self.trainer, self.policy, env_factory, self.settings.seed)
 
     def require_env_factory(self) -> EnvFactory:
         """A loaded agent looks up its recorded environment here, when it first needs one."""
@@ -208,6 +225,9 @@ class AgentInternals:
         """A copy of everything that a checkpoint holds, except the replay buffers."""
         counters, tensors = self.state_copy()
         record = {**self._description, "counters": counters}
+        if changed := self.trainer.changed_settings:
+            now = plain_settings(self.settings)
+            record["settings"] = record["settings"] | {name: now[name] for name in changed}
         record["env"] = self.env_id if self._env_kwargs_are_json else None
         return Snapshot(record, tensors)
 
@@ -269,7 +289,7 @@ class AgentInternals:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        """The part of a record that never changes. A run takes several snapshots a second."""
+        """The part of a record that seldom changes. A run takes several snapshots a second."""
         settings = plain_settings(self.settings)
         return {
             "version": __version__,

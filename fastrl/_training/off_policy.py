@@ -6,12 +6,14 @@ report on, so metrics come once in a logging interval of about `report_steps` ti
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from fastrl._algos.base import Metrics, OffPolicyAlgorithm
 from fastrl._algos.common.replay_sampler import ReplaySampler
-from fastrl._buffers.rollout import RolloutBuffer
+from fastrl._buffers.rollout import CPU, RolloutBuffer
 from fastrl._collect.base import Collector, Episode, ReplayOptions, collected_fields
 from fastrl._collect.exploration import ActionNoise, EpsilonGreedy, Exploration
 from fastrl._config.dqn import DQNSettings
@@ -76,11 +78,32 @@ class OffPolicyTrainer(Trainer):
                 f"a train_freq in episodes cannot be used with {several}: give train_freq in steps"
             )
 
-    def _replay_sampler(self, env_factory: EnvFactory) -> ReplaySampler:
-        """It is not made until training needs it, so that a loaded agent acts on any machine."""
+    def open_replay(self, env_factory: EnvFactory | None) -> ReplaySampler:
+        """Returns the replay buffer for a user. Only a GPU's depends on the environment."""
+        with self._backend.on_device():
+            sampler = self._replay_sampler(env_factory)
+            self.state.replay.fill_now()
+        return sampler
+
+    @contextmanager
+    def editing_replay(self) -> Iterator[None]:
+        if self.is_updating:  # The transitions would be counted as the environments' steps.
+            raise FastRLError("the replay buffer can be changed only between logging intervals")
+        self.state.replay.before_change()
+        with self._backend.on_device():
+            yield
+
+    def _new_algorithm(self) -> OffPolicyAlgorithm:
+        algorithm = type(self.algorithm)(self._policy, self._settings, self._backend)
+        if self.state.replay.sampler is not None:
+            algorithm.attach(self.state.replay.sampler)
+        return algorithm
+
+    def _replay_sampler(self, env_factory: EnvFactory | None) -> ReplaySampler:
+        """It is not made until it is needed, so that a loaded agent acts on any machine."""
         stored, s, policy = self.state.replay, self._settings, self._policy
         if stored.sampler is None:
-            device = self.collectors(env_factory).replay_steps_device
+            device = self.collectors(env_factory).replay_steps_device if env_factory else CPU
             fields = {**collected_fields(policy), **self.algorithm.fields}
             fields["next_observations"] = fields["observations"]
             latest = RolloutBuffer(s.rollout_steps, self._samples_per_step, fields, device=device)

@@ -13,6 +13,7 @@ from fastrl._algos.base import Algorithm, Metrics
 from fastrl._collect.base import Collector, Episode, RolloutCounters
 from fastrl._collect.factory import CollectorFactory
 from fastrl._config.base import SETTINGS_OF_A_RANK, AgentSettings
+from fastrl._config.changes import apply_changes, needs_new_algorithm, restarts_temperature
 from fastrl._config.fields import plain_settings
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._config.on_policy import OnPolicySettings
@@ -105,6 +106,13 @@ class Trainer(ABC):
         self.generators: GlobalGenerators | None = None
         """What the environments draw from when they use `random` or `np.random`."""
         self._collectors: CollectorFactory | None = None
+        self.is_running = False
+        """Whether a call of `run` has begun, and has not yet ended."""
+        self.is_updating = False
+        """Whether a rollout or an update is under way, as it is for an environment's own code."""
+        self.changed_settings: set[str] = set()
+        """The names of the settings that have changed since the agent was made or loaded."""
+        self._postponed: dict[str, Any] = {}
 
     @abstractmethod
     def _make_collector(self, env_factory: EnvFactory) -> Collector:
@@ -120,12 +128,47 @@ class Trainer(ABC):
     ) -> tuple[Metrics, float]:
         """Trains up to the next report. Returns its metrics, and the seconds spent collecting."""
 
+    def change_settings(self, changes: dict[str, Any]) -> None:
+        """Takes what `checked_changes` returned.
+
+        Most settings are read in each update. For the others, the algorithm is made anew and given
+        the old one's state, which has to wait until any update under way has ended.
+        """
+        s = self._settings
+        if not needs_new_algorithm(s, changes):
+            apply_changes(s, changes)
+            self._postponed = {n: v for n, v in self._postponed.items() if n not in changes}
+        elif self.is_updating:
+            self._postponed |= changes
+        else:
+            earlier, state = (
+                {name: getattr(s, name) for name in changes},
+                self.algorithm.state_dict(),
+            )
+            if restarts_temperature(changes):
+                state.shared = {n: t for n, t in state.shared.items() if "temperature." not in n}
+            apply_changes(s, changes)
+            try:
+                with self._backend.on_device():
+                    algorithm = self._new_algorithm()
+            except BaseException:
+                apply_changes(s, earlier)
+                raise
+            algorithm.load_state_dict(state)
+            self.algorithm = algorithm
+            self.state.replace_algorithm(algorithm)
+        self.changed_settings |= changes.keys()
+
+    def _new_algorithm(self) -> Algorithm:
+        return type(self.algorithm)(self._policy, self._settings, self._backend)
+
     def run(
         self, env_factory: EnvFactory, budget: Budget, hooks: Hooks, *, iterated: bool
     ) -> Generator[Report, None, None]:
         """Yields a report after each update. `iterated` says that a user's loop receives them."""
         comm, failures = self._comm, self._comm.failures
         try:
+            self.is_running = True
             with comm.together():
                 limits = budget._asdict().items()
                 require_agreement(comm, {f"the number of {unit} to train": n for unit, n in limits})
@@ -146,6 +189,7 @@ class Trainer(ABC):
                             comm.withdraw()
                         return
         finally:
+            self.is_running = False
             hooks.after_run()
 
     def _updates(
@@ -175,6 +219,8 @@ class Trainer(ABC):
             go_on = comm.vote(not (is_last or hooks.stopping))
             if go_on and ranks.runs_user_code:
                 self._policy.follow_modules()
+                if comm.size > 1:  # That code may have called `update_settings` on some ranks only.
+                    require_agreement(comm, self._shared_settings())
         self.state.replay.gather()
 
     def _update(
@@ -190,12 +236,18 @@ class Trainer(ABC):
         state.before_update()
         communicated, started = comm.seconds, time.perf_counter()
         try:
+            self.is_updating = True
             with self._backend.for_torch(), self._generators_for_update(env_factory):
                 metrics, collecting = self._collect_and_learn(env_factory, ranks, progress, ended)
         except BaseException:
             if self._settings.env_workers and not collector.has_episodes:
                 self.close()  # A failure during a step has ended the worker processes.
             raise
+        finally:
+            self.is_updating = False
+        if self._postponed:
+            postponed, self._postponed = self._postponed, {}
+            self.change_settings(postponed)
         if comm.size > 1 and (drifting := self._drifting_tensors(ranks)):
             copy_from_root(comm, drifting)
         if self._pool is not None:
@@ -240,12 +292,15 @@ class Trainer(ABC):
             **self.counters.metrics(),
         }
 
+    def _shared_settings(self) -> dict[str, Any]:
+        s = self._settings
+        return plain_settings(s) | dict.fromkeys(SETTINGS_OF_A_RANK) | s.resolved()
+
     def broadcast_from_root(self) -> None:
         """Gives every rank the state of rank 0, which may be the only one with a checkpoint."""
         if self._comm.size > 1:
             tensors = self.state.state_dict().shared
-            facts = plain_settings(self._settings) | dict.fromkeys(SETTINGS_OF_A_RANK)
-            facts |= self._settings.resolved()
+            facts = self._shared_settings()
             facts |= {name: f"{t.dtype} of shape {list(t.shape)}" for name, t in tensors.items()}
             facts |= self._policy.task_spec.to_json()
             require_agreement(self._comm, facts | {"the order of the weights": list(tensors)})

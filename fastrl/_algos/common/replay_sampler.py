@@ -1,7 +1,9 @@
 """An agent's replay buffer. It stores a collector's steps compactly, and draws float32 inputs."""
 
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -13,12 +15,13 @@ from fastrl._buffers.frames import SharedFrames, StackShape
 from fastrl._buffers.priorities import STORED_NAMES, Priorities, PrioritizedBatch, priorities_for
 from fastrl._buffers.replay_io import export, restore
 from fastrl._buffers.ring import Copy, Draw, Drawn, Ring, Steps
-from fastrl._buffers.rollout import CPU, Fields, RolloutBuffer, allocate
+from fastrl._buffers.rollout import CPU, Fields, RolloutBuffer, allocate, row_bytes
 from fastrl._config.fields import NATURAL
 from fastrl._config.off_policy import OffPolicySettings
 from fastrl._config.replay import TransitionReplaySettings
 from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
+from fastrl._envs.spaces import Array
 from fastrl._models.policy import Policy
 from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import RunError
@@ -26,6 +29,7 @@ from fastrl._utils.seeding import RngStream, stream_key
 from fastrl._utils.state_dict import StateDict, Stateful
 
 _OBSERVATIONS = ("observations", "next_observations")
+_BYTES_AT_ONCE = 1 << 24
 
 
 class _Packing:
@@ -101,6 +105,14 @@ def _stack_shape(policy: Policy, packing: _Packing) -> StackShape | None:
     return None
 
 
+@dataclass(eq=False)
+class _Snapshot:
+    read: Callable[[], dict[str, ChunkedTensor]]
+
+    def __call__(self) -> dict[str, ChunkedTensor]:
+        return self.read()
+
+
 class Relabeler(Protocol):
     """Changes each minibatch on the host after it has been drawn, as HER does."""
 
@@ -150,38 +162,51 @@ class ReplaySampler(Stateful):
         if stack is not None:
             self.frames = SharedFrames(ring, stack, comm.local_size if device == CPU else 1)
         self.priorities: Priorities | None = None
-        self._beta, self._beta_schedule = 1.0, None
+        self._beta, self._settings = 1.0, settings
         self._update_priorities: Callable[[], None] | None = None
         if isinstance(settings, TransitionReplaySettings) and settings.prioritized_replay:
             self.priorities = priorities_for(ring, settings.prioritized_replay_alpha)
-            self._beta_schedule = settings.prioritized_replay_beta
-        self._bind_store(kept)
+        self._store_latest = self._bind_store(latest)
+        self._snapshots: weakref.WeakSet[_Snapshot] = weakref.WeakSet()
         self.rescale_rewards()
         self.apply_schedules(0)
 
-    def _bind_store(self, kept: Fields) -> None:
-        latest, shape = self.latest, (self.latest.n_steps, self.latest.n_envs)
-        tensors = {name: latest[name].view(*shape, -1) for name in (*_OBSERVATIONS, *kept)}
-        tensors |= {name: latest[name] for name in Steps._fields[2:]}
-        self._downloads = _Mirrors(CPU)
+    def _bind_store(self, steps: RolloutBuffer) -> Callable[[], None]:
+        """Returns a function that adds whatever `steps` holds."""
+        shape, packing, downloads = (steps.n_steps, steps.n_envs), self._packing, _Mirrors(CPU)
+        tensors = {n: steps[n].view(*shape, -1) for n in ("next_observations", *self.ring.fields)}
+        tensors |= {name: steps[name] for name in Steps._fields[2:]}
         if self.ring.device == CPU or self.frames is not None:
-            tensors = {name: self._downloads.of(tensor) for name, tensor in tensors.items()}
-        self._valid, observations = tensors["valid"], [tensors[name] for name in _OBSERVATIONS]
-        self._to_pack: list[tuple[Tensor, Tensor]] = []
-        if (packing := self._packing).dtype != torch.float32:
-            packed = [allocate((*shape, packing.width), packing.dtype) for _ in observations]
-            self._to_pack, observations = list(zip(observations, packed, strict=True)), packed
-        self._stacks = observations
+            tensors = {name: downloads.of(tensor) for name, tensor in tensors.items()}
+        valid, stacks = tensors["valid"], [tensors[name] for name in _OBSERVATIONS]
+        to_pack: list[tuple[Tensor, Tensor]] = []
+        if packing.dtype != torch.float32:
+            packed = [allocate((*shape, packing.width), packing.dtype) for _ in stacks]
+            to_pack, stacks = list(zip(stacks, packed, strict=True)), packed
+        to_store = stacks
         if self.frames is not None:
             width = self.frames.shape.compact_width
-            observations = [allocate((*shape, width), torch.int64) for _ in observations]
-        self._to_store = observations
-        tensors |= dict(zip(_OBSERVATIONS, observations, strict=True))
-        self._add = self.ring.bind_add(Steps(tensors, *(tensors[n] for n in Steps._fields[1:])))
+            to_store = [allocate((*shape, width), torch.int64) for _ in stacks]
+        tensors |= dict(zip(_OBSERVATIONS, to_store, strict=True))
+        add = self.ring.bind_add(Steps(tensors, *(tensors[n] for n in Steps._fields[1:])))
+
+        def store() -> None:
+            if downloads.pairs:
+                downloads.fetch()
+            for rows, packed_rows in to_pack:
+                packing.pack(rows, packed_rows)
+            if self.frames is not None:
+                self.frames.add(stacks, valid, to_store)
+            add()
+            if self.priorities is not None:
+                self.priorities.add_new(shape[0])
+
+        return store
 
     def apply_schedules(self, progress: float) -> None:
-        if self._beta_schedule is not None:
-            self._beta = value_at(self._beta_schedule, progress)
+        s = self._settings
+        if isinstance(s, TransitionReplaySettings) and s.prioritized_replay_beta is not None:
+            self._beta = value_at(s.prioritized_replay_beta, progress)
 
     def rescale_rewards(self) -> None:
         """Takes up the reward normaliser's scale. Rewards are stored raw, and shaped when drawn."""
@@ -201,16 +226,44 @@ class ReplaySampler(Stateful):
         return float(self.shaped(extremes).abs().max())
 
     def store(self) -> None:
-        if self._downloads.pairs:
-            self._downloads.fetch()
-        for rows, packed in self._to_pack:
-            self._packing.pack(rows, packed)
-        if self.frames is not None:
-            self.frames.add(self._stacks, self._valid, self._to_store)
-        self._add()
-        if self.priorities is not None:
-            self.priorities.add_new(self.latest.n_steps)
+        self._store_latest()
         self.steps_added += self.latest.n_steps
+
+    def insert(self, transitions: Mapping[str, Tensor], instances: Array) -> None:
+        """Adds a user's transitions, in order, each to the ring of its entry in `instances`.
+
+        They are on the host, under the names in `latest`. They do not count in `steps_added`.
+        """
+        ring, packing = self.ring, self._packing
+        if packing.dtype != torch.float32:  # It may refuse, and then nothing must have been added.
+            for rows in (transitions[name] for name in _OBSERVATIONS):
+                packing.pack(rows, allocate((len(rows), packing.width), packing.dtype))
+        lengths = torch.from_numpy(np.bincount(instances, minlength=ring.envs))
+        if bool((ring.counts.cpu() + lengths > ring.capacity).any()):
+            self._detach_snapshots()
+        order = torch.from_numpy(np.argsort(instances, kind="stable"))
+        fields = {
+            name: (self.latest[name].shape[2:], self.latest[name].dtype) for name in transitions
+        }
+        fields["valid"] = ((), torch.bool)
+        longest, chunk = (
+            int(lengths.max()),
+            math.ceil(_BYTES_AT_ONCE / ring.envs / row_bytes(fields)),
+        )
+        for first in range(0, longest, chunk):
+            places = torch.arange(first, min(first + chunk, longest), device=CPU)[:, None]
+            rows = order[(lengths.cumsum(0) - lengths + places).clamp(max=len(order) - 1)]
+            steps = RolloutBuffer(len(places), ring.envs, fields)
+            for name, values in transitions.items():
+                steps[name].copy_(values[rows].view_as(steps[name]))
+            steps["valid"].copy_(places < lengths)
+            self._bind_store(steps)()
+
+    def unpacked(self, stored: Tensor) -> Tensor:
+        """Returns the input vectors of observations that were drawn from the ring as they are."""
+        rows = allocate((len(stored), self._policy.layout.size), device=stored.device)
+        self._unpack(stored, rows)
+        return rows
 
     def bind_draw(
         self, drawn: Drawn, copies: Sequence[Copy], n_steps: int = 1, weights: Tensor | None = None
@@ -301,13 +354,22 @@ class ReplaySampler(Stateful):
             stored_steps = ChunkedTensor.of(torch.tensor(steps, device="cpu"))
             return with_frames(export(self.ring, counts)) | priorities | {"steps": stored_steps}
 
-        return tensors
+        snapshot = _Snapshot(tensors)
+        self._snapshots.add(snapshot)
+        return snapshot
+
+    def _detach_snapshots(self) -> None:
+        """A user is about to overwrite transitions that a run's checkpoint may yet have to read."""
+        while self._snapshots:
+            snapshot = self._snapshots.pop()
+            snapshot.read = {n: ChunkedTensor.of(t.whole()) for n, t in snapshot().items()}.copy
 
     def state_dict(self) -> StateDict:
         return StateDict(per_rank={name: t.whole() for name, t in self.snapshot()().items()})
 
     def load_state_dict(self, state: StateDict) -> None:
         """Unlike other parts of an agent, it must be given its own entries and no others."""
+        self._detach_snapshots()
         stored = dict(state.per_rank)
         steps = NATURAL.parse("the replay buffer's steps", stored.pop("steps", 0))
         priorities = {name: stored.pop(name) for name in STORED_NAMES if name in stored}

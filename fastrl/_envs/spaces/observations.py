@@ -76,7 +76,7 @@ class Leaf:
         self.size = math.prod(self.input_shape)
         self.columns = slice(first_column, first_column + self.size)
 
-    def _numbers(self, value: Any) -> Array:
+    def numbers(self, value: Any) -> Array:
         try:
             array = as_array(value)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -92,7 +92,7 @@ class Leaf:
         return FastRLError(f"{self._name} has shape {shape}, but the space's is {self.shape}")
 
     def encode(self, values: Any) -> tuple[Array, bool]:
-        array = self._numbers(values)
+        array = self.numbers(values)
         if array.ndim == 0 and math.prod(self.shape) == 1:  # A bare number fills a space of one.
             array = array.reshape(self.shape)
         batched = array.shape != self.shape

@@ -53,7 +53,9 @@ class StoredReplay:
             if not (names := [name for name in tensors if name.startswith(prefix)]):
                 break
             buffers.append({name.removeprefix(prefix): tensors.pop(name).numpy() for name in names})
-        self._of_all_ranks, self._is_from_a_file = buffers, self._is_used and timesteps > 0
+        self._of_all_ranks = buffers
+        # An agent that has taken no step has a buffer only if its user has added to it.
+        self._is_from_a_file = self._is_used and (timesteps > 0 or bool(buffers))
 
     def broadcast_from_root(self) -> None:
         """Gives each rank its stored buffer. If there are more ranks now, buffers are reused."""
@@ -74,7 +76,19 @@ class StoredReplay:
         if count > comm.size:
             log.warning("%d of the %d ranks' replay buffers are dropped", count - comm.size, count)
 
-    def before_update(self) -> None:
+    def fill_now(self) -> None:
+        """Gives the replay buffer its saved content before training would, for the user to read."""
+        if self._is_from_a_file and self._comm.size > 1:
+            raise FastRLError(
+                "with several MPI ranks, a loaded agent hands out its replay buffers when training"
+                " begins: use replay_buffer in a callback, or after learn"
+            )
+        if self._is_from_a_file:
+            self.broadcast_from_root()
+        if self._waiting is not None:
+            self.before_change()
+
+    def before_change(self) -> None:
         """Fills the replay buffer with any saved one. What was gathered is about to be stale."""
         if self.sampler is not None and self._waiting is not None:
             if self._waiting:

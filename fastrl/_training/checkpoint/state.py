@@ -79,8 +79,11 @@ class TrainerState(Stateful):
     def detach(self) -> None:
         self._stored_episodes, self.collector = self._episodes(), None
 
+    def replace_algorithm(self, algorithm: Algorithm) -> None:
+        self._algorithm = algorithm
+
     def before_update(self) -> None:
-        self.replay.before_update()
+        self.replay.before_change()
         self._of_all_ranks, self._gathered_for = None, 0
 
     def state_dict(self) -> StateDict:

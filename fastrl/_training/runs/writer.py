@@ -55,9 +55,8 @@ class RunWriter:
         self._agent, self._started = agent, time.perf_counter()
         self._folder = stack.enter_context(closing(_open_folder(agent, run)))
         self.path = self._folder.path
-        config = resolved_config(agent, run, workers)
+        config = self._config = resolved_config(agent, run, workers)
         self._folder.write_config(config)
-        self._chosen = {name: config[name] for name in CHOSEN_FOR_THE_MACHINE}
         # It would describe an earlier end of the run.
         (self.path / SUMMARY).unlink(missing_ok=True)
         self.logs = MetricLogger(
@@ -73,9 +72,12 @@ class RunWriter:
         )
 
     def _snapshot(self) -> Snapshot:
-        """Its record has what the run chose, so that resuming can tell an edit from a choice."""
+        """Its record has the config's value wherever the settings may differ from it: by a choice
+        for the machine, or by `update_settings`. Resuming can then tell those from an edit.
+        """
         record, tensors = self._agent.snapshot()
-        return Snapshot(record | {"run": self._chosen}, tensors)
+        names = (*CHOSEN_FOR_THE_MACHINE, *sorted(self._agent.trainer.changed_settings))
+        return Snapshot(record | {"run": {name: self._config[name] for name in names}}, tensors)
 
     @deferring_signals()
     def save_now(self) -> None:
