@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fastrl._config.wrappers import Wrappers
 from fastrl._envs.wrappers import import_wrappers
-from fastrl._training.runs.run_dir import is_run_folder
+from fastrl._training.runs.run_dir import is_group_folder, is_run_folder
 from fastrl._utils.errors import FastRLError, log
 
 
@@ -22,7 +22,7 @@ def _enclosing_run(path: Path, known_run: Path | None = None) -> Path | None:
     known = known_run and known_run.resolve()
     for form in (Path(os.path.abspath(path)), path.resolve()):
         for folder in (form, *form.parents):
-            if folder.resolve() == known or is_run_folder(folder):
+            if folder.resolve() == known or is_run_folder(folder) or is_group_folder(folder):
                 return folder
     return None
 

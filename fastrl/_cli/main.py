@@ -65,6 +65,7 @@ def _import_command(name: str) -> ModuleType:
 
 
 def _train(flags: Sequence[str]) -> None:
+    from fastrl._cli.group_flags import is_for_group
     from fastrl._cli.mpi_launch import relaunch_for_workers
     from fastrl._cli.train_flags import read_train_flags
 
@@ -72,8 +73,11 @@ def _train(flags: Sequence[str]) -> None:
     comm.join()
     with _quiet_on_broken_pipe():
         given = read_train_flags(flags, comm)
-    given = relaunch_for_workers(given, comm)
-    _import_command("train").train(given, comm)
+    if is_for_group(given, comm):
+        _import_command("group").train_group(given, comm)
+    else:
+        given = relaunch_for_workers(given, comm)
+        _import_command("train").train(given, comm)
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

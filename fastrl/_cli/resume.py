@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrl._cli.env_modules import allow_stored_module, import_stored_wrappers
-from fastrl._cli.train_flags import GivenSettings, split_settings
-from fastrl._config.base import MACHINE_SETTINGS
+from fastrl._cli.train_flags import BUDGET, CHANGEABLE_BY_FLAGS, GivenSettings, split_settings
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 from fastrl._config.run import TaskSettings
 from fastrl._distributed.base import Communicator
@@ -27,11 +26,6 @@ from fastrl._training.runs.config_edits import (
 from fastrl._training.runs.resume import ResumePoint, find_resume_point
 from fastrl._training.runs.run_dir import CONFIG, read_run_config
 from fastrl._utils.errors import FastRLError, log
-
-BUDGET = ("total_timesteps", "total_episodes")
-# Flags may change only these. After any other change, `config.toml` would no longer describe the
-# earlier part of the run, so that takes a deliberate edit of the file.
-_CHANGEABLE_BY_FLAGS = (*BUDGET, *MACHINE_SETTINGS, "env_backend", "net_backend", "save_replay")
 
 
 def _shared_resume_point(run: Path, comm: Communicator) -> ResumePoint | None:
@@ -83,7 +77,7 @@ class Resumption:
             requested["env"] = without_module(resolve(requested["env"], stored.agent))
             run_values["env"] = without_module(run_values["env"])
         for name, value in requested.items():
-            if name not in _CHANGEABLE_BY_FLAGS and value != run_values.get(name, value):
+            if name not in CHANGEABLE_BY_FLAGS and value != run_values.get(name, value):
                 raise FastRLError(
                     f"the run's {name} is {run_values[name]}, and no flag can change it on"
                     " resuming: start a new run from its weights with --init-from"
@@ -93,8 +87,8 @@ class Resumption:
     def _changeable_settings(self) -> dict[str, Any]:
         """The budget, the machine's settings and the backends to go on with."""
         stored, edits = self._stored.agent, self._edits
-        flags = {n: value for n, value in self._given.agent.items() if n in _CHANGEABLE_BY_FLAGS}
-        kept = {name: stored[name] for name in _CHANGEABLE_BY_FLAGS if name in stored}
+        flags = {n: value for n, value in self._given.agent.items() if n in CHANGEABLE_BY_FLAGS}
+        kept = {name: stored[name] for name in CHANGEABLE_BY_FLAGS if name in stored}
         # Unless the user chose `threads`, it is the old machine's default.
         was_chosen = self.point and self.point.snapshot.record["settings"].get("threads")
         if not (was_chosen or "threads" in edits):
@@ -118,7 +112,7 @@ class Resumption:
     def load_agent(self) -> Agent:
         assert self.point is not None
         run, point, stored = self._run, self.point, self._stored.agent
-        edits = {n: edit for n, edit in self._edits.items() if n not in _CHANGEABLE_BY_FLAGS}
+        edits = {n: edit for n, edit in self._edits.items() if n not in CHANGEABLE_BY_FLAGS}
         changes = self._changeable_settings() | {name: edit.new for name, edit in edits.items()}
         if "n_envs" in edits and "n_steps" in stored:  # Its default would follow `n_envs`.
             changes["n_steps"] = stored["n_steps"]

@@ -11,11 +11,11 @@ from fastrl._cli.env_modules import (
     import_stored_wrappers,
 )
 from fastrl._cli.load_agent import recorded_env, recorded_wrappers
-from fastrl._cli.resume import BUDGET, Resumption
-from fastrl._cli.train_flags import GivenSettings
+from fastrl._cli.resume import Resumption
+from fastrl._cli.train_flags import BUDGET, GivenSettings
 from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import parse_for, transferable_settings
-from fastrl._config.run import TaskSettings
+from fastrl._config.run import RunSettings, TaskSettings
 from fastrl._distributed.base import Communicator
 from fastrl._distributed.world import world
 from fastrl._envs.registry import resolve
@@ -35,10 +35,19 @@ from fastrl._utils.errors import FastRLError, log
 
 
 def train(given: GivenSettings, comm: Communicator) -> None:
-    """Under MPI, rank 0 reads every file, so the ranks need no shared filesystem."""
+    agent, run, origin = agent_for_run(given, comm)
+    with closing(agent):
+        run_training(agent, run, [], f", {origin}", given.task.get("workers"))
+
+
+def agent_for_run(given: GivenSettings, comm: Communicator) -> tuple[Agent, RunSettings, str]:
+    """Returns the agent, the run's settings, and a phrase that says where the agent starts from.
+
+    Under MPI, rank 0 reads every file, so the ranks need no shared filesystem.
+    """
     run = run_settings(given.run, comm)
     task = {name: value for name, value in given.task.items() if name != "workers"}
-    workers, given = given.task.get("workers"), given._replace(task=task)
+    given = given._replace(task=task)
     if given.file_naming_env is not None:
         allow_stored_module(task["env"], given.file_naming_env)
     elif "env" in task:
@@ -53,8 +62,7 @@ def train(given: GivenSettings, comm: Communicator) -> None:
         agent, origin = _new_agent_from_checkpoint(Path(run.init_from), given, comm)
     else:
         agent, origin = _new_agent(given.task, given.agent)
-    with closing(agent):
-        run_training(agent, run, [], f", {origin}", workers)
+    return agent, run, origin
 
 
 def _new_agent(

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 from fastrl._cli.flags import read_flags, with_note
 from fastrl._config import rl_games, rl_zoo
+from fastrl._config.base import MACHINE_SETTINGS
 from fastrl._config.fields import fields_of, names_of, parse_settings, setting, text
 from fastrl._config.file_kinds import SHARED_ENTRIES, is_keyed_by_env, is_of_rl_games, require_flat
 from fastrl._config.files import normalize_keys, read_table, shortened
+from fastrl._config.group import GroupSettings
 from fastrl._config.registry import ALGORITHM_SETTINGS, ANY_ALGORITHM
 from fastrl._config.retired_ids import equivalent_ids
 from fastrl._config.run import RunSettings, TaskSettings
@@ -27,7 +29,7 @@ which overrides the defaults below. Those are the defaults of `--algo {algo}`.
 
 A COEF is a number or a linear schedule: `lin_START` falls to 0, and `lin_START_END` goes to END."""
 _COMMON_FLAGS = (
-    *("algo", "env", "config", "total_timesteps", "seed", "device", "threads"),
+    *("algo", "env", "config", "total_timesteps", "seed", "seeds", "device", "threads"),
     *("run_dir", "resume", "init_from", "eval_episodes", "eval_freq", "tensorboard"),
     *("n_envs", "n_steps", "batch_size", "learning_rate", "gamma", "net_arch"),
 )
@@ -35,8 +37,13 @@ _COMMON_HELP_ENDING = """\
 These are only the common flags.
 `fastrl train --algo NAME --help` lists every flag of one algorithm."""
 _HELP_FLAGS = ("-h", "--help")
+BUDGET = ("total_timesteps", "total_episodes")
+# On resuming, flags may change only these of an agent's settings. After any other change,
+# `config.toml` would no longer describe the earlier part of the run, so that takes a deliberate
+# edit of the file.
+CHANGEABLE_BY_FLAGS = (*BUDGET, *MACHINE_SETTINGS, "env_backend", "net_backend", "save_replay")
 # These settings decide which files rank 0 reads on behalf of the other ranks.
-_MUST_MATCH_ACROSS_RANKS = ("config", "resume", "init_from", "env", "algo")
+_MUST_MATCH_ACROSS_RANKS = ("config", "resume", "init_from", "env", "algo", "seeds")
 
 
 @dataclasses.dataclass
@@ -59,6 +66,8 @@ class GivenSettings(NamedTuple):
     """The config file that `env` comes from, unless the command line gives it."""
     file_naming_wrappers: Path | None = None
     """The same for `env_wrapper`."""
+    seeds: tuple[int, ...] | None = None
+    """The seeds of a group, whose runs share all the other settings."""
 
 
 def _parse_algorithm(name: Any) -> str:
@@ -93,7 +102,8 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
         table = normalize_keys(table)
         require_flat(table)
         algo = _algorithm_of(table | flags)
-        schemas = (TaskSettings, RunSettings, ALGORITHM_SETTINGS[algo] if algo else ANY_ALGORITHM)
+        of_agent = ALGORITHM_SETTINGS[algo] if algo else ANY_ALGORITHM
+        schemas = (TaskSettings, GroupSettings, RunSettings, of_agent)
         values = rl_zoo.translate(
             table, [name for schema in schemas for name in names_of(schema)], algo
         )
@@ -110,16 +120,16 @@ def read_settings_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def split_settings(values: dict[str, Any]) -> GivenSettings:
-    task, run = (
+    task, group, run = (
         parse_settings({n: values[n] for n in names_of(schema) if n in values}, schema)
-        for schema in (TaskSettings, RunSettings)
+        for schema in (TaskSettings, GroupSettings, RunSettings)
     )
-    rest = {name: value for name, value in values.items() if name not in task | run}
-    return GivenSettings(task, run, parse_settings(rest, ANY_ALGORITHM))
+    rest = {name: value for name, value in values.items() if name not in task | group | run}
+    return GivenSettings(task, run, parse_settings(rest, ANY_ALGORITHM), seeds=group.get("seeds"))
 
 
 def _flag_fields(agent_schema: type) -> list["dataclasses.Field[Any]"]:
-    schemas = (TaskSettings, _ConfigFlag, RunSettings, agent_schema)
+    schemas = (TaskSettings, _ConfigFlag, GroupSettings, RunSettings, agent_schema)
     return [field for schema in schemas for field in fields_of(schema)]
 
 
@@ -161,6 +171,15 @@ def _read_flags_once(arguments: Sequence[str], comm: Communicator) -> dict[str, 
             raise
 
 
+def _with_seed_or_seeds(given: GivenSettings, flags: set[str]) -> GivenSettings:
+    """A flag for either one overrides the other in the config file."""
+    if ("seed" in flags) == ("seeds" in flags):
+        raise FastRLError("seed is for one run and seeds for a group, so give only one of them")
+    if "seed" in flags:
+        return given._replace(seeds=None)
+    return given._replace(agent={n: value for n, value in given.agent.items() if n != "seed"})
+
+
 def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSettings:
     values = _read_flags_once(arguments, comm)
     require_agreement(
@@ -175,6 +194,8 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSetti
         path = Path(values.pop("config")).expanduser()
         values = comm.from_root(lambda: read_settings_file(path, values)) | values
     given = split_settings({"rnn": "lstm"} | values if is_recurrent else values)
+    if given.seeds is not None and "seed" in given.agent:
+        given = _with_seed_or_seeds(given, flags)
     if "env" in given.task and "env" not in flags:
         given = given._replace(file_naming_env=path)
     if "env_wrapper" in given.agent and "env_wrapper" not in flags:

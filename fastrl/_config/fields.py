@@ -313,12 +313,12 @@ def require_functions(settings: Any) -> None:
         )
 
 
+def plain_value(value: Any) -> Any:
+    """A parsed setting as a JSON value, which `parse_settings` reads back."""
+    if isinstance(value, Schedule | Code | WrapperSpec):
+        return str(value)
+    return [plain_value(entry) for entry in value] if isinstance(value, tuple) else value
+
+
 def plain_settings(settings: Any) -> dict[str, Any]:
-    """A settings dataclass as JSON values, which `parse_settings` reads back."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Schedule | Code | WrapperSpec):
-            return str(value)
-        return [plain(entry) for entry in value] if isinstance(value, tuple) else value
-
-    return {f.name: plain(getattr(settings, f.name)) for f in fields_of(settings)}
+    return {f.name: plain_value(getattr(settings, f.name)) for f in fields_of(settings)}

@@ -24,9 +24,13 @@ import cloudpickle
 from fastrl._distributed.launch import child_environment
 from fastrl._experiments.worker import TERMINAL_SIGNALS, Kind
 from fastrl._utils.errors import FastRLError, RunError, log
+from fastrl._utils.resources import usable_memory
 
 _SECONDS_BETWEEN_CHECKS = 0.25
 _SECONDS_TO_SAVE = 60
+_BYTES_PER_WORKER = 400 << 20  # Most of this is torch.
+# By default, idle threads of torch and of NumPy's BLAS spin, on cores that other workers need.
+_IDLE_THREADS_SLEEP = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 # The worker finds modules where this process does, fastrl among them.
 _START = (
     "import sys; given = sys.argv[1:4]; sys.path[:] = sys.argv[4:]; del sys.argv[1:];"
@@ -75,6 +79,11 @@ class _Worker:
     task: _Task | None = None
 
 
+def most_workers(cores: int) -> int:
+    """One for each core, as far as the memory allows."""
+    return max(1, min(cores, usable_memory() // _BYTES_PER_WORKER))
+
+
 class WorkerPool:
     """Runs functions in `size` processes, which begin at once to import the modules `preload`.
 
@@ -117,8 +126,17 @@ class WorkerPool:
 
     def events(self) -> Iterator[Event]:
         """Runs the queued tasks, and those submitted meanwhile. Each ends in `Done` or `Failed`."""
-        while self._hand_out_tasks():
-            yield from self._receive()
+        while self.has_tasks:
+            yield from self.poll()
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._busy() or self._queue or any(self._pinned))
+
+    def poll(self, seconds: float = _SECONDS_BETWEEN_CHECKS) -> list[Event]:
+        """Starts the tasks that can start, and waits at most that long for some events."""
+        self._hand_out_tasks()
+        return list(self._receive(seconds))
 
     def answer(self, key: Any, value: Any) -> None:
         """Answers the task `key`, which has `Asked`."""
@@ -140,8 +158,7 @@ class WorkerPool:
             for worker in self._workers.values():
                 worker.process.terminate()
             while self._busy() and time.monotonic() < deadline:
-                for _ in self._receive():
-                    pass
+                self.poll()
         finally:  # A second Ctrl-C comes here too.
             self._kill_at_exit()
 
@@ -156,7 +173,7 @@ class WorkerPool:
                     [sys.executable, "-c", _START, *map(str, given)],
                     pass_fds=[child_end.fileno()],
                     stdin=subprocess.DEVNULL,
-                    env=child_environment(),
+                    env=_IDLE_THREADS_SLEEP | child_environment(),
                 )
                 self._workers[index] = _Worker(process, Connection(parent_end.detach()))
         except OSError as error:
@@ -168,8 +185,7 @@ class WorkerPool:
     def _busy(self) -> dict[int, _Worker]:
         return {index: w for index, w in self._workers.items() if w.task is not None}
 
-    def _hand_out_tasks(self) -> bool:
-        """Returns whether any task is running."""
+    def _hand_out_tasks(self) -> None:
         for index, pinned in enumerate(self._pinned):
             worker, queue = self._workers.get(index), pinned or self._queue
             if not queue or (worker is not None and worker.task is not None):
@@ -180,14 +196,12 @@ class WorkerPool:
             worker.task = queue.popleft()
             with contextlib.suppress(OSError):  # `_receive` will find that it has died.
                 worker.connection.send_bytes(worker.task.call)
-        return bool(self._busy())
 
-    def _receive(self) -> Iterator[Event]:
+    def _receive(self, seconds: float) -> Iterator[Event]:
         busy = self._busy()
-        wait([worker.connection for worker in busy.values()], _SECONDS_BETWEEN_CHECKS)
+        wait([worker.connection for worker in busy.values()], seconds)
         for index, worker in busy.items():
-            if worker.task is None:  # The consumer of an earlier event has run `events` itself.
-                continue
+            assert worker.task is not None
             key, has_ended = worker.task.key, worker.process.poll() is not None
             try:
                 if not worker.connection.poll():

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from fastrl._config.fields import names_of
+from fastrl._config.group import GroupSettings
 from fastrl._config.registry import ALGORITHM_SETTINGS
 from fastrl._config.run import RunSettings, TaskSettings
 
@@ -47,7 +48,7 @@ def test_plain_help_is_short_and_says_how_to_see_every_flag(help_of):
 @pytest.mark.parametrize("algo", ALGORITHM_SETTINGS)
 def test_an_algorithms_help_lists_exactly_its_settings(algo, help_of):
     text = help_of(f"--algo {algo} --help")
-    schemas = (TaskSettings, RunSettings, ALGORITHM_SETTINGS[algo])
+    schemas = (TaskSettings, GroupSettings, RunSettings, ALGORITHM_SETTINGS[algo])
     assert settings_in(text) == {"config", *(n for schema in schemas for n in names_of(schema))}
     assert not re.search(rf"\[({'|'.join(ALGORITHM_SETTINGS)})\b", text)
     assert "only the common flags" not in text

@@ -6,10 +6,11 @@ import itertools
 import json
 import os
 import re
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fastrl._config.files import format_config, read_config
 from fastrl._utils.errors import FastRLError, log
@@ -17,6 +18,8 @@ from fastrl._utils.files import remove_leftovers, write_atomically
 
 CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 CHECKPOINTS = "checkpoints"
+GROUP_CONFIG = "group.toml"
+"""The file that makes a folder a group of runs."""
 
 
 def checkpoint_path(run: Path, name: str | int) -> Path:
@@ -38,6 +41,8 @@ def find_checkpoint(path: Path, name: str | int | None = None) -> Path:
         if name is not None and path.exists():
             raise FastRLError(f"checkpoint picks one from a run folder, but {path} is a file")
         return path
+    if is_group_folder(path):
+        raise FastRLError(f"{path} is a group of runs: name one of its seed_N folders")
     file = checkpoint_path(path, "last" if name is None else name)
     if not file.exists():
         known = [n for n in ("last", "best") if checkpoint_path(path, n).exists()]
@@ -61,7 +66,13 @@ def is_run_folder(folder: Path) -> bool:
     return os.path.isfile(folder / CONFIG) and any(map(os.path.exists, results))
 
 
+def is_group_folder(folder: Path) -> bool:
+    return os.path.isfile(folder / GROUP_CONFIG)
+
+
 def read_run_config(run: Path) -> dict[str, Any]:
+    if is_group_folder(run):
+        raise FastRLError(f"{run} is a group of runs: name one of its seed_N folders")
     if not (run / CONFIG).is_file():
         problem = f"has no {CONFIG}" if run.is_dir() else "is no folder"
         raise FastRLError(f"{run} is not a run: it {problem if run.exists() else 'does not exist'}")
@@ -92,7 +103,7 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     return whole
 
 
-def _claim(path: Path) -> bool:
+def _claim(path: Path, marker: str) -> bool:
     """Takes a folder that is new or empty. Of two processes that try, only one succeeds."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -101,7 +112,7 @@ def _claim(path: Path) -> bool:
     except OSError as error:
         raise FastRLError(f"cannot use {path} as a run folder: {error.strerror}") from None
     try:
-        (path / METRICS).touch(exist_ok=False)
+        (path / marker).touch(exist_ok=False)
     except FileExistsError:
         return False
     except OSError as error:
@@ -109,40 +120,59 @@ def _claim(path: Path) -> bool:
     return True
 
 
+def new_folder(path: Path | None, label: str, marker: str) -> Path:
+    """Makes the folder `path`, or else one in runs/ that has `label` and the time as its name.
+
+    The folder gets an empty file `marker`, which keeps other processes from taking it too.
+    """
+    if path is None:
+        safe_label = "".join(c if c.isalnum() or c in "-_" else "_" for c in label)
+        stem = f"runs/{safe_label}_{time.strftime('%Y%m%d-%H%M%S')}"
+        names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        return next(path for path in map(Path, names) if _claim(path, marker))
+    if not _claim(path, marker):
+        can_resume = (path / CONFIG).exists() or is_group_folder(path)
+        advice = ", or go on with --resume" if can_resume else ""
+        raise FastRLError(
+            f"{path} is not empty, and a run never overwrites: choose another{advice}"
+        )
+    return path
+
+
+def lock_folder(path: Path, marker: str) -> BinaryIO:
+    """The lock lasts until the returned file is closed, or until the process ends in any way."""
+    try:
+        # The lock is on a file that is open for writing, as NFS requires.
+        lock = (path / marker).open("ab")
+    except OSError as error:
+        raise FastRLError(f"cannot write in {path}: {error.strerror}") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            lock.close()
+            raise FastRLError(f"{path} is in use by another process") from None
+        log.warning("%s cannot be locked (%s): resume it only once", path, error.strerror)
+    return lock
+
+
+def resume_command(folder: Path) -> str:
+    # A name that begins with a dash would be read as a flag.
+    name = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    return shlex.join(["fastrl", "train", "--resume", name])
+
+
 class RunFolder:
-    """An existing run folder. It is locked until `close`, or until the process ends in any way."""
+    """An existing run folder. It is locked until `close`."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            # The lock is on a file that is open for writing, as NFS requires.
-            self._lock = (path / METRICS).open("ab")
-        except OSError as error:
-            raise FastRLError(f"cannot write in {path}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                self.close()
-                raise FastRLError(f"{path} is in use by another process") from None
-            log.warning("%s cannot be locked (%s): resume it only once", path, error.strerror)
+        self.path, self._lock = path, lock_folder(path, METRICS)
         for folder in (path, path / CHECKPOINTS):
             remove_leftovers(folder)
 
     @classmethod
     def create(cls, path: Path | None, label: str) -> "RunFolder":
-        """Makes the folder at `path`, or else in runs/, with `label` and the time as its name."""
-        if path is None:
-            safe_label = "".join(c if c.isalnum() or c in "-_" else "_" for c in label)
-            stem = f"runs/{safe_label}_{time.strftime('%Y%m%d-%H%M%S')}"
-            names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-            path = next(filter(_claim, map(Path, names)))
-        elif not _claim(path):
-            advice = ", or go on with --resume" if (path / CONFIG).exists() else ""
-            raise FastRLError(
-                f"{path} is not empty, and a run never overwrites: choose another{advice}"
-            )
-        return cls(path)
+        return cls(new_folder(path, label, METRICS))
 
     def write_config(self, values: Mapping[str, Any]) -> None:
         write_atomically(self.path / CONFIG, format_config(values).encode())
