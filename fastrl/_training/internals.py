@@ -19,7 +19,12 @@ from fastrl._config.changes import BUDGET, changeable, checked_changes, is_curre
 from fastrl._config.fields import plain_settings, require_functions
 from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
+<<<<<<< ours
 from fastrl._config.schedules import Budget
+=======
+from fastrl._config.schedules import Budget, Code
+from fastrl._config.sde import implied_by_sde
+>>>>>>> theirs
 from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.global_generators import GlobalGenerators
@@ -123,7 +128,8 @@ class AgentInternals:
         env = resolve(env, given)
         given = settle_preprocessing(env, given, has_modules=bool(custom.present()))
         preset = choose_preset(spec.algo, env, given, comm.size)
-        values = implied_settings(given) | parse_for(spec.algo, preset.preset.settings) | given
+        implied = implied_settings(given) | implied_by_sde(spec.algo, given)
+        values = implied | parse_for(spec.algo, preset.preset.settings) | given
         generators = GlobalGenerators(values.get("seed", 0), comm.rank)
         with generators.swapped_in():
             env_factory = choose_env_factory(env, values)
