@@ -19,12 +19,8 @@ from fastrl._config.changes import BUDGET, changeable, checked_changes, is_curre
 from fastrl._config.fields import plain_settings, require_functions
 from fastrl._config.presets import NO_PRESET
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
-<<<<<<< ours
 from fastrl._config.schedules import Budget
-=======
-from fastrl._config.schedules import Budget, Code
 from fastrl._config.sde import implied_by_sde
->>>>>>> theirs
 from fastrl._distributed.world import world
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.global_generators import GlobalGenerators
