@@ -296,8 +296,11 @@ class AgentSettings:
     normalize_obs: bool = setting(
         False,
         BOOLEAN,
-        "Standardise observations with a running mean and variance, and clip them to plus or"
-        " minus 10, as `VecNormalize` does.",
+        "Standardise observations with a running mean and variance, and clip them, as"
+        " `VecNormalize` does.",
+    )
+    clip_obs: float = setting(
+        10.0, POSITIVE, "Standardised observations are clipped to plus or minus this value."
     )
     norm_obs_keys: tuple[str, ...] | None = setting(
         None,
@@ -348,7 +351,7 @@ class AgentSettings:
         if not self.central_critic:
             reasons |= dict.fromkeys(("state_key", "normalize_state"), "central_critic is off")
         if not self.normalizes_inputs:
-            reasons["norm_obs_keys"] = "normalize_obs is off"
+            reasons |= dict.fromkeys(("norm_obs_keys", "clip_obs"), "normalize_obs is off")
         activated = max(len(self.net_arch), len(self.critic_net_arch or ()))
         if activated <= min(self.residual_blocks, 1):
             reasons["layer_norm"] = "no hidden layer has an activation of its own"

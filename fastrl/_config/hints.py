@@ -109,7 +109,6 @@ _MISSING_FEATURES = {
     "choice of optimiser class or options": ("optimizer", "optimizer_class", "optimizer_kwargs"),
     "need of it, and always stores each observation once": ("optimize_memory_usage",),
     "choice of window, and averages the last 100 episodes": ("stats_window_size",),
-    "choice of limit, and clips normalised observations at 10": ("clip_obs",),
     "stacked or shared LSTM layers": ("n_lstm_layers", "shared_lstm"),
     "logging to Weights & Biases": ("track", "wandb", "wandb_project_name", "wandb_entity"),
 }

@@ -40,7 +40,7 @@ _TRANSFERABLE = (
     *("normalize_obs", "normalize_reward", "normalize_value", "norm_obs_keys", "normalize_state"),
     *("use_masks", "central_critic", "state_key", "critic_sees_actions", "self_play", "cnn"),
     *("rnn", "rnn_size", "rnn_for", "layer_norm", "residual_blocks", "dueling"),
-    *("env_wrapper", "atari_preprocessing", "use_sde", "use_expln"),
+    *("env_wrapper", "atari_preprocessing", "clip_obs", "use_sde", "use_expln"),
 )
 
 

@@ -153,9 +153,6 @@ def _normalize(value: Any, gamma: Any) -> Settings:
         for key, option in options.items()
         if key not in _VEC_NORMALIZE and not sb3_defaults.is_default_normalize_option(key, option)
     ]
-    clips_obs = not sb3_defaults.means(options["norm_obs"], False)
-    if clips_obs and not sb3_defaults.means(clip_obs, sb3_defaults.CLIP_OBS):
-        unknown.append("normalize's clip_obs")
     if unknown:
         raise Unsupported(*unknown)
     rewards = BOOLEAN.parse("norm_reward", options["norm_reward"])
@@ -164,6 +161,9 @@ def _normalize(value: Any, gamma: Any) -> Settings:
         settings["reward_clip"] = options["clip_reward"]
     if keys is not None:
         settings["norm_obs_keys"] = keys
+    clips_obs = not sb3_defaults.means(options["norm_obs"], False)
+    if clips_obs and not sb3_defaults.means(clip_obs, sb3_defaults.CLIP_OBS):
+        settings["clip_obs"] = clip_obs
     return settings
 
 

@@ -166,7 +166,7 @@ class ObsGroups:
         passing = width(layout.other_actions) + actions
         if settings.normalize_obs and len(chosen):
             scaler = self.scalers["obs_normalizer"] = ObservationScaler(
-                chosen, comm, device, passing
+                chosen, comm, device, passing, settings.clip_obs
             )
             self.actor = replace(self.actor, scaler=scaler.scaling)
             if not width(layout.state):
@@ -174,7 +174,7 @@ class ObsGroups:
         if width(layout.state) and settings.normalizes_state:
             chosen = np.concatenate([chosen, np.ones(width(layout.state), bool)])
             scaler = self.scalers["state_normalizer"] = ObservationScaler(
-                chosen, comm, device, passing
+                chosen, comm, device, passing, settings.clip_obs
             )
             self.critic = replace(self.critic, scaler=scaler.with_actions)
 

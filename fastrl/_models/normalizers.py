@@ -113,12 +113,13 @@ class ObservationScaler(RunningMoments):
         comm: Communicator = SINGLE_PROCESS,
         device: torch.device = CPU,
         actions: int = 0,
+        clip: float = OBSERVATION_CLIP,
     ) -> None:
         super().__init__(size := len(chosen), comm, device)
         self.chosen = torch.from_numpy(chosen).to(device)
         whole = [allocate((size + actions,), device=device).fill_(x) for x in (0, 1, _NO_LIMIT)]
         self.scaling, self.with_actions = Scaling(*(x[:size] for x in whole)), Scaling(*whole)
-        self.scaling.limit.masked_fill_(self.chosen, OBSERVATION_CLIP)
+        self.scaling.limit.masked_fill_(self.chosen, min(clip, _NO_LIMIT))
 
     def refresh(self) -> None:
         refresh_scaling(self.mean, self.variance, self.chosen, *self.scaling[:2])

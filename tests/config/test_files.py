@@ -162,7 +162,7 @@ BAD_FILES = [
     ("c.yml", "a: !!python/object/apply:os.mkdir [ran]", "could not determine a constructor"),
     ("c.yml", "policy_kwargs: \"dict(net_arch=__import__('os').mkdir('ran'))\"", "never run"),
     ("c.yml", "policy_kwargs: dict(" + "-" * 4000 + "1)", "never run"),
-    ("c.yml", "normalize: {clip_obs: 5, epsilon: 1}", "normalize's epsilon, normalize's clip_obs"),
+    ("c.yml", "normalize: {training: 0, epsilon: 1}", "normalize's training, normalize's epsilon"),
     ("c.yml", "A-v0: {gamma: 1}\nB-v0: {gamma: 1}", "keyed by environment, so pass --env"),
 ]
 

@@ -106,7 +106,6 @@ def test_options_that_ask_for_nothing_change_nothing(algo, options):
         ("ppo", {"policy_kwargs": {"optimizer_kwargs": {"eps": 1e-8}}}, "optimizer_kwargs"),
         ("ppo", {"policy_kwargs": {"normalize_images": False}}, "normalize_images"),
         ("ppo", {"normalize": {"gamma": 0.5}}, "normalize's gamma"),
-        ("ppo", {"clip_obs": 5}, "clip_obs"),
         ("ppo", {"n_minibatches": 4}, "as batch_size"),
         ("sac", {"replay_buffer_class": "MyBuffer"}, "replay_buffer_class"),
         ("ppo", {"replay_buffer_class": "HerReplayBuffer"}, "her"),
@@ -173,6 +172,11 @@ def test_an_atari_wrapper_with_other_arguments_stays_and_reports_raw_scores():
         "gymnasium.wrappers.RecordEpisodeStatistics",
         f"{ATARI}(terminal_on_life_loss=False)",
     ]
+
+
+def test_the_limit_of_normalised_observations_carries_over():
+    assert read({"normalize": {"clip_obs": 5}})["clip_obs"] == 5
+    assert read({"normalize_input": True, "clip_obs": 5})["clip_obs"] == 5
 
 
 def test_normalize_value_is_about_rewards_only_in_isaac_labs_files():

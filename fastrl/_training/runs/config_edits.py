@@ -30,6 +30,7 @@ _FIXED = (
     *("baseline", "critic_sees_actions", "actor_value_head", "atari_preprocessing"),
     *("n_quantiles", "dueling", "use_sde"),
     *("normalize_obs", "norm_obs_keys", "normalize_state", "normalize_reward", "normalize_value"),
+    "clip_obs",
 )
 
 
