@@ -1,7 +1,7 @@
 """A policy as one torch module, from raw observations to actions, values and the next state."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fastrl._envs.spaces import ActionCodec, ScaledActionCodec
 from fastrl._envs.spaces.actions import ActionLeaf, is_integer_box
 from fastrl._envs.spaces.masks import MASK_KEY
-from fastrl._envs.spaces.observations import Leaf
 from fastrl._envs.spaces.step_codec import width
 from fastrl._envs.spaces.trees import Path
 from fastrl._models.distributions import masked
@@ -20,6 +19,7 @@ from fastrl._models.modules.actor_critic import ACTOR_HIDDEN_STATE
 from fastrl._models.networks.base import Network
 from fastrl._models.normalizers import Scaling
 from fastrl._models.policy import Policy
+from fastrl._models.torch_inputs import actor_inputs
 
 _EXAMPLE_ROWS = 3
 
@@ -77,7 +77,7 @@ class ExportedPolicy(nn.Module):
 
     def forward(self, given: list[Tensor]) -> tuple[Tensor, ...]:
         policy, count = self._policy, len(self._policy.layout.codec.observations.leaves)
-        rows, hidden_states = self._inputs(given[:count]), {}
+        rows, hidden_states = actor_inputs(policy.layout, given[:count]), {}
         if self._hidden_states:
             parts = given[-1].split(list(self._hidden_states.values()), 1)
             hidden_states = dict(zip(self._hidden_states, parts, strict=True))
@@ -115,30 +115,6 @@ class ExportedPolicy(nn.Module):
         if not (pixels := self._policy.layout.pixels):
             return scaling.apply(inputs)
         return torch.cat([inputs[:, :pixels], scaling.apply(inputs[:, pixels:])], 1)
-
-    def _frames(self, leaf: Leaf, values: Tensor) -> Tensor:
-        """Encodes one leaf of the observation as [samples, stacked frames, the leaf's size]."""
-        depth = self._policy.layout.frame_stack.depth
-        if leaf.classes is None:
-            return values.float().reshape(-1, depth, leaf.size)
-        firsts, counts = (x.tolist() for x in leaf.classes)
-        entries = values.reshape(-1, depth, len(counts))
-        ranges = (torch.arange(first, first + n) for first, n in zip(firsts, counts, strict=True))
-        return torch.cat([(entries[:, :, i, None] == x).float() for i, x in enumerate(ranges)], 2)
-
-    def _inputs(self, observations: Sequence[Tensor]) -> Tensor:
-        codec, frame_stack = self._policy.layout.codec.observations, self._policy.layout.frame_stack
-        orders = [torch.cat(list(map(self._frames, codec.leaves, observations)), 2)]
-        for _ in range(frame_stack.differences):
-            orders.append(orders[-1][:, 1:] - orders[-1][:, :-1])
-        seen = torch.stack([order[:, -frame_stack.frames :] for order in orders], dim=2).flatten(
-            1, 2
-        )
-        if codec.pixels in (0, codec.size):
-            return seen.flatten(1)
-        return torch.cat(
-            [seen[:, :, : codec.pixels].flatten(1), seen[:, :, codec.pixels :].flatten(1)], 1
-        )
 
     def _actions(self, samples: Tensor) -> list[Tensor]:
         codec, count = self._policy.actions, len(self._policy.actions.segments)
