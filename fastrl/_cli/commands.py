@@ -42,6 +42,9 @@ class CheckpointSettings:
         "The checkpoint to open in a run folder: `last`, `best`, or a snapshot's number of"
         " timesteps. By default, `last` is opened.",
     )
+    vec_normalize: str | None = setting(
+        None, optional(text("FILE")), "The file that `VecNormalize.save` wrote for a `.zip` model."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +108,7 @@ class ExportSettings(CheckpointSettings):
     )
     format: str | None = setting(
         None,
-        optional(choice("onnx", "npz", "mat")),
+        optional(choice("onnx", "c", "npz", "mat")),
         "The format to write. By default, the suffix of the output file decides the format.",
     )
 
@@ -123,7 +126,7 @@ class Command(NamedTuple):
         return positional, self.settings(**parse_settings(given, self.settings))
 
 
-_SOURCE = Positional("RUN_OR_FILE", "A run folder or a checkpoint file.")
+_SOURCE = Positional("RUN_OR_FILE", "A run folder, a checkpoint or a Stable-Baselines3 `.zip`.")
 _RUNS = Positional(
     "GROUP_OR_RUN [GROUP_OR_RUN ...]",
     "The folders of groups or of runs, or folders that contain those.",
@@ -151,7 +154,7 @@ COMMANDS = {
         _RUNS,
     ),
     "export": Command(
-        "Export a policy as ONNX, or its weights, settings and metrics for NumPy or MATLAB.",
+        "Export a policy as ONNX or C, or its weights, settings and metrics for NumPy or MATLAB.",
         ExportSettings,
         _SOURCE,
     ),

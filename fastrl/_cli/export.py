@@ -15,5 +15,6 @@ def run(source: str, settings: ExportSettings) -> None:
     file = find_checkpoint(Path(source), settings.checkpoint)
     if Path(settings.output).expanduser().resolve() == file.resolve():
         raise FastRLError(f"{file} is the checkpoint itself: choose another file to write")
-    export(load(file, device="cpu"), settings.output, settings.format, run_dir=run_of(Path(source)))
+    agent = load(file, device="cpu", vec_normalize=settings.vec_normalize)
+    export(agent, settings.output, settings.format, run_dir=run_of(Path(source)))
     print(f"wrote {settings.output}")

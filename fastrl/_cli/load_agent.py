@@ -20,9 +20,11 @@ from fastrl._envs.registry import is_known, is_pettingzoo_id, resolve
 from fastrl._envs.wrappers import find_wrappers
 from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._training.agent import Agent
-from fastrl._training.checkpoint.format import read_checkpoint
 from fastrl._training.checkpoint.load import (
+    from_sb3_model,
     from_snapshot,
+    is_sb3_model,
+    read_saved,
     reading,
     recorded_settings,
     without_module,
@@ -79,9 +81,11 @@ def recorded_wrappers(
 
 def load_with_env(source: Path, settings: EpisodeSettings) -> Agent:
     file = find_checkpoint(source, settings.checkpoint)
-    snapshot = read_checkpoint(file)
-    with reading(file):
-        stored_id, stored = snapshot.record["env"], recorded_settings(snapshot.record)
+    snapshot = None if is_sb3_model(file) else read_saved(file)
+    stored_id, stored = None, {}  # Stable-Baselines3 records nothing about the environment.
+    if snapshot is not None:
+        with reading(file):
+            stored_id, stored = snapshot.record["env"], recorded_settings(snapshot.record)
     # The wrappers come first, since importing their package may register the id.
     if settings.env_wrapper is None:
         wrappers = recorded_wrappers(source, stored.get("env_wrapper", ()))
@@ -98,4 +102,6 @@ def load_with_env(source: Path, settings: EpisodeSettings) -> Agent:
     if stored.get("env_backend") != "envpool" or wrappers:
         env_id = resolve(env_id, {})
         changes["env_backend"] = "pettingzoo" if is_pettingzoo_id(env_id) else "gymnasium"
-    return from_snapshot(file, snapshot, env_id, CustomModules(), changes)
+    if snapshot is None:
+        return from_sb3_model(file, env_id, CustomModules(), changes, settings.vec_normalize)
+    return from_snapshot(file, snapshot, env_id, CustomModules(), changes, settings.vec_normalize)

@@ -28,6 +28,23 @@ class FlattenedFrames(spaces.Box):
     """Stacked colour frames that a stored agent reads as plain numbers, and not as an image."""
 
 
+class TransposableImage(spaces.Box):
+    """An image of a Stable-Baselines3 model, which takes its channels first or last.
+
+    The model's file does not say which of the two the environment gives.
+    """
+
+    def from_other_layout(self, images: Array) -> Array:
+        """Moves the channels of one image or of a batch to where this space has them."""
+        has_channels_first = self.shape[0] < self.shape[2]
+        return np.moveaxis(images, -1, -3) if has_channels_first else np.moveaxis(images, -3, -1)
+
+    def is_other_layout(self, shape: tuple[int, ...]) -> bool:
+        if len(shape) < 3 or shape[-3:] == self.shape:
+            return False
+        return self.from_other_layout(np.broadcast_to(0, shape[-3:])).shape == self.shape
+
+
 def is_image(space: Space) -> bool:
     if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
         return False
@@ -95,6 +112,8 @@ class Leaf:
         array = self.numbers(values)
         if array.ndim == 0 and math.prod(self.shape) == 1:  # A bare number fills a space of one.
             array = array.reshape(self.shape)
+        if isinstance(self.space, TransposableImage) and self.space.is_other_layout(array.shape):
+            array = self.space.from_other_layout(array)
         batched = array.shape != self.shape
         if batched and (array.ndim == 0 or array.shape[1:] != self.shape):
             raise self._misshapen(array.shape)
@@ -159,7 +178,11 @@ class Leaf:
 
     def accepts(self, space: Space | None) -> bool:
         if isinstance(self.space, spaces.Box):
-            return isinstance(space, spaces.Box) and space.shape == self.shape
+            if not isinstance(space, spaces.Box):
+                return False
+            own = self.space
+            is_transposed = isinstance(own, TransposableImage) and own.is_other_layout(space.shape)
+            return is_transposed or space.shape == self.shape
         return bool(space == self.space)
 
 

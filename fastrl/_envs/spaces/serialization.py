@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from fastrl._envs.spaces.observations import FlattenedFrames, is_stack_of_images
+from fastrl._envs.spaces.observations import FlattenedFrames, TransposableImage, is_stack_of_images
 from fastrl._envs.spaces.trees import Array, Space
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
@@ -42,6 +42,8 @@ def space_to_json(space: Space) -> dict[str, Any]:
     record = {"type": "Box", "shape": list(space.shape), "dtype": dtype, "low": low, "high": high}
     if is_stack_of_images(space):
         return {**record, "stack_of_images": True}
+    if isinstance(space, TransposableImage):
+        return {**record, "transposable": True}
     return record
 
 
@@ -49,7 +51,7 @@ def _box_from_json(record: dict[str, Any]) -> spaces.Box:
     shape, dtype = record["shape"], record["dtype"]
     require_memory(32 * math.prod(shape), f"a space of shape {shape}")
     low, high = (_bound_from_json(record[end], shape, dtype) for end in ("low", "high"))
-    box = spaces.Box(low, high, dtype=dtype)
+    box = (TransposableImage if record.get("transposable") else spaces.Box)(low, high, dtype=dtype)
     # Older checkpoints lack this mark. Their networks read such frames as plain numbers, even if
     # they have a CNN for another part of the observation.
     if is_stack_of_images(box) and not record.get("stack_of_images"):

@@ -49,7 +49,8 @@ class StepCodec:
         self.has_state_key = task_spec.state_space is not None and task_spec.state_key in keys
         has_mask_key = task_spec.masks and MASK_KEY in keys
         hidden = [task_spec.state_key] if self.has_state_key else []
-        if has_mask_key and len(keys) > len(hidden) + 1:  # Unless nothing else would be observed.
+        is_mask_an_input = task_spec.observes_mask or len(keys) <= len(hidden) + 1
+        if has_mask_key and not is_mask_an_input:  # It is one if nothing else would be observed.
             hidden.append(MASK_KEY)
         self.observations = ObservationCodec(spaces[0], hidden, images=task_spec.images)
         self.masks = MaskCodec(ActionCodec(spaces[1]))

@@ -23,6 +23,8 @@ class TaskSpec:
     images: bool = False
     """Whether image observations are stored as bytes, which no normaliser changes."""
     cnn: bool = False
+    observes_mask: bool = False
+    """Whether a mask within the observation is also an input, as it is in Stable-Baselines3."""
 
     @property
     def value_shape(self) -> tuple[int, ...]:
@@ -36,7 +38,7 @@ class TaskSpec:
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "TaskSpec":
         """A feature that the record does not mention is turned off."""
-        flags = ("masks", "self_play", "images", "cnn")
+        flags = ("masks", "self_play", "images", "cnn", "observes_mask")
         values = {name: BOOLEAN.parse(name, record.get(name, False)) for name in flags}
         values |= {name: COUNT.parse(name, record.get(name, 1)) for name in ("rewards", "agents")}
         space = record.get("state_space")

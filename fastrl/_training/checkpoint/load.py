@@ -1,16 +1,19 @@
-"""Loads an agent, or only its weights, from a checkpoint."""
+"""Loads an agent, or only its weights, from a checkpoint or from a Stable-Baselines3 model."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
 from fastrl._config.base import MACHINE_SETTINGS, AgentSettings
-from fastrl._config.registry import parse_for
+from fastrl._config.fields import plain_settings
+from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 from fastrl._envs.compiled.task import is_compiled_class
+from fastrl._envs.factory import EnvFactory
 from fastrl._envs.global_generators import GlobalGenerators
 from fastrl._envs.gym.atari import is_atari_id
 from fastrl._envs.make import choose_env_factory, is_env_maker, why_kwargs_do_not_fit
@@ -22,7 +25,13 @@ from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.modules.init import placeholder_weights
 from fastrl._training.agent import Agent, agent_around, spec_of
 from fastrl._training.agents import AGENTS
+from fastrl._training.checkpoint.archive import CHECKPOINT_MEMBER, Archive, is_archive
 from fastrl._training.checkpoint.format import Snapshot, cpu_copies, read_checkpoint
+from fastrl._training.checkpoint.sb3 import convert
+from fastrl._training.checkpoint.sb3.extractor import WRAPPED, as_encoder
+from fastrl._training.checkpoint.sb3.model import read_model
+from fastrl._training.checkpoint.sb3.networks import Networks
+from fastrl._training.checkpoint.sb3.vec_normalize import VecNormalizeFile, read_vec_normalize
 from fastrl._training.checkpoint.state import TRAINING_PREFIXES
 from fastrl._training.infer_task import require_fit
 from fastrl._training.internals import AgentInternals, parse_given
@@ -31,6 +40,8 @@ from fastrl._utils.errors import FastRLError, log
 
 _AUXILIARY = "aux_critic."
 FIXED_BY_TASK_SPEC = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
+_SHAPE_AN_SB3_AGENT = ("env_kwargs", "env_wrapper", "atari_preprocessing", "activation")
+VecNormalizePath = str | os.PathLike[str] | Literal[False] | None
 
 
 @contextmanager
@@ -81,6 +92,39 @@ def _takes_stored_kwargs(env: Any, stored: Mapping[str, Any]) -> bool:
     return why_kwargs_do_not_fit(env, kwargs) is None
 
 
+def is_sb3_model(file: Path) -> bool:
+    """Whether it is any `.zip` but one that `fastrl.sb3` has saved."""
+    if not is_archive(file):
+        return False
+    with Archive(file) as archive:
+        return CHECKPOINT_MEMBER not in archive
+
+
+def read_saved(file: Path) -> Snapshot:
+    """Reads a checkpoint, which may be inside a `.zip` that `fastrl.sb3` has saved."""
+    if not is_archive(file):
+        return read_checkpoint(file)
+    with Archive(file) as archive:
+        return archive.read_checkpoint()
+
+
+def read_statistics(file: Path, vec_normalize: VecNormalizePath) -> VecNormalizeFile | None:
+    """Reads the `VecNormalize` file that goes with the model in `file`, if there is one."""
+    if vec_normalize is None or vec_normalize is False:
+        return None
+    if not isinstance(vec_normalize, str | os.PathLike):
+        raise FastRLError(
+            "vec_normalize must be the path of a file that VecNormalize.save has written, not"
+            f" {type(vec_normalize).__name__}"
+        )
+    if file.is_file() and not is_archive(file):
+        raise FastRLError(
+            f"vec_normalize is for a .zip model, and {file} is not one: a checkpoint holds its own"
+            " normalisers"
+        )
+    return read_vec_normalize(Path(vec_normalize).expanduser())
+
+
 def load(
     path: str | os.PathLike[str],
     env: Any = None,
@@ -88,28 +132,95 @@ def load(
     encoder: nn.Module | None = None,
     actor: nn.Module | None = None,
     critic: nn.Module | None = None,
+    vec_normalize: VecNormalizePath = None,
     **settings: Any,
 ) -> Agent:
-    """Returns the agent in a checkpoint file, or in a run folder's last checkpoint.
+    """Returns the agent in a checkpoint, a run folder or a Stable-Baselines3 `.zip`.
 
     Loading imports and runs nothing that the file names, and `predict` needs no environment.
 
     Args:
-        path: a checkpoint file or a run folder.
+        path: a checkpoint file, a run folder (for its last checkpoint) or a `.zip` model.
         env: the environment to train on. By default, the recorded id is made when it is needed.
         encoder, actor, critic: modules like those that the agent was built with, if it had any.
-            They receive the stored weights.
+            They receive the stored weights. A `.zip` model's own features extractor is `encoder`.
+        vec_normalize: for a `.zip` model, the file that `VecNormalize.save` wrote. False says that
+            you normalise the observations yourself.
         settings: these override the stored settings.
     """
     file = find_checkpoint(Path(path))
-    return from_snapshot(
-        file, read_checkpoint(file), env, CustomModules(encoder, actor, critic), settings
-    )
+    custom = CustomModules(encoder, actor, critic)
+    if is_sb3_model(file):
+        return from_sb3_model(file, env, custom, settings, vec_normalize)
+    return from_snapshot(file, read_saved(file), env, custom, settings, vec_normalize)
+
+
+def _make_env_factory(env: Any, values: dict[str, Any], given: Mapping[str, Any]) -> EnvFactory:
+    """It also puts the number of instances in `values`, if the environment fixes that."""
+    with GlobalGenerators(values.get("seed", 0), "loading").swapped_in():
+        env_factory = choose_env_factory(env, values)
+    values |= env_factory.count_setting(given.get("n_envs"))
+    return env_factory
+
+
+class _Sb3Source:
+    """A Stable-Baselines3 model, with the settings that make an agent act like it in `env`."""
+
+    def __init__(
+        self,
+        file: Path,
+        env: Any,
+        custom: CustomModules,
+        settings: Mapping[str, Any],
+        vec_normalize: VecNormalizePath,
+    ) -> None:
+        model, self.statistics = read_model(file), read_statistics(file, vec_normalize)
+        with reading(file):
+            self.networks, seen = Networks(model), model.spaces[0]
+        given = parse_given(model.algo, settings)
+        self.env = resolve(env, given)
+        with reading(file):
+            values = convert.stored_settings(self.networks, self.env, custom, given)
+            if self.statistics is not None:
+                values |= parse_for(model.algo, self.statistics.settings)
+            elif vec_normalize is None:
+                convert.warn_if_normalized(model)
+        self.values = values | given
+        self.env_factory = None if env is None else _make_env_factory(self.env, self.values, given)
+        self.space, frames = convert.observation_space(seen, self.env_factory)
+        self.values["frame_stack"] = given.get("frame_stack", frames)
+
+
+def from_sb3_model(
+    file: Path,
+    env: Any,
+    custom: CustomModules,
+    settings: Mapping[str, Any],
+    vec_normalize: VecNormalizePath,
+) -> Agent:
+    source = _Sb3Source(file, env, custom, settings, vec_normalize)
+    agent_class, env_factory = AGENTS[source.networks.model.algo], source.env_factory
+    with reading(file), placeholder_weights():
+        design = convert.design_of(
+            source.networks, source.space, env_factory, custom, source.values
+        )
+        internals = AgentInternals(spec_of(agent_class), *design, source.values, env_factory)
+        convert.give_everything(source.networks, internals, source.statistics)
+    internals.env_source = source.env
+    if env_factory is not None:
+        internals.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
+    return agent_around(agent_class, internals)
 
 
 def from_snapshot(
-    file: Path, snapshot: Snapshot, env: Any, custom: CustomModules, settings: Mapping[str, Any]
+    file: Path,
+    snapshot: Snapshot,
+    env: Any,
+    custom: CustomModules,
+    settings: Mapping[str, Any],
+    vec_normalize: VecNormalizePath = None,
 ) -> Agent:
+    statistics = read_statistics(file, vec_normalize)
     record = snapshot.record
     with reading(file):
         if record["algo"] not in AGENTS:
@@ -121,6 +232,11 @@ def from_snapshot(
         stored = recorded_settings(record)
         spaces, task_spec = _recorded_spaces(record), TaskSpec.from_json(record.get("traits", {}))
         recorded_id = record["env"]
+        stored |= parse_for(record["algo"], statistics.settings if statistics else {})
+    is_wrapped = any(name.startswith(f"encoder.{WRAPPED}") for name in snapshot.tensors)
+    if is_wrapped and custom.encoder is not None:
+        encoder = as_encoder(custom.encoder, spaces[0], stored["frame_stack"])
+        custom = replace(custom, encoder=encoder)
 
     spec = spec_of(agent_class)
     given = parse_given(spec.algo, settings)
@@ -144,26 +260,52 @@ def from_snapshot(
     )
     env_factory = None
     if env is not None:
-        with GlobalGenerators(values.get("seed", 0), "loading").swapped_in():
-            env_factory = choose_env_factory(env, values)
+        env_factory = _make_env_factory(env, values, given)
         env_factory.warn_if_unwrapped(left_out)
-        values |= env_factory.count_setting(given.get("n_envs"))
 
     with placeholder_weights():
         internals = AgentInternals(spec, spaces, task_spec, custom, values, env_factory)
     internals.env_source = env
     require_fit(task_spec, internals.settings, "its environment")
     with reading(file):
-        internals.load_snapshot(snapshot)
+        normalizers = statistics.tensors_for(internals, spaces[0]) if statistics else {}
+        internals.load_snapshot(Snapshot(record, snapshot.tensors | normalizers))
     if env_factory is not None:
         internals.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
     return agent_around(agent_class, internals)
 
 
-def load_weights(agent: AgentInternals, source: Path) -> None:
+def record_to_start_from(
+    file: Path, env: str | None, settings: Mapping[str, Any], vec_normalize: VecNormalizePath
+) -> dict[str, Any]:
+    """The record from which a new run inherits. `env` and `settings` are that run's."""
+    if is_sb3_model(file):
+        # What the agent makes of the model's inputs depends on the environment.
+        needed = {name: settings[name] for name in _SHAPE_AN_SB3_AGENT if name in settings}
+        source = _Sb3Source(file, env, CustomModules(), needed, vec_normalize)
+        algo = source.networks.model.algo
+        with reading(file):
+            stored = plain_settings(ALGORITHM_SETTINGS[algo](**source.values))
+        return {"algo": algo, "env": env, "traits": {}, "own_modules": [], "settings": stored}
+    record, statistics = read_saved(file).record, read_statistics(file, vec_normalize)
+    with reading(file):
+        return record | {
+            "settings": record["settings"] | (statistics.settings if statistics else {})
+        }
+
+
+def load_weights(
+    agent: AgentInternals, source: Path, vec_normalize: VecNormalizePath = None
+) -> None:
     """Gives a new agent the weights and normalisers of a checkpoint, and none of its training."""
     file = find_checkpoint(source)
-    record, tensors = read_checkpoint(file)
+    statistics = read_statistics(file, vec_normalize)
+    if is_sb3_model(file):
+        model = read_model(file)
+        with reading(file):
+            convert.give_weights(Networks(model), agent, statistics)
+        return
+    record, tensors = read_saved(file)
     own = cpu_copies(agent.policy.state_dict().shared)
     with reading(file):
         observations, actions = _recorded_spaces(record)
@@ -184,6 +326,7 @@ def load_weights(agent: AgentInternals, source: Path) -> None:
                 f" {own_key}, so their actors read different observations"
             )
         stored = {n: t for n, t in tensors.items() if not n.startswith(TRAINING_PREFIXES)}
+        stored |= statistics.tensors_for(agent, observations) if statistics else {}
         # The actions do not depend on these normalisers, so only one of the runs may have them.
         for scaler in ("reward_normalizer.", "value_normalizer."):
             if (f"{scaler}mean" in own) != (f"{scaler}mean" in stored):
