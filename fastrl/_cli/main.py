@@ -20,15 +20,17 @@ usage: fastrl COMMAND [OPTIONS]
 Train and use reinforcement-learning agents.
 
 commands:
-  train   train an agent, as in: fastrl train --algo ppo --env LunarLander-v3
-  eval    evaluate a trained agent from a run folder or a checkpoint
-  play    show a trained agent in a window, or record a video
-  plot    plot the learning curves of runs
-  export  export a trained agent as ONNX, .npz or .mat
-  info    show the versions, kernels and devices of this installation
+  train    train an agent, as in: fastrl train --algo ppo --env LunarLander-v3
+  tune     search an algorithm's settings with Optuna
+  eval     evaluate a trained agent from a run folder or a checkpoint
+  play     show a trained agent in a window, or record a video
+  plot     plot the learning curves of runs
+  compare  compare groups of runs, with confidence intervals
+  export   export a trained agent as ONNX, .npz or .mat
+  info     show the versions, kernels and devices of this installation
 
 `fastrl COMMAND --help` describes a command and its flags."""
-_COMMANDS = ("train", "eval", "play", "plot", "export", "info")
+_COMMANDS = ("train", "tune", "eval", "play", "plot", "compare", "export", "info")
 
 
 def _stop_signals() -> list[int]:
@@ -89,7 +91,13 @@ def _dispatch(arguments: Sequence[str]) -> None:
             print(f"fastrl {__version__}")
         case ["train", *flags]:
             _train(flags)
-        case [("eval" | "play" | "plot" | "export") as name, *flags]:
+        case ["tune", *flags]:
+            from fastrl._cli.tune_flags import read_tune_flags
+
+            with _quiet_on_broken_pipe():
+                given = read_tune_flags(flags)
+            _import_command("tune").tune(given)
+        case [("eval" | "play" | "plot" | "compare" | "export") as name, *flags]:
             from fastrl._cli.commands import COMMANDS
 
             with _quiet_on_broken_pipe():

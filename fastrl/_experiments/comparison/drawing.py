@@ -75,7 +75,9 @@ def _name_lines(axes: Any, labels: Sequence[str]) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def _short(label: str) -> str:
+def _short(row: Row) -> str:
+    """The title names the environment, so a label such as `ppo/CartPole-v1` need not."""
+    label = row.label.replace(row.entries[0].env, "").strip("/_- ") or row.label
     return textwrap.fill(printable(label), _LABEL_COLUMNS)
 
 
@@ -83,7 +85,7 @@ def _draw_scores(axes: Any, section: Section, styles: Styles) -> None:
     labels = []
     for place, row in enumerate(section.rows):
         scores, colour, s = np.concatenate(row.samples), styles[row][0], row.statistics
-        labels.append(f"{_short(row.label)}\n(n = {len(scores)})")
+        labels.append(f"{_short(row)}\n(n = {len(scores)})")
         if len(scores):
             _draw_interval(axes, place - 0.2, s["iqm"], s["iqm_ci95"], colour, "o")
             _draw_interval(axes, place, s["mean"], s["ci95"], colour, "D")
@@ -100,9 +102,9 @@ def _draw_pairs(axes: Any, section: Section, styles: Styles) -> None:
     pairs = section.shown_pairs
     for place, pair in enumerate(pairs):
         _draw_interval(axes, place, pair.probability, pair.interval, styles[pair.first][0], "s")
-    _name_lines(axes, [f"{_short(p.first.label)}\n> {_short(p.second.label)}" for p in pairs])
+    _name_lines(axes, [f"{_short(p.first)}\n> {_short(p.second)}" for p in pairs])
     axes.axvline(0.5, color=_GREY, linestyle=":", linewidth=0.8)
-    axes.set(xlabel="probability of improvement", xlim=(-0.04, 1.04), xticks=(0, 0.5, 1))
+    axes.set(xlabel="probability of\nimprovement", xlim=(-0.04, 1.04), xticks=(0, 0.5, 1))
 
 
 def _add_key(figure: Picture) -> None:

@@ -16,6 +16,7 @@ from fastrl._experiments.results import (
     is_run,
     read_summary,
 )
+from fastrl._training.runs.run_dir import is_group_folder
 from fastrl._utils.errors import FastRLError, counted
 
 
@@ -29,6 +30,7 @@ class Entry:
     summary: dict[str, Any] = field(default_factory=dict)
     """The summary of a group that `--seeds` made."""
     label: str = ""
+    is_renamed: bool = False
     method: str = ""
     """Entries of the same method on different environments are summarised together."""
 
@@ -83,10 +85,12 @@ class Entry:
 
 def _entries_in(path: Path) -> Iterator[Entry]:
     folders = [] if is_run(path) else list(folders_of_runs(path))
+    if not folders and is_group_folder(path):
+        raise FastRLError(f"no run of the group {path} has begun")
     if not folders:
         yield Entry(path, [RunResult(path)])
     for folder, runs in folders:
-        if os.path.isfile(folder / "group.toml"):
+        if is_group_folder(folder):
             results = [RunResult(run) for run in runs]
             yield Entry(folder, results, "", read_summary(folder))
             continue
@@ -142,6 +146,7 @@ def find_entries(paths: Sequence[Path], labels: Sequence[str] | None) -> list[En
         )
     for entry, label in zip(entries, labels, strict=True):
         entry.label = entry.method = label
+        entry.is_renamed = True
     for (env, label), count in Counter((entry.env, entry.label) for entry in entries).items():
         if count > 1:
             raise FastRLError(f"labels gives the name {label} to {count} groups on {env}")

@@ -48,6 +48,8 @@ def _cells(section: Section, row: Row, decimals: int) -> dict[str, str]:
     if section.score_ranges is None:
         steps = _whole(trained_steps(row.entries[0]))
         cells = {"group": printable(row.label), "seeds": runs, "timesteps": steps}
+        if row.entries[0].is_renamed:  # Names in the wrong order must not go unnoticed.
+            cells["group"] += printable(f" ({row.entries[0].folder})")
     else:
         cells = {"method": printable(row.label), "runs": runs}
     s = row.statistics
