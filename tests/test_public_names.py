@@ -10,6 +10,7 @@ from fastrl._collect.base import Episode
 from fastrl._config.fields import fields_of, names_of
 from fastrl._config.registry import ALGORITHM_SETTINGS
 from fastrl._config.run import RunSettings, TaskSettings
+from fastrl._config.search import TuneSettings
 from fastrl._envs.native.gym_api import NativeVectorEnv
 from fastrl._training.agents import AGENTS
 from fastrl._training.callbacks import Run
@@ -49,6 +50,7 @@ def public_names():
     entries = [*exported(fastrl), *(e for kind in HANDED_OUT for e in members(kind.__name__, kind))]
     entries += [(f"settings of {algo}", names_of(s)) for algo, s in ALGORITHM_SETTINGS.items()]
     entries += [("fastrl train", names_of(TaskSettings) + names_of(RunSettings))]
+    entries += [("fastrl tune", names_of(TuneSettings))]
     entries += [(f"fastrl {name}", names_of(c.settings)) for name, c in COMMANDS.items()]
     return {name: " ".join(parts) for name, parts in entries}
 
@@ -86,6 +88,7 @@ def public_defaults():
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in given])
         lines.add(f"{name}{bare}")
     schemas = {**ALGORITHM_SETTINGS, "task": TaskSettings, "run": RunSettings}
+    schemas["tune"] = TuneSettings
     for name, schema in (schemas | {n: c.settings for n, c in COMMANDS.items()}).items():
         for field in fields_of(schema):
             is_made = field.default is dataclasses.MISSING
