@@ -112,6 +112,16 @@ _MISSING_FEATURES = {
     "stacked or shared LSTM layers": ("n_lstm_layers", "shared_lstm"),
     "logging to Weights & Biases": ("track", "wandb", "wandb_project_name", "wandb_entity"),
 }
+SB3_ARGUMENTS = (
+    *("policy_kwargs", "verbose", "tensorboard_log", "stats_window_size", "_init_setup_model"),
+    *("action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
+    *("rollout_buffer_class", "rollout_buffer_kwargs"),
+    *("log_interval", "tb_log_name", "reset_num_timesteps", "use_masking"),
+)
+"""The arguments of Stable-Baselines3's constructors and of its `learn` that an agent lacks."""
+USE_SB3_CLASSES = (
+    "To run a script that was written for Stable-Baselines3, import its class from fastrl.sb3"
+)
 
 
 def as_flag(name: str) -> str:

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from fastrl._config.base import ENV_BACKEND
 from fastrl._config.fields import COUNT, integer, optional, text
+from fastrl._config.hints import USE_SB3_CLASSES
 from fastrl._config.wrappers import Wrappers
 from fastrl._envs.compiled.env import CompiledEnv
 from fastrl._envs.compiled.factory import CompiledFactory, compiled_env_factory
@@ -93,6 +94,11 @@ def _factory_for_object(env: Any, kwargs: Mapping[str, Any], limit: int | None) 
         )
     if is_pettingzoo_env(env):
         return PettingZooFactory(env, None, None, limit)
+    if hasattr(env, "step_wait") and hasattr(env, "env_method"):
+        raise FastRLError(
+            f"env is a {type(env).__name__}, and an agent takes none of Stable-Baselines3's"
+            f" VecEnvs: pass an id or a function, with n_envs. {USE_SB3_CLASSES}"
+        )
     return _batch_factory(env, limit) or GymnasiumFactory(env, {}, limit)
 
 
@@ -134,6 +140,8 @@ def original_factory(env: Any, wrappers: Wrappers = (), *, atari: bool = False) 
 
 def choose_env_factory(env: Any, settings: Mapping[str, Any]) -> EnvFactory:
     """Picks the backend for a resolved `env`. The agent's `settings` may omit their defaults."""
+    if isinstance(env, EnvFactory):  # `fastrl.sb3` brings its own.
+        return env
     wrappers, backend = find_wrappers(settings.get("env_wrapper", ())), settings.get("env_backend")
     if wrappers and backend in ("native", "envpool", "ale"):
         raise FastRLError(

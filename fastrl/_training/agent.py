@@ -19,6 +19,7 @@ from fastrl._training import copying
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import cpu_copies
 from fastrl._training.internals import AgentInternals, AgentSpec
+from fastrl._training.sb3_calls import refusing_sb3_arguments
 from fastrl._training.torch_policy import TorchPolicy
 from fastrl._utils.errors import FastRLError
 
@@ -46,6 +47,7 @@ class Agent:
 
     _spec: ClassVar[AgentSpec]
 
+    @refusing_sb3_arguments
     def __init__(
         self,
         env: Any,
@@ -142,6 +144,7 @@ class Agent:
         """The number of environment steps that have been collected so far, by all ranks."""
         return self._internals.trainer.counters.timesteps
 
+    @refusing_sb3_arguments
     def learn(
         self: AgentT,
         total_timesteps: float | None = None,

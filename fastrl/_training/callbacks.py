@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 from fastrl._collect.base import Episode
+from fastrl._config.hints import USE_SB3_CLASSES
 from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._utils.errors import FastRLError, log
 
@@ -68,6 +69,11 @@ def as_callbacks(callback: Any) -> list[Callback]:
         return [callback]
     if callable(callback) and not isinstance(callback, type):
         return [_UpdateFunction(callback)]
+    if hasattr(callback, "on_step") and hasattr(callback, "init_callback"):
+        raise FastRLError(
+            f"{type(callback).__name__} is called at every step, and an agent takes only a"
+            f" fastrl.Callback. {USE_SB3_CLASSES}"
+        )
     raise FastRLError(
         f"a callback must be an instance of fastrl.Callback, or a function of (run, report), not"
         f" {callback!r}"

@@ -2,6 +2,7 @@
 
 import pytest
 
+import fastrl
 from fastrl import FastRLError
 from fastrl._config import hints
 from fastrl._config.fields import names_of
@@ -56,3 +57,30 @@ def test_the_tables_of_hints_agree_with_the_settings():
     assert set(hints._OTHER_NAMES) - settings == {"config", "episodes"}
     missing = {name for names in hints._MISSING_FEATURES.values() for name in names}
     assert not settings & {*missing, *hints._ADVICE}
+
+
+class StepCallback:
+    init_callback = on_step = None
+
+
+class VecEnv:
+    step_wait = env_method = None
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: fastrl.PPO("MlpPolicy", "CartPole-v1"), "no policy argument"),
+        (lambda: fastrl.PPO("MlpLstmPolicy", env="CartPole-v1"), "no policy argument"),
+        (lambda: fastrl.SAC(policy="CnnPolicy", env="Pendulum-v1"), "no policy argument"),
+        (lambda: fastrl.PPO("CartPole-v1", verbose=1), "'verbose'"),
+        (lambda: fastrl.PPO("CartPole-v1", policy_kwargs={}), "'policy_kwargs'.* net_arch"),
+        (lambda: fastrl.TD3("Pendulum-v1", action_noise=None), r"did you mean noise_type\? To"),
+        (lambda: fastrl.PPO(VecEnv()), "env is a VecEnv"),
+        (lambda: fastrl.PPO("CartPole-v1").learn(1, log_interval=1), "'log_interval'"),
+        (lambda: fastrl.PPO("CartPole-v1").learn(1, StepCallback()), "at every step"),
+    ],
+)
+def test_a_call_for_stable_baselines3_points_to_its_classes(call, cause):
+    with pytest.raises(FastRLError, match=f"{cause}.*fastrl.sb3"):
+        call()
