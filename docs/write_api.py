@@ -97,7 +97,7 @@ def _sections() -> Iterator[str]:
     yield from _class("Agent", Agent, "agent")
 
     yield "## Loading, runs, evaluation and export"
-    for name in ("load", "train", "evaluate", "plot", "export"):
+    for name in ("load", "train", "evaluate", "play", "plot", "export"):
         yield from _function(f"fastrl.{name}", getattr(fastrl, name))
     yield from _class("Evaluation", Evaluation, "evaluation", is_made_by_users=False)
 

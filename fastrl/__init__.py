@@ -35,6 +35,7 @@ __all__ = [
     "export",
     "load",
     "ops",
+    "play",
     "plot",
     "train",
 ]
@@ -67,6 +68,7 @@ if _TYPE_CHECKING:
     from fastrl._training.checkpoint.load import load
     from fastrl._training.evaluation import evaluate
     from fastrl._training.export import export
+    from fastrl._training.play import play
     from fastrl._training.runs.train import train
 else:
     # Loaded on first use, so that `fastrl --help` and environment workers do without torch.
@@ -76,6 +78,7 @@ else:
         "Callback": "_training.callbacks",
         "train": "_training.runs.train",
         "plot": "_experiments.curves",
+        "play": "_training.play",
         "export": "_training.export",
         "load": "_training.checkpoint.load",
         "evaluate": "_training.evaluation",

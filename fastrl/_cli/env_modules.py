@@ -11,9 +11,12 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from fastrl._cli.train_flags import GivenSettings
+from fastrl._config.run import RunSettings
 from fastrl._config.wrappers import Wrappers
+from fastrl._envs.registry import import_registrar
 from fastrl._envs.wrappers import import_wrappers
-from fastrl._training.runs.run_dir import is_group_folder, is_run_folder
+from fastrl._training.runs.run_dir import CONFIG, is_group_folder, is_run_folder
 from fastrl._utils.errors import FastRLError, log
 
 
@@ -83,13 +86,29 @@ def _allow_module_from_file(module: str, config: Path, run: Path | None, flag: s
     log.warning("importing %s, which %s names", module, config)
 
 
-def allow_stored_module(env_id: str, config: Path, run: Path | None = None) -> str:
+def allow_stored_module(
+    env_id: str, config: Path, run: Path | None = None, *, flag: str = "--env"
+) -> str:
     """Like `allow_local_modules`, for an id from the file `config`, which may be that of `run`."""
     module = env_id.rpartition(":")[0]
     # Otherwise there is no module, or else looking up the id refuses its name.
     if all(part.isidentifier() for part in module.split(".")):
-        _allow_module_from_file(module, config, run, f"--env {shlex.quote(env_id)}")
+        _allow_module_from_file(module, config, run, f"{flag} {shlex.quote(env_id)}")
     return env_id
+
+
+def import_eval_env(run: RunSettings, given: GivenSettings) -> None:
+    """Imports the module of `eval_env`, which a flag, a config file or a resumed run names."""
+    if not isinstance(env_id := run.eval_env, str):
+        return
+    if given.file_naming_eval_env is not None:
+        allow_stored_module(env_id, given.file_naming_eval_env, flag="--eval-env")
+    elif "eval_env" in given.run:
+        allow_local_modules(env_id)
+    elif run.resume is not None:
+        folder = Path(run.resume).expanduser()
+        allow_stored_module(env_id, folder / CONFIG, folder, flag="--eval-env")
+    import_registrar(env_id)
 
 
 def wrapper_flag(wrappers: Wrappers) -> str:

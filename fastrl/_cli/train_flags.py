@@ -66,6 +66,8 @@ class GivenSettings(NamedTuple):
     """The config file that `env` comes from, unless the command line gives it."""
     file_naming_wrappers: Path | None = None
     """The same for `env_wrapper`."""
+    file_naming_eval_env: Path | None = None
+    """The same for `eval_env`."""
     seeds: tuple[int, ...] | None = None
     """The seeds of a group, whose runs share all the other settings."""
 
@@ -198,6 +200,8 @@ def read_train_flags(arguments: Sequence[str], comm: Communicator) -> GivenSetti
         given = _with_seed_or_seeds(given, flags)
     if "env" in given.task and "env" not in flags:
         given = given._replace(file_naming_env=path)
+    if "eval_env" in given.run and "eval_env" not in flags:
+        given = given._replace(file_naming_eval_env=path)
     if "env_wrapper" in given.agent and "env_wrapper" not in flags:
         given = given._replace(file_naming_wrappers=path)
     if not ("env" in given.task or given.run.get("resume") or given.run.get("init_from")):

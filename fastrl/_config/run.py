@@ -1,12 +1,15 @@
 """The settings of a run, as opposed to those of its agent."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fastrl._config.fields import (
     BOOLEAN,
     COUNT,
     FINITE,
+    KEYWORDS,
     NATURAL,
+    FieldType,
     choice,
     integer,
     number,
@@ -15,9 +18,24 @@ from fastrl._config.fields import (
     text,
 )
 from fastrl._config.registry import ALGORITHM_SETTINGS
+from fastrl._config.schedules import FUNCTION, Code
 
 FEWEST_EPISODES_TO_JUDGE = 20
 """The first few episodes to finish are the shortest, so their mean return says little."""
+
+
+def _to_env(value: Any) -> str | Code:
+    """A file stores any Python object as it does a function, by a word that stands for it."""
+    if isinstance(value, Code):
+        return value
+    if isinstance(value, str):
+        return Code(None) if value == FUNCTION else str(text("ID").convert(value))
+    if not (callable(value) or hasattr(value, "step")):
+        raise ValueError
+    return Code(value)
+
+
+_ENV = FieldType("ID", "an id, or in Python an environment or a function that makes one", _to_env)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +85,18 @@ class RunSettings:
     )
     periodic_eval_episodes: int = setting(
         20, COUNT, "The number of episodes in each periodic evaluation, if `eval_freq` is set."
+    )
+    eval_env: str | Code | None = setting(
+        None,
+        optional(_ENV),
+        "The id of the environment for the periodic and the final evaluations. By default, they use"
+        " the training environment.",
+    )
+    eval_env_kwargs: dict[str, Any] = setting(
+        {},
+        KEYWORDS,
+        "The keyword arguments for making `eval_env`. Without `eval_env`, they add to or override"
+        " the training environment's `env_kwargs`.",
     )
     save_seconds: float = setting(
         30.0,

@@ -71,13 +71,20 @@ def _newest_id(env_id: str) -> str | None:
     return None if version is None else get_env_id(namespace, name, version)
 
 
-def _import_registrar(module: str, env: str) -> None:
+def import_registrar(env: Any) -> None:
+    """Imports the module of an id `module:Id`. Anything else has none."""
+    if not isinstance(env, str) or ":" not in env:
+        return
+    module, _, env_id = env.rpartition(":")
     if not all(part.isidentifier() for part in module.split(".")):
         raise FastRLError(f"{env}: {module!r} is not the name of a module")
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise FastRLError(f"{env}: cannot import {module}: {error}") from None
+    named = getattr(sys.modules[module], env_id, None)
+    if is_compiled_class(named) and env_id not in gymnasium.registry:
+        gymnasium.register(env_id, env)  # The class's name serves as its id.
 
 
 def is_registered(env_id: str) -> bool:
@@ -111,11 +118,7 @@ def resolve(env: Any, settings: Mapping[str, Any]) -> Any:
     if env in pooled and env not in _REPLACED_ON_ENVPOOL:
         return env
     module, colon, env_id = env.rpartition(":")
-    if colon:
-        _import_registrar(module, env)
-        named = getattr(sys.modules[module], env_id, None)
-        if is_compiled_class(named) and env_id not in gymnasium.registry:
-            gymnasium.register(env_id, env)  # The class's name serves as its id.
+    import_registrar(env)
     is_listed = is_registered(env_id)  # It may register the id's other versions too.
     successor = successor_of(env_id)
     if successor is None and is_listed:

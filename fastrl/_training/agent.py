@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Mapping
+from contextlib import closing
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
@@ -19,9 +20,11 @@ from fastrl._training import copying
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.format import cpu_copies
 from fastrl._training.internals import AgentInternals, AgentSpec
+from fastrl._training.runs.progress import Display
 from fastrl._training.sb3_calls import refusing_sb3_arguments
 from fastrl._training.torch_policy import TorchPolicy
 from fastrl._utils.errors import FastRLError
+from fastrl._utils.notebook import notebook_shell
 
 AgentT = TypeVar("AgentT", bound="Agent")
 
@@ -30,6 +33,18 @@ def _budget(timesteps: Any, episodes: Any) -> Budget:
     episodes = optional(COUNT).parse("total_episodes", episodes)
     field_type = COUNT if episodes is None else optional(COUNT)
     return Budget(field_type.parse("total_timesteps", timesteps), episodes)
+
+
+def _show_progress(
+    reports: Generator[Report, None, None], budget: Budget, agent: AgentInternals
+) -> None:
+    """Trains, and shows how far this call has got."""
+    (unit, total), comm = budget.shown, agent.backend.comm
+    start = getattr(agent.trainer.counters, unit)
+    progress = Display(comm, quiet=False).progress(unit, 0, total)
+    with closing(reports), comm.together(), progress as show:
+        for report in reports:
+            show(report | {unit: report[unit] - start})
 
 
 class Agent:
@@ -151,6 +166,7 @@ class Agent:
         callback: Any = None,
         *,
         total_episodes: float | None = None,
+        progress_bar: bool | None = None,
     ) -> AgentT:
         """Trains for that many more steps or episodes, in whole rollouts, and returns the agent.
 
@@ -158,10 +174,18 @@ class Agent:
             total_timesteps: environment steps, counted over all environments and ranks.
             callback: a `fastrl.Callback`, a function of `(run, report)`, or a list of those.
             total_episodes: a budget in episodes. With both budgets, the first to run out counts.
+            progress_bar: show the progress, the return and the speed: in a bar on a terminal or in
+                a notebook, and otherwise in lines. By default, only a notebook shows them.
         """
-        budget = _budget(total_timesteps, total_episodes)
-        for _ in self._internals.run(budget, Hooks(self, callback)):
-            pass
+        budget, internals = _budget(total_timesteps, total_episodes), self._internals
+        if (is_shown := optional(BOOLEAN).parse("progress_bar", progress_bar)) is None:
+            is_shown = notebook_shell() is not None
+        reports = internals.run(budget, Hooks(self, callback))
+        if is_shown:
+            _show_progress(reports, budget, internals)
+        else:
+            for _ in reports:
+                pass
         return self
 
     def iterate(

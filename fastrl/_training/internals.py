@@ -60,12 +60,12 @@ class NoReplayBuffer(FastRLError, AttributeError):
     """`hasattr(agent, "replay_buffer")` is false for an on-policy agent."""
 
 
-def _changes_in_json(value: Any) -> bool:
+def changes_in_json(value: Any) -> bool:
     """Whether JSON gives `value` back with another type in it, as it gives a list for a tuple."""
     if type(value) is dict:
-        return any(type(key) is not str or _changes_in_json(item) for key, item in value.items())
+        return any(type(key) is not str or changes_in_json(item) for key, item in value.items())
     if type(value) is list:
-        return any(_changes_in_json(item) for item in value)
+        return any(changes_in_json(item) for item in value)
     return value is not None and type(value) not in (bool, int, float, str)
 
 
@@ -279,7 +279,7 @@ class AgentInternals:
         changes = [
             f"{name}={reprlib.repr(value)} becomes {reprlib.repr(stored[name])}"
             for name, value in kwargs.items()
-            if _changes_in_json(value)
+            if changes_in_json(value)
         ]
         if changes:
             log.warning(

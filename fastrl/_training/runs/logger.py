@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ _TAGS = {
     "eval_return_std": "eval/std_reward",
     "eval_length_mean": "eval/mean_ep_length",
 }
+# The final evaluation has other episodes than the periodic ones, so it stays out of their curves.
+_FINAL_TAGS = ("eval/final_mean_reward", "eval/final_std_reward", "eval/final_mean_ep_length")
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -115,6 +117,29 @@ class MetricLogger:
                 for tag, value in row.items():
                     if value is not None:
                         self._events.add_scalar(tag, value, report["timesteps"])
+
+    def write_settings(self, config: Mapping[str, Any]) -> None:
+        """Gives the run a row in TensorBoard's HPARAMS tab, with its returns as the metrics."""
+        if self._events is None:
+            return
+        from torch.utils.tensorboard.summary import hparams
+
+        values = {
+            name: value if type(value) in (int, float) else printable(str(value))
+            for name, value in config.items()
+        }
+        metrics = dict.fromkeys((*_FINAL_TAGS, _TAGS["eval_return_mean"], _TAGS["episode_return"]))
+        with self._writing_events():
+            # `add_hparams` would put them in a run of their own, apart from the curves.
+            for summary in hparams(values, metrics):  # type: ignore[no-untyped-call]
+                self._events.file_writer.add_summary(summary)
+
+    def write_final_evaluation(self, values: Iterable[float], timesteps: int) -> None:
+        """`values` are the mean and the deviation of the returns, and the mean length."""
+        if self._events is not None:
+            with self._writing_events():
+                for tag, value in zip(_FINAL_TAGS, values, strict=True):
+                    self._events.add_scalar(tag, value, timesteps)
 
     def rewind(self, timesteps: int) -> None:
         """Drops the reports of updates that no checkpoint holds, and any torn line."""

@@ -1,4 +1,4 @@
-"""What a run shows on standard output: a bar on a terminal, and plain lines elsewhere."""
+"""What training shows: a bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import errno
 import os
@@ -10,15 +10,47 @@ from typing import Any
 
 from fastrl._distributed.base import Communicator
 from fastrl._utils.errors import log
+from fastrl._utils.notebook import notebook_display
 
 Show = Callable[[Mapping[str, Any]], None]
 _SECONDS_BETWEEN_LINES = 2
+_SECONDS_BETWEEN_REDRAWS = 0.25
 
 
 def _status(report: Mapping[str, Any]) -> str:
     mean = report["episode_return"]
     shown = "-" if mean is None else f"{mean:.1f}" if abs(mean) >= 10 else f"{mean:.3g}"
     return f"return {shown:>7}  {report['steps_per_second']:>9,.0f} steps/s"
+
+
+def _count(unit: str, done: int, total: int) -> str:
+    return f"{done:>{len(f'{total:,}')},}/{total:,} {unit.removeprefix('time')}"
+
+
+def _notebook_bar(display: Any, unit: str, done: int, total: int) -> Iterator[Show]:
+    """It is plain HTML, since rich's bar would need widgets, which a saved notebook loses."""
+    text, due = _count(unit, done, total), 0.0
+
+    def bar() -> dict[str, str]:
+        return {
+            "text/html": f'<progress value="{done}" max="{total}" style="width: 40%"></progress>'
+            f' <code style="white-space: pre">{text}</code>',
+            "text/plain": text,
+        }
+
+    def show(report: Mapping[str, Any]) -> None:
+        nonlocal done, text, due
+        done = report[unit]
+        text = f"{_count(unit, done, max(total, done))}  {_status(report)}"
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_REDRAWS
+            handle.update(bar(), raw=True)
+
+    handle = display.display(bar(), raw=True, display_id=True)
+    try:
+        yield show
+    finally:
+        handle.update(bar(), raw=True)
 
 
 class Display:
@@ -42,6 +74,9 @@ class Display:
     @contextmanager
     def progress(self, unit: str, done: int, total: int) -> Iterator[Show]:
         """Yields a function that shows a report. `unit` is the metric that measures progress."""
+        if self._may_draw and (display := notebook_display()) is not None:
+            yield from _notebook_bar(display, unit, done, total)
+            return
         if not (self._may_draw and sys.stdout.isatty()):
             yield self._lines(unit, total)
             return
@@ -64,13 +99,13 @@ class Display:
             )
 
     def _lines(self, unit: str, total: int) -> Show:
-        due, label = 0.0, unit.removeprefix("time")
+        due = 0.0
 
         def show(report: Mapping[str, Any]) -> None:
             nonlocal due
             done = report[unit]
             if time.monotonic() >= due or done >= total:
                 due = time.monotonic() + _SECONDS_BETWEEN_LINES
-                self.say(f"{done:>{len(f'{total:,}')},}/{total:,} {label}  {_status(report)}")
+                self.say(f"{_count(unit, done, total)}  {_status(report)}")
 
         return show

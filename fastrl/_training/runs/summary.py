@@ -11,6 +11,7 @@ from torch import nn
 
 from fastrl._config.fields import plain_settings
 from fastrl._config.run import RunSettings
+from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces.task_spec import TaskSpec
 from fastrl._models.modules.mlp import Mlp
 from fastrl._models.modules.recurrent import Recurrent
@@ -87,7 +88,7 @@ def resolved_config(agent: AgentInternals, run: RunSettings, workers: int | None
         "algo": agent.algo,
         **({} if agent.env_id is None else {"env": agent.env_id}),
         "workers": workers,
-        **{name: value for name, value in vars(run).items() if name not in _OF_THIS_CALL},
+        **{name: value for name, value in plain_settings(run).items() if name not in _OF_THIS_CALL},
         **plain_settings(s),
         **s.resolved(),
         # This leaves out the index of the GPU that this rank took, or every rank would be given
@@ -105,6 +106,7 @@ def make_summary(
     ending: str,
     wall_seconds: float,
     evaluation: Evaluation | None,
+    evaluated_in: EnvFactory | None,
 ) -> dict[str, Any]:
     """`counters` are those of the last checkpoint."""
     backend, envs, seconds = agent.backend, agent.require_env_factory(), counters["seconds"]
@@ -127,6 +129,7 @@ def make_summary(
         "eval_return_std": evaluation and evaluation.std,
         "eval_return_ci95": evaluation and evaluation.confidence_interval,
         "eval_episodes": len(evaluation.returns) if evaluation else 0,
-        "eval_env_backend": evaluation and envs.original.backend,
+        "eval_env": evaluated_in and (evaluated_in.id or evaluated_in.name),
+        "eval_env_backend": evaluated_in and evaluated_in.backend,
         "versions": versions(),
     }

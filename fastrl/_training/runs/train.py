@@ -7,19 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fastrl._config.fields import names_of, parse_settings, require_functions
-from fastrl._config.run import RunSettings
+from fastrl._config.run import FEWEST_EPISODES_TO_JUDGE, RunSettings
 from fastrl._distributed.base import Communicator, require_agreement
 from fastrl._distributed.world import end_job
 from fastrl._envs.factory import EnvFactory
+from fastrl._envs.registry import import_registrar
 from fastrl._training.agent import Agent, internals_of
-from fastrl._training.callbacks import (
-    EVALUATION_METRICS,
-    Callback,
-    Hooks,
-    Report,
-    Run,
-    as_callbacks,
-)
+from fastrl._training.callbacks import Callback, Hooks, Report, as_callbacks
 from fastrl._training.checkpoint.load import load_weights
 from fastrl._training.evaluation import SIDE_BY_SIDE, describe, evaluate_on
 from fastrl._training.internals import AgentInternals
@@ -29,6 +23,7 @@ from fastrl._training.runs.config_edits import (
     is_same,
     require_applicable,
 )
+from fastrl._training.runs.eval_env import PeriodicEvaluation, eval_factory, warn_of_eval_env
 from fastrl._training.runs.logger import tensorboard_writer_type
 from fastrl._training.runs.progress import Display
 from fastrl._training.runs.resume import find_resume_point, require_resumable
@@ -38,40 +33,11 @@ from fastrl._training.runs.writer import RunWriter
 from fastrl._utils.errors import FastRLError, Signalled, log
 from fastrl._utils.signals import STOP_SIGNALS, die_by, raising_on
 
-# The first few episodes to finish are the shortest, and say little.
-_FEWEST_EPISODES_TO_STOP = 20
-
-
-class PeriodicEvaluation(Callback):
-    """It runs often, so it uses the training backend. It always plays the same episodes."""
-
-    def __init__(self, period: int, episodes: int, timesteps: int) -> None:
-        self._period, self._episodes, self._timesteps = period, episodes, timesteps
-
-    def on_update_end(self, run: Run, report: Report) -> None:
-        earlier, self._timesteps = self._timesteps, report["timesteps"]
-        if self._timesteps // self._period == earlier // self._period:
-            return
-        agent = internals_of(run.agent)
-        env_factory = agent.require_env_factory()
-        is_compiled = env_factory.backend in ("native", "numba")
-        side_by_side = self._episodes if is_compiled else SIDE_BY_SIDE
-        comm, seed = agent.backend.comm, agent.settings.seed
-        result = evaluate_on(comm, agent, env_factory, self._episodes, side_by_side, seed)
-        values = (result.mean, result.std, result.lengths.mean())
-        report.update(zip(EVALUATION_METRICS, map(float, values), strict=True))
-
 
 def meets_goal(settings: RunSettings, report: Report) -> bool:
     goal, score = settings.stop_at_return, report.get(settings.score)
-    is_reliable = settings.eval_freq or report.get("episodes", 0) >= _FEWEST_EPISODES_TO_STOP
+    is_reliable = settings.eval_freq or report.get("episodes", 0) >= FEWEST_EPISODES_TO_JUDGE
     return bool(goal is not None and score is not None and score >= goal and is_reliable)
-
-
-def evaluation_callbacks(settings: RunSettings, timesteps: int) -> list[Callback]:
-    if settings.eval_freq is None:
-        return []
-    return [PeriodicEvaluation(settings.eval_freq, settings.periodic_eval_episodes, timesteps)]
 
 
 # All ranks must agree on these settings. The others concern the files, which only rank 0 writes.
@@ -89,7 +55,8 @@ def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]
         agent: a fastrl agent that was made or loaded with a budget, such as `total_timesteps`.
         callback: a `fastrl.Callback`, a function of `(run, report)`, or a list of those.
         settings: the run's settings, such as `run_dir`, `tensorboard` and `eval_freq`. With
-            `resume=RUN`, the agent must be `fastrl.load(RUN)`.
+            `resume=RUN`, the agent must be `fastrl.load(RUN)`. `eval_env` may be anything that an
+            agent takes as `env`.
 
     Returns:
         The run's summary, as in its `summary.json`.
@@ -102,6 +69,8 @@ def train(agent: Agent, callback: Any = None, **settings: Any) -> dict[str, Any]
     comm = internals.backend.comm
     with _saving_before_fatal_signals(), comm.together():
         run = run_settings(settings, comm)
+        if "eval_env" in settings:
+            import_registrar(run.eval_env)
         if run.resume is not None and comm.rank == 0:
             _check_resumed_agent(internals, run, Path(run.resume).expanduser())
         return run_training(agent, run, as_callbacks(callback))
@@ -171,13 +140,18 @@ def run_training(
         raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
     display = Display(comm, quiet=run.quiet)
     with comm.together(), ExitStack() as stack:
-        eval_factory = _prepare(agent, run)
+        evaluated_in = _prepare(agent, run)
+        final_factory = evaluated_in.original if run.eval_episodes else None
+        warn_of_eval_env(run)
         writer = RunWriter(stack, agent, run, total, workers) if comm.rank == 0 else None
         if writer:
             display.say(f"{agent.algo} on {agent.require_env_factory().name} for {total}{origin}")
             for line in (*opening_lines(agent), f"run folder: {writer.path}"):
                 display.say(line)
-        evaluations = evaluation_callbacks(run, agent.trainer.counters.timesteps)
+        evaluations: list[Callback] = []
+        if run.eval_freq is not None:
+            episodes, done = run.periodic_eval_episodes, agent.trainer.counters.timesteps
+            evaluations = [PeriodicEvaluation(evaluated_in, run.eval_freq, episodes, done)]
         hooks = Hooks(public_agent, [*evaluations, *callbacks], evaluates=bool(evaluations))
         try:
             ending = _learn(agent, run, hooks, writer, display)
@@ -189,23 +163,25 @@ def run_training(
         if writer:
             summary = writer.conclude(ending)
             display.say(_TRAINED.format(**summary))
-        if eval_factory is not None:
+        if final_factory is not None:
             seed = agent.settings.seed
             evaluation = evaluate_on(
-                comm, agent, eval_factory, run.eval_episodes, SIDE_BY_SIDE, seed
+                comm, agent, final_factory, run.eval_episodes, SIDE_BY_SIDE, seed
             )
-            display.say(f"evaluation on {eval_factory.backend}: {describe(evaluation)}")
+            where = final_factory.backend
+            if run.eval_env is not None:
+                where += f", in {final_factory.name}"
+            display.say(f"evaluation on {where}: {describe(evaluation)}")
             if writer:
-                summary = writer.conclude(ending, evaluation)
+                summary = writer.conclude(ending, evaluation, final_factory)
         return comm.broadcast(summary)
 
 
-def _prepare(agent: AgentInternals, run: RunSettings) -> EnvFactory | None:
+def _prepare(agent: AgentInternals, run: RunSettings) -> EnvFactory:
     """Checks for what is missing before anything is written. Returns the evaluation's factory."""
     comm = agent.backend.comm
     require_functions(agent.settings)
-    envs = agent.require_env_factory()
-    eval_factory = envs.original if run.eval_episodes else None
+    evaluated_in = eval_factory(agent, run)
     require_agreement(comm, {name: getattr(run, name) for name in _SHARED_BY_RANKS})
     if comm.rank == 0:
         if run.tensorboard:
@@ -216,7 +192,7 @@ def _prepare(agent: AgentInternals, run: RunSettings) -> EnvFactory | None:
             load_weights(agent, Path(run.init_from))
     agent.trainer.broadcast_from_root()
     comm.vote(True)  # Rank 0 must write nothing until every rank has got this far.
-    return eval_factory
+    return evaluated_in
 
 
 def _learn(

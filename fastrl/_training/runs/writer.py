@@ -8,6 +8,7 @@ from typing import Any
 
 from fastrl._config.run import RunSettings
 from fastrl._config.schedules import Budget
+from fastrl._envs.factory import EnvFactory
 from fastrl._training.checkpoint.format import Snapshot
 from fastrl._training.evaluation import Evaluation
 from fastrl._training.internals import AgentInternals
@@ -67,6 +68,7 @@ class RunWriter:
             evaluates=run.eval_freq is not None,
         )
         stack.callback(self.logs.close)
+        self.logs.write_settings(config)
         self.checkpoints = CheckpointManager(
             self.path, run, total, self._snapshot, agent.trainer.state.replay
         )
@@ -85,11 +87,19 @@ class RunWriter:
         self.logs.flush()
         self.checkpoints.save()
 
-    def conclude(self, ending: str, evaluation: Evaluation | None = None) -> dict[str, Any]:
+    def conclude(
+        self,
+        ending: str,
+        evaluation: Evaluation | None = None,
+        evaluated_in: EnvFactory | None = None,
+    ) -> dict[str, Any]:
         counters = self.checkpoints.latest.record["counters"]
         seconds = time.perf_counter() - self._started
-        summary = make_summary(self._agent, counters, ending, seconds, evaluation)
+        summary = make_summary(self._agent, counters, ending, seconds, evaluation, evaluated_in)
         self._folder.write_summary(summary)
+        if evaluation is not None:
+            values = (evaluation.mean, evaluation.std, float(evaluation.lengths.mean()))
+            self.logs.write_final_evaluation(values, counters["timesteps"])
         return summary
 
     @deferring_signals()
