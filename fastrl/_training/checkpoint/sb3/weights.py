@@ -38,7 +38,10 @@ class Conversion:
         self.read: set[str] = set()
         self.only_moves = True
         """Whether every number stays as it is, so that an optimiser's moments convert alike."""
-        self.result = self._on_policy() if networks.is_on_policy else self._off_policy()
+        try:
+            self.result = self._on_policy() if networks.is_on_policy else self._off_policy()
+        except RuntimeError as error:
+            raise FastRLError(f"the shapes of its weights do not fit together: {error}") from None
 
     def _take(self, name: str) -> Tensor:
         if name not in self._tensors:
