@@ -139,3 +139,32 @@ class VecEnv(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Closes the environments that fastrl made. The user's own objects stay open."""
+
+
+class CopyableVecEnv(VecEnv):
+    """Its episodes are in Python objects, which no checkpoint can hold, but a deep copy can."""
+
+    _bound: tuple[str, ...]
+    """The attributes that `_bind` sets. They view the buffers, so they cannot be copied."""
+    is_in_transit = False
+    """While this is set, the object itself stands for its state, and its `state_dict` is empty."""
+
+    @abstractmethod
+    def _bind(self) -> None: ...
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._bound}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.buffers = StepBuffers.allocate(*state["buffers"].observations.shape)
+        for array, values in zip(self.buffers, state["buffers"], strict=True):
+            array[:] = values
+        self._bind()
+
+    def state_dict(self) -> dict[str, Array] | None:
+        return {} if self.is_in_transit else None
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        if not self.is_in_transit:
+            super().load_state_dict(state)

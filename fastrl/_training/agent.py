@@ -81,9 +81,9 @@ class Agent:
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        objects = copying.UserObjects.of(self._internals, vars(self))
+        objects = copying.UserObjects.of(self._internals, self)
         return {
-            "state": copying.StoredState.of(self._internals),
+            "state": copying.StoredState.of(self._internals, objects),
             "objects": copying.pack(objects, self),
         }
 
@@ -92,8 +92,8 @@ class Agent:
 
     def __deepcopy__(self: AgentT, memo: dict[int, Any]) -> AgentT:
         twin = memo[id(self)] = type(self).__new__(type(self))
-        objects = copying.UserObjects.of(self._internals, vars(self))
-        state = copying.StoredState.of(self._internals)
+        objects = copying.UserObjects.of(self._internals, self)
+        state = copying.StoredState.of(self._internals, objects)
         twin.__restore(state, copying.deep_copy(objects, self, memo))
         return twin
 

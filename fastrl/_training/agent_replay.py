@@ -137,8 +137,9 @@ class AgentReplayBuffer(ReplayBuffer):
         stacks = self._frame_stacks(steps, episodes)
         for name, rows, stack in zip(_FIELDS[::2], encoded, stacks, strict=True):
             steps[name] = layout.input_vectors(rows, stack)
+        tensors = {name: torch.from_numpy(array) for name, array in steps.items()}
         with self._trainer.editing_replay():
-            self._sampler.insert({n: torch.from_numpy(x) for n, x in steps.items()}, instances)
+            self._sampler.insert(tensors, torch.from_numpy(instances))
 
     def _frame_stacks(self, steps: Mapping[str, Array], episodes: Array) -> tuple[Array, Array]:
         """Returns the stacks that the policy would have seen before and after each transition."""

@@ -103,6 +103,8 @@ class Trainer(ABC):
         if isinstance(settings, OnPolicySettings):
             self._health = HealthCheck(policy, settings)
         self._envs: VecEnv | None = None
+        self.opened_envs: VecEnv | None = None
+        """The training environments as their factory made them. A copy is given its own."""
         self.generators: GlobalGenerators | None = None
         """What the environments draw from when they use `random` or `np.random`."""
         self._collectors: CollectorFactory | None = None
@@ -411,7 +413,9 @@ class Trainer(ABC):
         s, policy = self._settings, self._policy
         require_trainable(policy.task_spec, env_factory)
         request = EnvRequest(policy.layout.codec, s.env_workers, self._backend.threads, self._pool)
-        self._envs = with_input_layout(env_factory.make(s.n_envs, request), policy.layout)
+        if self.opened_envs is None:
+            self.opened_envs = env_factory.make(s.n_envs, request)
+        self._envs = with_input_layout(self.opened_envs, policy.layout)
         log.info("%s runs on %s: %s", env_factory.name, env_factory.backend, env_factory.reason)
         for sentence in self.describe_backend(env_factory)["fallbacks"]:
             log.info("%s", sentence)
@@ -423,6 +427,6 @@ class Trainer(ABC):
 
     def close(self) -> None:
         self.state.detach()
-        envs, self._envs = self._envs, None
+        envs, self._envs, self.opened_envs = self._envs, None, None
         if envs is not None:
             envs.close()

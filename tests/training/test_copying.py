@@ -17,8 +17,11 @@ from torch import nn
 import fastrl
 
 from support import off_policy, on_policy
+from support.commands import untimed
 from support.internals import env_factory_of, settings_of, snapshot_of
 from support.on_policy import NORMALIZED, ROWS, SMALL
+from support.rich_envs import everything
+from support.setting_changes import make, train
 from support.toy_envs import Counter, same_tensors
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -60,6 +63,77 @@ def test_a_copy_has_the_replay_buffer_that_a_checkpoint_leaves_out(duplicate, me
     twin = duplicate(duplicate(agent)).learn(40)
     assert same_tensors(off_policy.whole_state(agent.learn(40)), off_policy.whole_state(twin))
     assert not caplog.messages
+
+
+@either_way
+@pytest.mark.parametrize("member", [*on_policy.MEMBERS, *off_policy.MEMBERS])
+@pytest.mark.parametrize("env_backend", ["native", "gymnasium"])
+def test_every_algorithms_copy_goes_on_with_its_episodes(duplicate, member, env_backend, caplog):
+    settings = {"env_backend": env_backend, "frame_stack": 2, "normalize_reward": True}
+    agent = train(make(member, **settings))
+    twin = train(duplicate(agent))
+    assert same_tensors(snapshot_of(train(agent)).tensors, snapshot_of(twin).tensors)
+    assert not caplog.messages
+
+
+class Dice(Counter):
+    """It draws from NumPy's global generator, even as it is made."""
+
+    def __init__(self):
+        super().__init__(length=np.random.randint(5, 9))
+
+    def observe(self):
+        return np.random.random(1).astype(np.float32)
+
+
+def _pendulums():
+    return gymnasium.make_vec("Pendulum-v1", 2, "sync", max_episode_steps=5)
+
+
+@either_way
+@pytest.mark.parametrize("trained", [0, 24])
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (lambda: Dice, {}),
+        (lambda: everything, {"central_critic": True, "rnn": "gru", "rnn_size": 4}),
+        (lambda: "Pendulum-v1", {"env_wrapper": gymnasium.wrappers.NormalizeObservation}),
+        (lambda: gymnasium.make("Pendulum-v1"), {"max_episode_steps": 7}),
+        (_pendulums, {}),
+    ],
+)
+def test_a_copy_has_its_own_python_environments(duplicate, trained, env, settings, caplog):
+    agent = fastrl.PPO(env(), preset=False, n_steps=3, batch_size=3, n_epochs=1, **settings)
+    if trained:
+        agent.learn(trained)
+    twin = duplicate(duplicate(agent))
+    reports = [[untimed(report) for report in one.iterate(48)] for one in (twin, agent)]
+    assert reports[0] == reports[1] and same_tensors(twin.state_dict(), agent.state_dict())
+    assert "restart" not in caplog.text
+
+
+class Rebuilt(Counter, gymnasium.utils.EzPickle):
+    def __init__(self):
+        Counter.__init__(self)
+        gymnasium.utils.EzPickle.__init__(self)
+
+
+def _with(name, value):
+    return setattr(env := Counter(), name, value) or env
+
+
+class Handle:
+    def __del__(self):
+        pass
+
+
+@either_way
+@pytest.mark.parametrize(
+    "env", [Rebuilt, lambda: _with("lock", threading.Lock()), lambda: _with("handle", Handle())]
+)
+def test_episodes_that_cannot_be_copied_restart_with_a_warning(duplicate, env, caplog):
+    duplicate(on_policy.make("a2c", env).learn(ROWS)).learn(ROWS)
+    assert caplog.messages == ["the environments' state was not kept, so episodes restart"]
 
 
 @either_way

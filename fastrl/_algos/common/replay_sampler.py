@@ -21,7 +21,6 @@ from fastrl._config.off_policy import OffPolicySettings
 from fastrl._config.replay import TransitionReplaySettings
 from fastrl._config.schedules import value_at
 from fastrl._distributed.base import Communicator
-from fastrl._envs.spaces import Array
 from fastrl._models.policy import Policy
 from fastrl._utils.chunked_tensor import ChunkedTensor
 from fastrl._utils.errors import RunError
@@ -229,7 +228,7 @@ class ReplaySampler(Stateful):
         self._store_latest()
         self.steps_added += self.latest.n_steps
 
-    def insert(self, transitions: Mapping[str, Tensor], instances: Array) -> None:
+    def insert(self, transitions: Mapping[str, Tensor], instances: Tensor) -> None:
         """Adds a user's transitions, in order, each to the ring of its entry in `instances`.
 
         They are on the host, under the names in `latest`. They do not count in `steps_added`.
@@ -238,10 +237,10 @@ class ReplaySampler(Stateful):
         if packing.dtype != torch.float32:  # It may refuse, and then nothing must have been added.
             for rows in (transitions[name] for name in _OBSERVATIONS):
                 packing.pack(rows, allocate((len(rows), packing.width), packing.dtype))
-        lengths = torch.from_numpy(np.bincount(instances, minlength=ring.envs))
+        lengths = instances.bincount(minlength=ring.envs)
         if bool((ring.counts.cpu() + lengths > ring.capacity).any()):
             self._detach_snapshots()
-        order = torch.from_numpy(np.argsort(instances, kind="stable"))
+        order = instances.argsort(stable=True)
         fields = {
             name: (self.latest[name].shape[2:], self.latest[name].dtype) for name in transitions
         }

@@ -12,7 +12,7 @@ from fastrl._envs.spaces import Space
 from fastrl._envs.spaces.step_codec import StepCodec
 from fastrl._envs.spaces.trees import unbatched
 from fastrl._envs.step_writer import StepWriter, end_flag
-from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
+from fastrl._envs.vec_env import CopyableVecEnv, StepBuffers, VecEnv, detached
 from fastrl._utils.errors import FastRLError, RunError
 
 Env = gymnasium.Env[Any, Any]
@@ -41,7 +41,7 @@ def vectorize_envs(
     return SyncVecEnv(name, envs, codec, **options)
 
 
-class SyncVecEnv(VecEnv):
+class SyncVecEnv(CopyableVecEnv):
     """Steps Gymnasium environments in a loop.
 
     Error messages number the instances from `first_index`. If a probe has just reset the first
@@ -49,6 +49,7 @@ class SyncVecEnv(VecEnv):
     """
 
     scorekeeper: SyncScorekeeper
+    _bound = ("_writer", "_rewards", "_terminated", "_truncated", "_all_false")
 
     def __init__(
         self,
@@ -63,14 +64,17 @@ class SyncVecEnv(VecEnv):
     ) -> None:
         super().__init__(name, buffers or StepBuffers.allocate(len(envs), codec.size))
         self._envs, self._owned, self._first_index = envs, owned, first_index
-        self.scorekeeper = SyncScorekeeper(envs)
-        self._writer = StepWriter(codec, self.buffers, [methods_of(env) for env in envs])
+        self.scorekeeper, self._codec = SyncScorekeeper(envs), codec
+        self._running: dict[int, Callable[[Any], Any]] = {}
+        self._one_episode, self._first_reset = False, first_reset or {}
+        self._bind()
+
+    def _bind(self) -> None:
+        self._writer = StepWriter(self._codec, self.buffers, list(map(methods_of, self._envs)))
         # Writing to a memoryview takes half the time of writing to a NumPy array.
         self._rewards: Any = self.buffers.rewards.data
         self._terminated, self._truncated = (flags.data for flags in self.buffers[3:5])
-        self._all_false = np.zeros(len(envs), bool).data
-        self._running: dict[int, Callable[[Any], Any]] = {}
-        self._one_episode, self._first_reset = False, first_reset or {}
+        self._all_false = np.zeros(self.count, bool).data
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self._one_episode = one_episode

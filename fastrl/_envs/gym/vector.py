@@ -22,7 +22,7 @@ from fastrl._envs.step_writer import (
     find_state,
     require_legal,
 )
-from fastrl._envs.vec_env import StepBuffers, VecEnv, detached
+from fastrl._envs.vec_env import CopyableVecEnv, StepBuffers, detached
 from fastrl._utils.errors import FastRLError, RunError, log
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
@@ -38,22 +38,22 @@ def declared_mode(name: str, env: AnyVectorEnv) -> AutoresetMode | None:
         raise FastRLError(f"{name} has the unknown autoreset mode {mode!r}") from None
 
 
-class GymVectorAdapter(VecEnv):
+class GymVectorAdapter(CopyableVecEnv):
     """`on_close` is called by the first `close`. The adapter does not close `env` itself."""
 
     scorekeeper: VectorScorekeeper
+    _bound = ("_methods", "_final_writer", "_on_close")
+    _on_close: Callable[[], None] | None = None
 
     def __init__(
         self, name: str, env: AnyVectorEnv, codec: StepCodec, on_close: Callable[[], None]
     ) -> None:
-        self.codec, self._methods = codec, methods_of(env) if codec.task_spec.masks else Methods()
         super().__init__(name, StepBuffers.allocate(env.num_envs, codec.size))
-        self.env = env
-        self._on_close: Callable[[], None] | None = on_close
+        self.env, self.codec, self._on_close = env, codec, on_close
         mode = declared_mode(name, env)
         self.mode, self._is_mode_known = mode or AutoresetMode.NEXT_STEP, mode is not None
         self.scorekeeper = VectorScorekeeper(env, self.mode)
-        self._final_writer = StepWriter(codec, self.buffers, [Methods()] * self.count)
+        self._bind()
         self.tensor_device: torch.device | None = None
         """The device of the environment's observations, if they are tensors."""
         self._takes_tensors = True if isinstance(env, Simulator) else None
@@ -62,6 +62,10 @@ class GymVectorAdapter(VecEnv):
         self.partial_episodes: Array | None = None
         """Flags the instances whose episode began before the reset, and is to be left out."""
         self._has_missed_finals = False
+
+    def _bind(self) -> None:
+        self._methods = methods_of(self.env) if self.codec.task_spec.masks else Methods()
+        self._final_writer = StepWriter(self.codec, self.buffers, [Methods()] * self.count)
 
     @property
     def keeps_infos(self) -> bool:

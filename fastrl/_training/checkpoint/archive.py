@@ -61,7 +61,9 @@ class Archive:
         try:
             yield
         except (OSError, *_ZIP_ERRORS) as error:
-            raise FastRLError(f"{self.path} is truncated, damaged or no saved model: {error}") from None
+            raise FastRLError(
+                f"{self.path} is truncated, damaged or no saved model: {error}"
+            ) from None
 
     def read(self, name: str) -> bytes:
         if name not in self:

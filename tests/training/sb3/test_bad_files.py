@@ -70,7 +70,13 @@ class MakesAFolder:
 def test_nothing_in_the_files_runs(members):
     trap = pickled(MakesAFolder())
     assert load(with_data(members, learning_rate=trap, _last_obs=trap)).num_timesteps == 0
-    for name in ("policy_class", "policy_kwargs", "observation_space", "rollout_buffer_class", "gamma"):
+    for name in (
+        "policy_class",
+        "policy_kwargs",
+        "observation_space",
+        "rollout_buffer_class",
+        "gamma",
+    ):
         with contextlib.suppress(FastRLError):
             load(with_data(members, **{name: trap}))
     with pytest.raises(FastRLError, match="something other than tensors"):
