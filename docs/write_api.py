@@ -101,6 +101,9 @@ def _sections() -> Iterator[str]:
         yield from _function(f"fastrl.{name}", getattr(fastrl, name))
     yield from _class("Evaluation", Evaluation, "evaluation", is_made_by_users=False)
 
+    yield "## Populations"
+    yield from _class("fastrl.Population", fastrl.Population, "population")
+
     yield "## Callbacks"
     yield from _class("fastrl.Callback", fastrl.Callback, "callback")
     yield from _class("Run", Run, "run", is_made_by_users=False)

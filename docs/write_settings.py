@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrl._config.fields import fields_of
+from fastrl._config.group import GroupSettings
 from fastrl._config.registry import ALGORITHM_SETTINGS, ANY_ALGORITHM, FIELDS_BY_NAME
 from fastrl._config.run import RunSettings, TaskSettings
 
@@ -60,7 +61,7 @@ def _table(title: str, rows: list[str]) -> str:
 
 
 def page() -> str:
-    run_fields = fields_of(TaskSettings) + fields_of(RunSettings)
+    run_fields = fields_of(TaskSettings) + fields_of(GroupSettings) + fields_of(RunSettings)
     run_rows = [_row(field, _format_default(field), field.metadata["help"]) for field in run_fields]
     common_rows, other_rows = [], []
     for field in fields_of(ANY_ALGORITHM):

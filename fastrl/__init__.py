@@ -28,6 +28,7 @@ __all__ = [
     "TRPO",
     "Callback",
     "FastRLError",
+    "Population",
     "ReplayBuffer",
     "RolloutBuffer",
     "envs",
@@ -50,6 +51,7 @@ if _TYPE_CHECKING:
     from fastrl._buffers.replay import ReplayBuffer
     from fastrl._buffers.rollout import RolloutBuffer
     from fastrl._experiments.curves import plot
+    from fastrl._experiments.population.api import Population
     from fastrl._training.agents import (
         A2C,
         ACER,
@@ -77,6 +79,7 @@ else:
         **dict.fromkeys(("ACER", "DDPG", "DQN", "QRDQN", "SAC", "TD3", "TQC"), "_training.agents"),
         "Callback": "_training.callbacks",
         "train": "_training.runs.train",
+        "Population": "_experiments.population.api",
         "plot": "_experiments.curves",
         "play": "_training.play",
         "export": "_training.export",

@@ -8,6 +8,7 @@ import fastrl
 from fastrl._cli.commands import COMMANDS
 from fastrl._collect.base import Episode
 from fastrl._config.fields import fields_of, names_of
+from fastrl._config.group import GroupSettings
 from fastrl._config.registry import ALGORITHM_SETTINGS
 from fastrl._config.run import RunSettings, TaskSettings
 from fastrl._config.search import TuneSettings
@@ -50,6 +51,7 @@ def public_names():
     entries = [*exported(fastrl), *(e for kind in HANDED_OUT for e in members(kind.__name__, kind))]
     entries += [(f"settings of {algo}", names_of(s)) for algo, s in ALGORITHM_SETTINGS.items()]
     entries += [("fastrl train", names_of(TaskSettings) + names_of(RunSettings))]
+    entries += [("fastrl train for a group", names_of(GroupSettings))]
     entries += [("fastrl tune", names_of(TuneSettings))]
     entries += [(f"fastrl {name}", names_of(c.settings)) for name, c in COMMANDS.items()]
     return {name: " ".join(parts) for name, parts in entries}

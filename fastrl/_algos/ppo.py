@@ -37,7 +37,7 @@ from fastrl._models.policy import Policy
 from fastrl.ops._adam import HIGHEST_RATE, LOWEST_RATE
 
 # As in Stable-Baselines3, an update ends once a minibatch's KL passes target_kl times this.
-_KL_MARGIN = 1.5
+KL_MARGIN = 1.5
 
 
 class PPOAlgorithm(OnPolicyAlgorithm):
@@ -118,7 +118,7 @@ class PPOAlgorithm(OnPolicyAlgorithm):
         s = self._settings
         target_kl = value_at(s.target_kl, progress)
         return self._actor.rule(rate, progress)._replace(
-            kl_limit=math.inf if target_kl is None else _KL_MARGIN * target_kl,
+            kl_limit=math.inf if target_kl is None else KL_MARGIN * target_kl,
             desired_kl=value_at(s.desired_kl, progress),
             adapts_per_epoch=s.adapt_every == "epoch",
         )

@@ -18,6 +18,7 @@ from fastrl._utils.errors import FastRLError
 
 # These belong to one call, or to one machine.
 _NOT_STORED = ("run_dir", "resume", "quiet", "workers")
+_STARTING_POINTS = ("init_from", "vec_normalize")
 
 
 def resumed_folder(given: GivenSettings) -> Path | None:
@@ -43,9 +44,9 @@ def stored_values(given: GivenSettings) -> dict[str, Any]:
 
 def group_settings(given: GivenSettings, comm: Communicator) -> GivenSettings:
     """A resumed group keeps the stored settings that are not given again, and gains any seeds."""
-    if (source := given.run.get("init_from")) is not None:
-        # The group may be resumed from another working directory.
-        given = given._replace(run=given.run | {"init_from": str(_absolute(source))})
+    # The group may be resumed from another working directory.
+    sources = {n: str(_absolute(given.run[n])) for n in _STARTING_POINTS if given.run.get(n)}
+    given = given._replace(run=given.run | sources)
     if (folder := resumed_folder(given)) is None:
         return given
     file = folder / GROUP_CONFIG
@@ -64,6 +65,8 @@ def group_settings(given: GivenSettings, comm: Communicator) -> GivenSettings:
         merged = merged._replace(file_naming_env=file)
     if "env_wrapper" in stored.agent and "env_wrapper" not in given.agent:
         merged = merged._replace(file_naming_wrappers=file)
+    if "eval_env" in stored.run and "eval_env" not in given.run:
+        merged = merged._replace(file_naming_eval_env=file)
     return merged
 
 
@@ -78,7 +81,9 @@ def _check_flags(folder: Path, given: GivenSettings, stored: GivenSettings) -> N
     if "seed" in given.agent:
         raise FastRLError(f"{folder} is a group: to resume one run, name its seed_N folder")
     of_group = {"algo": TaskSettings.algo} | stored.task | stored.run | stored.agent
-    requested = given.task | given.agent | {n: v for n, v in given.run.items() if n == "init_from"}
+    requested = (
+        given.task | given.agent | {n: v for n, v in given.run.items() if n in _STARTING_POINTS}
+    )
     for name, value in requested.items():
         if name not in (*CHANGEABLE_BY_FLAGS, "workers") and value != of_group.get(name):
             known = f"is {plain_value(of_group[name])}" if name in of_group else "was not given"

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,15 +15,20 @@ from fastrl._distributed.base import SINGLE_PROCESS
 from fastrl._experiments import worker
 from fastrl._experiments.group_dir import Outcome, finished_outcome, member_path
 from fastrl._experiments.group_progress import Plan, Progress
+from fastrl._experiments.lockstep.coefficients import lockstep_obstacle
+from fastrl._experiments.lockstep.ppo import most_members
+from fastrl._experiments.lockstep.runs import RunInLockstep, train_in_lockstep
 from fastrl._experiments.sharing import workers_and_threads
 from fastrl._training.agent import Agent, internals_of
 from fastrl._training.callbacks import Callback, Report, Run
+from fastrl._training.internals import AgentInternals
 from fastrl._training.runs.run_dir import CONFIG, METRICS
 from fastrl._training.runs.summary import opening_lines
-from fastrl._training.runs.train import _prepare as prepare_run
-from fastrl._training.runs.train import run_training
+from fastrl._training.runs.train import prepare_run, run_training
 
 _SECONDS_BETWEEN_NEWS = 0.5
+# Each run keeps files open, and many systems allow a process only 1,024.
+_MOST_IN_LOCKSTEP = 256
 
 
 class _SendProgress(Callback):
@@ -55,6 +61,14 @@ def _member(given: GivenSettings, seed: int, folder: Path | None) -> tuple[Agent
     )
 
 
+def _lockstep_size(agent: AgentInternals) -> int:
+    """How many runs like this one can share a GPU's launches."""
+    gpu = agent.backend.gpu
+    if gpu is None or lockstep_obstacle(agent, gpu):
+        return 1
+    return min(most_members(agent, gpu), _MOST_IN_LOCKSTEP)
+
+
 def plan(given: GivenSettings, seed: int, cores: int, most_workers: int, local_rank: int) -> Plan:
     public_agent, run, origin = _member(given, seed, None)
     with closing(public_agent):
@@ -72,10 +86,17 @@ def plan(given: GivenSettings, seed: int, cores: int, most_workers: int, local_r
             line.replace(f"threads {backend.threads}", f"threads {threads} for each run")
             for line in opening_lines(agent)
         ]
-        if workers < most_workers and threads > 1 and agent.settings.threads is None:
+        if (batch := _lockstep_size(agent)) > 1:
+            workers = 1
+        elif backend.gpu is not None and (obstacle := lockstep_obstacle(agent, backend.gpu)):
+            lines.append(obstacle.sentence("sharing the GPU's launches among the runs"))
+        is_default = batch == 1 and agent.settings.threads is None
+        if is_default and workers < most_workers and threads > 1:
             lines.append("the runs take turns with all threads: --threads 1 runs them side by side")
         env, budget = agent.require_env_factory().name, agent.settings.budget
-        return Plan(agent.algo, env, budget, origin, lines, workers, threads, device, gpu_index, 1)
+        return Plan(
+            agent.algo, env, budget, origin, lines, workers, threads, device, gpu_index, batch
+        )
 
 
 def train(given: GivenSettings, group: Path, seeds: Sequence[int], plan: Plan) -> None:
@@ -86,8 +107,24 @@ def train(given: GivenSettings, group: Path, seeds: Sequence[int], plan: Plan) -
         given = given._replace(agent=given.agent | {"device": plan.device})
     if plan.gpu_index is not None:
         torch.cuda.set_device(plan.gpu_index)
-    (seed,) = seeds
-    agent, run, _ = _member(given, seed, member_path(group, seed))
-    with closing(agent):
-        run_training(agent, run, [_SendProgress(seed, agent)])
-    worker.send((seed, finished_outcome(member_path(group, seed), {}) or Outcome()))
+
+    def end(seed: int, error: Exception | None) -> None:
+        if error is None:
+            worker.send((seed, finished_outcome(member_path(group, seed), {}) or Outcome()))
+        else:
+            worker.send((seed, Outcome(error=str(worker.as_fastrl_error(error)))))
+
+    together = []
+    for seed in seeds:
+        try:
+            agent, run, _ = _member(given, seed, member_path(group, seed))
+            with closing(agent):
+                callbacks: list[Callback] = [_SendProgress(seed, agent)]
+                if len(seeds) > 1 and _lockstep_size(internals_of(agent)) > 1:
+                    together.append(RunInLockstep(agent, run, callbacks, partial(end, seed)))
+                else:
+                    run_training(agent, run, callbacks)
+                    end(seed, None)
+        except Exception as error:
+            end(seed, error)
+    train_in_lockstep(together)

@@ -4,12 +4,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fastrl._cli.env_modules import (
-    allow_local_modules,
-    allow_stored_module,
-    import_given_wrappers,
-    import_stored_wrappers,
-)
+from fastrl._cli.env_modules import import_eval_env
+from fastrl._cli.given_modules import allow_given_modules
 from fastrl._cli.load_agent import recorded_env, recorded_wrappers
 from fastrl._cli.resume import Resumption
 from fastrl._cli.train_flags import BUDGET, GivenSettings
@@ -48,14 +44,8 @@ def agent_for_run(given: GivenSettings, comm: Communicator) -> tuple[Agent, RunS
     run = run_settings(given.run, comm)
     task = {name: value for name, value in given.task.items() if name != "workers"}
     given = given._replace(task=task)
-    if given.file_naming_env is not None:
-        allow_stored_module(task["env"], given.file_naming_env)
-    elif "env" in task:
-        allow_local_modules(task["env"])
-    if given.file_naming_wrappers is not None:
-        import_stored_wrappers(given.agent["env_wrapper"], given.file_naming_wrappers)
-    elif "env_wrapper" in given.agent:
-        import_given_wrappers(given.agent["env_wrapper"])
+    import_eval_env(run, given)
+    allow_given_modules(given)
     if run.resume is not None:
         agent, origin = _resumed_agent(Path(run.resume).expanduser(), given, comm)
     elif run.init_from is not None:

@@ -231,7 +231,7 @@ class GpuCollector(Collector):
         numbers = self._gpu.read(summary)[0]
         faulty, valid, truncated, ended = numbers[:SUMMARY_COUNTS].astype(np.int64).tolist()
         if faulty:
-            raise self._first_fault(fields["faults"], log_probs)
+            raise first_fault(self._envs, fields["faults"], log_probs, self._steps_since_reset)
         self._steps_since_reset += len(log_probs)
         if truncated:
             self._envs.note_truncations()
@@ -243,12 +243,16 @@ class GpuCollector(Collector):
         )
         return _Summary(valid_indices[0, :valid], truncated_indices[0, :truncated], finished)
 
-    def _first_fault(self, faults: Tensor, log_probs: Tensor) -> Exception:
-        values = self._gpu.read(faults)
-        of_envs = np.argwhere(~np.isfinite(values))
-        of_policy = np.argwhere(~np.isfinite(self._gpu.read(log_probs)))
-        if not len(of_envs) or (len(of_policy) and of_policy[0, 0] <= of_envs[0, 0]):
-            return RunError(POLICY_NOT_FINITE)
-        step, env, field = of_envs[0].tolist()
-        found = (env, ("reward", "observation")[field], float(values[step, env, field]))
-        return self._envs.explain(self._steps_since_reset + step + 1, found)
+
+def first_fault(
+    envs: HostToDeviceEnvs, faults: Tensor, log_probs: Tensor, earlier_steps: int
+) -> Exception:
+    """The error for a rollout that is not finite, and that began `earlier_steps` after a reset."""
+    values = envs.gpu.read(faults)
+    of_envs = np.argwhere(~np.isfinite(values))
+    of_policy = np.argwhere(~np.isfinite(envs.gpu.read(log_probs)))
+    if not len(of_envs) or (len(of_policy) and of_policy[0, 0] <= of_envs[0, 0]):
+        return RunError(POLICY_NOT_FINITE)
+    step, env, field = of_envs[0].tolist()
+    found = (env, ("reward", "observation")[field], float(values[step, env, field]))
+    return envs.explain(earlier_steps + step + 1, found)

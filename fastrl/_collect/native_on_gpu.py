@@ -15,6 +15,7 @@ from fastrl._envs.spaces import ActionCodec, Array
 from fastrl._models.distributions import Distribution
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.networks.fused_check import example_network
+from fastrl._utils.seeding import Words
 from fastrl.ops._device import Gpu, require_close
 from fastrl.ops._rollout import RECORD, RECORDED, recording_fields
 from fastrl.ops._sample import Noise
@@ -33,18 +34,22 @@ class NativeOnGpu(HostToDeviceEnvs):
     def __init__(self, envs: NativeEnvs, actions: ActionCodec, gpu: Gpu) -> None:
         super().__init__(envs, actions, gpu)
         task, device = envs.task, gpu.device
-        self._records = torch.zeros(envs.records.shape, dtype=torch.int64, device=device)
-        self._compiled = gpu.module.Envs(
+        self.records = torch.zeros(envs.records.shape, dtype=torch.int64, device=device)
+        self.compiled = gpu.module.Envs(
             task.descriptor.id,
             torch.tensor(list(task.values.values()), dtype=torch.float64, device=device),
             task.max_episode_steps or 0,
-            self._records,
+            self.records,
             action_bounds(actions, device) if actions.continuous else None,
             self.latest,
         )
 
+    def reset_each(self, seeds: Words) -> None:
+        self._host.reset_each(seeds)
+        self._upload(wait=True)
+
     def step(self, actions: Tensor) -> Step:
-        self._compiled.step(actions, self.gpu.stream())
+        self.compiled.step(actions, self.gpu.stream())
         return self.latest
 
     def collect(
@@ -59,19 +64,17 @@ class NativeOnGpu(HostToDeviceEnvs):
         sampled = (buffer[name][None] for name in _SAMPLED)
         fields = [*(buffer[name][None] for name in RECORDED), *episode_totals]
         keys, stream = actor.keys(key), self.gpu.stream()
-        self._compiled.collect(
-            actor.compiled, keys, first_env, first_step, *sampled, fields, stream
-        )
+        self.compiled.collect(actor.compiled, keys, first_env, first_step, *sampled, fields, stream)
 
     def state_dict(self) -> dict[str, Array] | None:
-        records, observations = map(self.gpu.read_later, (self._records, self.latest.observations))
+        records, observations = map(self.gpu.read_later, (self.records, self.latest.observations))
         self._host.records[:] = records()
         self._host.buffers.observations[:] = observations()
         return super().state_dict()
 
     def _upload(self, *, wait: bool) -> None:
         super()._upload(wait=wait)
-        self._records.copy_(torch.from_numpy(self._host.records))
+        self.records.copy_(torch.from_numpy(self._host.records))
 
 
 def check_steps(task: NativeTask, gpu: Gpu) -> None:

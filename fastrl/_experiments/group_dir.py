@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastrl._config.files import format_config, read_config
+from fastrl._experiments.results import as_number, read_summary
 from fastrl._experiments.statistics import summarize
 from fastrl._training.runs.run_dir import (
     CONFIG,
@@ -20,7 +21,13 @@ from fastrl._utils.errors import FastRLError
 from fastrl._utils.files import write_atomically
 
 # A run has finished only if it ran with the group's present values of these.
-_DECIDE_THE_END = ("total_timesteps", "total_episodes", "stop_at_return", "eval_episodes")
+_DECIDE_THE_END = (
+    "total_timesteps",
+    "total_episodes",
+    "stop_at_return",
+    "eval_episodes",
+    "eval_env",
+)
 _LOCK = ".lock"
 
 
@@ -35,22 +42,13 @@ def member_path(group: Path, seed: int) -> Path:
     return group / f"seed_{seed}"
 
 
-def _read_summary(folder: Path) -> dict[str, Any]:
-    """A summary that is missing or damaged counts as empty, since training writes a new one."""
-    try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return summary if isinstance(summary, dict) else {}
-
-
 def _finite(value: Any) -> float | None:
-    return value if isinstance(value, float) and math.isfinite(value) else None
+    return None if math.isnan(number := as_number(value)) else number
 
 
 def finished_outcome(run: Path, settings: Mapping[str, Any]) -> Outcome | None:
     """Returns None if the run has training or its evaluation left to do under these settings."""
-    summary = _read_summary(run)
+    summary = read_summary(run)
     if summary.get("ended_by") in (None, "error", "interruption"):
         return None
     try:
@@ -73,7 +71,7 @@ class GroupFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self._lock = path, lock_folder(path, _LOCK)
-        self.earlier_seconds = _finite(_read_summary(path).get("wall_seconds")) or 0.0
+        self.earlier_seconds = _finite(read_summary(path).get("wall_seconds")) or 0.0
         """How long the group has trained before it was resumed."""
 
     @classmethod

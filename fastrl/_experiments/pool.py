@@ -150,9 +150,12 @@ class WorkerPool:
         del self._pinned[size:]
         _kill({i: self._workers.pop(i) for i in list(self._workers) if i >= size}, os.getpid())
 
-    def close(self) -> None:
+    def drop_queued_tasks(self) -> None:
         for queue in (self._queue, *self._pinned):
             queue.clear()
+
+    def close(self) -> None:
+        self.drop_queued_tasks()
         deadline = time.monotonic() + _SECONDS_TO_SAVE
         try:
             for worker in self._workers.values():

@@ -10,7 +10,15 @@ from torch import Tensor
 from fastrl._distributed.base import SINGLE_PROCESS, Communicator
 from fastrl._utils.errors import RunError
 from fastrl._utils.extension import core
-from fastrl.ops._adam import FIRST_STAT, MOST_STATS, AdamTensors, Control, Stats, bind_adam
+from fastrl.ops._adam import (
+    FIRST_STAT,
+    MOST_STATS,
+    AdamNumbers,
+    AdamTensors,
+    Control,
+    Stats,
+    bind_adam,
+)
 from fastrl.ops._device import bind_upload, gpu_holding, gpu_of, read, read_later
 
 ComputeGradients = Callable[[int, int], Stats]
@@ -83,6 +91,12 @@ _EPSILON = 1e-5
 _RMS_PROP_BETAS = (0.0, 0.99)
 
 
+def adam_numbers(rms_prop_epsilon: float | None, epsilon: float) -> AdamNumbers:
+    if rms_prop_epsilon is None:
+        return (*_BETAS, epsilon, True)
+    return (*_RMS_PROP_BETAS, rms_prop_epsilon, False)
+
+
 def diverged(norm: float) -> RunError:
     return RunError(
         f"training diverged: the gradient's norm is {norm}, so this step was not taken."
@@ -127,9 +141,7 @@ class Adam:
         self._write_rates = bind_upload(self._control[:3])
         own = (parameters, self.means, self.squares, self.steps, self._control)
         self.tensors = AdamTensors(*(tensor[None] for tensor in own))
-        self.numbers = (*_BETAS, epsilon, True)
-        if rms_prop_epsilon is not None:
-            self.numbers = (*_RMS_PROP_BETAS, rms_prop_epsilon, False)
+        self.numbers = adam_numbers(rms_prop_epsilon, epsilon)
         self._step = bind_adam(self.tensors, self.numbers, gradients, threads)
         self.begin(StepRule(0.0))
 
@@ -181,22 +193,18 @@ class Adam:
         minibatch. Reading the metrics raises if a gradient was not finite.
         """
         entries = read_later(self._control)
+        return lambda: control_metrics(entries().tolist(), stat_names)
 
-        def metrics() -> dict[str, float]:
-            values = entries().tolist()
-            control, sums = Control(*values[:FIRST_STAT]), values[FIRST_STAT:]
-            _require_finite(control.norm_sum)
-            means = {}
-            if control.minibatches:
-                means = {n: s / control.minibatches for n, s in zip(stat_names, sums, strict=False)}
-                means["grad_norm"] = control.norm_sum / max(control.steps, 1)
-            counters = {
-                "gradient_steps": int(control.steps),
-                "learning_rate": control.learning_rate,
-            }
-            return means | counters
 
-        return metrics
+def control_metrics(values: Sequence[float], stat_names: Sequence[str]) -> dict[str, float]:
+    """`Adam.metrics`, from the values of a control tensor."""
+    control, sums = Control(*values[:FIRST_STAT]), values[FIRST_STAT:]
+    _require_finite(control.norm_sum)
+    means = {}
+    if control.minibatches:
+        means = {n: s / control.minibatches for n, s in zip(stat_names, sums, strict=False)}
+        means["grad_norm"] = control.norm_sum / max(control.steps, 1)
+    return means | {"gradient_steps": int(control.steps), "learning_rate": control.learning_rate}
 
 
 def _require_finite(norm: float) -> None:

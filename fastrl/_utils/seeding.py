@@ -1,8 +1,13 @@
 """Independent random streams, hashed from one seed. With `seed + i`, runs would share streams."""
 
+import itertools
+from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint32]
 
 
 class RngStream(IntEnum):
@@ -34,3 +39,29 @@ def stream_key(seed: int, stream: RngStream, index: int = 0) -> int:
 def first_env_seed(seed: int, stream: RngStream, index: int = 0) -> int:
     """Environment instance `i` is seeded with this plus `i`. Some simulators need an int32."""
     return stream_key(seed, stream, index) % (2**31 - 2**24)
+
+
+def seed_sequence_words(seeds: Words) -> NDArray[np.uint64]:
+    """`np.random.SeedSequence(seed).generate_state(4, np.uint64)` for each seed, as [seeds, 4].
+
+    NumPy takes ten seconds for a million seeds, which a population's environments may well have.
+    """
+
+    def hasher(factor: int, multiplier: int) -> Callable[[Words], Words]:
+        def hashed(words: Words) -> Words:
+            nonlocal factor
+            words = words ^ np.uint32(factor)
+            factor = factor * multiplier % 2**32
+            words = words * np.uint32(factor)
+            return words ^ (words >> np.uint32(16))
+
+        return hashed
+
+    into_pool, out_of_pool = hasher(0x43B0D7E5, 0x931E8875), hasher(0x8B51F9DD, 0x58F38DED)
+    pool = [into_pool(words) for words in (seeds, *[np.zeros_like(seeds)] * 3)]
+    for source, target in itertools.permutations(range(4), 2):
+        mixed = np.uint32(0xCA01F9DD) * pool[target]
+        mixed -= np.uint32(0x4973F715) * into_pool(pool[source])
+        pool[target] = mixed ^ (mixed >> np.uint32(16))
+    halves = np.stack([out_of_pool(words) for words in pool * 2], 1).astype(np.uint64)
+    return halves[:, 0::2] | (halves[:, 1::2] << np.uint64(32))

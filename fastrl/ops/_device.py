@@ -1,6 +1,7 @@
 """Devices other than the CPU: copies to and from them, and the first-use check of each kernel."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -82,11 +83,15 @@ class Gpu:
         """Allocates pinned bytes, which the device can copy to and from directly."""
         return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
 
-    def require_memory(self, size: int, what: str) -> None:
+    def free_memory(self) -> int:
+        """The bytes that are free, or that torch holds unused. Only CUDA has a known limit."""
         if not self._is_cuda:
-            return
+            return sys.maxsize
         idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        if size > (free := torch.cuda.mem_get_info(self.device)[0] + idle):
+        return torch.cuda.mem_get_info(self.device)[0] + idle
+
+    def require_memory(self, size: int, what: str) -> None:
+        if size > (free := self.free_memory()):
             raise FastRLError(
                 f"{what} would need {format_bytes(size)} on {self.device}, and"
                 f" {format_bytes(free)} is free"

@@ -1,5 +1,6 @@
 """A run's separate environment for evaluation, and what TensorBoard gets of its result."""
 
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -111,3 +112,24 @@ def test_tensorboard_has_the_settings_and_the_final_evaluation():
     texts = [values[name].string_value for name in ("algo", "learning_rate", "net_arch")]
     assert texts == ["ppo", "lin_0.01", "[4]"] and values["gamma"].number_value == 0.99
     assert [(e.step, e.value) for e in found.Scalars("eval/final_mean_reward")] == [(16, 7)]
+
+
+def test_only_a_trusted_name_imports_a_module(capsys, monkeypatch):
+    Path("my_envs.py").write_text(
+        "import gymnasium as g; g.register('My-v0', g.spec('Long-v0').entry_point)"
+    )
+
+    def forget():
+        del sys.modules["my_envs"], gymnasium.registry["My-v0"]
+
+    assert train(f"{FLAGS} --eval-env my_envs:My-v0") == 0
+    forget()
+    with pytest.raises(fastrl.FastRLError, match="my_envs:My-v0 is not registered"):
+        fastrl.train(fastrl.load("run", total_timesteps=16), resume="run")
+    assert train("--resume run --total-timesteps 16") == 0 and scores() == [3] * 3
+    forget()
+    Path("my_envs.py").rename("run/my_envs.py")
+    monkeypatch.chdir("run")
+    for command in ("train --resume .", "train --config config.toml --run-dir ../new"):
+        assert "pass --eval-env my_envs:My-v0" in refusal(command, capsys)
+    assert "my_envs" not in sys.modules

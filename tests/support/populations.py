@@ -77,7 +77,7 @@ class Population:
         sampled = [tables[name] for name in ("observations", "actions", "log_probs")]
         recorded = [*(tables[name] for name in RECORDED), *self._totals]
         noise = (self._keys, 0, self._steps_taken)
-        self._envs._compiled.collect(self._network, *noise, *sampled, recorded, stream)
+        self._envs.compiled.collect(self._network, *noise, *sampled, recorded, stream)
         self._steps_taken += tables["rewards"].shape[1]
 
         last = self._envs.latest.observations.view_as(tables["observations"][:, 0])

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastrl._algos.common.advantages import critic_fields
@@ -42,22 +44,20 @@ def record_reference(policy: Policy, reference: ReferencePolicy, batch: Batch) -
 
 
 def std_metric(policy: Policy, backend: Backend) -> Callable[[float], dict[str, float]]:
-    """Returns a function from the mean entropy to the metric `std`. It may wait for a GPU.
-
-    A state-dependent standard deviation is reported as its geometric mean.
-    """
+    """Returns a function from the mean entropy to the metric `std`. It may wait for a GPU."""
     log_std = policy.actor.module.log_std
     values = None if log_std is None else backend.read_later(log_std)
+    return lambda entropy: std_of(policy, None if values is None else values(), entropy)
 
-    def metric(entropy: float) -> dict[str, float]:
-        if values is not None:
-            return {"std": torch.from_numpy(values()).exp().mean().item()}
-        if policy.actions.segments:  # The entropy includes that of the discrete actions.
-            return {}
-        mean_log_std = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
-        return {"std": math.exp(min(mean_log_std, _LARGEST_EXPONENT))}
 
-    return metric
+def std_of(policy: Policy, log_std: NDArray[np.float32] | None, entropy: float) -> dict[str, float]:
+    """A state-dependent standard deviation has no `log_std`, and is given as its geometric mean."""
+    if log_std is not None:
+        return {"std": torch.from_numpy(log_std).exp().mean().item()}
+    if policy.actions.segments:  # The entropy includes that of the discrete actions.
+        return {}
+    mean_log_std = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
+    return {"std": math.exp(min(mean_log_std, _LARGEST_EXPONENT))}
 
 
 class RolloutHistory(Stateful):

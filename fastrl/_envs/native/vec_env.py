@@ -15,6 +15,7 @@ from fastrl._envs.vec_env import StepBuffers, VecEnv
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.extension import core
 from fastrl._utils.resources import require_memory
+from fastrl._utils.seeding import Words, seed_sequence_words
 
 _SEED_WORDS = 4
 # An allowance for the actions, and for the temporary lists and seeds of a reset.
@@ -68,6 +69,13 @@ class NativeEnvs(VecEnv):
 
     def reset(self, seed: int, *, one_episode: bool = False) -> None:
         self.restart(range(self.count), range(seed, seed + self.count), {})
+        self.buffers.clear_outcomes()
+
+    def reset_each(self, seeds: Words) -> None:
+        """Resets every instance with a seed of its own."""
+        _seed(self.compiled, range(self.count), seed_sequence_words(seeds))
+        self.compiled.reset(range(self.count), self.task.reset_values({}))
+        self.has_begun = True
         self.buffers.clear_outcomes()
 
     def restart(

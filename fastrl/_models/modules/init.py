@@ -42,18 +42,25 @@ def orthogonal(inputs: int, outputs: int, gain: float, rng: np.random.Generator)
     return q if outputs >= inputs else q.T
 
 
-def initialized(layer: LayerT, gain: float | None, rng: np.random.Generator) -> LayerT:
-    """Gives the layer orthogonal weights of that gain and zero biases. If `gain` is None, the
-    weights and biases have torch's default distribution.
+def initial_values(
+    layer: nn.Module, gain: float | None, rng: np.random.Generator
+) -> Iterator[tuple[str, Array]]:
+    """Yields orthogonal weights of that gain and zero biases, each with its name. If `gain` is
+    None, the weights and biases have torch's default distribution.
     """
     for name, parameter in layer.named_parameters():
         if is_weight := name.startswith("weight"):
-            inputs = parameter[0].numel()
+            inputs = math.prod(parameter.shape[1:])
         if gain is None or _weights_are_placeholders.get():
             bound = 1 / math.sqrt(getattr(layer, "hidden_size", inputs))
             values = rng.uniform(-bound, bound, parameter.shape)
         else:
             outputs = len(parameter)
             values = orthogonal(inputs, outputs, gain, rng) if is_weight else np.zeros(outputs)
-        parameter.detach().copy_(torch.from_numpy(values).reshape(parameter.shape))
+        yield name, values.reshape(parameter.shape)
+
+
+def initialized(layer: LayerT, gain: float | None, rng: np.random.Generator) -> LayerT:
+    for name, values in initial_values(layer, gain, rng):
+        layer.get_parameter(name).detach().copy_(torch.from_numpy(values))
     return layer

@@ -29,7 +29,7 @@ from fastrl.ops._device import Gpu
 from fastrl.ops._graph import GraphRecorder
 from fastrl.ops._library import dense
 
-_FIELDS = ("observations", "actions", "log_probs", "advantages", "returns", "values")
+LOSS_FIELDS = ("observations", "actions", "log_probs", "advantages", "returns", "values")
 WORKSPACE_DTYPES = (torch.int64, torch.float64, torch.float32, torch.float32, torch.float32)
 _COEFFICIENTS = 5
 
@@ -189,7 +189,9 @@ class FusedNetwork(GraphedNetwork):
     def _loss_tensors(self, plan: UpdatePlan, terms: _KernelTerms) -> list[Tensor | None]:
         """`PpoTables` of csrc/ops/ppo_update. None leaves a term out of the loss."""
         buffer, names = plan.batch.buffer, ("observations", *plan.loss.fields)
-        fields = [buffer[name].flatten(0, 1)[None] if name in names else None for name in _FIELDS]
+        fields = [
+            buffer[name].flatten(0, 1)[None] if name in names else None for name in LOSS_FIELDS
+        ]
         bounds = [terms.bounds.centre, terms.bounds.scale] if terms.bounds else [None, None]
         self._gpu.upload(self._coefficients, terms.coefficients)
         return [*fields, *bounds, self._coefficients[None]]

@@ -1,7 +1,7 @@
 """`fastrl.train`: trains an agent, and writes its run folder."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -134,13 +134,33 @@ def run_training(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Every rank calls this, and gets the summary. `workers` is recorded in the run's config."""
+    steps = run_in_steps(public_agent, run, callbacks, origin, workers)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        summary: dict[str, Any] = end.value
+        return summary
+    except KeyboardInterrupt as interruption:
+        steps.throw(interruption)  # It may have come between two steps, and the run must save.
+        raise
+
+
+def run_in_steps(
+    public_agent: Agent,
+    run: RunSettings,
+    callbacks: list[Callback],
+    origin: str = "",
+    workers: int | None = None,
+) -> Generator[None, None, dict[str, Any]]:
+    """`run_training`, with a pause before each update, so that a group's runs can take turns."""
     agent = internals_of(public_agent)
     comm, total = agent.backend.comm, agent.settings.budget
     if not total.is_set:
         raise FastRLError("train needs a budget: make or load the agent with total_timesteps=")
     display = Display(comm, quiet=run.quiet)
     with comm.together(), ExitStack() as stack:
-        evaluated_in = _prepare(agent, run)
+        evaluated_in = prepare_run(agent, run)
         final_factory = evaluated_in.original if run.eval_episodes else None
         warn_of_eval_env(run)
         writer = RunWriter(stack, agent, run, total, workers) if comm.rank == 0 else None
@@ -154,7 +174,7 @@ def run_training(
             evaluations = [PeriodicEvaluation(evaluated_in, run.eval_freq, episodes, done)]
         hooks = Hooks(public_agent, [*evaluations, *callbacks], evaluates=bool(evaluations))
         try:
-            ending = _learn(agent, run, hooks, writer, display)
+            ending = yield from _learn(agent, run, hooks, writer, display)
         except BaseException as error:
             if writer:
                 writer.salvage(error)
@@ -177,7 +197,7 @@ def run_training(
         return comm.broadcast(summary)
 
 
-def _prepare(agent: AgentInternals, run: RunSettings) -> EnvFactory:
+def prepare_run(agent: AgentInternals, run: RunSettings) -> EnvFactory:
     """Checks for what is missing before anything is written. Returns the evaluation's factory."""
     comm = agent.backend.comm
     require_functions(agent.settings)
@@ -201,7 +221,7 @@ def _learn(
     hooks: Hooks,
     writer: RunWriter | None,
     display: Display,
-) -> str:
+) -> Generator[None, None, str]:
     """Trains, logs and saves. Returns what ended the training, for the summary."""
     comm, state = agent.backend.comm, agent.trainer.state
     total, counters = agent.settings.budget, state.counters
@@ -217,6 +237,7 @@ def _learn(
         unit, goal = total.shown
         progress = display.progress(unit, getattr(counters, unit), goal)
         with closing(reports), comm.together(), progress as show:
+            yield
             for report in reports:
                 if writer:
                     writer.logs.write(report)
@@ -230,6 +251,7 @@ def _learn(
                 if reached := meets_goal(run, report):
                     display.say(f"stopping: {run.score} has reached {run.stop_at_return:g}")
                     break
+                yield
         state.gather(for_all=True)
         state.replay.gather()
     if writer:

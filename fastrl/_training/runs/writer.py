@@ -1,6 +1,5 @@
 """Writes everything in a run folder. With several ranks, only rank 0 does."""
 
-import shlex
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -16,7 +15,7 @@ from fastrl._training.runs.checkpointer import CheckpointManager, timesteps_of
 from fastrl._training.runs.config_edits import CHOSEN_FOR_THE_MACHINE
 from fastrl._training.runs.logger import MetricLogger
 from fastrl._training.runs.resume import require_resumable
-from fastrl._training.runs.run_dir import SUMMARY, RunFolder
+from fastrl._training.runs.run_dir import SUMMARY, RunFolder, resume_command
 from fastrl._training.runs.summary import make_summary, resolved_config
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.signals import deferring_signals
@@ -34,12 +33,6 @@ def _open_folder(agent: AgentInternals, run: RunSettings) -> RunFolder:
         folder.close()
         raise
     return folder
-
-
-def _resume_command(run: Path) -> str:
-    # A name that begins with a dash would be read as a flag.
-    folder = f"./{run}" if str(run).startswith("-") else str(run)
-    return shlex.join(["fastrl", "train", "--resume", folder])
 
 
 class RunWriter:
@@ -114,6 +107,6 @@ class RunWriter:
             # After an error, the latest reports may be what explains it.
             if interrupted:
                 self.logs.rewind(saved := timesteps_of(self.checkpoints.latest))
-                log.warning(f"saved at {saved:,} steps: {_resume_command(self.path)}")
+                log.warning(f"saved at {saved:,} steps: {resume_command(self.path)}")
         except FastRLError as second:
             log.warning("the latest state could not be saved: %s", second)

@@ -1,0 +1,1 @@
+"""`fastrl.Population`, and the places where its members train."""
