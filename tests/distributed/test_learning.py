@@ -33,6 +33,7 @@ OF_TWO = (
         "moments",
         "unlike_starts",
         "caught_failures",
+        "changing_settings",
     ),
     *(
         "warnings",
@@ -227,6 +228,13 @@ def test_a_run_has_one_folder_and_one_result(job):
     for summary, evaluated_alone, tensors in job["whole_run"]:
         assert summary["eval_return_mean"] == stored["eval_return_mean"] == evaluated_alone
         assert same_tensors(tensors, load_file(run / "checkpoints/last.safetensors"))
+
+
+def test_ranks_must_change_settings_together_but_have_their_own_demonstrations(pair):
+    for pairs, _, error in pair["changing_settings"]:
+        assert all(same_tensors(*both) for both in pairs)
+        assert "gradient_steps is 2 here and 1 on rank 0" in error
+    assert [stored for _, stored, _ in pair["changing_settings"]] == [40, 45]
 
 
 def test_a_failure_is_raised_on_every_rank_and_can_be_caught(pair):

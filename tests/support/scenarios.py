@@ -344,6 +344,24 @@ def caught_failures():
     return caught, small(Counter()).learn(64).state_dict()
 
 
+def changing_settings():
+    """Agents that were changed on every rank and made so, and the error of a change on one rank."""
+    changes, pairs = {"gamma": 0.5, "batch_size": 6, "max_grad_norm": 0.01}, []
+    for make in (partial(on_policy.make, "ppo"), partial(off_policy.make, "sac")):
+        changed = make(threads=1)
+        changed.update_settings(**changes)
+        pairs.append([one.learn(40).state_dict() for one in (changed, make(threads=1, **changes))])
+    seen, flags = np.zeros((5, 3)), {"terminated": [1] * 5, "truncated": [0] * 5}
+    steps = {"observations": seen, "next_observations": seen, "actions": seen[:, :1]}
+    if world().rank:
+        changed.replay_buffer.add(**steps, rewards=[9] * 5, **flags)
+    changed.learn(40, lambda run, _: run.agent.update_settings(batch_size=4))
+    stored = len(changed.replay_buffer)
+    with pytest.raises(fastrl.FastRLError) as caught:
+        changed.learn(99, lambda run, _: run.agent.update_settings(gradient_steps=1 + world().rank))
+    return pairs, stored, str(caught.value)
+
+
 def warnings():
     handler, said = logging.Handler(), []
     handler.emit = lambda record: said.append(record.getMessage())
