@@ -26,7 +26,7 @@ commands:
   play     show a trained agent in a window, or record a video
   plot     plot the learning curves of runs
   compare  compare groups of runs, with confidence intervals
-  export   export a trained agent as ONNX, .npz or .mat
+  export   export a trained agent as ONNX, C, .npz or .mat
   info     show the versions, kernels and devices of this installation
 
 `fastrl COMMAND --help` describes a command and its flags."""

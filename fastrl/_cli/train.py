@@ -17,7 +17,7 @@ from fastrl._distributed.world import world
 from fastrl._envs.registry import resolve
 from fastrl._training.agent import Agent
 from fastrl._training.agents import AGENTS
-from fastrl._training.checkpoint.format import read_checkpoint
+from fastrl._training.checkpoint.init_from import record_to_start_from
 from fastrl._training.checkpoint.load import (
     portable_settings,
     reading,
@@ -82,7 +82,11 @@ def _new_agent_from_checkpoint(
 ) -> tuple[Agent, str]:
     """A new agent with a checkpoint's settings, overridden by `given`, but without its weights."""
     file = comm.from_root(lambda: find_checkpoint(source))
-    record = comm.from_root(lambda: read_checkpoint(file).record)
+    record = comm.from_root(
+        lambda: record_to_start_from(
+            file, given.task.get("env"), given.agent, given.run.get("vec_normalize")
+        )
+    )
     with reading(file):
         if record["own_modules"]:
             raise FastRLError("it has modules of your own, so continue training it from Python")

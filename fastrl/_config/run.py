@@ -19,6 +19,7 @@ from fastrl._config.fields import (
 )
 from fastrl._config.registry import ALGORITHM_SETTINGS
 from fastrl._config.schedules import FUNCTION, Code
+from fastrl._utils.errors import FastRLError
 
 FEWEST_EPISODES_TO_JUDGE = 20
 """The first few episodes to finish are the shortest, so their mean return says little."""
@@ -66,7 +67,13 @@ class RunSettings:
     init_from: str | None = setting(
         None,
         optional(text("RUN_OR_FILE")),
-        "Start a new run from the weights, normalisers and settings of this run or checkpoint.",
+        "Start a new run from the weights, normalisers and settings of this run, checkpoint or"
+        " Stable-Baselines3 `.zip`.",
+    )
+    vec_normalize: str | None = setting(
+        None,
+        optional(text("FILE")),
+        "The file that `VecNormalize.save` wrote for the `.zip` model of `init_from`.",
     )
     stop_at_return: float | None = setting(
         None,
@@ -123,6 +130,10 @@ class RunSettings:
         "Write the metrics as TensorBoard events to `tensorboard/` in the run folder.",
     )
     quiet: bool = setting(False, BOOLEAN, "Print only warnings and errors.")
+
+    def __post_init__(self) -> None:
+        if self.vec_normalize is not None and self.init_from is None:
+            raise FastRLError("vec_normalize goes with a .zip model, so it needs init_from")
 
     @property
     def score(self) -> str:

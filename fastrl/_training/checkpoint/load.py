@@ -1,4 +1,4 @@
-"""Loads an agent, or only its weights, from a checkpoint or from a Stable-Baselines3 model."""
+"""Loads an agent from a checkpoint or from a Stable-Baselines3 model."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,7 @@ from typing import Any, Literal
 from torch import nn
 
 from fastrl._config.base import MACHINE_SETTINGS, AgentSettings
-from fastrl._config.fields import plain_settings
-from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
+from fastrl._config.registry import parse_for
 from fastrl._envs.compiled.task import is_compiled_class
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.global_generators import GlobalGenerators
@@ -26,21 +25,18 @@ from fastrl._models.modules.init import placeholder_weights
 from fastrl._training.agent import Agent, agent_around, spec_of
 from fastrl._training.agents import AGENTS
 from fastrl._training.checkpoint.archive import CHECKPOINT_MEMBER, Archive, is_archive
-from fastrl._training.checkpoint.format import Snapshot, cpu_copies, read_checkpoint
+from fastrl._training.checkpoint.format import Snapshot, read_checkpoint
 from fastrl._training.checkpoint.sb3 import convert
 from fastrl._training.checkpoint.sb3.extractor import WRAPPED, as_encoder
 from fastrl._training.checkpoint.sb3.model import read_model
 from fastrl._training.checkpoint.sb3.networks import Networks
 from fastrl._training.checkpoint.sb3.vec_normalize import VecNormalizeFile, read_vec_normalize
-from fastrl._training.checkpoint.state import TRAINING_PREFIXES
 from fastrl._training.infer_task import require_fit
 from fastrl._training.internals import AgentInternals, parse_given
 from fastrl._training.runs.run_dir import find_checkpoint
-from fastrl._utils.errors import FastRLError, log
+from fastrl._utils.errors import FastRLError
 
-_AUXILIARY = "aux_critic."
 FIXED_BY_TASK_SPEC = ("use_masks", "central_critic", "state_key", "self_play", "cnn")
-_SHAPE_AN_SB3_AGENT = ("env_kwargs", "env_wrapper", "atari_preprocessing", "activation")
 VecNormalizePath = str | os.PathLike[str] | Literal[False] | None
 
 
@@ -55,7 +51,7 @@ def reading(path: Path) -> Iterator[None]:
         raise FastRLError(f"{path} has damaged metadata: {e!r}") from None
 
 
-def _recorded_spaces(record: Mapping[str, Any]) -> tuple[Space, Space]:
+def recorded_spaces(record: Mapping[str, Any]) -> tuple[Space, Space]:
     return space_from_json(record["observation_space"]), space_from_json(record["action_space"])
 
 
@@ -163,7 +159,7 @@ def _make_env_factory(env: Any, values: dict[str, Any], given: Mapping[str, Any]
     return env_factory
 
 
-class _Sb3Source:
+class Sb3Source:
     """A Stable-Baselines3 model, with the settings that make an agent act like it in `env`."""
 
     def __init__(
@@ -198,7 +194,7 @@ def from_sb3_model(
     settings: Mapping[str, Any],
     vec_normalize: VecNormalizePath,
 ) -> Agent:
-    source = _Sb3Source(file, env, custom, settings, vec_normalize)
+    source = Sb3Source(file, env, custom, settings, vec_normalize)
     agent_class, env_factory = AGENTS[source.networks.model.algo], source.env_factory
     with reading(file), placeholder_weights():
         design = convert.design_of(
@@ -230,7 +226,7 @@ def from_snapshot(
             raise FastRLError(f"a checkpoint holds weights and no code; this one needs {wanted}")
         agent_class = AGENTS[record["algo"]]
         stored = recorded_settings(record)
-        spaces, task_spec = _recorded_spaces(record), TaskSpec.from_json(record.get("traits", {}))
+        spaces, task_spec = recorded_spaces(record), TaskSpec.from_json(record.get("traits", {}))
         recorded_id = record["env"]
         stored |= parse_for(record["algo"], statistics.settings if statistics else {})
     is_wrapped = any(name.startswith(f"encoder.{WRAPPED}") for name in snapshot.tensors)
@@ -273,69 +269,3 @@ def from_snapshot(
     if env_factory is not None:
         internals.policy.layout.codec.require_spaces(env_factory.name, env_factory.spaces)
     return agent_around(agent_class, internals)
-
-
-def record_to_start_from(
-    file: Path, env: str | None, settings: Mapping[str, Any], vec_normalize: VecNormalizePath
-) -> dict[str, Any]:
-    """The record from which a new run inherits. `env` and `settings` are that run's."""
-    if is_sb3_model(file):
-        # What the agent makes of the model's inputs depends on the environment.
-        needed = {name: settings[name] for name in _SHAPE_AN_SB3_AGENT if name in settings}
-        source = _Sb3Source(file, env, CustomModules(), needed, vec_normalize)
-        algo = source.networks.model.algo
-        with reading(file):
-            stored = plain_settings(ALGORITHM_SETTINGS[algo](**source.values))
-        return {"algo": algo, "env": env, "traits": {}, "own_modules": [], "settings": stored}
-    record, statistics = read_saved(file).record, read_statistics(file, vec_normalize)
-    with reading(file):
-        return record | {
-            "settings": record["settings"] | (statistics.settings if statistics else {})
-        }
-
-
-def load_weights(
-    agent: AgentInternals, source: Path, vec_normalize: VecNormalizePath = None
-) -> None:
-    """Gives a new agent the weights and normalisers of a checkpoint, and none of its training."""
-    file = find_checkpoint(source)
-    statistics = read_statistics(file, vec_normalize)
-    if is_sb3_model(file):
-        model = read_model(file)
-        with reading(file):
-            convert.give_weights(Networks(model), agent, statistics)
-        return
-    record, tensors = read_saved(file)
-    own = cpu_copies(agent.policy.state_dict().shared)
-    with reading(file):
-        observations, actions = _recorded_spaces(record)
-        own_observations, own_actions = agent.spaces
-        # Bounds may differ: a stronger motor is a fair thing to fine-tune for.
-        alike = type(actions) is type(own_actions) and actions.shape == own_actions.shape
-        if not (alike and agent.policy.layout.codec.observations.accepts(observations)):
-            raise FastRLError(
-                f"its spaces are {observations} and {actions}, but the environment's are"
-                f" {own_observations} and {own_actions}"
-            )
-        theirs, codec = TaskSpec.from_json(record.get("traits", {})), agent.policy.layout.codec
-        own_key = codec.task_spec.state_key
-        is_another_key = theirs.state_space is not None and theirs.state_key != own_key
-        if codec.has_state_key and is_another_key:
-            raise FastRLError(
-                f"its critic's privileged state is {theirs.state_key}, but this agent's is"
-                f" {own_key}, so their actors read different observations"
-            )
-        stored = {n: t for n, t in tensors.items() if not n.startswith(TRAINING_PREFIXES)}
-        stored |= statistics.tensors_for(agent, observations) if statistics else {}
-        # The actions do not depend on these normalisers, so only one of the runs may have them.
-        for scaler in ("reward_normalizer.", "value_normalizer."):
-            if (f"{scaler}mean" in own) != (f"{scaler}mean" in stored):
-                log.warning(
-                    "%s is on in only one of the runs, so the critic must adapt", scaler[:-1]
-                )
-                stored = {n: t for n, t in stored.items() if not n.startswith(scaler)}
-                stored |= {n: t for n, t in own.items() if n.startswith(scaler)}
-        # Only training reads the auxiliary value head, so only one of the runs may have it.
-        stored = {n: t for n, t in stored.items() if n in own or not n.startswith(_AUXILIARY)}
-        stored = {n: t for n, t in own.items() if n.startswith(_AUXILIARY)} | stored
-        agent.load_weights(stored)

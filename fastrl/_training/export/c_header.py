@@ -17,7 +17,7 @@ from fastrl._models.policy import Policy
 from fastrl._training.export.c_layers import variable, write_layers
 from fastrl._training.export.c_text import Source, literal
 from fastrl._training.internals import AgentInternals
-from fastrl._utils.errors import FastRLError
+from fastrl._utils.errors import FastRLError, log
 from fastrl._version import __version__
 
 _HEADER = """\
@@ -248,6 +248,11 @@ def to_c(agent: AgentInternals) -> bytes:
     observed_mask = "0"
     if codec.mask_key is not None:
         observed_mask = f"observation + {places[codec.mask_key.leaves[0].path].start}"
+    elif policy.task_spec.masks:
+        log.warning(
+            "this policy trained with action masks, so pass them to fastrl_act: fastrl_policy takes"
+            " none, and may choose an illegal action"
+        )
     _write_action(source, policy, variable(graph.outputs["policy"]), observed_mask)
     fields = _write_next_state(source, policy, graph)
 

@@ -37,6 +37,8 @@ def snapshot_steps(run: Path) -> list[int]:
 def find_checkpoint(path: Path, name: str | int | None = None) -> Path:
     """Returns `path` if it is a file, and otherwise the run's named or last checkpoint."""
     path = path.expanduser()
+    if not path.exists() and Path(f"{path}.zip").is_file():
+        path = Path(f"{path}.zip")  # Stable-Baselines3 adds the suffix when it saves and loads.
     if not path.is_dir():
         if name is not None and path.exists():
             raise FastRLError(f"checkpoint picks one from a run folder, but {path} is a file")

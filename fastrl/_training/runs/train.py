@@ -14,7 +14,7 @@ from fastrl._envs.factory import EnvFactory
 from fastrl._envs.registry import import_registrar
 from fastrl._training.agent import Agent, internals_of
 from fastrl._training.callbacks import Callback, Hooks, Report, as_callbacks
-from fastrl._training.checkpoint.load import load_weights
+from fastrl._training.checkpoint.init_from import load_weights
 from fastrl._training.evaluation import SIDE_BY_SIDE, describe, evaluate_on
 from fastrl._training.internals import AgentInternals
 from fastrl._training.runs.config_edits import (
@@ -209,7 +209,7 @@ def prepare_run(agent: AgentInternals, run: RunSettings) -> EnvFactory:
         if run.init_from is not None and (
             run.resume is None or not agent.trainer.counters.timesteps
         ):
-            load_weights(agent, Path(run.init_from))
+            load_weights(agent, Path(run.init_from), run.vec_normalize)
     agent.trainer.broadcast_from_root()
     comm.vote(True)  # Rank 0 must write nothing until every rank has got this far.
     return evaluated_in

@@ -145,6 +145,8 @@ def test_another_algorithm_and_another_environment_are_named(members):
         fastrl.load("ars.zip")
     with pytest.raises(FastRLError, match="CartPole-v1 has the observation space"):
         load(zipped(members), env="CartPole-v1")
+    with pytest.raises(FastRLError, match="has the observation space"):
+        load(zipped(members), env=Noise(Box(0, 1, (1,))))  # Five of these are no stack.
 
 
 def test_a_bad_vec_normalize_is_refused(members):

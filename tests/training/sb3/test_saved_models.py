@@ -181,7 +181,8 @@ def test_vec_normalize_gives_its_statistics_and_limits(space, tmp_path, caplog):
     model = small_model(PPO, "MultiInputPolicy" if keys else "MlpPolicy", envs).learn(16)
     envs.save(tmp_path / "vec.pkl")
     agent = fastrl.load(saved(model, tmp_path), vec_normalize=tmp_path / "vec.pkl")
-    assert "VecNormalize" not in caplog.text
+    fastrl.load(tmp_path / "model.zip", vec_normalize=False)
+    assert not caplog.text
     observations = observations_of(space)
     expected, _ = model.predict(envs.normalize_obs(observations), deterministic=True)
     assert_close(agent.predict(observations)[0], expected)
@@ -190,6 +191,14 @@ def test_vec_normalize_gives_its_statistics_and_limits(space, tmp_path, caplog):
 
     fastrl.load(tmp_path / "model.zip")
     assert "pass that file as vec_normalize" in caplog.text
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_an_off_policy_model_may_show_that_it_was_normalised(normalizes, tmp_path, caplog):
+    envs = DummyVecEnv([lambda: Noise(Box(-np.inf, np.inf, (3,), np.float64))])
+    model = small_model(TD3, "MlpPolicy", VecNormalize(envs) if normalizes else envs).learn(4)
+    fastrl.load(saved(model, tmp_path))
+    assert ("pass that file as vec_normalize" in caplog.text) == normalizes
 
 
 @pytest.mark.parametrize(

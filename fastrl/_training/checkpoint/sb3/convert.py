@@ -164,13 +164,14 @@ def warn_if_normalized(model: SavedModel) -> None:
     if model.data.get("_last_original_obs") is None:
         return
     if "gae_lambda" not in model.data:
-        # An off-policy model has that attribute in any case. But it may show by its latest
-        # observation, which the environment would have kept within the bounds.
+        # An off-policy model has that attribute in any case. But its latest observation may have
+        # left the space's bounds or changed its dtype.
         space, latest = model.spaces[0], model.value("_last_obs")
         if not isinstance(space, spaces.Box) or name_of(latest) == "NoneType":
             return
         observations = to_array(latest)
-        if np.all((space.low <= observations) & (observations <= space.high)):
+        is_within = np.all((space.low <= observations) & (observations <= space.high))
+        if is_within and observations.dtype == space.dtype:
             return
     log.warning(
         "the model seems to have trained inside a VecNormalize, whose statistics are in a file of"

@@ -47,8 +47,10 @@ def _stacked_frames(seen: Space, given: Space) -> int | None:
     count = math.prod(seen.shape) // math.prod(given.shape)
     if not count:
         return None
-    joined = as_the_model_sees(np.empty((count, *given.shape), bool), given, seen.shape)
-    return count if joined.shape == seen.shape else None
+    joined = as_the_model_sees(np.stack([given.high] * count), given, seen.shape)
+    # A stack has its frames' bounds, unlike another environment's observation of the same size.
+    has_its_bounds = count == 1 or np.array_equal(np.unique(seen.high), np.unique(given.high))
+    return count if joined.shape == seen.shape and has_its_bounds else None
 
 
 def count_frames(seen: Space, given: Space) -> int | None:

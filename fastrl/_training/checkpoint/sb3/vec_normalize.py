@@ -13,11 +13,10 @@ from fastrl._envs.spaces.input_layout import InputLayout
 from fastrl._envs.spaces.observations import Leaf
 from fastrl._envs.spaces.step_codec import width
 from fastrl._envs.spaces.trees import leaves
-from fastrl._training.checkpoint.sb3.hyperparameters import warn_of_difference
 from fastrl._training.checkpoint.sb3.inputs import columns_of
 from fastrl._training.checkpoint.sb3.pickles import fields_in, name_of, to_array, to_plain, unpickle
 from fastrl._training.internals import AgentInternals
-from fastrl._utils.errors import FastRLError
+from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.resources import format_bytes
 from fastrl.ops._moments import VARIANCE_EPSILON
 
@@ -62,7 +61,7 @@ class VecNormalizeFile:
         if agent.settings.normalize_reward:
             tensors |= self.returns.tensors("reward_normalizer")
             if self.gamma != agent.settings.gamma:
-                warn_of_difference(f"rewards are normalised with its gamma, and not {self.gamma}")
+                log.info("rewards are now normalised with the agent's gamma, not %s", self.gamma)
         return tensors
 
     def _of_observations(self, layout: InputLayout, seen: Space) -> dict[str, Tensor]:
