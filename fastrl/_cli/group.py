@@ -101,13 +101,14 @@ class _Rank:
         if isinstance(what, Outcome):
             self._ended.add(seed)
 
-    def close(self) -> None:
-        """Stops the members, which save. Their advice on resuming one run is not for a group."""
+    def close(self) -> list[News]:
+        """Stops the members, which save, and returns the last news.
+
+        That leaves out each member's advice on how to resume it alone.
+        """
         self._pool.close()
-        for _, text in self._news:
-            if isinstance(text, str) and "fastrl train --resume" not in text:
-                log.warning("%s", text)
-        self._news = []
+        news, self._news = self._news, []
+        return [(s, what) for s, what in news if "fastrl train --resume" not in str(what)]
 
 
 def train_group(flags: GivenSettings, comm: Communicator) -> None:
@@ -151,7 +152,8 @@ def train_group(flags: GivenSettings, comm: Communicator) -> None:
             else:
                 display.say(f"every run of {group} has finished: raise total_timesteps to train on")
         except KeyboardInterrupt:
-            rank.close()
+            for entry in rank.close():
+                progress.take(*entry)
             log.warning("the group is saved: %s", resume_command(group))
             raise
         finally:

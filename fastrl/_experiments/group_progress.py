@@ -79,7 +79,7 @@ class GroupProgress:
 
             def show(news: list[News]) -> None:
                 for entry in news:
-                    self._take(*entry)
+                    self.take(*entry)
                 if all(isinstance(what, str) for _, what in news):
                     return
                 running = self._running.values()
@@ -94,7 +94,7 @@ class GroupProgress:
 
             yield show
 
-    def _take(self, seed: int | None, what: Progress | Outcome | str) -> None:
+    def take(self, seed: int | None, what: Progress | Outcome | str) -> None:
         if isinstance(what, str):
             if what not in self._said:  # The members mostly give the same warnings.
                 log.warning("%s", what if seed is None else f"seed {seed}: {what}")

@@ -25,6 +25,7 @@ from fastrl._distributed.launch import child_environment
 from fastrl._experiments.worker import TERMINAL_SIGNALS, Kind
 from fastrl._utils.errors import FastRLError, RunError, log
 from fastrl._utils.resources import usable_memory
+from fastrl._utils.signals import deferring_signals
 
 _SECONDS_BETWEEN_CHECKS = 0.25
 _SECONDS_TO_SAVE = 60
@@ -212,7 +213,8 @@ class WorkerPool:
                     if has_ended:
                         raise EOFError
                     continue
-                kind, value = pickle.loads(worker.connection.recv_bytes())
+                with deferring_signals():  # After half a message, `close` could read no more.
+                    kind, value = pickle.loads(worker.connection.recv_bytes())
             except (EOFError, OSError):
                 yield Failed(key, RunError(f"its worker process {self._remove(index)}"))
                 continue

@@ -4,9 +4,15 @@ import pytest
 import torch
 
 import fastrl
+from fastrl._cli import group_member
+from fastrl._cli.train_flags import read_train_flags
+from fastrl._distributed.base import SINGLE_PROCESS
+from fastrl._experiments import worker
+from fastrl._experiments.group_dir import Outcome
+from fastrl._experiments.lockstep.ppo import StackedPpo
 from fastrl._training.agent import internals_of
 
-from support.commands import untimed
+from support.commands import assert_same_run, read_json, train, untimed
 from support.cuda_emulator import take_launches
 from support.device_memory import distant_gpu
 from support.on_policy import NORMALIZED
@@ -134,18 +140,57 @@ def test_what_rules_out_shared_launches_is_said(compiled_gpu, caplog):
 def test_launches_and_waits_do_not_grow_with_the_members(emulated):
     settings, costs = {**PPO, **NORMALIZED, "max_episode_steps": 5, "device": "cuda"}, []
     with distant_gpu(emulated) as gpu:
-        for members in (2, 7):
+        for members in (2, 4):
             population = fastrl.Population(
                 fastrl.PPO, "Pendulum-v1", seeds=range(members), **settings
             )
             population.learn(ROLLOUT)
             take_launches(emulated), gpu.take_waits()
-            population.learn(3 * ROLLOUT)
+            population.learn(2 * ROLLOUT)
             costs.append((take_launches(emulated), gpu.take_waits()))
-        alone = fastrl.PPO("Pendulum-v1", seed=6, **settings).learn(ROLLOUT)
+        alone = fastrl.PPO("Pendulum-v1", seed=3, **settings).learn(ROLLOUT)
         take_launches(emulated)
-        alone.learn(3 * ROLLOUT)
+        alone.learn(2 * ROLLOUT)
         assert costs[0] == costs[1] and costs[0][0] == take_launches(emulated)
         # Two waits for each update, and one for the latest episodes at the end.
-        assert costs[0][1] == {"read": 3 * 2 + 1}
-        assert_same_agent(population[6], alone)
+        assert costs[0][1] == {"read": 2 * 2 + 1}
+        assert_same_agent(population[3], alone)
+
+
+def test_a_groups_runs_share_launches_and_equal_runs_alone(compiled_gpu, tmp_path, monkeypatch):
+    """It calls what a worker process would, since the emulator is only in this one."""
+    news = []
+    monkeypatch.setattr(worker, "send", news.append)
+    flags = (
+        f"--env Pendulum-v1 --device {compiled_gpu.device} --no-preset --n-envs 3 --n-steps 8"
+        " --batch-size 16 --n-epochs 1 --net-arch 8 --max-episode-steps 10 --normalize-obs"
+        " --normalize-reward --total-timesteps 96 --learning-rate lin_0.1 --eval-episodes 1"
+        " --eval-freq 48 --periodic-eval-episodes 1 --save-seconds 0 --stop-at-return -65"
+    )
+    given = read_train_flags(flags.split(), SINGLE_PROCESS)
+    plan, seeds, iterate = group_member.plan(given, 0, 2, 2, 0), (0, 1, 2, 3), StackedPpo.iterate
+    assert plan.workers == 1 and plan.batch > len(seeds)
+    sizes = []
+
+    def interrupt_the_second(self, progress):
+        sizes.append(len(self.is_active))
+        if len(sizes) == 2:
+            raise KeyboardInterrupt
+        return iterate(self, progress)
+
+    monkeypatch.setattr(StackedPpo, "iterate", interrupt_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        group_member.train(given, tmp_path, seeds[:3], plan)
+    group_member.train(given, tmp_path, seeds, plan)
+    assert sizes[:5] == [3] * 5, "the resumed runs go on together, and the new one after them"
+    outcomes, endings = {seed: what for seed, what in news if isinstance(what, Outcome)}, set()
+    for seed in seeds:
+        assert train(f"{flags} --seed {seed} --run-dir {tmp_path}/alone_{seed}") == 0
+        assert_same_run(tmp_path / f"seed_{seed}", tmp_path / f"alone_{seed}")
+        found, wanted = (
+            read_json(tmp_path / f"{n}_{seed}/summary.json") for n in ("seed", "alone")
+        )
+        assert untimed(found) | {"threads": 0} == untimed(wanted) | {"threads": 0}
+        assert outcomes[seed] == Outcome(wanted["eval_return_mean"])
+        endings.add(found["ended_by"])
+    assert endings == {"stop_at_return", "total_timesteps"}

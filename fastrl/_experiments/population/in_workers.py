@@ -1,8 +1,8 @@
 """Members that train side by side in worker processes.
 
 A member stays in its worker from one `learn` to the next, because a copy of an agent cannot take
-along the episodes of a Python environment. The parent keeps a copy too. That is what the user gets,
-and it goes to the worker only if the user has changed it, or if the worker has died.
+along the episodes of every environment, such as MuJoCo's. The parent keeps a copy too. That is what
+the user gets, and it goes to the worker only if the user has changed it, or if the worker has died.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from fastrl._experiments.population.members import Members, Results
 from fastrl._experiments.population.recipe import Recipe
 from fastrl._training.agent import Agent, internals_of
 from fastrl._training.callbacks import Report, Run
-from fastrl._training.copying import StoredState
+from fastrl._training.checkpoint.format import Snapshot
 from fastrl._utils.errors import FastRLError, log
 from fastrl._utils.signals import deferring_signals
 
@@ -79,9 +79,11 @@ def _learn(member: int, timesteps: int, is_changed: bool) -> tuple[bytes, FastRL
 
 def _fingerprint(agent: Agent) -> bytes:
     """It changes with anything that training depends on."""
-    state = StoredState.of(internals_of(agent))
-    facts = (state.counters | {"predictions": 0}, internals_of(agent).settings)
-    return hashlib.sha256(repr(facts).encode() + state.tensors).digest()
+    internals = internals_of(agent)
+    counters, tensors = internals.state_copy()
+    stored = Snapshot({}, tensors).to_bytes(internals.replay_tensors(wanted=True))
+    facts = (counters | {"predictions": 0}, internals.settings)
+    return hashlib.sha256(repr(facts).encode() + stored).digest()
 
 
 class InWorkers(Members):
