@@ -235,7 +235,7 @@ class Collector(Stateful):
         self.has_episodes = True
         if self.exploration:
             self.exploration.clear_ended()
-        if ended is not None:
+        if ended is not None and finished.totals:
             infos = self._infos or [{} for _ in finished.totals]
             for totals, index, terminated, info in zip(
                 finished.totals, *finished.details(), infos, strict=True
