@@ -90,7 +90,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("envs", "ops"):
+        if name in ("envs", "ops", "sb3"):
             return _import_module(f"fastrl.{name}")
         if name in _HOMES:
             return getattr(_import_module(f"fastrl.{_HOMES[name]}"), name)

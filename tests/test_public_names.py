@@ -16,6 +16,7 @@ from fastrl._envs.native.gym_api import NativeVectorEnv
 from fastrl._training.agents import AGENTS
 from fastrl._training.callbacks import Run
 from fastrl._training.evaluation import Evaluation
+from fastrl.sb3._model import Model
 
 LISTED = Path(__file__).parent / "data" / "public_names.txt"
 DEFAULTS = LISTED.with_name("public_defaults.txt")
@@ -49,6 +50,8 @@ def exported(module):
 
 def public_names():
     entries = [*exported(fastrl), *(e for kind in HANDED_OUT for e in members(kind.__name__, kind))]
+    entries += [("fastrl.sb3", fastrl.sb3.__all__)]
+    entries += [(f"any model.{name}", []) for name in dir(Model) if not name.startswith("_")]
     entries += [(f"settings of {algo}", names_of(s)) for algo, s in ALGORITHM_SETTINGS.items()]
     entries += [("fastrl train", names_of(TaskSettings) + names_of(RunSettings))]
     entries += [("fastrl train for a group", names_of(GroupSettings))]
@@ -96,6 +99,11 @@ def public_defaults():
             is_made = field.default is dataclasses.MISSING
             default = field.default_factory() if is_made else field.default
             lines.add(f"{name} {field.name}={default!r}")
+    for name in set(fastrl.sb3.__all__) - {"HerReplayBuffer"}:
+        for member in ("__init__", "learn", "predict"):
+            given = inspect.signature(getattr(getattr(fastrl.sb3, name), member)).parameters
+            bare = inspect.Signature([p.replace(annotation=p.empty) for p in given.values()])
+            lines.add(f"fastrl.sb3.{name}.{member}{bare}")
     return sorted(lines)
 
 
