@@ -16,14 +16,15 @@ from fastrl._training.agent import Agent
 from fastrl._training.agents import AGENTS
 from fastrl._training.callbacks import Run
 from fastrl._training.evaluation import Evaluation
+from fastrl._training.torch_policy import TorchPolicy
 
 PAGE = Path(__file__).with_name("api.md")
 _OPENING = """# API reference
 
 `python docs/write_api.py` writes this page from the docstrings. Everything here is public, and
 keeps working in later releases. [Settings](settings.md) lists the keyword arguments of agents and
-runs. `Agent`, `Run`, `Episode`, `Evaluation` and `NativeVectorEnv` are objects that fastrl hands to
-you, and have no name to import.
+runs. `Agent`, `TorchPolicy`, `Run`, `Episode`, `Evaluation` and `NativeVectorEnv` are objects that
+fastrl hands to you, and have no name to import.
 """
 
 
@@ -95,6 +96,7 @@ def _sections() -> Iterator[str]:
     rows = (f"| `fastrl.{name}` | {summary} |" for name, summary in summaries.items())
     yield "\n".join(["| Class | Algorithm |", "|---|---|", *rows])
     yield from _class("Agent", Agent, "agent")
+    yield from _class("TorchPolicy", TorchPolicy, "module", is_made_by_users=False)
 
     yield "## Loading, runs, evaluation and export"
     for name in ("load", "train", "evaluate", "play", "plot", "export"):

@@ -1,3 +1,4 @@
+import behaviour_cloning
 import custom_env
 import custom_loss
 import plain_loop
@@ -34,6 +35,14 @@ def test_the_custom_loss_changes_the_policy():
     assert (
         custom_loss.share_of_left_pushes(shy) == 0 < custom_loss.share_of_left_pushes(plain) - 0.2
     )
+
+
+def test_cloning_gives_a_warm_start():
+    agent = behaviour_cloning.new_agent()
+    behaviour_cloning.clone(agent, *behaviour_cloning.demonstrate(10), steps=400)
+    assert (
+        fastrl.evaluate(agent, fastrl.envs.make("LunarLander-v3", 20), 20).mean > 100
+    )  # Chance is about -180.
 
 
 def test_the_custom_environment_is_solved():

@@ -14,6 +14,7 @@ from support import off_policy, on_policy
 from support.commands import fastrl_command, read_rows
 from support.goal_envs import Trail
 from support.internals import snapshot_of
+from support.rich_envs import SMALL, Race
 from support.setting_changes import CHANGES, make, train
 from support.toy_envs import same_tensors
 
@@ -73,6 +74,15 @@ def test_the_number_of_relabelled_goals_can_change():
     agent.update_settings(n_sampled_goal=1)
     assert same_tensors(state(train(agent)), state(train(same)))
     assert not same_tensors(agent.state_dict(), train(other).state_dict())
+
+
+@pytest.mark.parametrize("changes", [{"promotion_games": 1000}, {"promotion_score": 2}])
+def test_the_rule_of_promotion_can_change(changes):
+    rule = {"self_play": True, "promotion_games": 5, "promotion_score": 0.9}
+    agent = fastrl.PPO(lambda: Race((1, 1)), **SMALL, **rule)
+    assert next(agent.iterate(24))["promotions"] == 1
+    agent.update_settings(**changes)
+    assert next(agent.iterate(24))["promotions"] == 1
 
 
 def test_the_settings_are_read_only_and_make_the_same_agent():
