@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict
 import fastrl
 from fastrl import PPO
 from fastrl._training.agent import internals_of
-from fastrl._training.checkpoint.load import load_weights
+from fastrl._training.checkpoint.init_from import load_weights
 
 
 class Groups(gymnasium.Env):

@@ -61,15 +61,14 @@ class Archive:
         try:
             yield
         except (OSError, *_ZIP_ERRORS) as error:
-            raise FastRLError(
-                f"{self.path} is truncated, damaged or no saved model: {error}"
-            ) from None
+            raise FastRLError(f"{self.path} is a truncated or damaged archive: {error}") from None
 
     def read(self, name: str) -> bytes:
         if name not in self:
             # A truncated model may pass for the last of the archives that it holds.
             raise FastRLError(
-                f"{self.path} is truncated, damaged or no saved model: it has no member {name}"
+                f"{self.path} is truncated or damaged, or is not a checkpoint or a saved model: it"
+                f" has no member {name}"
             )
         member, what = self._zip.getinfo(name), f"the member {name} of {self.path}"
         # Python unpacks the other methods without a limit on the size.

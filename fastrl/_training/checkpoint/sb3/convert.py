@@ -144,8 +144,9 @@ def give_weights(
         )
     conversion = convert_weights(networks, agent)
     own = policy.state_dict().shared
-    # The actions do not depend on these normalisers, so they may start afresh.
-    tensors = {n: t for n, t in own.items() if n.startswith(("reward_norm", "value_norm"))}
+    # The actions do not depend on these parts, so they may start afresh.
+    optional = ("reward_normalizer.", "value_normalizer.", "aux_critic.")
+    tensors = {name: tensor for name, tensor in own.items() if name.startswith(optional)}
     if statistics is not None:
         tensors |= statistics.tensors_for(agent, seen)
     agent.load_weights(tensors | conversion.result, "model")

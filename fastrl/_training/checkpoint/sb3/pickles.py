@@ -19,7 +19,7 @@ from fastrl._utils.errors import FastRLError
 # A space, a schedule or a `VecNormalize` takes some hundreds, and a few more for each environment.
 _MOST_OPCODES = 100_000
 _MOST_DEPTH = 16
-_NUMBER_CODES = "b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()  # noqa: SIM905
+_NUMBER_CODES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _MOST_CLASSES = 1 << 24
 
 
@@ -85,7 +85,7 @@ def unpickle(content: bytes) -> Any:
 
 def origin_of(value: Any) -> str:
     """The full name of a pickled class, or of a pickled object's class."""
-    is_pickled = isinstance(value, StandIn) or isinstance(value, type)  # noqa: SIM101
+    is_pickled = isinstance(value, StandIn | type)
     return str(getattr(value, "origin", "")) if is_pickled else type(value).__name__
 
 
@@ -103,7 +103,7 @@ def _dtype(value: StandIn) -> np.dtype[Any]:
     code, byte_order = value.arguments[0], value.state[1]
     if code not in _NUMBER_CODES or byte_order not in ("<", ">", "|", "="):
         raise FastRLError("it has an array of something other than numbers")
-    return np.dtype(byte_order + code)
+    return np.dtype(f"{byte_order}{code}")
 
 
 def to_array(value: Any) -> Array:

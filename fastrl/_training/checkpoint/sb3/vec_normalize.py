@@ -109,7 +109,8 @@ def _parsed(wrapper: Any) -> VecNormalizeFile:
     if "ret_rms" not in fields_in(wrapper):
         raise FastRLError(f"it holds {name_of(wrapper)}, and not what VecNormalize.save writes")
     fields = to_plain(fields_in(wrapper))
-    epsilon, observations = float(fields["epsilon"]), {}
+    epsilon = float(fields["epsilon"])
+    observations: dict[tuple[str, ...], _Moments] = {}
     settings = {"normalize_obs": fields["norm_obs"], "normalize_reward": fields["norm_reward"]}
     if fields["norm_reward"]:
         is_clipped = fields["clip_reward"] != np.inf

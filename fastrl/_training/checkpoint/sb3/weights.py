@@ -60,7 +60,7 @@ class Conversion:
             if isinstance(encoder, WrappedExtractor):
                 return with_prefix(WRAPPED, own) | {"pixel_range": encoder.pixel_range}
             return own
-        found = {}
+        found: Tensors = {}
         for index, image in enumerate(self._agent.policy.layout.codec.observations.images):
             cnn = prefix + self._networks.towers[image.path]
             layers = {place: self._layer(f"{cnn}cnn.{place}") for place in _CONVOLUTIONS}
@@ -181,7 +181,7 @@ class Conversion:
 
 
 def _named(layers: list[Layer]) -> Tensors:
-    named = {}
+    named: Tensors = {}
     for index, (weight, bias) in enumerate(layers):
         named |= with_prefix(f"layers.{index}.", {"weight": weight, "bias": bias})
     return named
