@@ -96,7 +96,11 @@ struct DenseTile {
   Activation activation;
   const float *weights, *bias, *x;
   float* y;
+  // If this is set, a forward pass of a few samples may use it, and then leaves the lanes past them
+  // as they are. The outputs must be a multiple of kTransposedOutputs.
+  const float* transposed_weights = nullptr;
 };
+constexpr Index kTransposedOutputs = 2 * kMaxLanes;
 
 struct DenseGradients {
   float* d_y;                  // Overwritten.

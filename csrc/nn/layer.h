@@ -55,6 +55,8 @@ struct Workspace {
   const float* inputs = nullptr;
   Index row_size = 0;
   Rows rows{};
+  // Null, or what `Network::transposed_weights` returns. No backward pass may then follow.
+  const float* transposed_weights = nullptr;
 
   Index tiles() const { return ceil_div(count, kTileRows); }
   TileMemory tile(Index index) const {
@@ -86,6 +88,10 @@ class Layer {
   // Forward-mode differentiation: sets the outputs' gradient to their derivative along `direction`,
   // a vector in parameter space. Each source that depends on the parameters holds its own.
   virtual void tangent(const Workspace& work, const float* direction) const = 0;
+
+  // Writes its part of a vector that is laid out like the parameters. See
+  // `Network::transposed_weights`.
+  virtual void write_transposed_weights(float* /*flat*/) const {}
 
   // The features that it takes in a tile: its outputs, and then what its backward pass needs.
   virtual Index features() const { return outputs; }

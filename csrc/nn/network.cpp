@@ -200,10 +200,12 @@ Index Network::gradient_parts(const Blocks& blocks) const {
   return least(blocks.size(), std::max<Index>(2, wanted));
 }
 
-void Network::forward(const float* inputs, Rows range, const Outputs& outputs, int threads) const {
+void Network::forward(const float* inputs, Rows range, const Outputs& outputs, int threads,
+                      const float* transposed_weights) const {
   const Kernels& simd = kernels();
   parallel_for(ceil_div(range.count, kForwardRowsPerTask), threads, [&](Index task) {
     Pass pass(*this, simd, outputs.bits(), kTileRows);
+    pass.use_transposed_weights(transposed_weights);
     const Rows share = range.slice(task * kForwardRowsPerTask, kForwardRowsPerTask);
     for (Index start = 0; start < share.count; start += kTileRows) {
       const Rows rows = share.slice(start, kTileRows);
@@ -212,6 +214,14 @@ void Network::forward(const float* inputs, Rows range, const Outputs& outputs, i
       pass.write_outputs(outputs, rows);
     }
   });
+}
+
+std::vector<float> Network::transposed_weights(const Outputs& outputs) const {
+  std::vector<float> flat(parameter_count_);
+  for (const Node& node : graph_.nodes_) {
+    if (node.heads & outputs.bits()) node.layer->write_transposed_weights(flat.data());
+  }
+  return flat;
 }
 
 void Network::forward_in_order(const float* inputs, Rows rows, PerHead<float*> outputs,

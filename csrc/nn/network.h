@@ -76,7 +76,11 @@ class Network {
   bool reads_inputs(unsigned heads) const;
 
   // Evaluates only the layers that the outputs need. Each sample starts from its own hidden state.
-  void forward(const float* inputs, Rows range, const Outputs& outputs, int threads) const;
+  void forward(const float* inputs, Rows range, const Outputs& outputs, int threads,
+               const float* transposed_weights = nullptr) const;
+  // A copy of the dense layers' weights that speeds up `forward` on a few samples, by putting the
+  // outputs along the lanes. It is valid until the parameters change.
+  std::vector<float> transposed_weights(const Outputs& outputs) const;
   // This and all that follow run over sequences, if the network is recurrent.
   void forward_in_order(const float* inputs, Rows rows, PerHead<float*> outputs, int threads) const;
 

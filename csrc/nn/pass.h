@@ -36,6 +36,8 @@ class Network::Pass {
     work_.saved = work_.values + tiles() * work_.tile_size;
   }
 
+  void use_transposed_weights(const float* weights) { work_.transposed_weights = weights; }
+
   const Kernels& simd() const { return work_.simd; }
   Index tiles() const { return work_.tiles(); }
   float* scratch() const { return work_.scratch; }

@@ -19,6 +19,8 @@ constexpr std::chrono::milliseconds kPollInterval{50};
 constexpr Index kStepsPerChunk = 128;
 // With fewer environments, a step is bound by latency and gets no faster.
 constexpr Index kFewestEnvsPerTask = 16;
+// Transposing the weights takes about as long as it saves in half this many steps.
+constexpr Index kFewestStepsToTranspose = 32;
 
 // Splits the environments into equal tasks of at most one tile: as few as possible, but a multiple
 // of the number of threads.
@@ -35,7 +37,9 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
   PolicyOutputs outputs{actor.parts, heads[kPolicyHead], heads[kLogStdHead]};
   const SampledActions sampled = actor.fields.from_row(step * buffers.envs, actor.parts);
   for (const StepForward& forward : actor.forwards) {
-    forward.network.forward(buffers.observations, envs, forward.outputs, 1);
+    const float* transposed =
+        forward.transposed_weights.empty() ? nullptr : forward.transposed_weights.data();
+    forward.network.forward(buffers.observations, envs, forward.outputs, 1, transposed);
   }
   const Exploration* exploration = actor.exploration;
   const std::uint64_t noise_step = actor.first_noise_step + step;
@@ -69,10 +73,15 @@ std::optional<CollectionFault> collect_step(const Actor& actor, envs::Batch& bat
 
 }  // namespace
 
-Collection collect(const Actor& actor, envs::Batch& batch, Recorder& recorder, int threads,
+Collection collect(Actor actor, envs::Batch& batch, Recorder& recorder, int threads,
                    const std::function<bool()>& interrupted) {
   const Rows all{nullptr, 0, batch.buffers().envs};
   const Index share = envs_per_task(all.count, threads), tasks = ceil_div(all.count, share);
+  if (all.count <= kMaxLanes / 2 && recorder.steps() >= kFewestStepsToTranspose) {
+    for (StepForward& forward : actor.forwards) {
+      forward.transposed_weights = forward.network.transposed_weights(forward.outputs);
+    }
+  }
   std::vector<Collection> parts(tasks);
   Collection whole;
   std::atomic<bool> stopped{false};

@@ -20,6 +20,7 @@ namespace fastrl {
 struct StepForward {
   const Network& network;
   Outputs outputs;
+  std::vector<float> transposed_weights = {};  // `collect` fills this if it pays.
 };
 
 struct Actor {
@@ -49,7 +50,7 @@ struct Collection {
 };
 
 // The calling thread asks `interrupted` every few hundredths of a second.
-Collection collect(const Actor& actor, envs::Batch& batch, Recorder& recorder, int threads,
+Collection collect(Actor actor, envs::Batch& batch, Recorder& recorder, int threads,
                    const std::function<bool()>& interrupted);
 
 }  // namespace fastrl

@@ -50,6 +50,19 @@ def test_it_yields_the_python_drivers_rollout(env_id, state, isa, monkeypatch):
     assert counters_of(native).episodes >= 3 * 19
 
 
+@pytest.mark.parametrize(
+    ("n_envs", "network"),
+    [(1, {"activation": "relu"}), (4, {"layer_norm": True}), (7, {"rnn": "gru", "rnn_size": 5})],
+)
+def test_transposed_weights_give_few_environments_the_same_bits(n_envs, network, isa, monkeypatch):
+    settings = SETTINGS | {"n_envs": n_envs, "net_arch": [64, 32], "n_epochs": 1, **network}
+    native = PPO("Pendulum-v1", **settings).learn(n_envs * 140)
+    monkeypatch.setattr("fastrl._collect.cpu.NativeEnvs", type(None))
+    driven = PPO("Pendulum-v1", **settings).learn(n_envs * 140)
+    assert drives_natively(native) and not drives_natively(driven)
+    assert same_tensors(contents(collect(native)), contents(collect(driven)))
+
+
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "MountainCarContinuous-v0"])
 def test_training_natively_is_training_on_gymnasium(env_id):
     ours, theirs = (

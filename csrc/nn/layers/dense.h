@@ -19,8 +19,8 @@ class Dense final : public TileLayer {
 
   Activation activation() const { return activation_; }
 
-  // In a pass that wants only the inputs' gradient, a ReLU's derivative then costs no pass of its
-  // own: the `readers` of this layer, which must be all of them, apply it within their products.
+  // A ReLU's derivative then costs no pass of its own: the `readers` of this layer, which must be
+  // all of them, apply it within their products.
   void leave_relu_to(const std::vector<Dense*>& readers) {
     readers_apply_relu_ = true;
     for (Dense* reader : readers) reader->applies_relu_of_x_ = true;
@@ -28,25 +28,36 @@ class Dense final : public TileLayer {
 
   Index scratch_size(Index) const override { return dense_scratch_size(x_.size, outputs); }
 
+  void write_transposed_weights(float* flat) const override {
+    float* const target = can_transpose() ? weights[0].part_of(flat) : nullptr;
+    for (Index i = 0; target && i < x_.size; ++i) {
+      for (Index j = 0; j < outputs; ++j)
+        target[i * outputs + j] = weights[0].values[j * x_.size + i];
+    }
+  }
+
  private:
+  bool can_transpose() const { return outputs % kTransposedOutputs == 0; }
+
   DenseTile on(TileMemory tile) const {
     return {x_.size,           outputs,           tile.count,          activation_,
             weights[0].values, weights[1].values, tile.values + x_.at, tile.values + at};
   }
 
   void forward_tile(const Workspace& work, TileMemory tile) const override {
-    work.simd.dense_forward(on(tile));
+    DenseTile layer = on(tile);
+    if (can_transpose()) layer.transposed_weights = weights[0].part_of(work.transposed_weights);
+    work.simd.dense_forward(layer);
   }
 
   void backward_tile(const Workspace& work, TileMemory tile,
                      const Backward& wanted) const override {
     const SourceGradient of_x = sources.empty() ? SourceGradient{0, false} : wanted.sources[0];
-    const bool is_for_inputs = !wanted.d_parameters;
     work.simd.dense_backward(
-        on(tile), {tile.gradients + at, is_for_inputs && readers_apply_relu_,
-                   weights[0].part_of(wanted.d_parameters), weights[1].part_of(wanted.d_parameters),
-                   wanted.add_to_parameters, tile.gradients + x_.at, of_x.first, of_x.add,
-                   is_for_inputs && applies_relu_of_x_, work.scratch});
+        on(tile),
+        {tile.gradients + at, readers_apply_relu_, weights[0].part_of(wanted.d_parameters),
+         weights[1].part_of(wanted.d_parameters), wanted.add_to_parameters, tile.gradients + x_.at,
+         of_x.first, of_x.add, applies_relu_of_x_, work.scratch});
   }
 
   void tangent_tile(const Workspace& work, TileMemory tile, const float* direction) const override {

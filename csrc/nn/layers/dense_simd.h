@@ -1,9 +1,10 @@
-// A dense layer on one tile. Fused: the bias and a ReLU with the matrix product, and the bias
-// gradient with the activation's backward pass.
+// A dense layer on one tile. Fused: the bias and a ReLU with the matrix product, and a
+// ReLU's derivative with the product of the layer after it.
 #pragma once
 
 #include "core/tile.h"
 #include "nn/layers/gemm_simd.h"
+#include "nn/layers/narrow_simd.h"
 
 namespace fastrl::FASTRL_ISA {
 
@@ -27,8 +28,13 @@ inline void dense_forward(const DenseTile& layer) {
   const float *weights = layer.weights, *bias = layer.bias;
   float* const y = layer.y;
   const bool is_relu = layer.activation == Activation::kRelu;
-  multiply({inputs, weights, inputs, 1, layer.x, kTileStride, y, kTileStride, bias, false, is_relu},
-           outputs, ceil_div(count, kLanes));
+  if (layer.transposed_weights && kLanes > 4 && count <= kLanes / 2) {
+    for (Index row = 0; row < count; row += 4) multiply_four_samples(layer, row);
+  } else {
+    multiply(
+        {inputs, weights, inputs, 1, layer.x, kTileStride, y, kTileStride, bias, false, is_relu},
+        outputs, ceil_div(count, kLanes));
+  }
   if (is_relu || layer.activation == Activation::kNone) return;
   with_activation(layer.activation, [=](auto kind) {
     for (Index row = 0; row < count; row += kLanes) {
@@ -64,38 +70,28 @@ inline void dense_tangent(const DenseTile& layer, const Tangents& d) {
   through_activation(layer, d.y);
 }
 
-// Takes d_y back through the activation, in place, and sums it over the rows.
-inline void bias_gradient(const DenseTile& layer, const DenseGradients& g) {
-  const Index outputs = layer.outputs, count = layer.count;
-  const float* const y = layer.y;
-  float *const d_y = g.d_y, *const d_bias = g.d_bias;
-  const bool add = g.add_to_parameters;
-  with_activation(layer.activation, [=](auto kind) {
-    for (Index i = 0; i < outputs; ++i) {
-      Floats sum{};
-      for (Index at = i * kTileStride, end = at + count; at < end; at += kLanes) {
-        const Floats gradient = math::activation_gradient<kind()>(load(y + at), load(d_y + at));
-        store(d_y + at, gradient);
-        sum += gradient;
-      }
-      d_bias[i] = sum_lanes<float>(sum) + (add ? d_bias[i] : 0.0f);
-    }
-  });
-}
-
 // d_W = d_y x^T. This product sums over rows, so it needs x with its features along the lanes.
 inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
   const Index inputs = layer.inputs, outputs = layer.outputs, count = layer.count;
+  if (outputs <= 4) {
+    return dot_features(layer.x, inputs, g.d_y, outputs, count,
+                        {g.d_weights, 1, inputs, g.add_to_parameters});
+  }
   const Index whole = inputs / kLanes * kLanes, stride = round_up(inputs, kMaxLanes) | kMaxLanes;
+  // The last inputs go the narrow way if they would fill at most half a vector.
+  const Index narrow = inputs - whole <= kLanes / 2 ? inputs - whole : 0,
+              transposed = inputs - narrow;
+  dot_features(g.d_y, outputs, layer.x + whole * kTileStride, narrow, count,
+               {g.d_weights + whole, inputs, 1, g.add_to_parameters});
   float *x_rows = g.scratch, *ragged = x_rows + kTileRows * stride;
-  for (Index row = 0; whole < inputs && row < count; ++row) {
+  for (Index row = 0; whole < transposed && row < count; ++row) {
     store(x_rows + row * stride + whole, Floats{});
   }
-  tile_to_rows(layer.x, inputs, count, x_rows, stride);
+  tile_to_rows(layer.x, transposed, count, x_rows, stride);
   multiply({count, g.d_y, kTileStride, 1, x_rows, stride, g.d_weights, inputs, nullptr,
             g.add_to_parameters},
            outputs, whole / kLanes);
-  if (whole == inputs) return;
+  if (whole == transposed) return;
   // A vector store of the last columns would run into the next row of weights.
   multiply({count, g.d_y, kTileStride, 1, x_rows + whole, stride, ragged, kLanes, nullptr, false},
            outputs, 1);
@@ -107,12 +103,11 @@ inline void weight_gradient(const DenseTile& layer, const DenseGradients& g) {
   }
 }
 
-// Lanes of d_y past the last row must be zero.
+// Lanes past the last row must be zero in d_y, and finite in x.
 inline void dense_backward(const DenseTile& layer, const DenseGradients& g) {
+  if (!g.is_through_activation) through_activation(layer, g.d_y);
   if (g.d_bias) {
-    bias_gradient(layer, g);
-  } else if (!g.is_through_activation) {
-    through_activation(layer, g.d_y);
+    dot_strip<1>(g.d_y, layer.outputs, nullptr, layer.count, {g.d_bias, 1, 0, g.add_to_parameters});
   }
   if (g.d_weights) weight_gradient(layer, g);
   if (g.first_x >= layer.inputs) return;

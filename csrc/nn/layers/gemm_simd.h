@@ -85,8 +85,6 @@ FASTRL_INLINE void multiply_block(const Product& p, Index row, Index column) {
   }
 }
 
-#undef FASTRL_UNROLLED
-
 // A block needs eight independent sums to hide the multiply-add's latency.
 constexpr int kFewestSums = 8;
 constexpr int widest_block(int height) {
@@ -127,9 +125,42 @@ __attribute__((noinline)) inline void multiply_three_vectors(const Product& p, I
   if (row < rows) multiply_rows(p, row, rows, column, 3);
 }
 
+// With so few terms to each sum, as in a first or a last layer, setting a block up would take
+// longer than its arithmetic. So this goes along one row of C at a time.
+template <int Depth>
+__attribute__((noinline)) void multiply_shallow(const Product& shared, Index rows, Index vectors) {
+  const Product p = shared;
+  const auto each_vector = [&](const auto& finish) __attribute__((always_inline)) {
+    for (Index row = 0; row < rows; ++row) {
+      const Floats start = p.row_bias ? broadcast(p.row_bias[row]) : Floats{};
+      Floats a[Depth];
+      for (int k = 0; k < Depth; ++k)
+        a[k] = broadcast(p.a[row * p.a_row_stride + k * p.a_depth_stride]);
+      _Pragma("GCC unroll 4") for (Index column = 0; column < vectors * kLanes; column += kLanes) {
+        Floats sum = start;
+        for (int k = 0; k < Depth; ++k) sum += a[k] * load(p.b + k * p.b_stride + column);
+        const Index at = row * p.c_stride + column;
+        store(p.c + at, finish(sum, at));
+      }
+    }
+  };
+  if (p.rectify) {
+    each_vector([](Floats sum, Index) { return math::at_least(sum, Floats{}); });
+  } else if (p.gate) {
+    each_vector([&](Floats sum, Index at) { return load(p.gate + at) > 0.0f ? sum : Floats{}; });
+  } else {
+    each_vector([](Floats sum, Index) { return sum; });
+  }
+}
+
 // Goes through B in panels of 64 columns, which stay in the first-level cache.
 inline void multiply(const Product& p, Index rows, Index vectors) {
   if (vectors == 1) return multiply_rows(p, multiply_one_vector(p, rows), rows, 0, 1);
+  if (p.depth >= 1 && p.depth <= 4 && vectors >= 4 && !p.add) {
+    static constexpr decltype(&multiply_shallow<1>) by_depth[] = {
+        multiply_shallow<1>, multiply_shallow<2>, multiply_shallow<3>, multiply_shallow<4>};
+    return by_depth[p.depth - 1](p, rows, vectors);
+  }
   if (kBlockRows * kBlockVectors == 12 && vectors % 2 && rows >= 4) {
     vectors -= 3;
     multiply_three_vectors(p, rows, vectors * kLanes);
