@@ -40,7 +40,7 @@ def encode_actions(codec: ActionCodec, actions: Any, count: int) -> Array:
         columns[:, leaf.entries] = entries
     samples[:, :first_value] -= codec.first_classes
     if isinstance(codec, ScaledActionCodec):
-        return (samples - codec.centre) / np.where(codec.half_range > 0, codec.half_range, 1)
+        samples = (samples - codec.centre) / np.where(codec.half_range > 0, codec.half_range, 1)
     return samples
 
 

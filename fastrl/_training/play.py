@@ -73,7 +73,9 @@ def play(
             path = Path(files.enter_context(tempfile.TemporaryDirectory())) / "episodes.gif"
         stage = _stage(internals, env, "human" if path is None else "rgb_array")
         with ExitStack() as recording:
-            add_frame = path and recording.enter_context(video_writer(path, stage.fps))
+            add_frame = None
+            if path is not None:
+                add_frame = recording.enter_context(video_writer(path, stage.fps))
 
             def make() -> Any:
                 made = stage.make()

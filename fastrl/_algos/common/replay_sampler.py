@@ -241,7 +241,7 @@ class ReplaySampler(Stateful):
         if bool((ring.counts.cpu() + lengths > ring.capacity).any()):
             self._detach_snapshots()
         order = instances.argsort(stable=True)
-        fields = {
+        fields: dict[str, tuple[Sequence[int], torch.dtype]] = {
             name: (self.latest[name].shape[2:], self.latest[name].dtype) for name in transitions
         }
         fields["valid"] = ((), torch.bool)

@@ -52,7 +52,7 @@ def _separate_factory(agent: AgentInternals, run: RunSettings) -> EnvFactory:
 
     settings: dict[str, Any] = {"env_kwargs": run.eval_env_kwargs, "strict": s.strict}
     if not isinstance(run.eval_env, Code):
-        env = _registered_id(run.eval_env, agent)
+        env: Any = _registered_id(run.eval_env, agent)
         if training.backend in ("gymnasium", "envpool") and not is_pettingzoo_id(env):
             settings["env_backend"] = training.backend
     elif (env := run.eval_env.function) is None:

@@ -131,7 +131,7 @@ class MetricLogger:
         metrics = dict.fromkeys((*_FINAL_TAGS, _TAGS["eval_return_mean"], _TAGS["episode_return"]))
         with self._writing_events():
             # `add_hparams` would put them in a run of their own, apart from the curves.
-            for summary in hparams(values, metrics):  # type: ignore[no-untyped-call]
+            for summary in hparams(values, metrics):
                 self._events.file_writer.add_summary(summary)
 
     def write_final_evaluation(self, values: Iterable[float], timesteps: int) -> None:
