@@ -47,7 +47,9 @@ class TuneSettings:
     trial_episodes: int = setting(
         30, COUNT, "The number of episodes in each evaluation of a trial's agent."
     )
-    prune: bool = setting(True, BOOLEAN, "Stop a trial early if it is behind most of the others.")
+    prune: bool = setting(
+        True, BOOLEAN, "Stop a trial early unless it is in the best third of the latest trials."
+    )
     check_seeds: int = setting(
         5,
         integer(1, FIRST_TRIAL_SEED),

@@ -24,12 +24,34 @@ _STORAGE_ERRORS = (OSError, SQLAlchemyError, optuna.exceptions.OptunaError)
 # Opening also meets a database's missing driver or old schema, and a file that is no journal.
 _OPENING_ERRORS = (*_STORAGE_ERRORS, ImportError, RuntimeError, ValueError, LookupError, TypeError)
 _OPENING_ATTEMPTS = 3
+_RECENT_RIVALS = 11
 
 
 class Winner(NamedTuple):
     number: int
     score: float
     settings: dict[str, Any]
+
+
+class _RecentRivalsPruner(optuna.pruners.BasePruner):
+    """A trial goes on if it is in the best third of the latest trials that have come as far.
+
+    Optuna's own pruners compare a trial with all the earlier ones. Once the sampler has found good
+    settings, nearly every trial beats the poor trials of the start, and is trained to its end.
+    """
+
+    def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
+        step = trial.last_step
+        assert step is not None
+        others = [
+            other for other in study.get_trials(deepcopy=False) if other.number != trial.number
+        ]
+        scores = [
+            other.intermediate_values[step] for other in others if step in other.intermediate_values
+        ]
+        rivals = scores[-_RECENT_RIVALS:]
+        better = sum(score > trial.intermediate_values[step] for score in rivals)
+        return 3 * better > len(rivals)
 
 
 def _first_line(error: BaseException) -> str:
@@ -68,14 +90,12 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.problem, self._seed, self.prunes = problem, seed, prune
         self._running: dict[int, optuna.Trial] = {}
-        # A step is half a run. The worse half of the trials stops at each of the steps 1, 2, 4, ...
-        pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2)
         try:
             self._study = optuna.create_study(
                 storage=_open_storage(location),
                 study_name=name,
                 direction="maximize",
-                pruner=pruner,
+                pruner=_RecentRivalsPruner(),
                 load_if_exists=True,
             )
         except _OPENING_ERRORS as error:
@@ -115,6 +135,7 @@ class Study:
         return trial.number, settings
 
     def should_stop(self, number: int, step: int, score: float) -> bool:
+        """`step` counts the halves of a run that the trial has trained."""
         with _using_storage():
             self._running[number].report(score, step)
             return self.prunes and self._running[number].should_prune()
