@@ -7,6 +7,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from fastrl._config.base import MACHINE_SETTINGS
 from fastrl._config.fields import plain_value
 from fastrl._config.group import format_seeds
 from fastrl._config.registry import parse_for
-from fastrl._config.search import FIRST_TRIAL_SEED
+from fastrl._config.search import FIRST_TRIAL_SEED, TuneSettings
 from fastrl._distributed.base import SINGLE_PROCESS
 from fastrl._experiments.pool import WorkerPool, most_workers
 from fastrl._experiments.results import read_summary
@@ -70,6 +71,22 @@ def _opening_lines(problem: Problem, facts: Facts, trials: int, workers: int) ->
     yield f"every trial has {', '.join(shared)}"
 
 
+def _open(problem: Problem, s: TuneSettings) -> tuple["Study", SearchFolder]:
+    from fastrl._experiments.search.study import Study
+
+    label = f"{problem.algo}_{problem.env}"
+    study_in = partial(Study, problem, name=s.study or label, seed=s.seed, prune=s.prune)
+    # A storage that cannot be used must leave no folder behind.
+    study = None if s.storage is None else study_in(s.storage)
+    path = None if s.run_dir is None else Path(s.run_dir).expanduser()
+    folder = SearchFolder(path, f"tune_{label}")
+    with folder.turn():
+        folder.require_unused_or_same(problem)
+        study = study or study_in(str(folder.journal))
+        folder.write_description(problem)
+    return study, folder
+
+
 def _search(given: GivenSearch, say: Say) -> tuple["Study", SearchFolder]:
     s, trial, cores = given.settings, given.trial, usable_cpus()
     threads = trial.agent.get("threads")
@@ -78,19 +95,13 @@ def _search(given: GivenSearch, say: Say) -> tuple["Study", SearchFolder]:
     machine["threads"] = threads or max(cores // workers, 1)
     with WorkerPool(workers, [TRIAL_MODULE]) as pool:
         import_extra("optuna", "optuna", "tune", "tune")
-        from fastrl._experiments.search.study import Study
-
         settings = {name: plain_value(value) for name, value in trial.agent.items()}
         facts = inspect(pool, trial.task["algo"], trial.task["env"], settings | machine)
         problem = _define_problem(given, facts)
-        name = f"{problem.algo}_{problem.env}"
-        path = None if s.run_dir is None else Path(s.run_dir).expanduser()
-        folder = SearchFolder(path, f"tune_{name}")
-        with folder.turn():
-            folder.require_unused_or_same(problem)
-            location = s.storage or str(folder.journal)
-            study = Study(problem, location, s.study or name, s.seed, s.prune)
-            folder.write_description(problem)
+        for warning in facts.warnings:
+            if not warning.startswith(tuple(problem.space)):  # No trial has that value.
+                log.warning("%s", warning)
+        study, folder = _open(problem, s)
         for line in (*_opening_lines(problem, facts, s.trials, workers), f"folder: {folder.path}"):
             say(line)
         if earlier := len(study.ended()):

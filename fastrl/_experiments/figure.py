@@ -1,7 +1,6 @@
 """What the figures of `plot` and `compare` share. Importing this module needs Matplotlib."""
 
 import io
-import sys
 import textwrap
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from fastrl._utils.files import write_atomically
+from fastrl._utils.notebook import notebook_display, notebook_shell
 from fastrl._utils.text import printable
 
 _STYLE: dict[Any, Any] = {
@@ -34,13 +34,6 @@ def styled(**more: Any) -> AbstractContextManager[None]:
     return matplotlib.rc_context(_STYLE | {n.replace("_", "."): v for n, v in more.items()})
 
 
-def _notebook() -> Any:
-    """IPython's shell, if it is that of a notebook. A notebook has imported IPython already."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    is_in_terminal = type(shell).__name__ == "TerminalInteractiveShell"
-    return None if is_in_terminal else shell
-
-
 class Picture(Figure):
     """A figure that a notebook shows without the help of pyplot."""
 
@@ -59,15 +52,15 @@ class Picture(Figure):
         return self._encoded("png")
 
     def show_in_notebook(self) -> None:
-        if (shell := _notebook()) is not None:
+        if (shell := notebook_shell()) is not None:
             bundle = {"image/png": self._repr_png_(), "text/plain": repr(self)}
-            sys.modules["IPython"].display.display(bundle, raw=True)
+            notebook_display().display(bundle, raw=True)
             self._shown_in_cell = shell.execution_count
             self.stale = False
 
     def _ipython_display_(self) -> None:
         """As the value of the cell that has just shown it, it must not appear a second time."""
-        if (shell := _notebook()) is None:
+        if (shell := notebook_shell()) is None:
             print(repr(self))
         elif self.stale or shell.execution_count != self._shown_in_cell:
             self.show_in_notebook()

@@ -19,7 +19,8 @@ from fastrl._experiments.statistics import Scores
 from fastrl._training.runs.run_dir import CONFIG, SUMMARY, read_metrics, read_run_config
 
 # Runs that differ only in these are the same experiment.
-_IGNORED_SETTINGS = {"seed", "preset", *MACHINE_SETTINGS, *names_of(RunSettings)} - {"init_from"}
+_IGNORED_SETTINGS = {"seed", "preset", *MACHINE_SETTINGS, *names_of(RunSettings)}
+_IGNORED_SETTINGS -= {"init_from", "eval_env", "eval_env_kwargs"}
 # This is deep enough for METHOD/ENV/SEED below the folder that is named.
 _DEEPEST_FOLDER = 3
 

@@ -133,10 +133,11 @@ def test_a_clear_gap_between_few_seeds_gets_no_verdict(compare):
         ({"curve": [0, 1, 2], "total_timesteps": 200}, "budgets differ"),
         ({"eval_episodes": 0}, "runs of b had no final evaluation"),
         ({"env_kwargs": {"g": 2}}, "differ in env_kwargs"),
+        ({"eval_env": "Other-v0"}, "differ in eval_env"),
     ],
 )
 def test_unlike_groups_get_a_warning(compare, other, warning):
-    write_runs("a", range(5), env_kwargs={})
+    write_runs("a", range(5), env_kwargs={}, eval_env=None)
     write_runs("b", range(5), **other)
     (line,) = compare("a b")[1].splitlines()
     assert re.search(warning, line)

@@ -1,7 +1,9 @@
 """fastrl.plot, and the bands of its curves."""
 
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,6 +54,20 @@ def test_it_writes_the_file_that_it_is_given():
     assert [axes.get_ylabel() for axes in figure.axes] == ["episode return", "episodes"]
     assert list(figure.axes[0].lines[0].get_xdata()) == [2, 4]
     assert Path("out.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_notebook_shows_the_picture_once_in_each_cell(monkeypatch):
+    shown, shell = [], SimpleNamespace(execution_count=1)
+    display = SimpleNamespace(display=lambda bundle, raw: shown.append(bundle["image/png"][1:4]))
+    ipython = SimpleNamespace(get_ipython=lambda: shell, display=display, version_info=(9, 0))
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    write_runs("group", [1])
+    figure = fastrl.plot("group")
+    figure._ipython_display_()  # A notebook calls this for the value of a cell.
+    assert shown == [b"PNG"]
+    shell.execution_count = 2
+    figure._ipython_display_()
+    assert shown == [b"PNG", b"PNG"]
 
 
 @pytest.mark.parametrize(

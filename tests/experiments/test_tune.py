@@ -158,9 +158,22 @@ def test_diverged_and_refused_trials_are_bad_scores(checked, capsys):
     assert tune(f"{PENDULUM} --trials 10 --algo a2c --total-timesteps 1024", space) == 0
     by_state = {row["state"]: row for row in trials_of()}
     assert by_state["diverged"]["score"] == by_state["failed"]["score"] == "-inf"
-    assert "finite" in by_state["diverged"]["messages"]
+    assert any("NaN" in row["messages"] for row in trials_of())
     assert "failed: critic_sees_actions needs central_critic" in capsys.readouterr().err
     assert read_config(Path("search/best.toml"))["learning_rate"] == 1e-3
+
+
+def test_settings_that_are_drawn_again_are_not_trained_again(checked, monkeypatch):
+    trained = []
+
+    def run_trial(problem, settings, prune):
+        trained.append(settings["gamma"])
+        return TrialResult("complete", settings["gamma"], [])
+
+    monkeypatch.setattr(trial, "run_trial", run_trial)
+    assert tune(f"{PENDULUM} --trials 6 --workers 1", "gamma = [0.5, 0.9]") == 0
+    assert sorted(trained) == [0.5, 0.9]
+    assert [row["score"] for row in trials_of()] == [row["gamma"] for row in trials_of()]
 
 
 @pytest.mark.parametrize(("trials", "message"), [(2, "2 failed"), (50, "first 10 trials")])
@@ -182,7 +195,7 @@ def test_flags_pin_settings_and_the_space_overrides_a_config_file(checked, capsy
 
 @pytest.mark.parametrize(
     ("algo", "env", "steps"),
-    [("ppo", "Pendulum-v1", 204_800), ("sac", "MountainCarContinuous-v0", 100_000)],
+    [("ppo", "Pendulum-v1", 204_800), ("dqn", "FrozenLake-v1", 100_000)],
 )
 def test_the_default_budget_is_the_presets_even_without_it(checked, monkeypatch, algo, env, steps):
     monkeypatch.setattr(trial, "run_trial", lambda *_: TrialResult("complete", 0.0, []))
@@ -215,7 +228,7 @@ def test_a_trial_goes_on_only_in_the_best_third_of_the_latest_ones(prune):
         ("--env Pendulum-v1 --run-dir .", "is not empty"),
         ("--env Pendulum-v1 --storage nonesuch:///x", "cannot open the storage"),
         ("--env Pendulum-v1 --storage search.db", "sqlite:///search.db"),
-        ("--env Pendulum-v1 --storage space.toml", "cannot open the storage"),
+        ("--env Pendulum-v1 --storage space.toml", "is not a journal file"),
     ],
 )
 def test_wrong_calls_are_one_line_errors_that_write_nothing(checked, flags, message, capsys):

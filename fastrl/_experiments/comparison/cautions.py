@@ -63,7 +63,7 @@ def _of_one_env(entries: Sequence[Entry]) -> Iterator[str]:
             f"runs of {', '.join(without)} had no final evaluation, so their training returns are"
             " compared with the evaluations of the other runs"
         )
-    for name in ("env_kwargs", "env_wrapper", "max_episode_steps"):
+    for name in ("env_kwargs", "env_wrapper", "max_episode_steps", "eval_env", "eval_env_kwargs"):
         if len({run.settings[name] for run in runs if name in run.settings}) > 1:
             yield f"the runs differ in {name}, so their returns may not measure the same task"
     lone = [entry.runs[0] for entry in entries if entry.folder == entry.runs[0].path]

@@ -77,7 +77,9 @@ def _name_lines(axes: Any, labels: Sequence[str]) -> None:
 
 def _short(row: Row) -> str:
     """The title names the environment, so a label such as `ppo/CartPole-v1` need not."""
-    label = row.label.replace(row.entries[0].env, "").strip("/_- ") or row.label
+    label, env = row.label, row.entries[0].env
+    if env and env in label:
+        label = label.replace(env, "").strip("/_- ") or label
     return textwrap.fill(printable(label), _LABEL_COLUMNS)
 
 

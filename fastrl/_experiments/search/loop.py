@@ -50,9 +50,16 @@ def run_trials(
     """Another process's running trials do not count, since that process may have been killed."""
     failures, has_trained = 0, study.winner() is not None
 
+    def end(number: int, result: TrialResult) -> None:
+        study.end(number, result)
+        say(_describe(study, number, result, trials))
+
     def fill_pool() -> None:
         while study.running < min(pool.size, trials - len(study.ended())):
             number, drawn = study.begin()
+            if (known := study.known_result(drawn)) is not None:
+                end(number, known)
+                continue
             settings = {**study.problem.fixed, **drawn, **machine_settings}
             pool.submit(number, _call_in_worker, "run_trial", study.problem, settings, study.prunes)
 
@@ -73,8 +80,7 @@ def run_trials(
                 log.warning(
                     "trial %d failed: %s", event.key, cause if failures > 1 else event.error
                 )
-            study.end(event.key, result)
-            say(_describe(study, event.key, result, trials))
+            end(event.key, result)
             if failures >= _MOST_FAILURES_AT_THE_START and not has_trained:
                 raise RunError(f"the first {failures} trials have all failed, so the search stops")
             fill_pool()

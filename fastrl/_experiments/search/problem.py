@@ -45,6 +45,7 @@ class Facts(NamedTuple):
     pointless: set[str]
     """The settings that would have no effect, or that cannot be chosen."""
     preset_timesteps: int | None
+    warnings: list[str]
 
 
 class TrialResult(NamedTuple):

@@ -24,6 +24,7 @@ _STORAGE_ERRORS = (OSError, SQLAlchemyError, optuna.exceptions.OptunaError)
 # Opening also meets a database's missing driver or old schema, and a file that is no journal.
 _OPENING_ERRORS = (*_STORAGE_ERRORS, ImportError, RuntimeError, ValueError, LookupError, TypeError)
 _OPENING_ATTEMPTS = 3
+_JOURNAL_START = b'{"op_code"'
 _RECENT_RIVALS = 11
 
 
@@ -58,11 +59,19 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(len(_JOURNAL_START))
+
+
 def _open_storage(location: str) -> optuna.storages.BaseStorage:
     if "://" not in location:
         path = Path(location).expanduser()
         if path.suffix in (".db", ".sqlite", ".sqlite3"):
             raise ValueError(f"give an SQLite database as a URL, sqlite:///{path}")
+        # Optuna would append to any other file before it noticed.
+        if path.exists() and not _JOURNAL_START.startswith(_start_of(path)):
+            raise ValueError(f"{path} is not a journal file of Optuna's")
         path.parent.mkdir(parents=True, exist_ok=True)
         return optuna.storages.JournalStorage(JournalFileBackend(str(path)))
     # Of two machines that create the database's tables at the same moment, one fails.
@@ -133,6 +142,15 @@ class Study:
             settings = {name: own.suggest(trial, name) for name, own in self.problem.space.items()}
             trial.set_user_attr("settings", settings)
         return trial.number, settings
+
+    def known_result(self, settings: dict[str, Any]) -> TrialResult | None:
+        """The same settings and seeds give the same score, so they need not be trained again."""
+        for trial in self.ended():
+            state = trial.user_attrs["outcome"]["state"]
+            is_final = state in ("complete", "diverged") or (state == "pruned" and self.prunes)
+            if is_final and trial.user_attrs["settings"] == settings:
+                return TrialResult(state, _score_of(trial), [f"the same as trial {trial.number}"])
+        return None
 
     def should_stop(self, number: int, step: int, score: float) -> bool:
         """`step` counts the halves of a run that the trial has trained."""

@@ -26,8 +26,8 @@ def _make_agent(algo: str, env: str, settings: Mapping[str, Any]) -> Agent:
 
 def inspect(algo: str, env: str, settings: Mapping[str, Any]) -> Facts:
     """Makes one agent, so that bad input is one error and not one for each trial."""
-    with closing(_make_agent(algo, env, settings)) as public_agent:
-        agent = internals_of(public_agent)
+    with _collecting_warnings() as warnings, closing(_make_agent(algo, env, settings)) as made:
+        agent = internals_of(made)
         env = agent.env_id or env
         pointless = set(agent.settings.unused(continuous=agent.policy.distribution.gaussian))
         if agent.require_env_factory().fixed_count is not None:
@@ -35,12 +35,12 @@ def inspect(algo: str, env: str, settings: Mapping[str, Any]) -> Facts:
         if getattr(agent.settings, "desired_kl", None) is not None:
             pointless.add("learning_rate")
     preset = choose_preset(algo, env, parse_for(algo, settings) | {"preset": True}, 1).preset
-    return Facts(env, pointless, None if preset is NO_PRESET else preset.timesteps)
+    return Facts(env, pointless, None if preset is NO_PRESET else preset.timesteps, warnings)
 
 
 @contextmanager
 def _collecting_warnings() -> Iterator[list[str]]:
-    """Poor settings are to be expected, so their warnings go into the trial's record."""
+    """Keeps warnings out of the log, since poor settings are to be expected in a search."""
     texts: list[str] = []
 
     def collect(record: logging.LogRecord) -> bool:
