@@ -149,6 +149,7 @@ def train_group(flags: GivenSettings, comm: Communicator) -> None:
             if plans:
                 progress.open(plans, group, comm)
                 _follow(rank, progress, plans[0], folder, started, comm)
+                rank.close()  # The bootstrap needs memory too.
             else:
                 display.say(f"every run of {group} has finished: raise total_timesteps to train on")
         except KeyboardInterrupt:

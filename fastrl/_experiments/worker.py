@@ -86,13 +86,19 @@ def _run_tasks(connection: Connection) -> None:
             call = connection.recv_bytes()
         except (EOFError, OSError):
             return
-        try:
-            function, arguments = pickle.loads(call)
-            result = function(*arguments)
-            sys.stdout.flush()  # An idle worker is killed without warning.
-            _post(Kind.DONE, result)
-        except (Exception, SystemExit) as error:
-            _post(Kind.FAILED, as_fastrl_error(error))
+        _run_task(call)
+        # An agent is a cycle of objects, whose buffers would otherwise last into later tasks.
+        gc.collect()
+
+
+def _run_task(call: bytes) -> None:
+    try:
+        function, arguments = pickle.loads(call)
+        result = function(*arguments)
+        sys.stdout.flush()  # An idle worker is killed without warning.
+        _post(Kind.DONE, result)
+    except (Exception, SystemExit) as error:
+        _post(Kind.FAILED, as_fastrl_error(error))
 
 
 def serve(descriptor: str, parent: str, preload: str) -> None:
