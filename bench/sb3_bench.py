@@ -1,7 +1,8 @@
 """Scripts for Stable-Baselines3 on `fastrl.sb3`, on one core.
 
 The lander tutorial is that of the Hugging Face Deep RL Course: PPO on 16 of Gymnasium's landers
-from `make_vec_env`. fastrl's share is all the time that `learn` spends outside their `step`.
+from `make_vec_env`, with the RL Zoo's settings. fastrl's share is all the time that `learn` spends
+outside their `step`.
 """
 
 import argparse
@@ -11,19 +12,12 @@ from typing import Any
 
 import gymnasium
 import harness
+from trainers import ZOO_LANDER
 
 import fastrl
 import fastrl.sb3
 
 LANDER = "LunarLander-v3"
-TUTORIAL = {
-    "n_steps": 1024,
-    "batch_size": 64,
-    "n_epochs": 4,
-    "gamma": 0.999,
-    "gae_lambda": 0.98,
-    "ent_coef": 0.01,
-}
 SOLVED, LARGEST_SHARE, LEAST_RATIO = 200, 15, 0.95
 # The class, the id, and the steps of one timed call.
 WITH_AN_ID = (
@@ -50,7 +44,7 @@ def tutorial(library: Any, steps: int, seed: int, clock: Callable[[], float]) ->
         return result
 
     envs.step = timed_step
-    model = library.PPO("MlpPolicy", envs, seed=seed, device="cpu", **TUTORIAL)
+    model = library.PPO("MlpPolicy", envs, seed=seed, device="cpu", **ZOO_LANDER)
     started = clock()
     model.learn(steps)
     seconds = clock() - started

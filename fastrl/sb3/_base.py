@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fastrl._config.changes import changeable, is_current
-from fastrl._config.fields import COUNT, NATURAL, integer, optional
+from fastrl._config.fields import COUNT, NATURAL, integer, optional, text
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.make import choose_env_factory
@@ -130,6 +130,7 @@ class ModelBase:
         own.update(arguments, _policy_kind=kind, _vec_env=None, _policy=None)
         own["seed"] = _SEED.parse("seed", own["seed"])
         own["verbose"] = NATURAL.parse("verbose", int(own["verbose"] or 0))
+        optional(text("DIR")).parse("tensorboard_log", own["tensorboard_log"] or None)
         size = COUNT.parse("stats_window_size", own.pop("stats_window_size", 100))
         for name in set(_SCHEDULES) & set(arguments):
             own[name] = _arguments.as_schedule(arguments[name])

@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from torch import Tensor
 
 from fastrl._config.changes import python_values
+from fastrl._config.fields import NATURAL
 from fastrl._config.schedules import Function
 from fastrl._training.agent import internals_of
 from fastrl._training.checkpoint.archive import CHECKPOINT_MEMBER, Archive, is_archive
@@ -41,7 +42,15 @@ if TYPE_CHECKING:
 
 _DESCRIPTION = "arguments.json"
 _COUNTS = ("_n_updates", "_episode_num", "_total_timesteps")
-_OF_THE_AGENT = ("agent", "device", "n_envs", "observation_space", "action_space", "lr_schedule")
+_OF_THE_AGENT = (
+    "agent",
+    "rollout_buffer",
+    "device",
+    "n_envs",
+    "observation_space",
+    "action_space",
+    "lr_schedule",
+)
 _CONSTRUCTION_ONLY = ("policy", "env", "_init_setup_model")
 
 
@@ -193,8 +202,12 @@ def load(model: Model, path: Any, device: Any, given: dict[str, Any]) -> None:
         model._set_attributes(arguments | {"policy_kwargs": options}, description["policy_kind"])
         for name in ("ep_info_buffer", "ep_success_buffer"):
             getattr(model, name).extend(attributes.pop(name, ()))
-    # What the file names must not hide a method.
-    vars(model).update({n: v for n, v in attributes.items() if not hasattr(type(model), n)})
+        for name, value in attributes.items():
+            if name in _COUNTS:
+                vars(model)[name] = NATURAL.parse(name, value)
+            # What a file names must not take the place of a method, or of the model's own state.
+            elif not (name.startswith("_") or name in _OF_THE_AGENT or hasattr(type(model), name)):
+                vars(model)[name] = value
     model.num_timesteps, model._lost = agent.num_timesteps, list(description["lost"])
     model._take_agent(agent)
     _replace_arguments(model, given)

@@ -18,6 +18,7 @@ from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.runs.progress import Display
 from fastrl.sb3._bridge import Bridge, Infos
 from fastrl.sb3._callbacks import Locals, StepCallbacks
+from fastrl.sb3._rollout import RolloutView, Step
 from fastrl.sb3._tags import count_updates, train_tags
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Learning(ABC):
         assert collector is not None
         self._bridge = factory if isinstance(factory, Bridge) else None
         self._collector, self._n_envs = collector, internals.settings.n_envs
-        self._counts = vars(model)
+        self._attributes = vars(model)
         """Writing here skips the model's `__setattr__`, which every step would otherwise run."""
         self._row, self._rows = 0, collector.buffer.n_steps
         """The row of the collector's buffer that the present step fills."""
@@ -96,9 +97,9 @@ class Learning(ABC):
             for report in reports:
                 if self._bridge is None:
                     self._add_episodes(hooks.episodes, report["timesteps"])
-                    self._counts["num_timesteps"] = report["timesteps"]
+                    self._attributes["num_timesteps"] = report["timesteps"]
                 self._after_update(report)
-                self._counts["_n_updates"] += count_updates(model._algo, report, self._settings)
+                self._attributes["_n_updates"] += count_updates(model._algo, report, self._settings)
                 self._unlogged = report
                 if progress_bar:
                     show(report)
@@ -151,7 +152,7 @@ class Learning(ABC):
         return actions
 
     def after_step(self, observations: Any, rewards: Array, dones: Array, infos: Infos) -> None:
-        self._counts["num_timesteps"] += self._n_envs
+        self._attributes["num_timesteps"] += self._n_envs
         go_on = True
         if self._has_callbacks:
             step = {"new_obs": observations, "rewards": rewards, "dones": dones, "infos": infos}
@@ -162,7 +163,7 @@ class Learning(ABC):
         for index in ended:
             self._add_episode(infos[index].get("episode"), infos[index].get("is_success"))
         self._row = (self._row + 1) % self._rows
-        self._end_step(ended)
+        self._end_step(ended, rewards, dones)
 
     @abstractmethod
     def _lazy_locals(self) -> dict[str, Any]:
@@ -172,7 +173,7 @@ class Learning(ABC):
     def _step_locals(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _end_step(self, ended: list[int]) -> None:
+    def _end_step(self, ended: list[int], rewards: Array, dones: Array) -> None:
         """`ended` lists the environments whose episodes have ended in this step."""
 
     @abstractmethod
@@ -183,7 +184,19 @@ class Learning(ABC):
 
 
 class OnPolicyLearning(Learning):
-    _iteration = 0
+    def __init__(self, model: Model, callbacks: StepCallbacks, log_interval: int | None) -> None:
+        super().__init__(model, callbacks, log_interval)
+        self._iteration, self._rollout = 0, RolloutView(self._collector.buffer)
+        self._episode_starts = self._collector.running["lengths"].cpu().numpy() == 0
+        self._episode_starts |= not self._collector.has_episodes
+
+    def run(self, timesteps: int, variables: Mapping[str, Any], *, progress_bar: bool) -> None:
+        self._attributes["rollout_buffer"] = self._rollout
+        try:
+            variables = {**variables, "rollout_buffer": self._rollout}
+            super().run(timesteps, variables, progress_bar=progress_bar)
+        finally:
+            del self._attributes["rollout_buffer"]
 
     def _lazy_locals(self) -> dict[str, Any]:
         lazy: dict[str, Any] = {"values": self._values}
@@ -212,11 +225,16 @@ class OnPolicyLearning(Learning):
             "iteration": self._iteration,
         }
 
-    def _end_step(self, ended: list[int]) -> None:
-        if self._row == 0:
-            self._callbacks.on_rollout_end()
+    def _end_step(self, ended: list[int], rewards: Array, dones: Array) -> None:
+        if self._has_callbacks:
+            step = Step(self._model._last_obs, self._episode_starts, rewards)
+            self._rollout.steps.append(step)
+            self._episode_starts = dones
+            if self._row == 0:
+                self._callbacks.on_rollout_end()
 
     def _before_rollout(self) -> None:
+        self._rollout.steps.clear()
         self._callbacks.on_rollout_start()
 
     def _after_update(self, report: Report) -> None:

@@ -188,7 +188,8 @@ class Model(ModelBase):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own view of its own agent, and its own logger."""
-        return vars(self) | {"_policy": None, "_logger": None, "_has_custom_logger": False}
+        state = {name: value for name, value in vars(self).items() if name != "rollout_buffer"}
+        return state | {"_policy": None, "_logger": None, "_has_custom_logger": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

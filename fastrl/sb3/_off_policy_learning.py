@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastrl._collect.base import Episode
+from fastrl._envs.spaces import Array
 from fastrl._training.callbacks import Report
 from fastrl._utils.errors import FastRLError
 from fastrl.sb3._learning import Learning
@@ -58,7 +59,7 @@ class OffPolicyLearning(Learning):
             "num_collected_episodes": self._episodes_in_rollout,
         }
 
-    def _end_step(self, ended: list[int]) -> None:
+    def _end_step(self, ended: list[int], rewards: Array, dones: Array) -> None:
         self._steps_in_rollout += 1
         self._episodes_in_rollout += len(ended)
         for index in ended:
@@ -77,7 +78,7 @@ class OffPolicyLearning(Learning):
             noises[index].reset()
 
     def _count_episode(self) -> None:
-        self._counts["_episode_num"] += 1
+        self._attributes["_episode_num"] += 1
         if self._is_due(self._model._episode_num):
             self._record_metrics()
             self._model.dump_logs()
@@ -88,7 +89,7 @@ class OffPolicyLearning(Learning):
         end = timesteps - in_progress - sum(episode.length for episode in episodes)
         for episode in episodes:
             end += episode.length
-            self._counts["num_timesteps"] = end
+            self._attributes["num_timesteps"] = end
             super()._add_episodes([episode], end)
             self._count_episode()
 

@@ -141,6 +141,7 @@ def flattened_goal():
         (lambda: PPO("MlpPolicy", Walk(), policy_kwargs=[64]), "policy_kwargs must be"),
         (lambda: ppo(_init_setup_model=False), "_init_setup_model"),
         (lambda: ppo(seed=-1), "seed"),
+        (lambda: ppo(tensorboard_log=3), "tensorboard_log"),
         (lambda: ppo(gamma=2), "gamma"),
         (lambda: ppo(rollout_buffer_class=Walk), "rollout_buffer_class"),
         (lambda: ppo(policy_kwargs={"activation_fn": ReLU}), "activation_fn"),
@@ -161,7 +162,7 @@ def flattened_goal():
         (lambda: ppo().save("model", include=["env"]), "include cannot have env"),
         (lambda: ppo().rollout_buffer, "no attribute 'rollout_buffer'"),
         (lambda: setattr(ppo(), "policy", None), "policy cannot be replaced"),
-        (lambda: in_a_callback(lambda c: c.locals["rollout_buffer"]), "no 'rollout_buffer'"),
+        (lambda: in_a_callback(lambda c: c.locals["idx"]), "no 'idx'"),
         (lambda: in_a_callback(lambda c: setattr(c.model, "n_steps", 8)), "n_steps cannot"),
         (lambda: in_a_callback(lambda c: c.model.set_env(Walk())), "set_env cannot"),
         (lambda: in_a_callback(lambda c: c.model.learn(1)), "learn cannot"),
@@ -213,6 +214,9 @@ def test_an_extractor_is_found_only_among_the_classes_that_are_defined(saver):
         lambda _: "{",
         lambda _: "[" * 100_000,
         lambda found: json.dumps({**found, "attributes": []}),
+        lambda found: json.dumps(
+            {**found, "attributes": found["attributes"] | {"_n_updates": "x"}}
+        ),
         lambda found: json.dumps({**found, "policy_kind": "Other"}),
         lambda found: json.dumps({**found, "schedules": {"gamma": [1]}}),
     ],

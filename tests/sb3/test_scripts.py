@@ -153,6 +153,30 @@ def test_the_locals_of_an_on_policy_step(library):
     assert model.learn(32, EachStep(check)).num_timesteps == 32
 
 
+def test_the_rollout_buffer_at_the_end_of_a_rollout(library):
+    class Compare(callbacks.BaseCallback):
+        def _on_rollout_start(self):
+            self.steps = []
+
+        def _on_step(self):
+            names = ("obs_tensor", "actions", "log_probs")
+            self.steps.append([np.array(self.locals[name].tolist()) for name in names])
+            return True
+
+        def _on_rollout_end(self):
+            buffer = self.model.rollout_buffer
+            assert buffer is self.locals["rollout_buffer"] and buffer.full
+            stored = buffer.observations, buffer.actions, buffer.log_probs
+            for array, rows in zip(stored, zip(*self.steps, strict=True), strict=True):
+                np.testing.assert_allclose(array, rows)
+            np.testing.assert_allclose(buffer.rewards[0], buffer.actions[0].clip(-2, 2).sum(1))
+            starts.extend(np.flatnonzero(buffer.episode_starts[:, 1]))
+
+    starts, model = [], small(library, "PPO", make_vec_env(Walk, 2))
+    model.learn(32, Compare()).learn(32, Compare(), reset_num_timesteps=False)
+    assert starts == [0, 10, 4, 14]
+
+
 def test_a_callback_changes_the_rewards_and_the_hyperparameters(library):
     def change(callback):
         callback.locals["rewards"][:] = 7
