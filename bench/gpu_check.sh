@@ -23,9 +23,9 @@ if [ "${1:-}" = --fetch ]; then
 fi
 
 # With a part left out, the other's time limits grow to fill the same 10 minutes.
-part=all benchmark_percent=100 test_seconds=130
+part=all benchmark_percent=100 test_seconds=115
 case ${1:-} in
-benchmarks | tests) part=$1 benchmark_percent=150 test_seconds=380 && shift ;;
+benchmarks | tests) part=$1 benchmark_percent=140 test_seconds=380 && shift ;;
 esac
 if [ $# -gt 1 ] || { [ $# = 1 ] && [ ! -d "$1" ]; }; then
     echo "usage: $0 [benchmarks | tests] [FOLDER_OF_WHEELS]" >&2
@@ -77,6 +77,7 @@ step "a usable GPU" 15 "$python" -c 'import torch; torch.ones(1, device="cuda").
 if [ "$part" != tests ]; then
     benchmark 50 gpu_solve_bench.py
     benchmark 55 gpu_train_bench.py
+    benchmark 40 gpu_population_bench.py
     benchmark 35 gpu_tensor_env_bench.py
     benchmark 50 gpu_sac_bench.py
     benchmark 25 gae_bench.py
