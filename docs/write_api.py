@@ -106,6 +106,12 @@ def _sections() -> Iterator[str]:
     yield "## Populations"
     yield from _class("fastrl.Population", fastrl.Population, "population")
 
+    yield "## Scripts for Stable-Baselines3"
+    yield "### fastrl.sb3"
+    yield _docstring("fastrl.sb3", fastrl.sb3)
+    classes = ", ".join(f"`{name}`" for name in fastrl.sb3.__all__)
+    yield f"It has {classes}. See [Running a script](from-stable-baselines3.md#running-a-script)."
+
     yield "## Callbacks"
     yield from _class("fastrl.Callback", fastrl.Callback, "callback")
     yield from _class("Run", Run, "run", is_made_by_users=False)
