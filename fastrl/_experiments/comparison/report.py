@@ -84,6 +84,8 @@ def table_lines(section: Section) -> Iterator[str]:
     if section.threshold is not None:
         source = "training" if section.metric == "episode_return" else "periodic evaluation's"
         yield f"Steps and seconds are medians, until the {source} return reached the threshold."
+        if section.metric == "episode_return":
+            yield "That return lags behind the policy. Runs with --eval-freq go by evaluations."
     elif section.score_ranges is None:
         yield "--threshold RETURN adds the steps and the seconds that it took to reach a return."
     if section.shown_pairs:
