@@ -87,6 +87,8 @@ def test_help_for_an_unknown_algorithm_is_an_error(capsys):
         ("eval", "--json"),
         ("play", "--video"),
         ("plot", "-o"),
+        ("compare", "--threshold"),
+        ("tune", "--trials"),
         ("export", "--format"),
     ],
 )
