@@ -75,15 +75,18 @@ class GroupProgress:
     def shown(self, plan: Plan) -> Iterator[Callable[[list[News]], None]]:
         """Yields a function that takes the latest news. The bar is that of all members together."""
         (unit, goal), started = plan.budget.shown, time.perf_counter()
-        with self._display.progress(unit, goal * len(self.outcomes), goal * len(self.seeds)) as bar:
+        shown = goal * len(self.outcomes)
+        with self._display.progress(unit, shown, goal * len(self.seeds)) as bar:
 
             def show(news: list[News]) -> None:
+                nonlocal shown
                 for entry in news:
                     self.take(*entry)
-                if all(isinstance(what, str) for _, what in news):
-                    return
                 running = self._running.values()
                 done = goal * len(self.outcomes) + sum(min(each.done, goal) for each in running)
+                if done == shown:
+                    return
+                shown = done
                 timesteps = self._ended_timesteps + sum(each.new_timesteps for each in running)
                 report = {
                     unit: done,
