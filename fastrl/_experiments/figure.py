@@ -31,7 +31,8 @@ _STYLE: dict[Any, Any] = {
 
 def styled(**more: Any) -> AbstractContextManager[None]:
     """`more` has other entries of `rcParams`, with an underscore for each dot."""
-    return matplotlib.rc_context(_STYLE | {n.replace("_", "."): v for n, v in more.items()})
+    own: dict[Any, Any] = {name.replace("_", "."): value for name, value in more.items()}
+    return matplotlib.rc_context(_STYLE | own)
 
 
 class Picture(Figure):

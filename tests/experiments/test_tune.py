@@ -61,7 +61,8 @@ def checked(monkeypatch):
     def train_group(flags, comm):
         groups.append(flags)
         summary = {"seeds": [0], "returns": [1], "mean": 1, "iqm": 1, "ci95": None, "failed": {}}
-        (folder := Path(flags.run["run_dir"])).mkdir(exist_ok=True)
+        (folder := Path(flags.run.get("resume") or flags.run["run_dir"])).mkdir(exist_ok=True)
+        (folder / "group.toml").touch()
         (folder / "summary.json").write_text(json.dumps(summary))
 
     monkeypatch.setattr(tune_command, "WorkerPool", PoolInThisProcess)

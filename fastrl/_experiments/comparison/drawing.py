@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from fastrl._experiments.comparison.sections import Row, Section
 from fastrl._experiments.curves import curve, draw_curve
 from fastrl._experiments.figure import Picture, add_legend, label_training_axis, styled
-from fastrl._experiments.statistics import Interval, mean
+from fastrl._experiments.statistics import Interval
 from fastrl._utils.text import printable
 
 # Okabe and Ito's colours, which readers with a colour vision deficiency can tell apart.
@@ -54,7 +54,7 @@ def _draw_profiles(axes: Any, section: Section, styles: Styles) -> None:
     """The performance profile of Agarwal et al."""
     levels = np.unique(np.concatenate([[0, 1], *(s for row in section.rows for s in row.samples)]))
     for row in section.rows:
-        shares = mean(*(sample >= levels[:, None] for sample in row.samples))
+        shares = np.mean([(sample >= levels[:, None]).mean(1) for sample in row.samples], axis=0)
         axes.step(levels, shares, where="pre", color=styles[row][0], linestyle=styles[row][1])
     axes.set(xlabel="normalised return", ylabel="share of runs that reach it", ylim=(-0.03, 1.03))
 

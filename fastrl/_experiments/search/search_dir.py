@@ -10,7 +10,7 @@ from typing import Any
 
 from fastrl._config.files import format_config, read_table
 from fastrl._experiments.search.problem import Problem
-from fastrl._training.runs.run_dir import SUMMARY, new_folder
+from fastrl._training.runs.run_dir import SUMMARY, is_group_folder, new_folder
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.files import cannot_write, write_atomically
 
@@ -51,7 +51,8 @@ class SearchFolder:
         """The check of an earlier winner is deleted, since it is not of these settings."""
         content = format_config(config).encode()
         try:
-            if self.best_config.exists() and self.best_config.read_bytes() == content:
+            is_same = self.best_config.exists() and self.best_config.read_bytes() == content
+            if is_same and is_group_folder(self.best_group):
                 return
             (self.path / SUMMARY).unlink(missing_ok=True)
             if self.best_group.exists():
