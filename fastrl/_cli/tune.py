@@ -23,7 +23,7 @@ from fastrl._config.search import FIRST_TRIAL_SEED, TuneSettings
 from fastrl._distributed.base import SINGLE_PROCESS
 from fastrl._experiments.pool import WorkerPool, most_workers
 from fastrl._experiments.results import read_summary
-from fastrl._experiments.search.builtin_spaces import BUILTIN_SPACES
+from fastrl._experiments.search.builtin_spaces import builtin_space
 from fastrl._experiments.search.loop import TRIAL_MODULE, inspect, run_trials
 from fastrl._experiments.search.problem import Facts, Problem
 from fastrl._experiments.search.search_dir import SearchFolder
@@ -43,18 +43,14 @@ Say = Callable[[str], None]
 
 def _define_problem(given: GivenSearch, facts: Facts) -> Problem:
     algo, space = given.trial.task["algo"], given.space
+    values = {"preset": True} | {n: plain_value(v) for n, v in given.trial.agent.items()}
+    if not any(values.get(name) or name in (space or ()) for name in BUDGET):
+        values["total_timesteps"] = facts.preset_timesteps or DEFAULT_TIMESTEPS
     if space is None:
-        left_out = given.pinned | facts.pointless
-        table = {name: own for name, own in BUILTIN_SPACES[algo].items() if name not in left_out}
-        if not (space := parse_space(algo, table)):
-            raise FastRLError("the flags fix every setting of the built-in space: pass --space")
-    fixed = {"preset": True} | {
-        name: plain_value(value)
-        for name, value in given.trial.agent.items()
-        if name not in (*space, *MACHINE_SETTINGS)
-    }
-    if not any(fixed.get(name) or name in space for name in BUDGET):
-        fixed["total_timesteps"] = facts.preset_timesteps or DEFAULT_TIMESTEPS
+        space = parse_space(algo, builtin_space(algo, given.pinned | facts.pointless, values))
+    if not space:
+        raise FastRLError("the flags fix every setting of the built-in space: pass --space")
+    fixed = {n: value for n, value in values.items() if n not in (*space, *MACHINE_SETTINGS)}
     s = given.settings
     return Problem(algo, facts.env, fixed, space, s.seeds_per_trial, s.trial_episodes)
 

@@ -6,7 +6,7 @@ import pytest
 
 from fastrl import FastRLError
 from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
-from fastrl._experiments.search.builtin_spaces import BUILTIN_SPACES
+from fastrl._experiments.search.builtin_spaces import BUILTIN_SPACES, builtin_space
 from fastrl._experiments.search.space import parse_space, read_space
 
 optuna = pytest.importorskip("optuna")
@@ -30,6 +30,20 @@ def test_every_algorithm_accepts_the_draws_from_its_built_in_space(algo):
     for name in BUILTIN_SPACES[algo]:
         assert len({getattr(own, name) for own in settings}) > 1
         assert name not in settings[0].unused(continuous=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "most_steps"),
+    [
+        ({"total_timesteps": 204_800}, 256),
+        ({"total_timesteps": 51_200}, 64),
+        ({"total_timesteps": 51_200, "n_envs": 4}, 256),
+        ({"total_timesteps": 100}, 32),
+        ({"total_episodes": 100}, 256),
+    ],
+)
+def test_a_short_budget_gets_short_rollouts(given, most_steps):
+    assert builtin_space("ppo", given, given)["n_steps"]["high"] == most_steps
 
 
 @pytest.mark.parametrize(

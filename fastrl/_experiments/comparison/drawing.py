@@ -39,9 +39,12 @@ def _styles(sections: Sequence[Section]) -> Styles:
 
 
 def _draw_curves(axes: Any, section: Section, styles: Styles) -> None:
+    drawn = []
     for row in section.rows:
         if line := curve(row.entries[0].scored, "timesteps", section.metric, "iqm", "ci"):
-            draw_curve(axes, line, *styles[row])
+            drawn.append((draw_curve(axes, line, *styles[row]), row.label))
+    if len(section.rows) > len(_COLOURS):  # The colours of the names no longer tell them apart.
+        add_legend(axes, drawn, fontsize="small", ncols=2)
     low, high = axes.get_ylim()
     if section.threshold is not None and low <= section.threshold <= high:
         axes.axhline(section.threshold, color=_GREY, linestyle=":", linewidth=0.8)

@@ -5,7 +5,10 @@ trial many times as costly as another: the networks' sizes, and the off-policy a
 gradient steps for each environment step.
 """
 
+from collections.abc import Collection, Mapping
 from typing import Any
+
+_FEWEST_ROLLOUTS = 10
 
 
 def _log(low: float, high: float, **more: bool) -> dict[str, Any]:
@@ -95,3 +98,20 @@ BUILTIN_SPACES: dict[str, dict[str, Any]] = {
     "dqn": _DQN,
     "qrdqn": {**_DQN, "n_quantiles": _powers_of_two(8, 64)},
 }
+
+
+def builtin_space(algo: str, left_out: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The algorithm's space without `left_out`, for trials that have the `given` settings.
+
+    Training ends on a whole rollout, so on a short budget a long rollout would get more steps than
+    the other trials. The range of `n_steps` is cut to avoid that.
+    """
+    table = {name: own for name, own in BUILTIN_SPACES[algo].items() if name not in left_out}
+    steps, budget = table.get("n_steps", {}), given.get("total_timesteps")
+    if steps.get("power_of_two") and budget:
+        most_envs = table["n_envs"]["high"] if "n_envs" in table else given.get("n_envs", 1)
+        high = steps["high"]
+        while high > steps["low"] and _FEWEST_ROLLOUTS * most_envs * high > budget:
+            high //= 2
+        table["n_steps"] = _powers_of_two(steps["low"], high)
+    return table

@@ -43,7 +43,7 @@ class Facts(NamedTuple):
     env: str
     """The id that runs, which is not the given one if that is retired."""
     pointless: set[str]
-    """The settings that would have no effect, or that cannot be chosen."""
+    """The settings that would have no effect, or for which the built-in range is wrong."""
     preset_timesteps: int | None
     warnings: list[str]
 

@@ -34,6 +34,8 @@ def inspect(algo: str, env: str, settings: Mapping[str, Any]) -> Facts:
             pointless.add("n_envs")
         if getattr(agent.settings, "desired_kl", None) is not None:
             pointless.add("learning_rate")
+        if getattr(agent.settings, "use_sde", False):  # Its noise has another scale.
+            pointless.add("log_std_init")
     preset = choose_preset(algo, env, parse_for(algo, settings) | {"preset": True}, 1).preset
     return Facts(env, pointless, None if preset is NO_PRESET else preset.timesteps, warnings)
 
