@@ -5,6 +5,7 @@ This process loads no torch. It only hands out seeds, shows the progress and wri
 """
 
 import math
+import operator
 import os
 import time
 from collections.abc import Sequence
@@ -17,18 +18,16 @@ from fastrl._cli.group_flags import group_settings, resumed_folder, stored_value
 from fastrl._cli.train_flags import GivenSettings
 from fastrl._config.group import format_seeds
 from fastrl._distributed.base import Communicator
-from fastrl._experiments.group_dir import GroupFolder, Outcome, finished_outcome, member_path
+from fastrl._experiments.group_dir import GroupFolder, Outcome, finished_outcomes
 from fastrl._experiments.group_progress import GroupProgress, News, Plan
 from fastrl._experiments.pool import Done, Failed, Sent, WorkerPool, most_workers
 from fastrl._training.runs.progress import Display
 from fastrl._training.runs.run_dir import resume_command
 from fastrl._utils.errors import RunError, counted, log
 from fastrl._utils.resources import usable_cpus
-from fastrl._utils.signals import deferring_signals
 
 _MEMBER_MODULE = "fastrl._cli.group_member"
 _SECONDS_BETWEEN_EXCHANGES = 0.25
-_SECONDS_BETWEEN_SUMMARIES = 10
 _SEEDS_TO_TRY = 3
 
 
@@ -44,27 +43,31 @@ class _Rank:
         self._given, self._seeds, self._comm = given, seeds, comm
         self._news: list[News] = []
         self._ended: set[int] = set()
+        self._plan: Plan | None = None
         self._cores = usable_cpus()
         if comm.size > 1:  # The ranks on this machine divide the launcher's processors.
             self._cores = max(1, min(self._cores, usable_cpus(os.getppid()) // comm.local_size))
-        self._asked_workers = given.task.get("workers")
         size = most_workers(self._cores)
-        if self._asked_workers:
-            size = math.ceil(self._asked_workers / comm.size)
+        if asked := given.task.get("workers"):
+            size = math.ceil(asked / comm.size)
         self._pool = WorkerPool(min(size, len(seeds)), [_MEMBER_MODULE], self._on_warning)
 
     def _on_warning(self, seeds: Sequence[int], text: str) -> None:
         self._news.append((seeds[0] if len(seeds) == 1 else None, text))
 
-    def plan(self) -> Plan | None:
-        """Has a worker make one agent, so that bad input is one error and nothing is written."""
+    def make_plan(self) -> Plan | None:
+        """Has a worker make one agent, so that bad input is one error and nothing is written.
+
+        It takes the last seed, which in a resumed group is the least likely to have begun.
+        """
         errors = []
-        for seed in self._seeds[:_SEEDS_TO_TRY]:
+        for seed in reversed(self._seeds[-_SEEDS_TO_TRY:]):
             arguments = (self._given, seed, self._cores, self._pool.size, self._comm.local_rank)
             self._pool.submit((), _call_in_worker, "plan", *arguments, worker=0)
             (event,) = self._pool.events()
             if isinstance(event, Done):
                 plan: Plan = event.value
+                self._plan = plan
                 self._pool.shrink(plan.workers)
                 return plan
             assert isinstance(event, Failed)
@@ -75,7 +78,9 @@ class _Rank:
             raise errors[0]
         return None
 
-    def start(self, plan: Plan, group: Path) -> None:
+    def start(self, group: Path) -> None:
+        if (plan := self._plan) is None:
+            return
         for first in range(0, len(self._seeds), plan.batch):
             seeds = tuple(self._seeds[first : first + plan.batch])
             self._pool.submit(seeds, _call_in_worker, "train", self._given, group, seeds, plan)
@@ -112,56 +117,41 @@ class _Rank:
 
 
 def train_group(flags: GivenSettings, comm: Communicator) -> None:
+    """Every rank calls this. Only rank 0 has the `folder`, and writes the group's own files."""
     started, given = time.perf_counter(), group_settings(flags, comm)
     assert given.seeds is not None
     seeds, resumed = given.seeds, resumed_folder(given)
     if resumed is None and len(seeds) == 1 and seeds[0] > 1:
         log.warning(f"the only seed is {seeds[0]}: for that many, pass --seeds 0-{seeds[0] - 1}")
-    display = Display(comm, quiet=given.run.get("quiet", False))
     with comm.together(), ExitStack() as stack:
         folder = None
         if resumed is not None and comm.rank == 0:
-            folder = stack.enter_context(closing(GroupFolder(resumed)))
-        own, finished = seeds[comm.rank :: comm.size], {}
-        for seed in own if resumed else ():
-            assert resumed is not None
-            if outcome := finished_outcome(member_path(resumed, seed), given.run | given.agent):
-                finished[seed] = outcome
-        rank = stack.enter_context(
-            closing(_Rank(given, [s for s in own if s not in finished], comm))
-        )
-        plan = rank.plan()
-        plans = [found for found in comm.gather(plan) if found is not None]
-        finished = comm.reduce(finished, lambda first, second: first | second)
+            folder = stack.enter_context(closing(GroupFolder(resumed, started)))
+        own = seeds[comm.rank :: comm.size]
+        finished = finished_outcomes(resumed, own, given.run | given.agent) if resumed else {}
+        rank = _Rank(given, [seed for seed in own if seed not in finished], comm)
+        stack.callback(rank.close)
+        plans = [plan for plan in comm.gather(rank.make_plan()) if plan is not None]
 
-        if comm.rank == 0:
-            if folder is None:
-                run_dir = given.run.get("run_dir")
-                path = None if run_dir is None else Path(run_dir).expanduser()
-                folder = stack.enter_context(closing(GroupFolder.create(path, plans[0].label)))
+        if resumed is None and comm.rank == 0:
+            run_dir = given.run.get("run_dir")
+            path = None if run_dir is None else Path(run_dir).expanduser()
+            folder = GroupFolder.create(path, plans[0].label, started)
+            stack.callback(folder.close)
+        if folder is not None:
             folder.write_config(stored_values(given))
-        group = comm.broadcast(folder and folder.path)
-        assert group is not None
-        progress = GroupProgress(display, seeds, finished)
-        if plan is not None:
-            rank.start(plan, group)
+        group = comm.broadcast(folder.path if folder else Path())
+        display = Display(comm, quiet=given.run.get("quiet", False))
+        progress = GroupProgress(display, seeds, comm.reduce(finished, operator.or_))
         try:
             if plans:
                 progress.open(plans, group, comm)
-                _follow(rank, progress, plans[0], folder, started, comm)
-                rank.close()  # The bootstrap needs memory too.
+                _train(rank, group, progress, plans[0], folder, comm)
             else:
                 display.say(f"every run of {group} has finished: raise total_timesteps to train on")
-        except KeyboardInterrupt:
-            for entry in rank.close():
-                progress.take(*entry)
-            log.warning("the group is saved: %s", resume_command(group))
-            raise
         finally:
             if folder is not None:
-                with deferring_signals():
-                    seconds = time.perf_counter() - started if plans else 0.0
-                    summary = folder.write_summary(seeds, progress.outcomes, seconds, is_final=True)
+                summary = folder.write_final_summary(seeds, progress.outcomes, has_run=bool(plans))
         if folder is not None:
             progress.conclude(summary)
         comm.vote(True)  # The other ranks must not fail before rank 0 has written the summary.
@@ -172,23 +162,28 @@ def train_group(flags: GivenSettings, comm: Communicator) -> None:
         )
 
 
-def _follow(
+def _train(
     rank: _Rank,
+    group: Path,
     progress: GroupProgress,
     plan: Plan,
     folder: GroupFolder | None,
-    started: float,
     comm: Communicator,
 ) -> None:
     """Returns when every rank's members have ended."""
-    summary_due, is_busy = time.monotonic() + _SECONDS_BETWEEN_SUMMARIES, True
-    with progress.shown(plan) as show:
-        while is_busy:
-            of_ranks = comm.gather(rank.poll())
-            is_busy = any(has_work for _, has_work in of_ranks)
-            show([entry for news, _ in of_ranks for entry in news])
-            # If this process is killed, the summary still tells how long the group has trained.
-            if folder is not None and time.monotonic() > summary_due:
-                summary_due = time.monotonic() + _SECONDS_BETWEEN_SUMMARIES
-                seconds = time.perf_counter() - started
-                folder.write_summary(progress.seeds, progress.outcomes, seconds, is_final=False)
+    try:
+        rank.start(group)
+        with progress.shown(plan) as show:
+            is_busy = True
+            while is_busy:
+                of_ranks = comm.gather(rank.poll())
+                is_busy = any(has_work for _, has_work in of_ranks)
+                show([entry for news, _ in of_ranks for entry in news])
+                if folder is not None:
+                    folder.keep_summary_fresh(progress.seeds, progress.outcomes)
+    except KeyboardInterrupt:
+        for entry in rank.close():
+            progress.take(*entry)
+        log.warning("the group is saved: %s", resume_command(group))
+        raise
+    rank.close()  # The summary's bootstrap can use the workers' memory.

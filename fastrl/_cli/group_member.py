@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
+from fastrl._cli.group_flags import resumed_folder
 from fastrl._cli.train import agent_for_run
-from fastrl._cli.train_flags import GivenSettings
+from fastrl._cli.train_flags import CHANGEABLE_BY_FLAGS, GivenSettings, split_settings
+from fastrl._config.fields import plain_settings, plain_value
 from fastrl._config.run import RunSettings
 from fastrl._distributed.base import SINGLE_PROCESS
 from fastrl._experiments import worker
@@ -22,9 +24,11 @@ from fastrl._experiments.sharing import workers_and_threads
 from fastrl._training.agent import Agent, internals_of
 from fastrl._training.callbacks import Callback, Report, Run
 from fastrl._training.internals import AgentInternals
-from fastrl._training.runs.run_dir import CONFIG, METRICS
+from fastrl._training.runs.config_edits import is_same
+from fastrl._training.runs.run_dir import CONFIG, METRICS, read_run_config
 from fastrl._training.runs.summary import opening_lines
 from fastrl._training.runs.train import prepare_run, run_training
+from fastrl._utils.errors import FastRLError, log
 
 _SECONDS_BETWEEN_NEWS = 0.5
 # Each run keeps files open, and many systems allow a process only 1,024.
@@ -61,6 +65,17 @@ def _member(given: GivenSettings, seed: int, folder: Path | None) -> tuple[Agent
     )
 
 
+def _warn_if_unlike_the_others(agent: AgentInternals, group: Path) -> None:
+    """For a new member of a resumed group. Another device may bring another preset, for one."""
+    with suppress(FastRLError, StopIteration):  # Resuming a damaged run says what is wrong with it.
+        other = next(group.glob(f"seed_*/{CONFIG}")).parent
+        theirs = split_settings(read_run_config(other)).agent
+        ours = plain_settings(agent.settings) | agent.settings.resolved()
+        names = [name for name in theirs if name not in ("seed", *CHANGEABLE_BY_FLAGS)]
+        if unlike := [n for n in names if not is_same(plain_value(theirs[n]), ours.get(n))]:
+            log.warning(f"the runs that begin now differ from {other} in {', '.join(unlike)}")
+
+
 def _lockstep_size(agent: AgentInternals) -> int:
     """How many runs like this one can share a GPU's launches."""
     gpu = agent.backend.gpu
@@ -74,6 +89,8 @@ def plan(given: GivenSettings, seed: int, cores: int, most_workers: int, local_r
     with closing(public_agent):
         agent = internals_of(public_agent)
         prepare_run(agent, run)
+        if (group := resumed_folder(given)) and not (member_path(group, seed) / CONFIG).exists():
+            _warn_if_unlike_the_others(agent, group)
         backend, device, gpu_index = agent.backend, None, None
         workers, threads = workers_and_threads(agent, cores, most_workers)
         if given.task.get("workers"):

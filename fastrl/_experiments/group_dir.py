@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from fastrl._training.runs.run_dir import (
 )
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.files import write_atomically
+from fastrl._utils.signals import deferring_signals
 
 # A run has finished only if it ran with the group's present values of these.
 _DECIDE_THE_END = (
@@ -29,6 +31,7 @@ _DECIDE_THE_END = (
     "eval_env",
 )
 _LOCK = ".lock"
+_SECONDS_BETWEEN_SUMMARIES = 10
 
 
 class Outcome(NamedTuple):
@@ -66,39 +69,62 @@ def finished_outcome(run: Path, settings: Mapping[str, Any]) -> Outcome | None:
     return Outcome(_finite(reports[-1].get("episode_return")) if reports else None)
 
 
-class GroupFolder:
-    """An existing group's folder. It is locked until `close`."""
+def finished_outcomes(
+    group: Path, seeds: Sequence[int], settings: Mapping[str, Any]
+) -> dict[int, Outcome]:
+    outcomes = {seed: finished_outcome(member_path(group, seed), settings) for seed in seeds}
+    return {seed: outcome for seed, outcome in outcomes.items() if outcome is not None}
 
-    def __init__(self, path: Path) -> None:
+
+class GroupFolder:
+    """An existing group's folder, which is locked until `close`.
+
+    `started` is when this command began, by `time.perf_counter`.
+    """
+
+    def __init__(self, path: Path, started: float) -> None:
         self.path, self._lock = path, lock_folder(path, _LOCK)
-        self.earlier_seconds = _finite(read_summary(path).get("wall_seconds")) or 0.0
-        """How long the group has trained before it was resumed."""
+        self._started = self._summarized_at = started
+        self._earlier_seconds = _finite(read_summary(path).get("wall_seconds")) or 0.0
 
     @classmethod
-    def create(cls, path: Path | None, label: str) -> "GroupFolder":
-        return cls(new_folder(path, label, _LOCK))
+    def create(cls, path: Path | None, label: str, started: float) -> "GroupFolder":
+        return cls(new_folder(path, label, _LOCK), started)
 
     def write_config(self, values: Mapping[str, Any]) -> None:
         write_atomically(self.path / GROUP_CONFIG, format_config(values).encode())
 
-    def write_summary(
+    def keep_summary_fresh(self, seeds: Sequence[int], outcomes: Mapping[int, Outcome]) -> None:
+        """So that a killed group's summary still tells how long it has trained.
+
+        It leaves out the statistics, since the bootstrap would take time from the workers.
+        """
+        if (now := time.perf_counter()) > self._summarized_at + _SECONDS_BETWEEN_SUMMARIES:
+            self._summarized_at = now
+            self._write_summary(seeds, outcomes, [], now - self._started)
+
+    @deferring_signals()
+    def write_final_summary(
+        self, seeds: Sequence[int], outcomes: Mapping[int, Outcome], *, has_run: bool
+    ) -> dict[str, Any]:
+        """Without `has_run`, no member had anything left to do, so the group's time stays."""
+        returns = (outcomes[seed].episode_return for seed in seeds if seed in outcomes)
+        scores = [value for value in returns if value is not None]
+        seconds = time.perf_counter() - self._started if has_run else 0.0
+        return self._write_summary(seeds, outcomes, scores, seconds)
+
+    def _write_summary(
         self,
         seeds: Sequence[int],
         outcomes: Mapping[int, Outcome],
+        scores: list[float],
         seconds: float,
-        *,
-        is_final: bool,
     ) -> dict[str, Any]:
-        """A seed without an outcome is unfinished. The statistics are over those with a return.
-
-        Only a final summary has them, since the bootstrap takes time from the workers.
-        """
-        returns = [outcomes.get(seed, Outcome()).episode_return for seed in seeds]
         summary = {
             "seeds": list(seeds),
-            "returns": returns,
-            **summarize([value for value in returns if value is not None and is_final]),
-            "wall_seconds": self.earlier_seconds + seconds,
+            "returns": [outcomes.get(seed, Outcome()).episode_return for seed in seeds],
+            **summarize(scores),
+            "wall_seconds": self._earlier_seconds + seconds,
             "failed": {str(s): o.error for s, o in sorted(outcomes.items()) if o.error},
             "unfinished": [seed for seed in seeds if seed not in outcomes],
         }

@@ -6,7 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from fastrl._cli import group_member
+from fastrl._cli.group_flags import group_settings
+from fastrl._cli.train_flags import read_train_flags
 from fastrl._config.group import SEEDS, format_seeds
+from fastrl._distributed.base import SINGLE_PROCESS
 
 from support import launchers
 from support.commands import COMMAND, assert_same_run, read_json, read_rows, refusal, train
@@ -40,7 +44,7 @@ def files_of(folder):
 
 
 @pytest.mark.slow
-def test_members_are_ordinary_runs_whatever_befalls_the_group(capsys):
+def test_members_are_ordinary_runs_whatever_befalls_the_group(capsys, caplog):
     Path("fated.py").write_text(FATED)
     Path("fates").write_text('{"seed_1": "raise", "seed_2": "kill", "seed_4": "interrupt"}')
     flags = f"{TINY} --eval-episodes 2 --learning-rate lin_0.01 --normalize-obs"
@@ -57,7 +61,8 @@ def test_members_are_ordinary_runs_whatever_befalls_the_group(capsys):
     finished = files_of("group/seed_0") | files_of("group/seed_3")
     Path("fates").write_text('{"seed_9": "raise"}')
     assert train("--resume group --seeds 9 --workers 1") == 1
-    assert "1 of 7 runs failed, with the seeds 9" in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert "1 of 7 runs failed, with the seeds 9" in errors and "differ from" not in errors
     assert finished == files_of("group/seed_0") | files_of("group/seed_3")
     returns = []
     for seed in range(6):
@@ -70,8 +75,13 @@ def test_members_are_ordinary_runs_whatever_befalls_the_group(capsys):
     assert later["ci95"][0] <= later["mean"] <= later["ci95"][1]
     assert later["wall_seconds"] > summary["wall_seconds"]
 
+    Path("group/group.toml").write_text(Path("group/group.toml").read_text() + "gamma = 0.5")
+    given = group_settings(read_train_flags(["--resume", "group"], SINGLE_PROCESS), SINGLE_PROCESS)
+    group_member.plan(given._replace(task={"env": "CartPole-v1"}), 10, 1, 1, 0)
+    assert caplog.messages[-1].endswith(" in gamma")
+
     assert "is a group of runs" in refusal("eval group", capsys)
-    assert "no flag can change it" in refusal("train --resume group --gamma 0.5", capsys)
+    assert "no flag can change it" in refusal("train --resume group --gamma 0.6", capsys)
     assert "name its seed_N folder" in refusal("train --resume group --seed 1", capsys)
     assert "no other run_dir" in refusal("train --resume group --run-dir other", capsys)
     assert "no group to add seeds to" in refusal("train --resume alone_0 --seeds 0-1", capsys)

@@ -111,8 +111,10 @@ class StackedEpisodes:
         if "episodes.state" not in stored:
             return
         host = {n: torch.empty_like(t[member], device="cpu") for n, t in self.tensors.items()}
-        arrays = (host[name].numpy() for name in ("records", "observations"))
-        restore_state(self._description, *arrays, stored["episodes.state"].numpy().tobytes())
+        state = stored["episodes.state"].numpy().tobytes()
+        restore_state(
+            self._description, host["records"].numpy(), host["observations"].numpy(), state
+        )
         host |= {name: stored[f"episodes.{name}"] for name in ("returns", "lengths")}
         for name, tensor in host.items():
             self.tensors[name][member].copy_(tensor)
