@@ -67,6 +67,8 @@ class RolloutCounters(Stateful):
         self.recent: deque[Totals] = deque(maxlen=RECENT_EPISODES)
         """The latest totals. They are those of whole games, if the environments give scores."""
         self.games = Games()
+        self._averaged = self.recent.copy()
+        self._means: tuple[float | None, ...] = (None, None)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -74,9 +76,12 @@ class RolloutCounters(Stateful):
         return self.timesteps, self.episodes
 
     def metrics(self) -> dict[str, float | None]:
-        total = length = None
-        if count := len(self.recent):
-            total, length = (sum(map(itemgetter(i), self.recent)) / count for i in (0, 1))
+        # Many short rollouts end no episode, and comparing takes far less time than adding up.
+        if self.recent != self._averaged:
+            self._averaged, self._means = self.recent.copy(), (None, None)
+            if count := len(self.recent):
+                self._means = tuple(sum(map(itemgetter(i), self.recent)) / count for i in (0, 1))
+        total, length = self._means
         return {"episode_return": total, "episode_length": length, "episodes": self.episodes}
 
     def state_dict(self) -> StateDict:
@@ -185,7 +190,7 @@ class Collector(Stateful):
     def collect(self, ended: list[Episode] | None = None) -> Rollout:
         """Returns the next rollout. If `ended` is given, it gains the episodes that end."""
         rollout, finished = self.fill_rollout(self.counters.vector_steps, ended)
-        self.count(len(rollout.indices), finished)
+        self.count(rollout.indices.numel(), finished)
         self.counters.vector_steps += self.buffer.n_steps
         return rollout
 

@@ -40,7 +40,7 @@ from fastrl._models.networks.tracing import NotLowerable
 from fastrl._models.optim import Adam
 from fastrl._utils.errors import FastRLError, RunError
 from fastrl._utils.extension import core
-from fastrl.ops._device import Gpu, Kernel, bind_upload, gpu_of, read_later
+from fastrl.ops._device import Gpu, Kernel, bind_read_later, bind_upload, gpu_of, read_later
 from fastrl.ops._graph import GraphRecorder
 
 
@@ -139,6 +139,9 @@ class Backend:
 
     def read_later(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
         return read_later(tensor)
+
+    def bind_read_later(self, tensor: Tensor) -> Callable[[], Callable[[], NDArray[Any]]]:
+        return bind_read_later(tensor)
 
     def bind_upload(self, target: Tensor) -> Callable[[Sequence[float]], None]:
         return bind_upload(target)

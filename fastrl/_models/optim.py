@@ -19,7 +19,7 @@ from fastrl.ops._adam import (
     Stats,
     bind_adam,
 )
-from fastrl.ops._device import bind_upload, gpu_holding, gpu_of, read, read_later
+from fastrl.ops._device import bind_read_later, bind_upload, gpu_holding, gpu_of, read, read_later
 
 ComputeGradients = Callable[[int, int], Stats]
 """Sets the gradient for the samples from `start` to `stop`, and returns their statistics."""
@@ -138,6 +138,7 @@ class Adam:
         self._control = parameters.new_zeros(FIRST_STAT + MOST_STATS, dtype=torch.float64)
         self._entries = Control(*self._control[:FIRST_STAT])
         self._write_control = bind_upload(self._control)
+        self._read_control = bind_read_later(self._control)
         self._write_rates = bind_upload(self._control[:3])
         own = (parameters, self.means, self.squares, self.steps, self._control)
         self.tensors = AdamTensors(*(tensor[None] for tensor in own))
@@ -192,7 +193,7 @@ class Adam:
         The means include a minibatch that stopped the update, and are left out if there was no
         minibatch. Reading the metrics raises if a gradient was not finite.
         """
-        entries = read_later(self._control)
+        entries = self._read_control()
         return lambda: control_metrics(entries().tolist(), stat_names)
 
 

@@ -95,8 +95,8 @@ class OnPolicyTrainer(Trainer):
         return rollout
 
     def _update_normalizers(self, rollout: Rollout) -> None:
-        observations = rollout.buffer["observations"].flatten(0, 1)
-        self._policy.preprocessor.obs_groups.observe(observations, rollout.indices)
+        if (groups := self._policy.preprocessor.obs_groups).scalers:
+            groups.observe(rollout.buffer["observations"].flatten(0, 1), rollout.indices)
 
     @property
     def _needs_warmup(self) -> bool:

@@ -183,6 +183,14 @@ def read_later(tensor: Tensor) -> Callable[[], NDArray[Any]]:
     return tensor.detach().numpy().copy().view
 
 
+def bind_read_later(tensor: Tensor) -> Callable[[], Callable[[], NDArray[Any]]]:
+    """Returns `read_later` for one tensor. On the CPU, a call then costs no work in torch."""
+    if gpu_holding(tensor) is not None:
+        return partial(read_later, tensor)
+    array = tensor.detach().numpy()
+    return lambda: array.copy().view
+
+
 def bind_upload(target: Tensor) -> Callable[[Sequence[float]], None]:
     """Returns a function that writes numbers to the vector `target`, and never waits."""
     if (gpu := gpu_holding(target)) is not None:

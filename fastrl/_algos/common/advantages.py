@@ -21,6 +21,10 @@ from fastrl.ops._scan import forward_cumsum, unchecked_gae
 
 _SCALAR = ((), torch.float32)
 TARGET_FIELDS: Fields = dict.fromkeys(("values", "advantages", "returns"), _SCALAR)
+_RETURNS_NOT_FINITE = (
+    "training diverged: the returns overflow float32 or the critic's outputs are NaN."
+    " Lower learning_rate, or scale large rewards with normalize_reward"
+)
 
 
 def critic_fields(policy: Policy) -> Fields:
@@ -67,6 +71,7 @@ class AdvantageEstimator(Stateful):
         self._running_returns: Tensor | None = None
         """The discounted sum of each environment's episode so far, for normalising rewards."""
         self._variances = RunningMoments(2, backend.comm, policy.device)
+        self._read_variances = backend.bind_read_later(self._variances.variance)
         self._workspace: _Workspace | None = None
 
     def compute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> PendingMetrics:
@@ -90,17 +95,17 @@ class AdvantageEstimator(Stateful):
         unchecked_gae(*steps, gamma, gae_lambda, (advantages, returns))
         if self._has_components:
             buffer["advantages"].copy_(_summed(advantages))
-        self._require_finite(returns)
         if self._reward_to_go:
-            returns.copy_(unchecked_gae(*steps, gamma, 1.0)[1])
             self._require_finite(returns)
+            returns.copy_(unchecked_gae(*steps, gamma, 1.0)[1])
 
         workspace.returns.copy_(_summed(returns))
         torch.sub(workspace.returns, _summed(values), out=workspace.errors)
+        metrics = self._explained_variance(workspace.returns_and_errors, rollout)
         if (scaler := preprocessor.value_scaler) is not None:
             scaler.update(returns.view(len(workspace.observations), -1), rollout.indices)
             returns.copy_(scaler.standardize(returns))
-        return self._explained_variance(workspace.returns_and_errors, rollout)
+        return metrics
 
     def revise_advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
         """Computes the advantages of the latest rollout again, after the critic has been fitted."""
@@ -134,7 +139,7 @@ class AdvantageEstimator(Stateful):
             final_steps = steps.view(-1)[truncated] + 1
         buffer["values"].copy_(workspace.values)
         next_values = workspace.next_values
-        if len(truncated):
+        if truncated.numel():
             # The next observation in the buffer begins a new episode, so it cannot serve here.
             next_values = next_values.clone()
             finals = policy.critic_outputs(rollout.final_observations, final_steps)
@@ -143,9 +148,12 @@ class AdvantageEstimator(Stateful):
         return to_returns(workspace.values), to_returns(next_values)
 
     def _explained_variance(self, returns_and_errors: Tensor, rollout: Rollout) -> PendingMetrics:
+        """On the CPU, it also raises if the returns are not finite, which their variance shows."""
         self._variances.clear()
         self._variances.update(returns_and_errors, rollout.indices)
-        variances = self._backend.read_later(self._variances.variance)
+        variances = self._read_variances()
+        if self._backend.gpu is None and not math.isfinite(variances()[0]):
+            raise RunError(_RETURNS_NOT_FINITE)
 
         def metrics() -> dict[str, float]:
             total, unexplained = variances().tolist()
@@ -155,10 +163,7 @@ class AdvantageEstimator(Stateful):
 
     def _require_finite(self, tensor: Tensor) -> None:
         if self._backend.finds_not_finite(tensor):
-            raise RunError(
-                "training diverged: the returns overflow float32 or the critic's outputs are NaN."
-                " Lower learning_rate, or scale large rewards with normalize_reward"
-            )
+            raise RunError(_RETURNS_NOT_FINITE)
 
     def _earlier_returns(self, rollout: Rollout) -> Tensor | None:
         """The running returns, if this rollout continues the episodes that they belong to."""

@@ -110,7 +110,7 @@ class Minibatches(Stateful):
         standardized: tuple[str, ...] = ()
         if comm.size > 1:
             loss, standardized = loss.without_standardizing()
-        bounds = self._bounds(len(order), size)
+        bounds = self._bounds(order.numel(), size)
         on_this_rank = network.bind_loss(loss, batch.buffer, order)
         if any(stop - start == 1 for start, stop in pairwise(bounds)):
             on_this_rank = _allowing_one_sample(on_this_rank, network.module)
