@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -7,6 +8,9 @@ import pytest
 # Tests run side by side, and the idle threads of torch and of NumPy's BLAS would spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# By default, the collector would scan torch's objects again and again as modules load.
+gc.set_threshold(20_000)
 
 # .ci/sanitize points the tests at a build of its own.
 if path := os.environ.get("FASTRL_TEST_CORE"):
@@ -28,6 +32,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "cuda":
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """The imported modules never become garbage, so no later collection need look at them."""
+    gc.freeze()
 
 
 @pytest.fixture(

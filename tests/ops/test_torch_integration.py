@@ -84,6 +84,8 @@ def test_torch_ops_take_the_same_arguments(name):
 
 @pytest.mark.slow
 def test_torch_compile_fullgraph():
+    # Inductor would spend longer on probing the CPU and starting workers than on these kernels.
+    options = {"cpp.vec_isa_ok": False, "compile_threads": 1}
     names = [name for name in ops.__all__ if name != "reference"]
     arguments = [arguments_for(name, torch.float32) for name in names]
     leaves = [a for group in arguments for a in group if getattr(a, "requires_grad", False)]
@@ -94,7 +96,7 @@ def test_torch_compile_fullgraph():
         results = [differentiable_results(names[i], *arguments[i]) for i in range(len(names))]
         return sum(result.square().sum() for result in results) + out[1].sum()
 
-    compiled = torch.compile(everything, fullgraph=True)()
+    compiled = torch.compile(everything, fullgraph=True, options=options)()
     assert torch.equal(out[0], ops.gae(*rollout)[0])
     eager = everything()
     assert_close(compiled, eager, 1e-5)
