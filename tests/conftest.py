@@ -9,9 +9,6 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-# By default, the collector would scan torch's objects again and again as modules load.
-gc.set_threshold(20_000)
-
 # .ci/sanitize points the tests at a build of its own.
 if path := os.environ.get("FASTRL_TEST_CORE"):
     import fastrl
@@ -25,6 +22,11 @@ import torch
 from fastrl._utils.extension import core
 
 from support import cuda_emulator
+
+
+def pytest_configure():
+    """By default, the garbage collector would scan torch's objects again and again."""
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(items):

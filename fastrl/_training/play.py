@@ -1,6 +1,5 @@
 """`fastrl.play`: shows an agent's episodes in a window or in a notebook, or records them."""
 
-import inspect
 import os
 import sys
 import tempfile
@@ -16,7 +15,12 @@ import gymnasium
 from fastrl._config.fields import optional, text
 from fastrl._envs.factory import EnvFactory, PythonEnvFactory
 from fastrl._envs.gym.atari import FRAME_SKIP, FRAMES_PER_SECOND, Game, is_atari_id
-from fastrl._envs.make import choose_env_factory, is_env_maker, original_factory
+from fastrl._envs.make import (
+    choose_env_factory,
+    is_env_maker,
+    original_factory,
+    why_kwargs_do_not_fit,
+)
 from fastrl._envs.registry import find_spec, is_known, make_pettingzoo_env, make_registered, resolve
 from fastrl._training.agent import Agent, internals_of
 from fastrl._training.evaluation import Evaluation, evaluate
@@ -56,8 +60,8 @@ def play(
     Args:
         agent: a fastrl agent.
         env: an id, an environment, or a class or a function that makes one. None is the agent's
-            own, with its settings. Unless fastrl can pass `render_mode` itself, the environment
-            must have been made with "rgb_array", or for a window with "human".
+            own, with its settings. To show a window, an environment that you make yourself needs
+            `render_mode="human"`.
         episodes: how many episodes to play.
         video: a `.gif` or `.mp4` file to record the episodes to.
         seed: decides the episodes, and any sampled actions.
@@ -114,6 +118,9 @@ def _record_frames(env: Any, add_frame: AddFrame, until: ExitStack) -> None:
         add_frame(env.render())
         return result
 
+    # An environment that was made without a mode reads this attribute only when it renders.
+    if getattr(env.unwrapped, "render_mode", None) is None:
+        until.enter_context(patch.object(env.unwrapped, "render_mode", "rgb_array", create=True))
     for name in ("reset", "step"):
         until.enter_context(patch.object(env, name, partial(then_add_frame, getattr(env, name))))
 
@@ -141,9 +148,11 @@ def _stage(agent: AgentInternals, env: Any, mode: str) -> _Stage:
         if s.atari_preprocessing and is_atari_id(name):
             make, fps = Game.of(name, kwargs, limit).make, FRAMES_PER_SECOND / FRAME_SKIP
         return _Stage(make, {"env_wrapper": wrappers}, fps)
-    if is_env_maker(env) and "render_mode" in inspect.signature(env).parameters:
-        return _Stage(partial(env, **{**kwargs, "render_mode": mode}), around_make, fps)
-    if (found := getattr(factory.unwrapped, "render_mode", None)) != mode:
+    with_mode = {**kwargs, "render_mode": mode}
+    if is_env_maker(env) and why_kwargs_do_not_fit(env, with_mode) is None:
+        return _Stage(partial(env, **with_mode), around_make, fps)
+    found = getattr(factory.unwrapped, "render_mode", None)
+    if found != mode and (found is not None or mode == "human"):
         raise FastRLError(
             f"{factory.name} was made with render_mode={found!r}: pass play an id, or an"
             f" environment that was made with render_mode={mode!r}"

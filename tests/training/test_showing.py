@@ -27,6 +27,7 @@ class Painter(Counter):
         self.render_mode = render_mode
 
     def render(self):
+        assert self.render_mode == "rgb_array"
         return np.full((4, 6, 3), 20 * self.count, np.uint8)
 
 
@@ -88,10 +89,10 @@ def test_play_records_the_agents_own_environment(env, settings, steps):
 
 
 def test_play_leaves_the_users_object_as_it_was():
-    env = Painter(2, "rgb_array")
+    env = Painter(2)
     fastrl.play(fastrl.PPO(Counter), env, video="out.gif")
     assert steps_shown("out.gif") == [0, 1, 2]
-    assert not env.closed and not {"step", "reset"} & vars(env).keys()
+    assert not env.closed and not {"step", "reset"} & vars(env).keys() and env.render_mode is None
 
 
 @pytest.mark.parametrize("video", [None, "out.gif"])
@@ -105,7 +106,7 @@ def test_a_notebook_shows_the_picture(video, shown, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"env": Painter()}, "made with render_mode=None"),
+        ({"env": Painter(3, "ansi")}, "made with render_mode='ansi'"),
         ({"env": Counter}, "has no rgb_array render mode"),
         ({"env": "CartPole-v1"}, "observation space"),
         ({"env": fastrl.envs.make("CartPole-v1")}, "only single"),
