@@ -15,16 +15,12 @@ from fastrl._models.backend import Backend
 from fastrl._models.normalizers import RewardScaler, RunningMoments
 from fastrl._models.optim import PendingMetrics
 from fastrl._models.policy import Policy
-from fastrl._utils.errors import RunError
+from fastrl._utils.errors import FastRLError, RunError
 from fastrl._utils.state_dict import StateDict, Stateful
 from fastrl.ops._scan import forward_cumsum, unchecked_gae
 
 _SCALAR = ((), torch.float32)
 TARGET_FIELDS: Fields = dict.fromkeys(("values", "advantages", "returns"), _SCALAR)
-_RETURNS_NOT_FINITE = (
-    "training diverged: the returns overflow float32 or the critic's outputs are NaN."
-    " Lower learning_rate, or scale large rewards with normalize_reward"
-)
 
 
 def critic_fields(policy: Policy) -> Fields:
@@ -148,12 +144,14 @@ class AdvantageEstimator(Stateful):
         return to_returns(workspace.values), to_returns(next_values)
 
     def _explained_variance(self, returns_and_errors: Tensor, rollout: Rollout) -> PendingMetrics:
-        """On the CPU, it also raises if the returns are not finite, which their variance shows."""
+        """On the CPU, it also raises if the returns are not finite."""
         self._variances.clear()
-        self._variances.update(returns_and_errors, rollout.indices)
+        try:
+            self._variances.update(returns_and_errors, rollout.indices)
+        except FastRLError:
+            self._require_finite(returns_and_errors)
+            raise
         variances = self._read_variances()
-        if self._backend.gpu is None and not math.isfinite(variances()[0]):
-            raise RunError(_RETURNS_NOT_FINITE)
 
         def metrics() -> dict[str, float]:
             total, unexplained = variances().tolist()
@@ -163,7 +161,10 @@ class AdvantageEstimator(Stateful):
 
     def _require_finite(self, tensor: Tensor) -> None:
         if self._backend.finds_not_finite(tensor):
-            raise RunError(_RETURNS_NOT_FINITE)
+            raise RunError(
+                "training diverged: the returns overflow float32 or the critic's outputs are NaN."
+                " Lower learning_rate, or scale large rewards with normalize_reward"
+            )
 
     def _earlier_returns(self, rollout: Rollout) -> Tensor | None:
         """The running returns, if this rollout continues the episodes that they belong to."""
