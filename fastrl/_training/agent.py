@@ -47,6 +47,26 @@ def _show_progress(
             show(report | {unit: report[unit] - start})
 
 
+class _UnlessAssigned(property):
+    """A read-only property that gives way to a subclass's own attribute of the same name.
+
+    Release 0.1 had no property of that name, so a subclass written for it may assign one.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, agent: Any, owner: type | None = None) -> Any:
+        if agent is not None and self._name in vars(agent):
+            return vars(agent)[self._name]
+        return super().__get__(agent, owner)
+
+    def __set__(self, agent: Any, value: Any) -> None:
+        if type(agent).__module__.startswith("fastrl."):
+            raise AttributeError(f"agent.{self._name} is read-only")
+        vars(agent)[self._name] = value
+
+
 class Agent:
     """Every algorithm's class takes these arguments, and has these methods.
 
@@ -117,7 +137,7 @@ class Agent:
         """The action space of one environment."""
         return self._internals.spaces[1]
 
-    @property
+    @_UnlessAssigned
     def backend(self) -> Mapping[str, Any]:
         """Where and how the agent trains, as in a run's `summary.json`.
 
@@ -129,7 +149,7 @@ class Agent:
         internals = self._internals
         return MappingProxyType(internals.trainer.describe_backend(internals.env_factory))
 
-    @property
+    @_UnlessAssigned
     def settings(self) -> Mapping[str, Any]:
         """Every setting's present value, in a read-only mapping that the agent's class accepts."""
         settings = self._internals.settings
@@ -144,7 +164,7 @@ class Agent:
         """
         self._internals.update_settings(settings)
 
-    @property
+    @_UnlessAssigned
     def replay_buffer(self) -> ReplayBuffer:
         """An off-policy agent's own replay buffer, to sample from or to add demonstrations to.
 

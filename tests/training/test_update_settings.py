@@ -177,3 +177,17 @@ def test_a_run_resumes_with_what_a_callback_changed(tmp_path):
     fastrl.train(agent, slow_down, run_dir=run, eval_episodes=0, quiet=True)
     assert fastrl_command(f"train --resume {run} --total-timesteps {3 * on_policy.ROWS}") == 0
     assert [row["learning_rate"] for row in read_rows(run)] == [3e-3, 1e-5, 1e-5]
+
+
+@pytest.mark.parametrize("name", ["settings", "backend", "replay_buffer"])
+def test_a_subclass_keeps_an_attribute_whose_name_is_now_a_property(name):
+    class Own(fastrl.PPO):
+        def __init__(self, env, **settings):
+            setattr(self, name, "its own")
+            super().__init__(env, **settings)
+
+    settings = {"preset": False, "n_envs": 1, "n_steps": 8, "batch_size": 8}
+    agent = Own("CartPole-v1", **settings).learn(8)
+    assert getattr(agent, name) == getattr(copy.deepcopy(agent), name) == "its own"
+    with pytest.raises(AttributeError, match=f"agent.{name} is read-only"):
+        setattr(fastrl.PPO("CartPole-v1", **settings), name, "another")
