@@ -30,6 +30,7 @@ from fastrl._models.fast_paths import (
 )
 from fastrl._models.inputs import InputSpec
 from fastrl._models.modules.actor_critic import ActorCritic
+from fastrl._models.modules.cnn import has_large_cnn
 from fastrl._models.networks.base import Network
 from fastrl._models.networks.fused import FusedNetwork
 from fastrl._models.networks.graphed import GraphedNetwork
@@ -38,6 +39,7 @@ from fastrl._models.networks.native import NativeNetwork
 from fastrl._models.networks.torch_network import TorchNetwork
 from fastrl._models.networks.tracing import NotLowerable
 from fastrl._models.optim import Adam
+from fastrl._utils.c_runtime import keep_freed_memory
 from fastrl._utils.errors import FastRLError, RunError
 from fastrl._utils.extension import core
 from fastrl.ops._device import Gpu, Kernel, bind_read_later, bind_upload, gpu_of, read_later
@@ -119,6 +121,8 @@ class Backend:
                 return [self._native_network(design) for design in designs]
             except NotLowerable as error:
                 self.lowering.give_up(str(error))
+        if any(has_large_cnn(design.module) for design in designs):
+            keep_freed_memory()
         return [TorchNetwork(*design, self.device) for design in designs]
 
     def _native_network(self, design: NetworkDesign) -> Network:

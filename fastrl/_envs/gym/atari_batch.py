@@ -15,6 +15,7 @@ from fastrl._envs.gym.envpool import EnvPoolVectorEnv
 from fastrl._envs.scores import LIFE_LOST, Score, Scorekeeper, Totals
 from fastrl._envs.spaces import Array
 from fastrl._envs.vec_env import StepBuffers, VecEnv
+from fastrl._utils.c_runtime import rest_openmp_threads
 
 Emulators = VectorEnv[Any, Any, Any]
 BATCH_KWARGS = ("repeat_action_probability", "full_action_space")
@@ -65,9 +66,10 @@ class AtariBatch(VecEnv):
 
     scorekeeper: _GameTotals
 
-    def __init__(self, name: str, emulators: Emulators, start_action: int) -> None:
+    def __init__(self, name: str, emulators: Emulators, start_action: int, threads: int) -> None:
         super().__init__(name, StepBuffers.allocate(emulators.num_envs, SIDE * SIDE))
         self._emulators, self._start_action = emulators, start_action
+        self._needs_every_core = 1 < threads <= self.count
         self.scorekeeper = _GameTotals(self.count)
         self._lives = np.zeros(self.count, np.int64)
         self._resets_next, self._starts_next = np.zeros((2, self.count), bool)
@@ -86,6 +88,8 @@ class AtariBatch(VecEnv):
     def step(self, actions: Array) -> None:
         b, totals = self.buffers, self.scorekeeper
         resets, starts = self._resets_next, self._starts_next
+        if self._needs_every_core:
+            rest_openmp_threads()
         frames, rewards, terminated, truncated, info = self._emulators.step(
             np.where(starts, self._start_action, actions).astype(np.int64)
         )

@@ -30,7 +30,9 @@ class AtariBatchFactory(EnvFactory):
         self._require_observations_only(request.codec)
         require_memory(self.bytes_needed(count, 0), f"{count:,} environments (n_envs)")
         emulators = _EMULATORS[self.backend](self._game, count, request.threads)
-        return AtariBatch(self.name, emulators, start_action(self._single.unwrapped))
+        return AtariBatch(
+            self.name, emulators, start_action(self._single.unwrapped), request.threads
+        )
 
     @property
     def original(self) -> EnvFactory:
