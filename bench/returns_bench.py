@@ -31,8 +31,6 @@ SPINNING_UP = (
     " --cg-max-steps 10 --batch-size none --n-critic-updates 80 --value-target reward_to_go"
 )
 
-_UNTUNED = "--total-timesteps 50000 --net-arch 64 64"
-
 
 class Row(NamedTuple):
     label: str
@@ -92,7 +90,6 @@ ROWS = [
         if env in presets
     ),
     *(gpu_preset_row(algo, env) for env in GOALS for algo in GPU_PRESETS),
-    Row("sac without a preset", "MountainCarContinuous-v0", 90, f"--algo sac {_UNTUNED}"),
 ]
 
 
