@@ -24,7 +24,7 @@ from fastrl._algos.common.replay_sampler import ReplaySampler
 from fastrl._algos.common.sgd import TrainState
 from fastrl._buffers.ring import Copy, Drawn
 from fastrl._buffers.rollout import RolloutBuffer
-from fastrl._config.off_policy import ACERSettings
+from fastrl._config.acer import ACERSettings
 from fastrl._config.schedules import value_at
 from fastrl._models.backend import Backend
 from fastrl._models.distributions import Tensors

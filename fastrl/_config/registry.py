@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from fastrl._config.acer import ACERSettings
 from fastrl._config.base import AgentSettings
 from fastrl._config.dqn import DQNSettings, QRDQNSettings
 from fastrl._config.fields import fields_of, names_of, parse_settings
 from fastrl._config.off_policy import (
-    ACERSettings,
     DDPGSettings,
     SACSettings,
     TD3Settings,

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from gymnasium import spaces
 
+from fastrl._config.acer import ACERSettings
 from fastrl._config.base import AgentSettings
-from fastrl._config.off_policy import ACERSettings, OffPolicySettings
+from fastrl._config.off_policy import OffPolicySettings
 from fastrl._config.ppo import PPGSettings, PPOSettings
 from fastrl._config.registry import ALGORITHM_SETTINGS
 from fastrl._envs.spaces import ActionCodec

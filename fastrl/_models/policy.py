@@ -22,7 +22,8 @@ from fastrl._models.distributions import Distribution, TanhGaussian, Tensors, ma
 from fastrl._models.modules.actor_critic import CustomModules
 from fastrl._models.modules.linear_baseline import LinearBaseline
 from fastrl._models.networks.base import Network
-from fastrl._models.networks.builder import NetworkBuilder, build_networks, build_q_networks
+from fastrl._models.networks.builder import NetworkBuilder, build_networks
+from fastrl._models.networks.q_builder import build_q_networks
 from fastrl._models.preprocessing import Preprocessor
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.state_dict import StateDict, Stateful, with_prefix

@@ -26,9 +26,10 @@ from fastrl._config.schedules import value_at
 from fastrl._envs.factory import EnvFactory
 from fastrl._envs.spaces import ScaledActionCodec
 from fastrl._models.greedy_policy import GreedyPolicy
+from fastrl._training.budget import Progress
 from fastrl._training.hindsight import Hindsight
 from fastrl._training.ranks import RankInfo
-from fastrl._training.trainer import Progress, Trainer
+from fastrl._training.trainer import Trainer
 from fastrl._utils.errors import FastRLError
 from fastrl._utils.resources import require_memory
 from fastrl.ops._device import read

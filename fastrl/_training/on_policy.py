@@ -12,8 +12,9 @@ from fastrl._config.on_policy import OnPolicySettings
 from fastrl._envs.factory import EnvFactory
 from fastrl._models.backend import Backend
 from fastrl._models.policy import Policy
+from fastrl._training.budget import Progress
 from fastrl._training.ranks import RankInfo
-from fastrl._training.trainer import Progress, Trainer
+from fastrl._training.trainer import Trainer
 from fastrl._utils.errors import log
 from fastrl._utils.resources import require_memory
 from fastrl._utils.seeding import RngStream, stream_key

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fastrl._algos.base import Algorithm, Metrics
-from fastrl._collect.base import Collector, Episode, RolloutCounters
+from fastrl._collect.base import Collector, Episode
 from fastrl._collect.factory import CollectorFactory
 from fastrl._config.base import SETTINGS_OF_A_RANK, AgentSettings
 from fastrl._config.changes import apply_changes, needs_new_algorithm, restarts_temperature
@@ -26,6 +26,12 @@ from fastrl._envs.vec_env import VecEnv
 from fastrl._models.backend import Backend
 from fastrl._models.fast_paths import Obstacle
 from fastrl._models.policy import Policy
+from fastrl._training.budget import (
+    Progress,
+    warn_of_ended_schedules,
+    warn_of_overshoot,
+    warn_of_rounding,
+)
 from fastrl._training.callbacks import Hooks, Report
 from fastrl._training.checkpoint.replay import StoredReplay
 from fastrl._training.checkpoint.state import TrainerState
@@ -34,41 +40,6 @@ from fastrl._training.infer_task import require_trainable
 from fastrl._training.opponent_pool import OpponentPool
 from fastrl._training.ranks import RankInfo, all_gather_rank_info, copy_from_root
 from fastrl._utils.errors import log
-
-# Training that passes its budget by more than this share gets a warning.
-_TOLERATED_OVERSHOOT = 0.1
-
-
-class Progress:
-    """Where one call of `learn` stands in its budget, and in the schedules.
-
-    Schedules span the agent's `total` budget if it has one, and otherwise this call's `budget`.
-    """
-
-    def __init__(self, budget: Budget, total: Budget, counters: RolloutCounters) -> None:
-        self._budget, self._counters, self._start = budget, counters, counters.counts
-        self._span, self._origin = (total, (0, 0)) if total.is_set else (budget, self._start)
-
-    def _since(self, origin: tuple[int, int]) -> tuple[int, int]:
-        return self._counters.timesteps - origin[0], self._counters.episodes - origin[1]
-
-    @property
-    def used(self) -> tuple[int, int]:
-        """The timesteps and the episodes of this call so far."""
-        return self._since(self._start)
-
-    @property
-    def left(self) -> Budget:
-        return self._budget.less(*self.used)
-
-    @property
-    def is_over(self) -> bool:
-        return self._budget.spent_by(*self.used) is not None
-
-    def fraction(self, uncounted_timesteps: int = 0) -> float:
-        """From 0 to 1. It is read before collecting, so that the last update's rate is not zero."""
-        timesteps, episodes = self._since(self._origin)
-        return min(self._span.share(timesteps + uncounted_timesteps, episodes), 1.0)
 
 
 class Trainer(ABC):
@@ -198,8 +169,10 @@ class Trainer(ABC):
         self, env_factory: EnvFactory, budget: Budget, hooks: Hooks, ranks: RankInfo
     ) -> Generator[Report, None, None]:
         comm, progress = self._comm, Progress(budget, self._settings.budget, self.counters)
-        rounded_timesteps = self._warn_of_rounding(budget, ranks.envs)
-        self._warn_of_ended_schedules(budget)
+        s, counters, rounded_timesteps = self._settings, self.counters, None
+        if self._has_fixed_rollouts:
+            rounded_timesteps = warn_of_rounding(budget, s.rollout_steps * ranks.envs, counters)
+        warn_of_ended_schedules(s, budget, self.scheduled, counters)
         with self._backend.on_device():
             self.open(env_factory)
         comm.pass_on_warnings()
@@ -214,7 +187,7 @@ class Trainer(ABC):
                 self._health.after_update(report)
             is_last = progress.is_over
             if is_last:
-                self._warn_of_overshoot(budget, progress.used, rounded_timesteps)
+                warn_of_overshoot(s, budget, progress.used, rounded_timesteps, counters)
             if is_last or ranks.runs_user_code:  # That code may ask any one rank to save.
                 self.state.gather(for_all=True)
             yield hooks.after_update(report, ended, comm if ranks.has_callbacks else SINGLE_PROCESS)
@@ -319,48 +292,6 @@ class Trainer(ABC):
     def _has_fixed_rollouts(self) -> bool:
         """Whether every iteration collects the same, known number of timesteps."""
         return True
-
-    def _warn_of_rounding(self, budget: Budget, envs: int) -> int | None:
-        """Returns the number of timesteps that it has announced, if it has."""
-        timesteps, samples = budget.timesteps, self._settings.rollout_steps * envs
-        if not (timesteps and timesteps % samples and self._has_fixed_rollouts):
-            return None
-        unit = "more timesteps" if self.counters.timesteps else "timesteps"
-        rounded = timesteps + -timesteps % samples
-        log.warning(
-            f"{timesteps:,} {unit} are rounded up to {rounded:,}, a whole number of"
-            f" {samples:,}-step rollouts"
-        )
-        return rounded
-
-    def _warn_of_overshoot(
-        self, budget: Budget, used: tuple[int, int], rounded_timesteps: int | None
-    ) -> None:
-        """This covers what cannot be known beforehand, such as the lengths of whole episodes."""
-        s, expected = self._settings, (rounded_timesteps or budget.timesteps, budget.episodes)
-        for unit, asked, limit, count in zip(budget._fields, budget, expected, used, strict=True):
-            if not (asked and limit and count > (1 + _TOLERATED_OVERSHOOT) * limit):
-                continue
-            sizes = ["n_envs"]
-            if isinstance(s, OnPolicySettings):
-                sizes = ["batch_episodes"] if s.batch_episodes else ["n_steps", "n_envs"]
-                if s.warmup_episodes and used == self.counters.counts:
-                    sizes.append("warmup_episodes")
-            log.warning(
-                f"training took {count:,} {unit}, {count / asked - 1:.0%} more than the {asked:,}"
-                f" asked for, since it stops only after a whole rollout. To stop closer to the"
-                f" budget, lower {' or '.join(sizes)}"
-            )
-
-    def _warn_of_ended_schedules(self, budget: Budget) -> None:
-        s = self._settings
-        left = s.budget.less(*self.counters.counts)
-        for unit, asked, room, total in zip(budget._fields, budget, left, s.budget, strict=True):
-            if asked and room is not None and asked > room and self.scheduled:
-                log.warning(
-                    f"past total_{unit} ({total:,}), these stay at the end of their schedules:"
-                    f" {', '.join(self.scheduled)}"
-                )
 
     def open(self, env_factory: EnvFactory) -> Collector:
         """Returns the collector, after making it and its environments if they are not there."""

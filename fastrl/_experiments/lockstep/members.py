@@ -17,9 +17,9 @@ from fastrl._config.ppo import PPOSettings
 from fastrl._config.schedules import Budget
 from fastrl._experiments.lockstep.ppo import CRITIC_STATS, Iteration, StackedPpo
 from fastrl._models.optim import control_metrics
+from fastrl._training.budget import Progress
 from fastrl._training.callbacks import Report
 from fastrl._training.internals import AgentInternals
-from fastrl._training.trainer import Progress
 from fastrl._utils.errors import log
 
 State = tuple[dict[str, Any], dict[str, Tensor]]
