@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 import sys
 
 import pytest
@@ -25,8 +26,10 @@ from support import cuda_emulator
 
 
 def pytest_configure():
-    """By default, the garbage collector would scan torch's objects again and again."""
+    # By default, the garbage collector would scan torch's objects again and again.
     gc.set_threshold(20_000)
+    # A shell's background job ignores SIGINT, which the tests of Ctrl-C would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

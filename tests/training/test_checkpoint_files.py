@@ -146,7 +146,7 @@ def test_ranks_buffers_that_memory_cannot_gather_are_left_out_aloud(monkeypatch,
     comm.size = 2
     replay = StoredReplay(comm, is_used=True, is_saved=True)
     replay.sampler = replay_sampler_of(agent)
-    replay.before_update()
+    replay.before_change()
     monkeypatch.setattr("fastrl._utils.resources._ALWAYS_FITS", 0)
     monkeypatch.setattr("fastrl._utils.resources.usable_memory", lambda: 100)
     replay.gather()

@@ -90,10 +90,12 @@ class FusedAdvantageEstimator(AdvantageEstimator):
             preprocessor.reward_scaler.update(sums.view(-1, 1), rollout.indices)
 
         self._run_gae(rollout, tensors, tensors.returns, tensors.returns_and_errors)
+        # Ranks exchange moments in each of these two steps, so their order must be the CPU's.
+        metrics = self._explained_variance(tensors.returns_and_errors.view(-1, 2), rollout)
         if preprocessor.value_scaler is not None:
             preprocessor.value_scaler.update(tensors.returns.view(-1, 1), rollout.indices)
             self._standardize(tensors.returns.view(1, -1), _statistics(preprocessor.value_scaler))
-        return self._explained_variance(tensors.returns_and_errors.view(-1, 2), rollout)
+        return metrics
 
     def revise_advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
         assert self._bound is not None
