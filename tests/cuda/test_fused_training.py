@@ -123,8 +123,8 @@ def test_a_rollout_takes_one_launch_and_a_minibatch_takes_three(
         *("collect_rollout", "count_rows", "list_rows"),
         *("sum_rewards", *MOMENTS),
         *("forward_tiles", "forward_tiles", "trace_advantages"),
-        *(*MOMENTS, "standardize"),
         *MOMENTS,  # For the explained variance.
+        *(*MOMENTS, "standardize"),
         *update,
         *(*MOMENTS, "derive_scaling"),
     ]

@@ -178,12 +178,12 @@ class StackedPpo:
             module.discount_rewards(self._rewards, self.discounted_returns, sums, stream)
             self._reward_scaler.update(sums)
         self._run_gae(has_truncations, buffer["returns"], buffer["returns_and_errors"])
+        self._variances.clear()
+        self._variances.update(buffer["returns_and_errors"])
         if self._value_scaler is not None:
             self._value_scaler.update(buffer["returns"])
             statistics = self._value_scaler.statistics
             module.standardize_returns(buffer["returns"].flatten(1), statistics, stream)
-        self._variances.clear()
-        self._variances.update(buffer["returns_and_errors"])
 
     def _run_gae(self, has_truncations: bool, *targets: Tensor | None) -> None:
         buffer, stream = self._buffer, self._gpu.stream()
