@@ -12,6 +12,7 @@ PYBIND11_MODULE(_core, module) {
 #endif
   module.def("available_isas", &available_isas);
   module.def("select_isa", &select_isa);
+  module.def("has_bfloat16", &has_bfloat16);
   module.def("isa", [] { return kernels().name; });
   bind_scan(module);
   bind_ppo(module);

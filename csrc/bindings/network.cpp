@@ -104,6 +104,7 @@ void bind_network(py::module_& module) {
            [](const BoundNetwork& bound) {
              return bound.compiled->floats_per_tile() * Index(sizeof(float)) / kTileRows;
            })
+      .def("use_bfloat16", [](BoundNetwork& bound) { bound.compiled->use_bfloat16(); })
       .def("backward", &backward);
   py::class_<BoundForward>(module, "NetworkForward")
       .def(py::init<const BoundNetwork&, py::handle, const HeadTensors&>(), py::keep_alive<1, 2>())

@@ -4,7 +4,7 @@
 
 #include "bindings/bindings.h"
 #include "core/kernels.h"
-#include "core/rng.h"
+#include "ops/distributions/sampling.h"
 
 namespace fastrl {
 namespace {

@@ -53,6 +53,14 @@ std::vector<std::string> available_isas() {
   return names;
 }
 
+bool has_bfloat16() {
+#ifdef FASTRL_HAS_AVX512
+  return &kernels() == &avx512::table && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 void select_isa(const std::string& name) {
   std::string choices;
   for (const Kernels* table : usable_tables()) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/common.h"
+#include "core/rng.h"
 #include "envs/kind.h"
 #include "nn/layers/activation_math.h"
 #include "nn/layers/elementwise_math.h"
@@ -24,6 +25,10 @@ constexpr Index kTileRows = 64;
 // An odd number of cache lines, so that a tile's features spread over all of the cache's sets.
 constexpr Index kTileStride = 80;
 constexpr Index kMaxLanes = 16;
+// Likewise an odd number of cache lines, for rows of that many floats.
+FASTRL_INLINE constexpr Index padded_stride(Index width) {
+  return round_up(width, kMaxLanes) | kMaxLanes;
+}
 
 // The most columns that one call of a scan kernel takes. It is large because reading memory in
 // short runs is slow.
@@ -67,7 +72,8 @@ struct MetricTile {
   float* scratch;               // A tile of the policy's width.
 };
 
-struct PpoSums {
+// Each thread's sums have a cache line to themselves.
+struct alignas(64) PpoSums {
   double policy_loss = 0, value_loss = 0, entropy = 0, approx_kl = 0, clip_fraction = 0;
   double kl = 0, bounds = 0;
   bool illegal_action = false;
@@ -99,6 +105,8 @@ struct DenseTile {
   // If this is set, a forward pass of a few samples may use it, and then leaves the lanes past them
   // as they are. The outputs must be a multiple of kTransposedOutputs.
   const float* transposed_weights = nullptr;
+  // If this is set, the large products are in bfloat16. It has dense_bfloat16_size floats.
+  float* bfloat16_scratch = nullptr;
 };
 constexpr Index kTransposedOutputs = 2 * kMaxLanes;
 
@@ -111,6 +119,8 @@ struct DenseGradients {
   Index first_x;  // The inputs before this one get no gradient.
   bool add_to_x, x_is_rectified;
   float* scratch;  // dense_scratch_size floats.
+  // If only a single unit reads this ReLU layer, these are that unit's weights and its gradient.
+  const float *reader_weights = nullptr, *d_reader = nullptr;
 };
 
 // A Jacobian-vector product: given changes in a layer's weights, bias and inputs, of which any may
@@ -137,7 +147,11 @@ struct LayerNormGradients {
 };
 
 FASTRL_INLINE constexpr Index dense_scratch_size(Index inputs, Index outputs) {
-  return kTileRows * (round_up(inputs, kMaxLanes) + kMaxLanes) + outputs * kMaxLanes;
+  return kTileRows * padded_stride(inputs) + outputs * (kMaxLanes + 3) + kTileRows;
+}
+// Enough for the two factors of any of the layer's products.
+FASTRL_INLINE constexpr Index dense_bfloat16_size(Index inputs, Index outputs) {
+  return (padded_stride(inputs) + kTileStride) * (outputs + kTileStride) / 2;
 }
 
 // The arguments of `tanh_gaussian`, as flat buffers that are padded to whole vectors. With
@@ -191,6 +205,9 @@ struct Kernels {
                         const float* values, float* d_values, float* scratch, QuantileSums& sums);
   void (*move_largest_last)(float* tile, Index width, Index count, Index dropped);
   void (*metric_tile)(const MetricTile& tile);
+  // Row r gets `normals` standard normals, or if that is zero one uniform, from stream r of
+  // `noise`.
+  void (*draw_tile)(Noise noise, std::uint64_t step, Index count, Index normals, float* tile);
   // On entry, `draws` holds a uniform for each categorical and a standard normal for each mean. On
   // return, it holds the actions. `scratch` is two tiles of the policy's width.
   void (*sample_tile)(const ActionParts& parts, const float* policy, const float* log_std,

@@ -62,11 +62,4 @@ FASTRL_INLINE void draw_row(Noise noise, std::uint64_t step, Index row, Index no
   }
 }
 
-// Fills a flat buffer with standard normals. Each RNG stream gives four.
-inline void draw_normals(std::uint64_t key, std::uint64_t step, float* draws, Index size) {
-  for (Index first = 0; first < size; first += 4) {
-    draw_row({key, 0}, step, first / 4, least(4, size - first), draws + first, 1);
-  }
-}
-
 }  // namespace fastrl

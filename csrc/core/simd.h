@@ -31,6 +31,7 @@ template <class T>
 using Mask = decltype(Vec<T>{} < Vec<T>{});
 using Floats = Vec<float>;
 using Doubles = Vec<double>;
+using Words = Vec<std::uint32_t>;
 
 template <class V, class T>
 FASTRL_INLINE V load_as(const T* source) {
@@ -93,6 +94,19 @@ FASTRL_INLINE Mask<T> load_flags(const Flag* flags) {
   }
   return __builtin_convertvector(load_as<typename VectorOf<Flag, kLanesOf<T>>::type>(flags),
                                  Mask<T>);
+}
+
+// A bit for each lane that is above zero.
+FASTRL_INLINE std::uint32_t positive_lanes(Floats x) {
+#if defined(__AVX512F__) && FASTRL_VECTOR_BYTES == 64
+  return _mm512_cmp_ps_mask(x, Floats{}, _CMP_GT_OQ);
+#elif defined(__AVX2__) && FASTRL_VECTOR_BYTES == 32
+  return _mm256_movemask_ps((Floats)(x > 0.0f));
+#else
+  std::uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= std::uint32_t(x[lane] > 0) << lane;
+  return bits;
+#endif
 }
 
 // Four floats from each of kLanes / 4 places, side by side.

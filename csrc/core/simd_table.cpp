@@ -8,6 +8,7 @@
 #include "nn/layers/recurrent_simd.h"
 #include "ops/adam/adam_simd.h"
 #include "ops/distributions/metric_simd.h"
+#include "ops/distributions/noise_simd.h"
 #include "ops/distributions/sampling_simd.h"
 #include "ops/distributions/tanh_gaussian_simd.h"
 #include "ops/ppo_loss/penalties_simd.h"
@@ -51,6 +52,7 @@ extern constexpr Kernels table{FASTRL_NAME(FASTRL_ISA),
                                quantile_tile,
                                move_largest_last,
                                metric_tile,
+                               draw_tile,
                                sample_tile,
                                add,
                                sum_squares,

@@ -57,6 +57,7 @@ struct Workspace {
   Rows rows{};
   // Null, or what `Network::transposed_weights` returns. No backward pass may then follow.
   const float* transposed_weights = nullptr;
+  float* bfloat16_scratch = nullptr;  // Null unless the products are to be in bfloat16.
 
   Index tiles() const { return ceil_div(count, kTileRows); }
   TileMemory tile(Index index) const {
@@ -97,6 +98,7 @@ class Layer {
   virtual Index features() const { return outputs; }
   virtual Index saved_floats_per_row() const { return 0; }
   virtual Index scratch_size(Index /*rows*/) const { return 0; }
+  virtual Index bfloat16_scratch_size() const { return 0; }
 
   std::vector<Source> sources;
   std::vector<Weights> weights;

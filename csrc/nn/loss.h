@@ -13,6 +13,7 @@ struct LossTile {
   const Kernels& simd;
   Index part;  // Tiles of different parts may be visited at the same time, by different threads.
   Rows rows;
+  unsigned heads;  // All of the loss's heads, or those of one tower.
   PerHead<float*> outputs, d_outputs;
   float* scratch;       // kLossScratchTiles tiles, each as wide as the widest head.
   bool shared_log_std;  // Every sample has the same log_std.
@@ -26,6 +27,9 @@ class Loss {
 
   // A bit for each head that the loss reads. The network skips the layers of the other heads.
   virtual unsigned heads() const = 0;
+  // Whether its terms in the value head are apart from the others. The network may then hand it
+  // each tile twice, on different threads: once for the value head, and once for the other heads.
+  virtual bool has_separate_value_term() const { return false; }
   // Comes before the first tile. Each of the `parts` keeps its own sums, so that the result does
   // not depend on the number of threads.
   virtual void begin(Rows rows, Index parts) = 0;

@@ -172,6 +172,12 @@ Index Network::scratch_size(Index rows) const {
   return size;
 }
 
+void Network::use_bfloat16() {
+  for (const Node& node : graph_.nodes_) {
+    bfloat16_scratch_size_ = std::max(bfloat16_scratch_size_, node.layer->bfloat16_scratch_size());
+  }
+}
+
 Index Network::head_size(int head) const {
   return heads_[head] == kNoHead ? 0 : graph_.nodes_[heads_[head]].layer->outputs;
 }
@@ -185,6 +191,22 @@ bool Network::reads_inputs(unsigned heads) const {
   return std::any_of(graph_.nodes_.begin(), graph_.nodes_.end(), [&](const Node& node) {
     return node.depends_on_inputs && (node.heads & heads);
   });
+}
+
+Network::Towers Network::towers_of(const Loss& loss) const {
+  const unsigned heads = loss.heads(), critic = 1u << kValueHead, actor = heads & ~critic;
+  const bool can_split = actor && actor != heads && loss.has_separate_value_term();
+  const auto is_shared = [&](const Node& node) {
+    return (node.heads & actor) && (node.heads & critic);
+  };
+  const std::vector<Node>& nodes = graph_.nodes_;
+  if (!can_split || std::any_of(nodes.begin(), nodes.end(), is_shared)) return heads;
+  return overwrites_every_gradient(heads) ? Towers(actor, critic) : heads;
+}
+
+bool Network::overwrites_every_gradient(unsigned heads) const {
+  const auto runs = [&](const Node& node) { return node.heads & heads; };
+  return owns_each_parameter_once_ && std::all_of(graph_.nodes_.begin(), graph_.nodes_.end(), runs);
 }
 
 Blocks Network::blocks_of(const float* inputs, Rows rows, unsigned heads) const {
@@ -274,15 +296,17 @@ std::vector<double> Network::evaluate(const float* inputs, Rows rows, Loss& loss
     const Rows own = rows.slice(task.block.start, task.block.count);
     pass.forward(inputs, own);
     for (Index tile = 0; tile < pass.tiles(); ++tile) {
-      loss.add_tile({pass.simd(), task.part, own.slice(tile * kTileRows, kTileRows),
+      loss.add_tile({pass.simd(), task.part, own.slice(tile * kTileRows, kTileRows), task.heads,
                      pass.outputs(tile), pass.output_gradients(tile), pass.scratch(),
                      shared_log_std});
     }
   };
+  // The results are the same either way, and one thread would only gather the inputs twice.
+  const Towers towers = threads > 1 ? towers_of(loss) : heads;
   if (with_gradient) {
-    differentiate(blocks, heads, nullptr, threads, visit);
+    differentiate(blocks, towers, nullptr, threads, visit);
   } else {
-    for_each_block(blocks, heads, threads, visit);
+    for_each_block(blocks, towers, threads, visit);
   }
   return loss.finish(rows);
 }

@@ -75,6 +75,9 @@ class Network {
   Index side_output_size(int index) const;
   bool reads_inputs(unsigned heads) const;
 
+  // From now on, wide dense layers multiply in bfloat16, except in `forward`.
+  void use_bfloat16();
+
   // Evaluates only the layers that the outputs need. Each sample starts from its own hidden state.
   void forward(const float* inputs, Rows range, const Outputs& outputs, int threads,
                const float* transposed_weights = nullptr) const;
@@ -103,8 +106,20 @@ class Network {
   class Pass;
   using Node = Graph::Node;
 
-  // Blocks are grouped into parts, each of which one thread takes in order.
+  // The heads of a pass, in one or two groups that share no layer. If the actor and the critic each
+  // have their own threads, no weights or gradients move between the cores' caches.
+  struct Towers {
+    Index count;
+    unsigned heads[2];
+
+    Towers(unsigned all) : count(1), heads{all, 0} {}
+    Towers(unsigned first, unsigned second) : count(2), heads{first, second} {}
+    unsigned all() const { return heads[0] | heads[1]; }
+  };
+
+  // Blocks are grouped into parts. One thread takes a part's blocks in order, through one tower.
   struct Task {
+    unsigned heads;
     Index part;
     bool begins_part;
     Block block;
@@ -116,14 +131,17 @@ class Network {
   std::vector<Layer*> readers_of(int layer) const;
   Index scratch_size(Index rows) const;
 
+  Towers towers_of(const Loss& loss) const;
+  // Whether a backward pass from those heads writes the gradient of each parameter just once.
+  bool overwrites_every_gradient(unsigned heads) const;
   Blocks blocks_of(const float* inputs, Rows rows, unsigned heads) const;
   // How many copies of the gradient a pass over those blocks holds at once.
   Index gradient_parts(const Blocks& blocks) const;
   template <class Visit>
-  void for_each_block(const Blocks& blocks, unsigned heads, int threads, const Visit& visit) const;
+  void for_each_block(const Blocks& blocks, Towers towers, int threads, const Visit& visit) const;
   // `seed(pass, task)` sets a block's activations and the gradients of its outputs.
   template <class Seed>
-  void differentiate(const Blocks& blocks, unsigned heads, float* d_inputs, int threads,
+  void differentiate(const Blocks& blocks, Towers towers, float* d_inputs, int threads,
                      const Seed& seed);
 
   Graph graph_;
@@ -134,6 +152,7 @@ class Network {
   InputScaling scaling_;
   float* gradients_;
   Index parameter_count_, tile_scratch_size_ = 0;
+  Index bfloat16_scratch_size_ = 0;  // Zero unless bfloat16 is in use.
   unsigned recurrent_heads_ = 0;
   // Whether each parameter belongs to exactly one layer, which may then overwrite its gradient.
   bool owns_each_parameter_once_ = false;

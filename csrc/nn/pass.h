@@ -38,6 +38,12 @@ class Network::Pass {
 
   void use_transposed_weights(const float* weights) { work_.transposed_weights = weights; }
 
+  void use_any_bfloat16() {
+    thread_local AlignedBuffer<float> memory;
+    if (const Index size = network_.bfloat16_scratch_size_)
+      work_.bfloat16_scratch = memory.reserve(size);
+  }
+
   const Kernels& simd() const { return work_.simd; }
   Index tiles() const { return work_.tiles(); }
   float* scratch() const { return work_.scratch; }
@@ -114,10 +120,6 @@ class Network::Pass {
 
   // `d_parameters` may be null. The inputs get their gradient from `first_input` on.
   void backward(float* d_parameters, bool add, Index first_input) const {
-    if (d_parameters && !add && !overwrites_every_gradient()) {
-      std::fill_n(d_parameters, network_.parameter_count_, 0.0f);
-      add = true;
-    }
     const bool to_inputs = first_input < network_.input_size();
     const auto needs_gradient = [&](const Node& node) {
       return (d_parameters && node.depends_on_parameters) || (to_inputs && node.depends_on_inputs);
@@ -170,11 +172,6 @@ class Network::Pass {
     }
   }
 
-  bool overwrites_every_gradient() const {
-    const auto runs = [&](const Node& node) { return node.heads & heads_; };
-    return network_.owns_each_parameter_once_ && std::all_of(nodes_.begin(), nodes_.end(), runs);
-  }
-
   const Network& network_;
   const std::vector<Node>& nodes_;
   unsigned heads_;
@@ -183,15 +180,18 @@ class Network::Pass {
 };
 
 template <class Visit>
-void Network::for_each_block(const Blocks& blocks, unsigned heads, int threads,
+void Network::for_each_block(const Blocks& blocks, Towers towers, int threads,
                              const Visit& visit) const {
   const Kernels& simd = kernels();
   const Index parts = gradient_parts(blocks);
-  parallel_for(parts, threads, [&](Index part) {
+  parallel_for(towers.count * parts, threads, [&](Index number) {
+    const Index part = number % parts;
+    const unsigned heads = towers.heads[number / parts];
     Pass pass(*this, simd, heads, blocks.most_rows());
+    pass.use_any_bfloat16();
     const Index first = blocks.size() * part / parts, last = blocks.size() * (part + 1) / parts;
     for (Index index = first; index < last; ++index) {
-      const Task task{part, index == first, blocks[index]};
+      const Task task{heads, part, index == first, blocks[index]};
       pass.begin(task.block);
       visit(pass, task);
     }
@@ -199,27 +199,28 @@ void Network::for_each_block(const Blocks& blocks, unsigned heads, int threads,
 }
 
 template <class Seed>
-void Network::differentiate(const Blocks& blocks, unsigned heads, float* d_inputs, int threads,
+void Network::differentiate(const Blocks& blocks, Towers towers, float* d_inputs, int threads,
                             const Seed& seed) {
-  constexpr Index kReductionBlock = 4096;
   const std::lock_guard lock(gradient_mutex_);
   const Kernels& simd = kernels();
   const Index parts = gradient_parts(blocks);
   const Index stride = round_up(parameter_count_, kMaxLanes);
   float* partial = partial_gradients_.reserve((parts - 1) * stride);
+  const bool overwrites = overwrites_every_gradient(towers.all());
 
-  for_each_block(blocks, heads, threads, [&](Pass& pass, const Task& task) {
+  for_each_block(blocks, towers, threads, [&](Pass& pass, const Task& task) {
     seed(pass, task);
     float* d_parameters = task.part == 0 ? gradients_ : partial + (task.part - 1) * stride;
-    pass.backward(d_parameters, !task.begins_part, d_inputs ? 0 : input_size());
+    if (task.begins_part && !overwrites) std::fill_n(d_parameters, parameter_count_, 0.0f);
+    pass.backward(d_parameters, !(task.begins_part && overwrites), d_inputs ? 0 : input_size());
     if (!d_inputs) return;
     pass.write_input_gradients(input_size(), d_inputs,
                                {nullptr, task.block.start, task.block.count});
   });
   if (parts == 1) return;
-  parallel_for(ceil_div(parameter_count_, kReductionBlock), threads, [&](Index block) {
-    const Index start = block * kReductionBlock;
-    const Index size = least(kReductionBlock, parameter_count_ - start);
+  const ParameterBlocks sums(parameter_count_);
+  parallel_for(sums.count(), threads, [&](Index block) {
+    const Index start = sums.start(block), size = sums.size(block);
     for (Index part = 1; part < parts; ++part) {
       simd.add(gradients_ + start, partial + (part - 1) * stride + start, size);
     }

@@ -14,6 +14,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kPollInterval{50};
+// Reading the clock takes as long as the step of a small environment does.
+constexpr Index kStepsPerLook = 4;
 // The threads join after this many steps, so that a calling thread that has run out of tasks still
 // gets to poll for an interrupt.
 constexpr Index kStepsPerChunk = 128;
@@ -105,7 +107,7 @@ Collection collect(Actor actor, envs::Batch& batch, Recorder& recorder, int thre
           part.fault = fault;
           return;
         }
-        poll();
+        if (step % kStepsPerLook == 0) poll();
       }
     });
     poll();

@@ -137,7 +137,7 @@ def test_a_loss_written_in_torch_trains_the_native_network():
     assert_gradients(policy.actor, loss, weights)
 
 
-@pytest.mark.parametrize("rows", [65, 1000, 4099])
+@pytest.mark.parametrize("rows", [7, 65, 1000, 4099])
 def test_the_same_bits_on_any_thread_count(isa, rows):
     rollout = random_rollout(make_policy(gaussian=True), rows)
     results = [

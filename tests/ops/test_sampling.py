@@ -5,6 +5,7 @@ import torch
 
 from fastrl import FastRLError
 from fastrl._models.distributions import Distribution
+from fastrl._utils.extension import core
 
 from support import references
 from support.references import assert_close
@@ -54,6 +55,13 @@ def test_frequencies_match_and_impossible_classes_never_come(isa):
     frequencies = actions.bincount(minlength=6) / 100_000
     assert ((frequencies == 0) == (probabilities == 0)).all()
     assert (frequencies - probabilities).abs().max() < 0.006
+
+
+@pytest.mark.parametrize("size", [1, 7, 256, 1001])
+def test_a_flat_buffer_gets_four_normals_from_each_stream(isa, size):
+    core.draw_normals(found := torch.empty(size), 5, 9)
+    expected = references.drawn_normals((size + 3) // 4, 4, 5, 9)
+    assert_close(found, torch.as_tensor(expected).flatten()[:size], 1e-6)
 
 
 def test_normals_are_standard_and_independent_across_dimensions_rows_and_steps():

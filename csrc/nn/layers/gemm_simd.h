@@ -28,61 +28,70 @@ struct Product {
   bool add;                     // Otherwise C starts from itself, or from zero.
   bool rectify = false;         // C ends as max(C, 0).
   const float* gate = nullptr;  // Has C's layout. C is set to zero wherever this is not positive.
+
+  // The other kinds of product replace these three.
+  FASTRL_INLINE Index row(Index i) const { return i; }
+  template <class Visit>
+  FASTRL_INLINE void each_term(const Visit& visit) const {
+    for (Index k = 0; k < depth; ++k) visit(k);
+  }
+  static FASTRL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return sum + a * b; }
+};
+
+// A product that leaves out some rows of A and C, or some terms of each sum. A list names those
+// that remain, and the product's number of rows and its depth count only them. A null list keeps
+// all.
+struct PickedProduct : Product {
+  const std::int32_t *rows = nullptr, *terms = nullptr;
+
+  FASTRL_INLINE Index row(Index i) const { return rows ? rows[i] : i; }
+  FASTRL_INLINE Index term(Index k) const { return terms ? terms[k] : k; }
+  template <class Visit>
+  FASTRL_INLINE void each_term(const Visit& visit) const {
+    if (!terms) return Product::each_term(visit);
+    for (Index k = 0; k < depth; ++k) visit(terms[k]);
+  }
 };
 
 #define FASTRL_UNROLLED _Pragma("GCC unroll 8")
 
-template <int Height, int Vectors>
-FASTRL_INLINE void multiply_block(const Product& p, Index row, Index column) {
+template <int Height, int Vectors, class P>
+FASTRL_INLINE void multiply_block(const P& p, Index first_row, Index column) {
   Floats sums[Height][Vectors];
-  float* c = p.c + row * p.c_stride + column;
-  const Index c_stride = p.c_stride;
-  if (p.row_bias) {
-    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
-      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = broadcast(p.row_bias[row + i]);
-    }
-  } else {
-    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
-      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = Floats{};
-    }
-  }
-  const Index a_row_stride = p.a_row_stride, a_depth_stride = p.a_depth_stride;
-  const Index b_stride = p.b_stride;
-  const float *a = p.a + row * a_row_stride, *b = p.b + column;
-  for (Index left = p.depth; left > 0; --left, a += a_depth_stride, b += b_stride) {
-    Floats b_row[Vectors];
-    FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) b_row[j] = load(b + j * kLanes);
-    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
-      const Floats a_value = broadcast(a[i * a_row_stride]);
-      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] += a_value * b_row[j];
-    }
-  }
-  if (p.add) {
-    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
-      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
-        sums[i][j] += load(c + i * c_stride + j * kLanes);
-      }
-    }
-  }
-  if (p.rectify) {
-    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
-      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] =
-          math::at_least(sums[i][j], Floats{});
-    }
-  }
-  if (p.gate) {
-    const float* gate = p.gate + row * c_stride + column;
-    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
-      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
-        sums[i][j] = load(gate + i * c_stride + j * kLanes) > 0.0f ? sums[i][j] : Floats{};
-      }
-    }
-  }
+  const float* a[Height];
   FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
-    FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
-      store(c + i * c_stride + j * kLanes, sums[i][j]);
-    }
+    const Index row = p.row(first_row + i);
+    const Floats start = p.row_bias ? broadcast(p.row_bias[row]) : Floats{};
+    FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = start;
+    a[i] = p.a + row * p.a_row_stride;
   }
+  const Index a_depth_stride = p.a_depth_stride, b_stride = p.b_stride, c_stride = p.c_stride;
+  const float* const b = p.b + column;
+  p.each_term([&](Index k) __attribute__((always_inline)) {
+    Floats b_row[Vectors];
+    FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) b_row[j] =
+        load(b + k * b_stride + j * kLanes);
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      const Floats a_value = broadcast(a[i][k * a_depth_stride]);
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) {
+        sums[i][j] = P::multiply_add(a_value, b_row[j], sums[i][j]);
+      }
+    }
+  });
+
+  const auto each_sum = [&](const auto& visit) __attribute__((always_inline)) {
+    FASTRL_UNROLLED for (int i = 0; i < Height; ++i) {
+      const Index at = p.row(first_row + i) * c_stride + column;
+      FASTRL_UNROLLED for (int j = 0; j < Vectors; ++j) visit(sums[i][j], at + j * kLanes);
+    }
+  };
+  float* const c = p.c;
+  if (p.add) each_sum([&](Floats& sum, Index at) { sum += load(c + at); });
+  if (p.rectify) each_sum([](Floats& sum, Index) { sum = math::at_least(sum, Floats{}); });
+  if (const float* gate = p.gate) {
+    each_sum([&](Floats& sum, Index at) { sum = load(gate + at) > 0.0f ? sum : Floats{}; });
+  }
+  each_sum([&](Floats& sum, Index at) { store(c + at, sum); });
 }
 
 // A block needs eight independent sums to hide the multiply-add's latency.
@@ -92,16 +101,16 @@ constexpr int widest_block(int height) {
 }
 
 // One strip of rows, across `vectors` vectors of columns, in the widest blocks that fit.
-template <int Height, int Vectors = widest_block(Height)>
-FASTRL_INLINE void multiply_strip(const Product& p, Index row, Index column, Index vectors) {
+template <int Height, int Vectors = widest_block(Height), class P>
+FASTRL_INLINE void multiply_strip(const P& p, Index row, Index column, Index vectors) {
   for (; vectors >= Vectors; vectors -= Vectors, column += Vectors * kLanes) {
     multiply_block<Height, Vectors>(p, row, column);
   }
   if constexpr (Vectors > 1) multiply_strip<Height, Vectors / 2>(p, row, column, vectors);
 }
 
-template <int Height = kBlockRows>
-__attribute__((noinline)) void multiply_rows(const Product& p, Index row, Index rows, Index column,
+template <int Height = kBlockRows, class P>
+__attribute__((noinline)) void multiply_rows(const P& p, Index row, Index rows, Index column,
                                              Index vectors) {
   for (; rows - row >= Height; row += Height) multiply_strip<Height>(p, row, column, vectors);
   if constexpr (Height > 1) {
@@ -118,8 +127,8 @@ __attribute__((noinline)) inline Index multiply_one_vector(const Product& p, Ind
 }
 
 // An odd vector would have a block to itself, too small to hide the latency.
-__attribute__((noinline)) inline void multiply_three_vectors(const Product& p, Index rows,
-                                                             Index column) {
+template <class P>
+__attribute__((noinline)) void multiply_three_vectors(const P& p, Index rows, Index column) {
   Index row = 0;
   for (; rows - row >= 4; row += 4) multiply_block<4, 3>(p, row, column);
   if (row < rows) multiply_rows(p, row, rows, column, 3);
@@ -154,14 +163,9 @@ __attribute__((noinline)) void multiply_shallow(const Product& shared, Index row
 }
 
 // Goes through B in panels of 64 columns, which stay in the first-level cache.
-inline void multiply(const Product& p, Index rows, Index vectors) {
-  if (vectors == 1) return multiply_rows(p, multiply_one_vector(p, rows), rows, 0, 1);
-  if (p.depth >= 1 && p.depth <= 4 && vectors >= 4 && !p.add) {
-    static constexpr decltype(&multiply_shallow<1>) by_depth[] = {
-        multiply_shallow<1>, multiply_shallow<2>, multiply_shallow<3>, multiply_shallow<4>};
-    return by_depth[p.depth - 1](p, rows, vectors);
-  }
-  if (kBlockRows * kBlockVectors == 12 && vectors % 2 && rows >= 4) {
+template <class P>
+void multiply_in_panels(const P& p, Index rows, Index vectors) {
+  if (kBlockRows * kBlockVectors == 12 && vectors % 2 && vectors >= 3 && rows >= 4) {
     vectors -= 3;
     multiply_three_vectors(p, rows, vectors * kLanes);
   }
@@ -169,6 +173,16 @@ inline void multiply(const Product& p, Index rows, Index vectors) {
   for (Index first = 0; first < vectors; first += panel) {
     multiply_rows(p, 0, rows, first * kLanes, least(panel, vectors - first));
   }
+}
+
+inline void multiply(const Product& p, Index rows, Index vectors) {
+  if (vectors == 1) return multiply_rows(p, multiply_one_vector(p, rows), rows, 0, 1);
+  if (p.depth >= 1 && p.depth <= 4 && vectors >= 4 && !p.add) {
+    static constexpr decltype(&multiply_shallow<1>) by_depth[] = {
+        multiply_shallow<1>, multiply_shallow<2>, multiply_shallow<3>, multiply_shallow<4>};
+    return by_depth[p.depth - 1](p, rows, vectors);
+  }
+  multiply_in_panels(p, rows, vectors);
 }
 
 }  // namespace fastrl::FASTRL_ISA

@@ -11,14 +11,12 @@ namespace fastrl {
 
 bool adam_step(const AdamState& adam, const float* gradients, MinibatchResult minibatch,
                int threads) {
-  constexpr Index kBlock = 1 << 14;
   const Kernels& simd = kernels();
-  const Index blocks = ceil_div(adam.size, kBlock);
-  const auto block_size = [&](Index block) { return least(kBlock, adam.size - block * kBlock); };
+  const ParameterBlocks blocks(adam.size);
 
-  std::vector<double> block_squares(blocks);
-  parallel_for(blocks, threads, [&](Index block) {
-    block_squares[block] = simd.sum_squares(gradients + block * kBlock, block_size(block));
+  std::vector<double> block_squares(blocks.count());
+  parallel_for(blocks.count(), threads, [&](Index block) {
+    block_squares[block] = simd.sum_squares(gradients + blocks.start(block), blocks.size(block));
   });
   minibatch.gradient_norm =
       std::sqrt(std::accumulate(block_squares.begin(), block_squares.end(), 0.0));
@@ -27,10 +25,10 @@ bool adam_step(const AdamState& adam, const float* gradients, MinibatchResult mi
   if (!math::decide_step(*adam.controls, adam.constants, minibatch, *adam.step_counts, step)) {
     return false;
   }
-  parallel_for(blocks, threads, [&](Index block) {
-    const Index at = block * kBlock;
+  parallel_for(blocks.count(), threads, [&](Index block) {
+    const Index at = blocks.start(block);
     simd.adam(step, gradients + at, adam.parameters + at, adam.means + at, adam.squares + at,
-              block_size(block));
+              blocks.size(block));
   });
   return true;
 }

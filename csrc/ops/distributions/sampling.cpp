@@ -14,17 +14,19 @@ namespace {
 
 constexpr Index kRowsPerTask = 8 * kTileRows;
 
-void draw_noise(Noise noise, std::uint64_t step, Rows rows, Index normals, float* tile) {
-  for (Index i = 0; i < std::max<Index>(normals, 1); ++i) {
-    std::fill(tile + i * kTileStride + rows.count,
-              tile + i * kTileStride + round_up(rows.count, kMaxLanes), 0.0f);
-  }
-  for (Index r = 0; r < rows.count; ++r) {
-    draw_row(noise, step, rows[r], normals, tile + r, kTileStride);
+}  // namespace
+
+void draw_normals(std::uint64_t key, std::uint64_t step, float* draws, Index size) {
+  constexpr Index kPerStream = 4, kPerTile = kPerStream * kTileRows;
+  const Kernels& simd = kernels();
+  alignas(64) float tile[kPerStream * kTileStride], flat[kPerTile];
+  for (Index first = 0; first < size; first += kPerTile) {
+    const Index count = least(kPerTile, size - first), streams = ceil_div(count, kPerStream);
+    simd.draw_tile({key, std::uint32_t(first / kPerStream)}, step, streams, kPerStream, tile);
+    simd.f32.tile_to_rows(tile, kPerStream, streams, flat, kPerStream);
+    std::copy_n(flat, count, draws + first);
   }
 }
-
-}  // namespace
 
 bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::uint64_t step,
                     const SampledActions& sampled, int threads) {
@@ -50,7 +52,8 @@ bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::
         if (normals && outputs.normals) {
           simd.f32.rows_to_tile(outputs.normals, dims, dims, rows, of_part);
         } else {
-          draw_noise({noise.key + part, noise.first_stream}, step, rows, normals, of_part);
+          const Noise of_rows{noise.key + part, noise.first_stream + std::uint32_t(rows.first)};
+          simd.draw_tile(of_rows, step, rows.count, normals, of_part);
         }
       }
       simd.sample_tile(parts, policy, log_std, rows.count, draws, log_probs, scratch);

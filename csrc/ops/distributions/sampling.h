@@ -30,4 +30,7 @@ struct SampledActions {
 bool sample_actions(const PolicyOutputs& outputs, Rows range, Noise noise, std::uint64_t step,
                     const SampledActions& sampled, int threads);
 
+// Fills a flat buffer with standard normals. Each RNG stream gives four.
+void draw_normals(std::uint64_t key, std::uint64_t step, float* draws, Index size);
+
 }  // namespace fastrl

@@ -79,6 +79,24 @@ PpoResult ppo_result(const PpoBatch<T>& batch, const PpoSums& s) {
   return {loss, s.policy_loss, s.value_loss, s.entropy, s.approx_kl, s.clip_fraction};
 }
 
+// The kernel reads and writes each tensor in short bursts, which the processor's own prefetching
+// follows poorly.
+template <class T>
+void prefetch_tile(const PpoBatch<T>& batch, const PpoOutputs<T>& out, Rows rows) {
+  const auto fetch = [&](const T* table, Index width) {
+    constexpr Index kLine = 64 / sizeof(T);
+    for (Index at = 0; table && at < rows.count * width; at += kLine) {
+      __builtin_prefetch(table + rows.first * width + at);
+    }
+  };
+  fetch(out.policy, batch.parts.outputs());
+  fetch(batch.actions, batch.parts.entries());
+  fetch(out.d_policy, batch.parts.outputs());
+  for (const T* column : {batch.old_log_probs, batch.advantages}) fetch(column, 1);
+  for (const T* values : {out.values, batch.returns, static_cast<const T*>(out.d_values)})
+    fetch(values, batch.value_size);
+}
+
 }  // namespace
 
 unsigned PpoLoss::heads() const {
@@ -88,7 +106,7 @@ unsigned PpoLoss::heads() const {
 
 void PpoLoss::begin(Rows rows, Index parts) {
   scale_ = ppo_scale(batch_, rows);
-  parts_.assign(parts, {});
+  parts_.assign(2 * parts, {});
 }
 
 void PpoLoss::add_tile(const LossTile& tile) {
@@ -100,10 +118,15 @@ void PpoLoss::add_tile(const LossTile& tile) {
                               tile.d_outputs[kValueHead],
                               tile.scratch,
                               tile.shared_log_std};
-  if (penalties_.any()) {
-    tile.simd.penalized_ppo_tile(batch_, penalties_, scale_, tile.rows, tiles, parts_[tile.part]);
+  const bool has_policy = tile.heads & 1u << kPolicyHead;
+  PpoBatch<float> terms = batch_;
+  if (!has_policy) terms.advantages = nullptr;
+  if (!(tile.heads & 1u << kValueHead)) terms.returns = nullptr;
+  PpoSums& sums = parts_[2 * tile.part + !has_policy];
+  if (has_policy && penalties_.any()) {
+    tile.simd.penalized_ppo_tile(terms, penalties_, scale_, tile.rows, tiles, sums);
   } else {
-    tile.simd.f32.ppo_tile(batch_, scale_, tile.rows, tiles, parts_[tile.part]);
+    tile.simd.f32.ppo_tile(terms, scale_, tile.rows, tiles, sums);
   }
 }
 
@@ -145,6 +168,7 @@ PpoResult ppo_loss(const PpoBatch<T>& batch, const PpoOutputs<T>& out, Index cou
       const auto put = [&](const T* source, Index width, T* table) {
         simd.tile_to_rows(source, width, rows.count, table + rows.first * width, width);
       };
+      prefetch_tile(batch, out, all.slice(rows.first + kTileRows, kTileRows));
       if (out.policy) simd.rows_to_tile(out.policy, size, size, rows, tiles.policy);
       if (row_log_std) simd.rows_to_tile(out.log_std, dims, dims, rows, tiles.log_std);
       if (out.values) simd.rows_to_tile(out.values, values, values, rows, tiles.value);

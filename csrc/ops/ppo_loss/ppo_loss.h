@@ -24,6 +24,7 @@ class PpoLoss final : public Loss {
       : batch_(batch), penalties_(penalties) {}
 
   unsigned heads() const override;
+  bool has_separate_value_term() const override { return true; }
   void begin(Rows rows, Index parts) override;
   void add_tile(const LossTile& tile) override;
   std::vector<double> finish(Rows rows) override;
@@ -32,7 +33,7 @@ class PpoLoss final : public Loss {
   const PpoBatch<float>& batch_;
   Penalties penalties_;
   PpoScale scale_;
-  std::vector<PpoSums> parts_;
+  std::vector<PpoSums> parts_;  // For each part, the policy's sums and then the value's.
 };
 
 }  // namespace fastrl

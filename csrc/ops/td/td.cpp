@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "core/kernels.h"
-#include "core/rng.h"
 #include "ops/distributions/distributions_math.h"
 #include "ops/distributions/epsilon_greedy_math.h"
+#include "ops/distributions/sampling.h"
 
 namespace fastrl {
 namespace {
