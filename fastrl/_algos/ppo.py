@@ -15,10 +15,13 @@ An update takes a rollout of T steps from N environments, as tensors of [T, N, .
                + vf_coef * mean((V(s) - R)^2)
                - ent_coef * mean(entropy of pi(. | s))
 
+With `recompute_advantage`, step 1 is repeated before each later pass (Andrychowicz et al. 2021).
+
 A2C is the case of one epoch, one minibatch and no clipping.
 """
 
 import math
+from functools import partial
 
 from fastrl._algos.base import Metrics, OnPolicyAlgorithm
 from fastrl._algos.common.adaptive_kl import AdaptiveCoefficient
@@ -82,7 +85,10 @@ class PPOAlgorithm(OnPolicyAlgorithm):
 
         # Step 2 takes the minibatch steps. A separate critic takes its own afterwards.
         loss = self._loss(progress)
-        plan = UpdatePlan(loss, rollout, s.batch_size, s.n_epochs)
+        recompute = None
+        if s.recompute_advantage:
+            recompute = partial(self._gae.recompute, rollout, gamma, gae_lambda)
+        plan = UpdatePlan(loss, rollout, s.batch_size, s.n_epochs, between_epochs=recompute)
         rule = self._step_rule(rate, progress)
         if self._variant is None:
             actor_metrics = self._actor.fit(self._minibatches, plan, rule)

@@ -55,11 +55,14 @@ class SdeNoise:
         if self._sample_freq > 0:
             age = age % self._sample_freq
         drawn_at = noise_step - age
-        if isinstance(drawn_at, Tensor) or self._drawn_for != (first_env, drawn_at):
-            noise = (self._key, first_env, drawn_at)
-            self._matrices = standard_normals(
-                noise, len(features), self._std.numel(), features.device
-            )
-            self._drawn_for = None if isinstance(drawn_at, Tensor) else (first_env, drawn_at)
+        if isinstance(drawn_at, Tensor):  # Each environment has its own step.
+            self._draw(first_env, drawn_at)
+        elif self._drawn_for != (first_env, drawn_at):
+            self._draw(first_env, drawn_at)
+            self._drawn_for = (first_env, drawn_at)
         weights = self._std * self._matrices.unflatten(1, self._std.shape)
         return torch.einsum("ef,efa->ea", features, weights) * (-outputs["log_std"]).exp()
+
+    def _draw(self, first_env: int, noise_step: int | Tensor) -> None:
+        envs, noise = len(self.outputs[SDE_FEATURES]), (self._key, first_env, noise_step)
+        self._matrices = standard_normals(noise, envs, self._std.numel(), self._std.device)

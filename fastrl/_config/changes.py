@@ -15,7 +15,7 @@ _READ_IN_EACH_UPDATE = (
     *("learning_rate", "critic_learning_rate", "weight_decay", "gamma", "gae_lambda"),
     *("ent_coef", "vf_coef", "clip_range", "clip_range_vf", "normalize_advantage"),
     *("batch_size", "critic_batch_size", "n_epochs", "n_critic_updates", "sequence_length"),
-    *("target_kl", "adapt_every", "kl_penalty_target", "kl_penalty_hinge"),
+    *("target_kl", "adapt_every", "kl_penalty_target", "kl_penalty_hinge", "recompute_advantage"),
     *("n_aux_epochs", "aux_batch_size", "aux_learning_rate", "clone_coef"),
     *("cg_max_steps", "cg_damping", "sub_sampling_factor"),
     *("line_search_shrinking_factor", "line_search_max_iter"),

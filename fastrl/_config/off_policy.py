@@ -126,6 +126,12 @@ class QLearningSettings(OffPolicySettings, TransitionReplaySettings):
     batch_size: int = setting(
         256, COUNT, "The number of replayed transitions in a minibatch on each MPI rank."
     )
+    bfloat16: bool = setting(
+        False,
+        BOOLEAN,
+        "While computing gradients, round the factors of large matrix products to bfloat16. This"
+        " needs the native network, and a processor with AVX512-BF16.",
+    )
     max_grad_norm: Coefficient | None = revised(AgentSettings, "max_grad_norm", None)
     activation: str = revised(AgentSettings, "activation", "relu")
     ortho_init: bool = revised(AgentSettings, "ortho_init", False)

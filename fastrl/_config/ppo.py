@@ -34,6 +34,12 @@ _KL_PENALTY_SETTINGS = (
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings(OnPolicySettings):
     n_epochs: int = setting(10, COUNT, "The number of passes over each rollout.")
+    recompute_advantage: bool = setting(
+        False,
+        BOOLEAN,
+        "Compute the values, advantages and returns again before each pass after the first, from"
+        " the critic as it is then. The critic must not be separate.",
+    )
     variant: str = setting(
         "clip",
         choice("clip", "kl_penalty", "ewma"),
@@ -109,6 +115,11 @@ class PPOSettings(OnPolicySettings):
                 "desired_kl adapts the learning rate, so learning_rate must be where it starts: a"
                 f" number from 1e-6 to 1e-2, not {self.learning_rate}"
             )
+        if self.recompute_advantage and (reason := self._separate_critic_cause()):
+            raise FastRLError(
+                f"{reason} a separate critic, which does not learn between the actor's epochs:"
+                " turn recompute_advantage off"
+            )
         if not self.kl_penalty_min <= self.kl_penalty_init <= self.kl_penalty_max:
             raise FastRLError(
                 f"kl_penalty_init ({self.kl_penalty_init:g}) must lie from kl_penalty_min"
@@ -146,6 +157,7 @@ class A2CSettings(PPOSettings):
 
     batch_size: int | None = fixed(None)
     n_epochs: int = fixed(1)
+    recompute_advantage: bool = fixed(False)
     variant: str = fixed("clip")
     clip_range: Coefficient = fixed(math.inf)
     clip_range_vf: Coefficient | None = fixed(None)
@@ -181,6 +193,7 @@ class PPGSettings(PPOSettings):
         "This setting must stay off, because PPG's critic is always a separate network.",
     )
     n_epochs: int = revised(PPOSettings, "n_epochs", 1)
+    recompute_advantage: bool = fixed(False)
     learning_rate: Coefficient = revised(PPOSettings, "learning_rate", 5e-4)
     # The auxiliary value loss is added to a KL term, so the scale of its targets matters.
     normalize_value: bool = revised(PPOSettings, "normalize_value", True)

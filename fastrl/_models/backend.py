@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastrl._buffers.rollout import CPU
 from fastrl._config.base import AgentSettings
+from fastrl._config.off_policy import QLearningSettings
 from fastrl._distributed.base import Communicator
 from fastrl._distributed.world import world
 from fastrl._models.device_choice import choose_device, default_threads
@@ -40,7 +41,7 @@ from fastrl._models.networks.torch_network import TorchNetwork
 from fastrl._models.networks.tracing import NotLowerable
 from fastrl._models.optim import Adam
 from fastrl._utils.c_runtime import keep_freed_memory
-from fastrl._utils.errors import FastRLError, RunError
+from fastrl._utils.errors import FastRLError, RunError, fall_back
 from fastrl._utils.extension import core
 from fastrl.ops._device import Gpu, Kernel, bind_read_later, bind_upload, gpu_of, read_later
 from fastrl.ops._graph import GraphRecorder
@@ -70,6 +71,8 @@ class Backend:
     update_obstacle: Obstacle | None
     custom_modules: tuple[str, ...]
     lowering: Lowering
+    wants_bfloat16: bool = False
+    strict: bool = False
 
     @property
     def network_obstacle(self) -> Obstacle | None:
@@ -112,6 +115,24 @@ class Backend:
 
     def networks(self, *designs: NetworkDesign) -> list[Network]:
         """Makes all of an agent's networks at once, since they are all of one kind."""
+        networks = self._networks_of_one_kind(designs)
+        if self.wants_bfloat16:
+            self._use_bfloat16(networks)
+        return networks
+
+    def _use_bfloat16(self, networks: list[Network]) -> None:
+        natives = [network for network in networks if isinstance(network, NativeNetwork)]
+        if not natives:
+            problem = "bfloat16 needs the native network on the CPU"
+        elif not core.has_bfloat16():
+            problem = "bfloat16 needs a processor with AVX512-BF16"
+        else:
+            for network in natives:
+                network.use_bfloat16()
+            return
+        fall_back(problem, "float32", strict=self.strict)
+
+    def _networks_of_one_kind(self, designs: Sequence[NetworkDesign]) -> list[Network]:
         if self.gpu is not None and self.net == "native":
             return [FusedNetwork(*design, self.graphs, self.gpu) for design in designs]
         if self.gpu is not None:
@@ -203,5 +224,14 @@ def choose_backend(settings: AgentSettings, workload: Workload) -> Backend:
     of_update = update_obstacle(settings, on_gpu=gpu is not None)
     lowering = Lowering(is_required=settings.net_backend == "native")
     return Backend(
-        device, reason, threads, comm, of_network, of_update, workload.custom_modules, lowering
+        device,
+        reason,
+        threads,
+        comm,
+        of_network,
+        of_update,
+        workload.custom_modules,
+        lowering,
+        wants_bfloat16=isinstance(settings, QLearningSettings) and settings.bfloat16,
+        strict=settings.strict,
     )

@@ -179,8 +179,11 @@ class Adam:
         A rank on a CPU leaves at once. Reading the flag costs little, since ranks wait at every
         step anyway.
         """
-        may_stop_together = self.comm.size > 1 and self._rule.kl_limit < math.inf
-        return may_stop_together and bool(read(self._entries.stopped))
+        return self.comm.size > 1 and self.has_reached_kl_limit()
+
+    def has_reached_kl_limit(self) -> bool:
+        """It waits for a GPU, but only if the rule has a limit."""
+        return self._rule.kl_limit < math.inf and bool(read(self._entries.stopped))
 
     @property
     def stopped(self) -> Tensor:

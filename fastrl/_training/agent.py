@@ -28,10 +28,12 @@ from fastrl._utils.notebook import notebook_shell
 
 AgentT = TypeVar("AgentT", bound="Agent")
 
+_OPTIONAL_COUNT = optional(COUNT)
+
 
 def _budget(timesteps: Any, episodes: Any) -> Budget:
-    episodes = optional(COUNT).parse("total_episodes", episodes)
-    field_type = COUNT if episodes is None else optional(COUNT)
+    episodes = _OPTIONAL_COUNT.parse("total_episodes", episodes)
+    field_type = COUNT if episodes is None else _OPTIONAL_COUNT
     return Budget(field_type.parse("total_timesteps", timesteps), episodes)
 
 

@@ -46,7 +46,8 @@ def test_a_native_update_equals_a_torch_update(env, settings):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("value_target", ["gae", "reward_to_go"])
-def test_an_update_equals_ppo_written_out_in_float64(env, value_target):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_an_update_equals_ppo_written_out_in_float64(env, value_target, recompute):
     settings = {
         **SMALL,
         "batch_size": None,
@@ -59,6 +60,7 @@ def test_an_update_equals_ppo_written_out_in_float64(env, value_target):
         "gamma": 0.9,
         "gae_lambda": 0.8,
         "value_target": value_target,
+        "recompute_advantage": recompute,
     }
     agent = PPO(env, **settings)
     start = agent.state_dict()
@@ -75,20 +77,26 @@ def test_an_update_equals_ppo_written_out_in_float64(env, value_target):
     actions = buffer["actions"].flatten(0, 1)
     following = torch.cat([buffer["observations"][1:], rollout.last_observations[None]])
     following.flatten(0, 1)[rollout.truncated_indices] = rollout.final_observations
-    with torch.no_grad():
-        policy, values = network(buffer["observations"])
-        old_log_probs, next_values = policy.log_prob(actions), network(following)[1]
-    steps = [buffer["rewards"], values.view(32, 4), next_values.view(32, 4)]
-    steps += [buffer["terminated"], buffer["truncated"]]
-    advantages, returns = references.gae(*steps, 0.9, 0.8)
-    if value_target == "reward_to_go":
-        ends = (buffer["terminated"] | buffer["truncated"]).numpy()
-        ends[-1] = True
-        bootstraps = 0.9 * steps[2].numpy() * (ends & ~buffer["terminated"].numpy())
-        returns = references.discounted_sums(buffer["rewards"].numpy() + bootstraps, 0.9, ends)
-    targets = [torch.from_numpy(array).flatten() for array in (advantages, returns)]
+    old_log_probs = network(buffer["observations"])[0].log_prob(actions).detach()
+
+    @torch.no_grad()
+    def estimate():
+        values, next_values = (
+            network(x)[1].view(32, 4) for x in (buffer["observations"], following)
+        )
+        steps = [buffer["rewards"], values, next_values, buffer["terminated"], buffer["truncated"]]
+        advantages, returns = references.gae(*steps, 0.9, 0.8)
+        if value_target == "reward_to_go":
+            ends = (buffer["terminated"] | buffer["truncated"]).numpy()
+            ends[-1] = True
+            bootstraps = 0.9 * next_values.numpy() * (ends & ~buffer["terminated"].numpy())
+            returns = references.discounted_sums(buffer["rewards"].numpy() + bootstraps, 0.9, ends)
+        return [torch.from_numpy(array).flatten() for array in (advantages, returns)]
+
     optimizer = torch.optim.Adam(weights.values(), 3e-3, eps=1e-5)
-    for _ in range(4):
+    for epoch in range(4):
+        if epoch == 0 or recompute:
+            targets = estimate()
         optimizer.zero_grad()
         outputs = network(buffer["observations"])
         references.ppo_loss(*outputs, actions, old_log_probs, *targets, ent_coef=0.02)[0].backward()
@@ -97,6 +105,39 @@ def test_an_update_equals_ppo_written_out_in_float64(env, value_target):
 
     for name, value in agent.learn(128).state_dict().items():
         assert_close(value - start[name], weights[name] - start[name], 2e-3)
+
+
+@pytest.mark.parametrize("variant", ["clip", "kl_penalty", "ewma"])
+def test_recomputing_from_an_unchanged_critic_changes_nothing(variant):
+    settings = {
+        "normalize_reward": True,
+        "batch_size": None,
+        "n_epochs": 3,
+        "vf_coef": 0,
+        "variant": variant,
+    }
+    (once, _), (again, _) = (
+        changes("Pendulum-v1", 256, recompute_advantage=on, **settings) for on in (False, True)
+    )
+    assert same_tensors(once, again)
+
+
+def test_recomputed_returns_are_normalized_once():
+    settings = {**NORMALIZED, "n_epochs": 3, "learning_rate": 0}
+    weights, [report] = changes("Pendulum-v1", recompute_advantage=True, **settings)
+    assert report["value_loss"] < 3
+    assert same_tensors(weights, changes("Pendulum-v1", **settings)[0])
+
+
+def test_the_kl_limit_also_ends_an_update_that_recomputes():
+    settings = {"batch_size": None, "n_epochs": 9, "target_kl": 1e-9}
+    _, [report] = changes("Pendulum-v1", recompute_advantage=True, **settings)
+    assert report["gradient_steps"] == 1
+
+
+def test_recomputing_needs_the_critic_to_learn_with_the_actor():
+    with pytest.raises(FastRLError, match="turn recompute_advantage off"):
+        PPO("CartPole-v1", recompute_advantage=True, **APART)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,10 @@ CASES = {
         {"central_critic": True, "critic_sees_actions": True},
     ),
     "kl stop": (lambda: "CartPole-v1", {"target_kl": 1e-4, "desired_kl": 1e-3, "n_epochs": 12}),
+    "recomputed advantages": (
+        lambda: "Pendulum-v1",
+        {**NORMALIZED, "max_episode_steps": 9, "recompute_advantage": True, "n_epochs": 3},
+    ),
     "own critic": (
         lambda: "CartPole-v1",
         {"desired_kl": 1e-4, "adapt_every": "epoch", "n_critic_updates": 3},

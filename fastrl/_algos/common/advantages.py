@@ -85,23 +85,26 @@ class AdvantageEstimator(Stateful):
         if self._policy.critic is None:
             _count_episode_steps(rollout)
 
-        values, next_values = self._evaluate_critic(rollout, workspace, rollout.values)
-        steps = (self._rewards, values, next_values, buffer["terminated"], buffer["truncated"])
-        advantages = torch.empty_like(returns) if self._has_components else buffer["advantages"]
-        unchecked_gae(*steps, gamma, gae_lambda, (advantages, returns))
-        if self._has_components:
-            buffer["advantages"].copy_(_summed(advantages))
-        if self._reward_to_go:
-            self._require_finite(returns)
-            returns.copy_(unchecked_gae(*steps, gamma, 1.0)[1])
+        values = self._fill_targets(rollout, gamma, gae_lambda, rollout.values)
 
         workspace.returns.copy_(_summed(returns))
         torch.sub(workspace.returns, _summed(values), out=workspace.errors)
+        # Ranks exchange moments in each of these two steps, so a GPU must keep the same order.
         metrics = self._explained_variance(workspace.returns_and_errors, rollout)
         if (scaler := preprocessor.value_scaler) is not None:
             scaler.update(returns.view(len(workspace.observations), -1), rollout.indices)
             returns.copy_(scaler.standardize(returns))
         return metrics
+
+    def recompute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
+        """Fills the latest rollout's fields again, from the critic as it is now.
+
+        The normalisers have already seen this rollout, so they do not change.
+        """
+        returns = rollout.buffer["returns"]
+        self._fill_targets(rollout, gamma, gae_lambda)
+        if (scaler := self._preprocessor.value_scaler) is not None:
+            returns.copy_(scaler.standardize(returns))
 
     def revise_advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
         """Computes the advantages of the latest rollout again, after the critic has been fitted."""
@@ -112,6 +115,23 @@ class AdvantageEstimator(Stateful):
         advantages = unchecked_gae(*steps, gamma, gae_lambda)[0]
         self._require_finite(advantages)
         buffer["advantages"].copy_(_summed(advantages))
+
+    def _fill_targets(
+        self, rollout: Rollout, gamma: float, gae_lambda: float, known_values: Tensor | None = None
+    ) -> Tensor:
+        """Fills the advantages and the unnormalised returns. Returns V(s[t]) in the same units."""
+        assert self._workspace is not None
+        buffer, returns = rollout.buffer, rollout.buffer["returns"]
+        values, next_values = self._evaluate_critic(rollout, self._workspace, known_values)
+        steps = (self._rewards, values, next_values, buffer["terminated"], buffer["truncated"])
+        advantages = torch.empty_like(returns) if self._has_components else buffer["advantages"]
+        unchecked_gae(*steps, gamma, gae_lambda, (advantages, returns))
+        if self._has_components:
+            buffer["advantages"].copy_(_summed(advantages))
+        if self._reward_to_go:
+            self._require_finite(returns)
+            returns.copy_(unchecked_gae(*steps, gamma, 1.0)[1])
+        return values
 
     def _evaluate_critic(
         self, rollout: Rollout, workspace: _Workspace, known_values: Tensor | None = None

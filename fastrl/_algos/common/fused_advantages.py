@@ -97,6 +97,13 @@ class FusedAdvantageEstimator(AdvantageEstimator):
             self._standardize(tensors.returns.view(1, -1), _statistics(preprocessor.value_scaler))
         return metrics
 
+    def recompute(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
+        assert self._bound is not None
+        returns = self._bound.returns
+        self._run_gae(rollout, self._bound, returns, self._bound.returns_and_errors)
+        if (scaler := self._preprocessor.value_scaler) is not None:
+            self._standardize(returns.view(1, -1), _statistics(scaler))
+
     def revise_advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> None:
         assert self._bound is not None
         self._run_gae(rollout, self._bound, None, None)

@@ -53,11 +53,15 @@ def std_metric(policy: Policy, backend: Backend) -> Callable[[float], dict[str, 
 def std_of(policy: Policy, log_std: NDArray[np.float32] | None, entropy: float) -> dict[str, float]:
     """A state-dependent standard deviation has no `log_std`, and is given as its geometric mean."""
     if log_std is not None:
-        return {"std": torch.from_numpy(log_std).exp().mean().item()}
+        return {"std": sum(map(_bounded_exp, log_std.ravel().tolist())) / log_std.size}
     if policy.actions.segments:  # The entropy includes that of the discrete actions.
         return {}
     mean_log_std = entropy / policy.distribution.size - _UNIT_NORMAL_ENTROPY
-    return {"std": math.exp(min(mean_log_std, _LARGEST_EXPONENT))}
+    return {"std": _bounded_exp(mean_log_std)}
+
+
+def _bounded_exp(x: float) -> float:
+    return math.exp(min(x, _LARGEST_EXPONENT))
 
 
 class RolloutHistory(Stateful):

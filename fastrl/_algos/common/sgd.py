@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -80,15 +81,17 @@ class Minibatches(Stateful):
 
     def __init__(self, seed: int, comm: Communicator) -> None:
         self.key, self._comm = stream_key(seed, RngStream.SHUFFLING, comm.rank), comm
-        self.shuffles = torch.zeros((), dtype=torch.int64, device="cpu")
+        # A torch op takes tens of microseconds after the kernels have emptied the caches.
+        self.shuffles = np.zeros((), np.int64)
         self._order: Tensor | None = None
 
     def state_dict(self) -> StateDict:
-        return StateDict(shared={"shuffles": self.shuffles})
+        return StateDict(shared={"shuffles": torch.from_numpy(self.shuffles)})
 
     def shuffle(self, indices: Tensor, network: Network, batch: Batch) -> None:
         """Shuffles sample indices in place. For a recurrent network, it moves whole sequences."""
-        step = int(self.shuffles.add_(1))
+        self.shuffles += 1
+        step = int(self.shuffles)
         continues = network.sequence_mask(batch.buffer["observations"].flatten(0, 1))
         if continues is None:
             shuffle(indices, self.key, step)
@@ -105,7 +108,7 @@ class Minibatches(Stateful):
 
         It yields the minibatch's statistics, and whether the minibatch ends an epoch.
         """
-        loss, batch, size, epochs = plan
+        loss, batch, size, epochs, _ = plan
         comm, order = self._comm, self._copy_of(batch.indices)
         standardized: tuple[str, ...] = ()
         if comm.size > 1:
@@ -190,6 +193,23 @@ class TrainState(Stateful):
     ) -> PendingMetrics:
         """Takes a step on each minibatch, until the epochs are done or the rule stops it."""
         self.optimizer.begin(rule)
+        if plan.between_epochs is None:
+            self._take_steps(minibatches, plan, wrapper, after_step)
+        else:
+            for epoch in range(1, plan.epochs + 1):
+                self._take_steps(minibatches, plan._replace(epochs=1), wrapper, after_step)
+                if epoch == plan.epochs or self.optimizer.has_reached_kl_limit():
+                    break
+                plan.between_epochs()
+        return self.optimizer.metrics(plan.loss.stat_names)
+
+    def _take_steps(
+        self,
+        minibatches: Minibatches,
+        plan: UpdatePlan,
+        wrapper: Wrapper | None,
+        after_step: Callable[[], None] | None,
+    ) -> None:
         if wrapper or after_step or not self._fit_fused(minibatches, plan):
             with closing(minibatches.gradients(self.network, plan, wrapper)) as gradients:
                 for stats, ends_epoch in gradients:
@@ -197,7 +217,6 @@ class TrainState(Stateful):
                         break
                     if after_step:
                         after_step()
-        return self.optimizer.metrics(plan.loss.stat_names)
 
     def _fit_fused(self, minibatches: Minibatches, plan: UpdatePlan) -> bool:
         """Has the network run the whole loop in compiled code. Returns whether it could."""

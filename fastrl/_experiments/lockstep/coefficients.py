@@ -60,6 +60,8 @@ def lockstep_obstacle(agent: AgentInternals, gpu: Gpu) -> Obstacle | None:
         return Obstacle("baseline=linear", "the host solves for it")
     if s.baseline_fit == "both":
         return Obstacle("baseline_fit=both", "it keeps an earlier rollout")
+    if s.recompute_advantage:
+        return Obstacle("recompute_advantage", "the shared update runs all its epochs at once")
     kernels = (*ADVANTAGE_KERNELS, UPDATE_MOMENTS, REFRESH_SCALING, SUMMARIZE)
     if not all(kernel.is_available(gpu) for kernel in kernels):
         return Obstacle(f"device={gpu.device}", "a kernel failed its check there")

@@ -39,6 +39,8 @@ class UpdatePlan(NamedTuple):
     batch_size: int | None
     """None takes the whole batch."""
     epochs: int
+    between_epochs: Callable[[], None] | None = None
+    """It may rewrite the batch's targets."""
 
 
 def copied(module: ModuleT, name: str) -> ModuleT:

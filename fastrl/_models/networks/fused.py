@@ -148,7 +148,7 @@ class FusedNetwork(GraphedNetwork):
     def run_fused_update(
         self, plan: UpdatePlan, optimizer: Adam, shuffle_key: int, first_shuffle: int
     ) -> int | None:
-        loss, batch, batch_size, epochs = plan
+        loss, batch, batch_size, epochs, _ = plan
         terms = _kernel_terms(loss)
         if terms is None:
             return None

@@ -72,6 +72,10 @@ class NativeNetwork(Network):
     def _of_same_kind(self, module: ActorCritic, input_spec: InputSpec) -> Network:
         return NativeNetwork(module, self.head_sizes, input_spec, self._threads, self._graph)
 
+    def use_bfloat16(self) -> None:
+        """Wide layers then multiply in bfloat16, but only in the passes that lead to gradients."""
+        self._compiled.use_bfloat16()
+
     def named_tensors(self) -> dict[str, Tensor]:
         """A run takes several snapshots a second, and the built-in module never changes."""
         return dict(self._named_tensors)
