@@ -1,20 +1,31 @@
 #include "replay/host.h"
 
 #include <cstring>
+#include <type_traits>
 
 namespace fastrl::replay {
 namespace {
 
 // Most rows are a few floats, for which a call of memcpy takes longer than the copy.
+// So this passes those sizes to `body` as constants.
+template <class Body>
+FASTRL_INLINE void with_row_size(Index bytes, const Body& body) {
+  switch (bytes) {
+    case 4:
+      return body(std::integral_constant<Index, 4>{});
+    case 8:
+      return body(std::integral_constant<Index, 8>{});
+    case 12:
+      return body(std::integral_constant<Index, 12>{});
+    case 16:
+      return body(std::integral_constant<Index, 16>{});
+    default:
+      return body(bytes);
+  }
+}
+
 void copy_row(char* target, const char* source, Index bytes) {
-  constexpr Index kWord = 4, kLongestByWords = 16;
-  if (bytes > kLongestByWords || bytes % kWord) {
-    std::memcpy(target, source, bytes);
-    return;
-  }
-  for (Index at = 0; at < kLongestByWords; at += kWord) {
-    if (at < bytes) std::memcpy(target + at, source + at, kWord);
-  }
+  with_row_size(bytes, [&](auto size) { std::memcpy(target, source, size); });
 }
 
 void add_transition(const Ring& ring, const Pool& pool, const Steps& steps, Index env, Index at) {
@@ -58,13 +69,17 @@ Index add(const Ring& ring, const Pool& pool, const Steps& steps, Index step) {
   return step;
 }
 
-void sample(const Ring& ring, const Draw& draw, const std::vector<Copy>& copies) {
+// `ring` and `draw` are passed by value. A write of bytes may alias anything, so the compiler would
+// read references again after each one.
+void sample(Ring ring, Draw draw, const std::vector<Copy>& copies) {
   const Index count = draw.length * draw.batch;
   for (Index at = 0; at < count; ++at) pick(ring, draw, at);
   for (const Copy copy : copies) {
-    for (Index at = 0; at < count; ++at) {
-      copy_row(copy.target + at * copy.target_stride, copy.source(draw, at), copy.row_bytes);
-    }
+    with_row_size(copy.row_bytes, [&](auto bytes) {
+      for (Index at = 0; at < count; ++at) {
+        std::memcpy(copy.target + at * copy.target_stride, copy.source(draw, at), bytes);
+      }
+    });
   }
 }
 

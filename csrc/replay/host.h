@@ -11,6 +11,6 @@ namespace fastrl::replay {
 // Returns the first step that it did not add.
 Index add(const Ring& ring, const Pool& pool, const Steps& steps, Index first);
 
-void sample(const Ring& ring, const Draw& draw, const std::vector<Copy>& copies);
+void sample(Ring ring, Draw draw, const std::vector<Copy>& copies);
 
 }  // namespace fastrl::replay

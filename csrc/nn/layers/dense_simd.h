@@ -39,6 +39,8 @@ inline void multiply_for(const DenseTile& layer, const PickedProduct& p, Index r
     multiply_in_bfloat16(p, rows, vectors, layer.bfloat16_scratch);
   } else if (p.rows || p.terms) {
     multiply_in_panels(p, rows, vectors);
+  } else if (rows == 1 && !p.add && !p.rectify && !p.gate) {
+    multiply_one_row(p, vectors);
   } else {
     multiply(p, rows, vectors);
   }
@@ -102,7 +104,9 @@ inline LiveUnits live_units(const DenseTile& layer, const float* d_y, std::int32
   Index count = 0;
   for (Index unit = 0; unit < layer.outputs; ++unit, d_y += kTileStride) {
     Words bits{};
-    for (Index row = 0; row < layer.count; row += kLanes) bits |= load_as<Words>(d_y + row);
+    FASTRL_UNROLLED for (Index row = 0; row < layer.count; row += kLanes) {
+      bits |= load_as<Words>(d_y + row);
+    }
     list[count] = std::int32_t(unit);
     count += math::any(bits != 0u);
   }

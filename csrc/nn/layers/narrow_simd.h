@@ -82,6 +82,32 @@ inline void dot_features(const float* wide, Index width, const float* narrow, In
   if (narrow_width == 1) dot_strip<1>(wide, width, narrow, count, out);
 }
 
+// A product with a single row of C, as for a critic's value. Each sum is split into four chains,
+// because one chain would wait for the multiply-add's latency at every term.
+inline void multiply_one_row(const Product& shared, Index vectors) {
+  const Product p = shared;
+  const auto columns = [&](Index column, auto width) __attribute__((always_inline)) {
+    Floats sums[4][width()]{};
+    const auto add_term = [&](Index k, int chain) __attribute__((always_inline)) {
+      const float* b = p.b + k * p.b_stride + column;
+      for (int j = 0; j < width(); ++j)
+        sums[chain][j] += p.a[k * p.a_depth_stride] * load(b + j * kLanes);
+    };
+    Index k = 0;
+    for (; k + 4 <= p.depth; k += 4) {
+      FASTRL_UNROLLED for (int chain = 0; chain < 4; ++chain) add_term(k + chain, chain);
+    }
+    for (; k < p.depth; ++k) add_term(k, 0);
+    for (int j = 0; j < width(); ++j) {
+      const Floats sum = (sums[0][j] + sums[1][j]) + (sums[2][j] + sums[3][j]);
+      store(p.c + column + j * kLanes, p.row_bias ? sum + *p.row_bias : sum);
+    }
+  };
+  Index done = 0;
+  for (; done + 2 <= vectors; done += 2) columns(done * kLanes, std::integral_constant<int, 2>{});
+  if (done < vectors) columns(done * kLanes, std::integral_constant<int, 1>{});
+}
+
 // W x + b for the four samples from `row` on, with the outputs along the lanes. It adds in the same
 // order as the general product, so a sample gets the same bits from both.
 inline void multiply_four_samples(const DenseTile& shared, Index row) {
