@@ -20,7 +20,8 @@ from fastrl._training.evaluation import margin_of_error
 from fastrl._training.runs.run_dir import read_metrics
 from fastrl._utils.resources import usable_cpus
 
-_MUJOCO = "--no-preset --total-timesteps 1e6 --eval-episodes 20"
+_SHORT_EVAL = "--eval-episodes 20"
+_MUJOCO = f"--no-preset --total-timesteps 1e6 {_SHORT_EVAL}"
 # CleanRL's value loss has a factor of 1/2, besides its coefficient of 0.5.
 CLEANRL = (
     f"{_MUJOCO} --n-envs 1 --n-steps 2048 --learning-rate lin_3e-4 --clip-range-vf 0.2"
@@ -43,6 +44,14 @@ class Row(NamedTuple):
 
     def run_dir(self, folder: Path, seed: int) -> Path:
         return folder / self.env / f"{self.label.replace(' ', '_')}_{seed}"
+
+
+class Result(NamedTuple):
+    steps: int
+    score: float
+    seconds: float
+    curve: list[float | None]
+    """The mean of the last 100 training episodes, after each update."""
 
 
 def flags_of(preset: str) -> str:
@@ -70,19 +79,28 @@ GOALS = {
     "LunarLander-v3": 200,
     "LunarLanderContinuous-v3": 200,
 }
-PUBLISHED = {"Hopper-v4": 2383, "HalfCheetah-v4": 1443, "Walker2d-v4": 2288}
+CLEANRL_PPO = {"Hopper-v4": 2383, "HalfCheetah-v4": 1443, "Walker2d-v4": 2288}
+# PPO's and TRPO's are Tianshou's, and SAC's is CleanRL's.
+PUBLISHED = {
+    "ppo": {"Hopper": 2609, "HalfCheetah": 5784, "Walker2d": 3589, "Ant": 3258},
+    "trpo": {"Hopper": 2046, "HalfCheetah": 4471, "Walker2d": 3827},
+    "sac": {"HalfCheetah": 9635},
+}
 ROWS = [
     *(
         Row("ppo as CleanRL", env, goal, CLEANRL, 3, "episode_return")
-        for env, goal in PUBLISHED.items()
+        for env, goal in CLEANRL_PPO.items()
     ),
     Row(
         "trpo as Spinning Up", "Hopper-v4", 1200, f"--algo trpo {SPINNING_UP}", 3, "episode_return"
     ),
     *(
-        Row("ppo", env, goal, "--eval-episodes 20", 3, "episode_return")
-        for env, goal in PUBLISHED.items()
+        Row(algo, f"{task}-v{version}", goal, f"--algo {algo} {_SHORT_EVAL}", 3, "episode_return")
+        for algo, goals in PUBLISHED.items()
+        for task, goal in goals.items()
+        for version in (4, 5)
     ),
+    Row("ppo", "BipedalWalker-v3", 300, _SHORT_EVAL, 3),
     *(
         Row(name, env, goal, flags_of(name))
         for env, goal in GOALS.items()
@@ -93,8 +111,8 @@ ROWS = [
 ]
 
 
-def result(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
-    """Returns a run's steps, score and training seconds, after training it if it is unfinished."""
+def result(row: Row, run: Path, seed: int) -> Result:
+    """Reads a run's result, after training it if it is unfinished."""
 
     def summary() -> dict:
         path = run / "summary.json"
@@ -105,14 +123,16 @@ def result(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
         flags = "--resume" if (run / "config.toml").exists() else fresh
         if status := fastrl(["train", "--quiet", "--threads", "1", *flags.split(), str(run)]):
             raise SystemExit(status)
-    facts = summary() | read_metrics(run)[-1]
-    return facts["timesteps"], facts[row.score], facts["train_seconds"]
+    reports = read_metrics(run)
+    facts = summary() | reports[-1]
+    curve = [report["episode_return"] for report in reports]
+    return Result(facts["timesteps"], facts[row.score], facts["train_seconds"], curve)
 
 
 _stopped = Event()
 
 
-def result_unless_stopped(row: Row, run: Path, seed: int) -> tuple[int, float, float]:
+def result_unless_stopped(row: Row, run: Path, seed: int) -> Result:
     """The pool cannot cancel what it has queued for a worker, so the worker must refuse it."""
     if _stopped.is_set():
         raise SystemExit(1)
@@ -122,14 +142,22 @@ def result_unless_stopped(row: Row, run: Path, seed: int) -> tuple[int, float, f
     return found
 
 
-def line(row: Row, results: list[tuple[int, float, float]]) -> str:
-    steps, scores, seconds = np.array(results).T
+def line(row: Row, results: list[Result]) -> str:
+    scores = np.array([result.score for result in results])
     margin = margin_of_error(scores.std(ddof=1), len(scores))
-    cells = (row.env, row.label, f"{steps[0]:,.0f}", f"{row.goal:g}")
-    cells += (
+    best_point = ""
+    if row.score == "episode_return":
+        mean_curve = np.array([result.curve for result in results], dtype=float).mean(axis=0)
+        best_point = f"{np.nanmax(mean_curve):.0f}"
+    cells = (
+        row.env,
+        row.label,
+        f"{results[0].steps:,}",
+        f"{row.goal:g}",
+        best_point,
         f"{scores.mean():.0f} ± {margin:.0f}",
         f"{scores.min():.0f}",
-        f"{seconds.mean():.1f} s",
+        f"{np.mean([result.seconds for result in results]):.1f} s",
     )
     return f"| {' | '.join(cells)} |"
 
@@ -140,8 +168,9 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/returns"))
     given = parser.parse_args()
     rows = [r for r in ROWS if any(w in f"{r.label} {r.env}" for w in given.words or [""])]
-    table = ["| Environment | Algorithm | Steps | Goal | Mean return | Lowest seed | Training |"]
-    print(*(table := [*table, "|---" * 7 + "|"]), sep="\n")
+    columns = "Environment | Algorithm | Steps | Goal | Best point | Mean | Lowest seed | Training"
+    table = [f"| {columns} |", "|---" * 8 + "|"]
+    print(*table, sep="\n")
     pool = ProcessPoolExecutor(usable_cpus(), get_context("spawn"))
     try:
         jobs = [

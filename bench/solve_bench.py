@@ -93,7 +93,7 @@ def against_the_peer(results: list[Result], plot: Path) -> None:
     if theirs := curves.get("stable_baselines3"):
         lines["Stable-Baselines3, the RL Zoo's settings"] = [theirs]
         ratio = theirs[-1][0] / np.mean([result.training for result in results])
-        print(f"The preset trains {ratio:.0f}x as fast{harness.verdict(ratio, 100)}")
+        print(f"The preset trains {ratio:.0f}x as fast{harness.verdict(ratio, 600)}")
     draw(lines, plot)
 
 

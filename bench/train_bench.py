@@ -17,7 +17,7 @@ def pendulum_against_sgemm() -> None:
     # Each of the two networks goes forward once to collect, and both ways in each epoch.
     weights = sum(inputs * outputs for inputs, outputs in pairwise((3, 64, 64, 1)))
     flops = 2 * 2 * weights * (1 + 3 * PENDULUM["n_epochs"])
-    seconds, share = harness.against_sgemm(lambda: agent.learn(steps), flops * steps, bar=50)
+    seconds, share = harness.against_sgemm(lambda: agent.learn(steps), flops * steps, bar=75)
     print(f"\nPendulum-v1 on native, {PENDULUM}")
     print(f"  {steps / seconds:,.0f} steps/s at {flops:,} flops a step: {share}")
 

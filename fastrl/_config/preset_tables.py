@@ -24,6 +24,7 @@ _IDS = (
     "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0",
     "LunarLander-v3", "LunarLanderContinuous-v3",
 )
+# On the lander, only PPO's variants use this table. PPO itself has `_PPO_ON_LANDER`.
 _PPO: Table = {
     "timesteps":         (51_200,  204_800, 204_800, 409_600, 204_800, 491_520,   983_040),
     "n_envs":            (32,      32,      64,      32,      32,      32,        32),
@@ -235,14 +236,64 @@ _SIMPLE_SPREAD = Preset(307_200, {
     "gamma": 0.9, "gae_lambda": 0.8, "ent_coef": 0.01, "net_arch": [128, 128],
     "activation": "relu", "normalize_obs": True, "normalize_value": True,
 })
-_MUJOCO = {
-    "n_envs": 2, "n_steps": 512, "learning_rate": "lin_0.0006", "gamma": 0.995,
-    "log_std_init": -0.5, "normalize_obs": True, "normalize_reward": True,
+_PPO_ON_LANDER = Preset(450_560, {
+    **_NORMALIZED, "n_envs": 128, "n_steps": 32, "batch_size": 128, "n_epochs": 2,
+    "learning_rate": "lin_0.004", "gamma": 0.996, "gae_lambda": 0.955, "ent_coef": "lin_0.012",
+    "clip_range": 0.24, "vf_coef": 4.0, "max_grad_norm": 0.6,
+    # Without these two, about one seed in eight scores under 240. The cost of each step discourages
+    # hovering, and the clip keeps the final reward of 100 or -100 from dominating a minibatch.
+    "reward_shift": -0.08, "reward_clip": 40.0,
+})
+
+
+def _on_mujoco(timesteps: int, **tasks: Mapping[str, Any]) -> dict[str, Preset]:
+    return {
+        f"{task}-v{version}": Preset(timesteps, settings)
+        for task, settings in tasks.items()
+        for version in (4, 5)
+    }
+
+
+# With wider noise, or with means that may leave the action bounds, HalfCheetah often settles on a
+# slow gait.
+_LOCOMOTION_PPO = {
+    "n_envs": 4, "n_steps": 512, "batch_size": 128, "learning_rate": "lin_0.0005",
+    "gae_lambda": 0.92, "log_std_init": -0.7, "bounds_loss_coef": 0.01,
+    "recompute_advantage": True, "normalize_obs": True, "normalize_reward": True,
 }
+_LOCOMOTION_TRPO = {
+    **_NORMALIZED, "n_envs": 4, "n_steps": 512, "target_kl": "lin_0.02", "cg_max_steps": 10,
+    "batch_size": 256, "n_critic_updates": 5, "gae_lambda": 0.92, "log_std_init": -1.0,
+    "bounds_loss_coef": 1.0,
+}
+_PPO_ON_MUJOCO = _on_mujoco(
+    999_424,
+    Hopper={**_LOCOMOTION_PPO, "gamma": 0.995, "gae_lambda": 0.95, "log_std_init": -0.5},
+    HalfCheetah={**_LOCOMOTION_PPO, "gamma": 0.98},
+    Walker2d=_LOCOMOTION_PPO,
+    Ant={**_LOCOMOTION_PPO, "learning_rate": "lin_0.0004", "log_std_init": -1.3},
+)
+_TRPO_ON_MUJOCO = _on_mujoco(
+    999_424,
+    Hopper={
+        **_LOCOMOTION_TRPO, "gamma": 0.995, "gae_lambda": 0.95, "log_std_init": -0.5,
+        "bounds_loss_coef": 0.0,
+    },
+    HalfCheetah={**_LOCOMOTION_TRPO, "n_steps": 256, "gamma": 0.98, "ent_coef": "lin_0.01"},
+    Walker2d=_LOCOMOTION_TRPO,
+)
+_SAC_ON_MUJOCO = _on_mujoco(
+    1_000_000,
+    HalfCheetah={
+        "n_envs": 4, "learning_starts": 10_000, "learning_rate": "lin_0.0012", "tau": 0.01,
+    },
+)
 _PPO_ON_PYTHON_ENVS = {
-    "Hopper-v4": Preset(614_400, {**_MUJOCO, "n_envs": 4, "log_std_init": 0.0}),
-    "HalfCheetah-v4": Preset(409_600, {**_MUJOCO, "gamma": 0.98}),
-    "Walker2d-v4": Preset(716_800, {**_MUJOCO, "learning_rate": "lin_0.0004"}),
+    **_PPO_ON_MUJOCO,
+    "BipedalWalker-v3": Preset(999_424, {
+        **_LOCOMOTION_PPO, "n_envs": 8, "n_steps": 256, "learning_rate": "lin_0.0008",
+        "reward_clip": 10.0,
+    }),
     **dict.fromkeys(("Taxi-v3", "Taxi-v4"), _TAXI),
     **dict.fromkeys(("mpe/simple_spread-v4", "mpe2:mpe/simple_spread-v4"), _SIMPLE_SPREAD),
     "classic/tictactoe-v3": Preset(204_800, {
@@ -263,15 +314,19 @@ _DQN_ON_ATARI = {"atari": Preset(10_000_000, {
 })}
 # The keys are algorithms, or variants of PPO.
 PRESETS = {
-    "ppo": _presets(_PPO, **_NORMALIZED) | _PPO_ON_PYTHON_ENVS | _PPO_ON_ATARI,
+    "ppo": {
+        **_presets(_PPO, **_NORMALIZED), "LunarLander-v3": _PPO_ON_LANDER, **_PPO_ON_PYTHON_ENVS,
+        **_PPO_ON_ATARI,
+    },
     "kl_penalty": _presets(_KL_PENALTY, **_NORMALIZED),
     # The proximal policy lags by 8 gradient steps, not by a whole update, so the range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),
     "ppg": _presets(_PPG, **_NORMALIZED, n_aux_epochs=2, aux_batch_size=512),
     "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32),
-    "trpo": _TRPO_AND_NPG,
+    "trpo": _TRPO_AND_NPG | _TRPO_ON_MUJOCO,
     "npg": _TRPO_AND_NPG,
     **_OFF_POLICY,
+    "sac": _OFF_POLICY["sac"] | _SAC_ON_MUJOCO,
     "dqn": _DQN_PRESETS | _DQN_ON_ATARI,
 }
 # On a GPU, a rollout's time depends on `n_steps` and hardly on `n_envs`, and each minibatch has a

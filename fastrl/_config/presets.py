@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from fastrl._config.ppo import PPOSettings
 from fastrl._config.preset_tables import GPU_PRESETS, PRESETS, Preset
 
 Tables = Mapping[str, Mapping[str, Preset]]
@@ -90,6 +91,12 @@ def find_preset(
     if given.get("desired_kl") is not None and isinstance(settings["learning_rate"], str):
         # `desired_kl` adapts the learning rate, so the rate cannot also follow a schedule.
         settings["learning_rate"] = settings["learning_rate"].removeprefix("lin_")
+    # Each worker process needs an environment instance.
+    settings["n_envs"] = max(settings["n_envs"], given.get("env_workers", 0))
+    if "recompute_advantage" in settings:
+        without_preset = PPOSettings(**{"n_envs": settings["n_envs"], **given})
+        if without_preset.separate_critic:  # It does not learn between the actor's epochs.
+            del settings["recompute_advantage"]
     if given.get("variant") == "kl_penalty":
         settings.pop("clip_range", None)
     if given.get("batch_episodes") is not None:

@@ -6,6 +6,9 @@ import gymnasium
 import pytest
 
 import fastrl
+from fastrl._config.preset_tables import PRESETS
+from fastrl._config.presets import find_preset
+from fastrl._config.registry import ALGORITHM_SETTINGS, parse_for
 
 from support.commands import train
 from support.internals import settings_of
@@ -59,3 +62,33 @@ def test_a_tuned_run_lists_what_its_preset_filled_in(capsys):
     for others in ("--seed 1", "--gamma 0.9 --no-preset"):
         assert train(f"{flags} {others}") == 0
         assert "filled in" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("algo", ["ppo", "trpo", "sac"])
+def test_both_versions_of_a_mujoco_task_have_one_preset(algo):
+    ids = [env for env in PRESETS[algo] if env.startswith(("Hopper", "Half", "Walker", "Ant"))]
+    assert "HalfCheetah-v5" in ids
+    for env in ids:
+        assert PRESETS[algo][env[:-1] + "4"] == PRESETS[algo][env[:-1] + "5"]
+        ALGORITHM_SETTINGS[algo](**parse_for(algo, PRESETS[algo][env].settings))
+
+
+@pytest.mark.parametrize(
+    ("given", "recomputes"),
+    [
+        ({}, True),
+        ({"shared_trunk": True}, True),
+        ({"critic_learning_rate": 1e-3}, False),
+        ({"baseline": "linear"}, False),
+        ({"central_critic": True}, False),
+    ],
+)
+def test_a_preset_leaves_out_recompute_advantage_for_a_separate_critic(given, recomputes):
+    given = parse_for("ppo", given)
+    preset = parse_for("ppo", find_preset("ppo", "Hopper-v4", given).settings)
+    assert ALGORITHM_SETTINGS["ppo"](**preset | given).recompute_advantage == recomputes
+
+
+@pytest.mark.parametrize(("workers", "envs"), [(0, 4), (2, 4), (8, 8), (12, 12)])
+def test_a_preset_has_an_instance_for_each_worker_process(workers, envs):
+    assert find_preset("ppo", "Hopper-v5", {"env_workers": workers}).settings["n_envs"] == envs

@@ -112,7 +112,7 @@ def test_a_rank_takes_a_gpu_by_its_local_rank(variables, monkeypatch, gpus, devi
 
 @pytest.mark.parametrize(("ranks", "envs", "batch"), [(1, 32, 256), (3, 11, 88), (64, 1, 8)])
 def test_a_preset_is_divided_among_the_ranks(ranks, envs, batch):
-    settings = find_preset("ppo", "LunarLander-v3", {}, ranks).settings
+    settings = find_preset("ppo", "CartPole-v1", {}, ranks).settings
     assert (settings["n_envs"], settings["batch_size"]) == (envs, batch)
 
 
