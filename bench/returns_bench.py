@@ -20,16 +20,17 @@ from fastrl._training.evaluation import margin_of_error
 from fastrl._training.runs.run_dir import read_metrics
 from fastrl._utils.resources import usable_cpus
 
-_SHORT_EVAL = "--eval-episodes 20"
-_MUJOCO = f"--no-preset --total-timesteps 1e6 {_SHORT_EVAL}"
+_MUJOCO = "--no-preset --total-timesteps 1e6"
+_MILLION_STEPS = "--total-timesteps 999424"  # The most whole rollouts that stay within a million.
 # CleanRL's value loss has a factor of 1/2, besides its coefficient of 0.5.
 CLEANRL = (
     f"{_MUJOCO} --n-envs 1 --n-steps 2048 --learning-rate lin_3e-4 --clip-range-vf 0.2"
     " --vf-coef 0.25 --normalize-obs --normalize-reward --reward-clip 10"
 )
 SPINNING_UP = (
-    f"{_MUJOCO} --n-envs 1 --n-steps 4000 --net-arch 64 32 --log-std-init -0.5 --gae-lambda 0.97"
-    " --cg-max-steps 10 --batch-size none --n-critic-updates 80 --value-target reward_to_go"
+    f"--algo trpo {_MUJOCO} --n-envs 1 --n-steps 4000 --net-arch 64 32 --log-std-init -0.5"
+    " --gae-lambda 0.97 --cg-max-steps 10 --batch-size none --n-critic-updates 80"
+    " --value-target reward_to_go"
 )
 
 
@@ -38,7 +39,7 @@ class Row(NamedTuple):
     env: str
     goal: float
     flags: str
-    seeds: int = 5
+    seeds: range = range(5)
     score: str = "eval_return_mean"
     """Published figures use `episode_return` instead: the mean of the last training episodes."""
 
@@ -58,6 +59,10 @@ def flags_of(preset: str) -> str:
     return f"--variant {preset}" if preset in ("kl_penalty", "ewma") else f"--algo {preset}"
 
 
+def locomotion_row(label: str, env: str, goal: float, flags: str, seeds: range) -> Row:
+    return Row(label, env, goal, f"{flags} --eval-episodes 20", seeds, "episode_return")
+
+
 def gpu_preset_row(algo: str, env: str) -> Row:
     """A GPU preset's row. It trains on the CPU like the others, so its settings become flags."""
     preset = GPU_PRESETS[algo][env]
@@ -65,7 +70,7 @@ def gpu_preset_row(algo: str, env: str) -> Row:
     for name, value in preset.settings.items():
         flag = f"--{name.replace('_', '-')}"
         flags.append(flag if value is True else f"{flag} {value}")
-    seeds = 10 if (algo, env) == ("ppo", "LunarLander-v3") else 5
+    seeds = range(10 if (algo, env) == ("ppo", "LunarLander-v3") else 5)
     return Row(f"{algo} for a GPU", env, GOALS[env], " ".join(flags), seeds)
 
 
@@ -80,27 +85,26 @@ GOALS = {
     "LunarLanderContinuous-v3": 200,
 }
 CLEANRL_PPO = {"Hopper-v4": 2383, "HalfCheetah-v4": 1443, "Walker2d-v4": 2288}
-# PPO's and TRPO's are Tianshou's, and SAC's is CleanRL's.
-PUBLISHED = {
-    "ppo": {"Hopper": 2609, "HalfCheetah": 5784, "Walker2d": 3589, "Ant": 3258},
+TIANSHOU = {
+    "ppo": {"Hopper": 2609, "HalfCheetah": 5784, "Walker2d": 3589},
     "trpo": {"Hopper": 2046, "HalfCheetah": 4471, "Walker2d": 3827},
-    "sac": {"HalfCheetah": 9635},
 }
 ROWS = [
     *(
-        Row("ppo as CleanRL", env, goal, CLEANRL, 3, "episode_return")
+        locomotion_row("ppo as CleanRL", env, goal, CLEANRL, range(3))
         for env, goal in CLEANRL_PPO.items()
     ),
-    Row(
-        "trpo as Spinning Up", "Hopper-v4", 1200, f"--algo trpo {SPINNING_UP}", 3, "episode_return"
-    ),
+    locomotion_row("trpo as Spinning Up", "Hopper-v4", 1200, SPINNING_UP, range(3)),
+    # Seeds 0 to 2 were looked at while these presets were tuned.
     *(
-        Row(algo, f"{task}-v{version}", goal, f"--algo {algo} {_SHORT_EVAL}", 3, "episode_return")
-        for algo, goals in PUBLISHED.items()
+        locomotion_row(algo, f"{task}-v4", goal, f"--algo {algo} {_MILLION_STEPS}", range(3, 6))
+        for algo, goals in TIANSHOU.items()
         for task, goal in goals.items()
-        for version in (4, 5)
     ),
-    Row("ppo", "BipedalWalker-v3", 300, _SHORT_EVAL, 3),
+    # SAC's goal is CleanRL's return, and the next two are Gymnasium's thresholds.
+    locomotion_row("sac", "HalfCheetah-v4", 9635, "--algo sac", range(3)),
+    locomotion_row("ppo", "Ant-v5", 6000, "--algo ppo", range(3)),
+    locomotion_row("ppo", "BipedalWalker-v3", 300, "--algo ppo", range(3)),
     *(
         Row(name, env, goal, flags_of(name))
         for env, goal in GOALS.items()
@@ -176,7 +180,7 @@ def main() -> None:
         jobs = [
             [
                 pool.submit(result_unless_stopped, row, row.run_dir(given.folder, s), s)
-                for s in range(row.seeds)
+                for s in row.seeds
             ]
             for row in rows
         ]
@@ -187,7 +191,7 @@ def main() -> None:
         pool.shutdown(cancel_futures=True)
     (given.folder / "table.md").write_text("\n".join(table) + "\n")
     for env in dict.fromkeys(row.env for row in rows):
-        runs = [r.run_dir(given.folder, s) for r in rows if r.env == env for s in range(r.seeds)]
+        runs = [r.run_dir(given.folder, s) for r in rows if r.env == env for s in r.seeds]
         if status := fastrl(["plot", *map(str, runs), "-o", str(given.folder / f"{env}.png")]):
             raise SystemExit(status)
 

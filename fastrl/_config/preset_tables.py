@@ -13,7 +13,7 @@ class Preset:
     settings: Mapping[str, Any]
 
 
-Table = Mapping[str, tuple[float | None, ...]]
+Table = Mapping[str, tuple[float | str | None, ...]]
 """One row for each setting, and one column for each environment in `_IDS`.
 
 `None` leaves a setting out. A row named `lin_NAME` gives `NAME` a schedule that falls to 0.
@@ -54,15 +54,18 @@ _PPG: Table = {
     "clip_range":        (0.1,     0.24,    0.2,     0.22,    0.2,     0.25,      0.22),
     "n_policy_updates":  (4,       8,       8,       8,       8,       8,         8),
 }
+# With less entropy late in training, A2C settles on a slow route up MountainCar's hill.
+_RISING = "lin_0.05_0.12"
 _A2C: Table = {
     "timesteps":           (204_800, 1_638_400, 409_600, 819_200, 409_600, 1_966_080, 4_915_200),
+    "n_envs":              (32,      32,        32,      16,      32,      32,        32),
     "n_steps":             (16,      16,        8,       8,       64,      16,        64),
-    "lin_learning_rate":   (2e-3,    2e-3,      2e-3,    2e-3,    1e-3,    3e-3,      3e-3),
+    "lin_learning_rate":   (2e-3,    2e-3,      2e-3,    4e-3,    1e-3,    3e-3,      3e-3),
     "gamma":               (0.998,   0.97,      0.996,   0.998,   0.998,   0.998,     0.995),
-    "gae_lambda":          (0.97,    0.8,       0.96,    0.86,    0.96,    0.96,      0.98),
-    "ent_coef":            (0.003,   0.003,     0.005,   0.005,   0.003,   0.015,     None),
+    "gae_lambda":          (0.97,    0.8,       0.96,    0.92,    0.96,    0.96,      0.98),
+    "ent_coef":            (0.003,   0.003,     0.005,   _RISING, 0.003,   0.015,     None),
     "lin_ent_coef":        (None,    None,      None,    None,    None,    None,      0.02),
-    "vf_coef":             (1.3,     1.1,       1.2,     1.1,     0.5,     2.0,       2.0),
+    "vf_coef":             (1.3,     1.1,       1.2,     2.0,     0.5,     2.0,       2.0),
     "log_std_init":        (None,    None,      None,    None,    None,    None,      -0.3),
     "normalize_advantage": (True,    False,     True,    True,    True,    True,      True),
 }
@@ -266,9 +269,15 @@ _LOCOMOTION_TRPO = {
     "batch_size": 256, "n_critic_updates": 5, "gae_lambda": 0.92, "log_std_init": -1.0,
     "bounds_loss_coef": 1.0,
 }
-_PPO_ON_MUJOCO = _on_mujoco(
+_PPO_ON_HOPPER = _on_mujoco(
+    614_400,
+    Hopper={
+        "n_envs": 4, "n_steps": 512, "learning_rate": "lin_0.0006", "gamma": 0.995,
+        "log_std_init": 0.0, "normalize_obs": True, "normalize_reward": True,
+    },
+)
+_PPO_ON_MUJOCO = _PPO_ON_HOPPER | _on_mujoco(
     999_424,
-    Hopper={**_LOCOMOTION_PPO, "gamma": 0.995, "gae_lambda": 0.95, "log_std_init": -0.5},
     HalfCheetah={**_LOCOMOTION_PPO, "gamma": 0.98},
     Walker2d=_LOCOMOTION_PPO,
     Ant={**_LOCOMOTION_PPO, "learning_rate": "lin_0.0004", "log_std_init": -1.3},
@@ -280,7 +289,11 @@ _TRPO_ON_MUJOCO = _on_mujoco(
         "bounds_loss_coef": 0.0,
     },
     HalfCheetah={**_LOCOMOTION_TRPO, "n_steps": 256, "gamma": 0.98, "ent_coef": "lin_0.01"},
-    Walker2d=_LOCOMOTION_TRPO,
+    Walker2d={
+        **_LOCOMOTION_TRPO, "target_kl": "lin_0.04", "cg_max_steps": 15, "cg_damping": 0.03,
+        "n_critic_updates": 10, "learning_rate": "lin_0.001", "gamma": 0.995, "gae_lambda": 0.9,
+        "log_std_init": -0.4, "bounds_loss_coef": 0.1,
+    },
 )
 _SAC_ON_MUJOCO = _on_mujoco(
     1_000_000,
@@ -322,7 +335,7 @@ PRESETS = {
     # The proximal policy lags by 8 gradient steps, not by a whole update, so the range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),
     "ppg": _presets(_PPG, **_NORMALIZED, n_aux_epochs=2, aux_batch_size=512),
-    "a2c": _presets(_A2C, **_NORMALIZED, n_envs=32),
+    "a2c": _presets(_A2C, **_NORMALIZED),
     "trpo": _TRPO_AND_NPG | _TRPO_ON_MUJOCO,
     "npg": _TRPO_AND_NPG,
     **_OFF_POLICY,

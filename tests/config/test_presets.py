@@ -85,7 +85,7 @@ def test_both_versions_of_a_mujoco_task_have_one_preset(algo):
 )
 def test_a_preset_leaves_out_recompute_advantage_for_a_separate_critic(given, recomputes):
     given = parse_for("ppo", given)
-    preset = parse_for("ppo", find_preset("ppo", "Hopper-v4", given).settings)
+    preset = parse_for("ppo", find_preset("ppo", "Walker2d-v4", given).settings)
     assert ALGORITHM_SETTINGS["ppo"](**preset | given).recompute_advantage == recomputes
 
 
