@@ -97,6 +97,9 @@ def find_preset(
         without_preset = PPOSettings(**{"n_envs": settings["n_envs"], **given})
         if without_preset.separate_critic:  # It does not learn between the actor's epochs.
             del settings["recompute_advantage"]
+    if "reward_shift" in settings and (given.get("env_wrapper") or "reward_scale" in given):
+        # The preset's shift and clip are in the units of the environment's own rewards.
+        del settings["reward_shift"], settings["reward_clip"]
     if given.get("variant") == "kl_penalty":
         settings.pop("clip_range", None)
     if given.get("batch_episodes") is not None:

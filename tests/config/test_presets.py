@@ -92,3 +92,17 @@ def test_a_preset_leaves_out_recompute_advantage_for_a_separate_critic(given, re
 @pytest.mark.parametrize(("workers", "envs"), [(0, 4), (2, 4), (8, 8), (12, 12)])
 def test_a_preset_has_an_instance_for_each_worker_process(workers, envs):
     assert find_preset("ppo", "Hopper-v5", {"env_workers": workers}).settings["n_envs"] == envs
+
+
+@pytest.mark.parametrize(
+    ("given", "is_shaped"),
+    [
+        ({}, True),
+        ({"normalize_reward": True}, True),
+        ({"reward_scale": 10}, False),
+        ({"env_wrapper": "gymnasium.wrappers.NormalizeReward"}, False),
+    ],
+)
+def test_a_preset_does_not_shift_or_clip_rewards_in_other_units(given, is_shaped):
+    settings = find_preset("ppo", "LunarLander-v3", parse_for("ppo", given)).settings
+    assert ("reward_shift" in settings, "reward_clip" in settings) == (is_shaped, is_shaped)
