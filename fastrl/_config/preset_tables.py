@@ -99,15 +99,15 @@ _PPO_ON_GPU: Table = {
     "log_std_init":      (None,    0.5,     None,    None,      0.5,     None,      0.0),
 }
 _A2C_ON_GPU: Table = {
-    "timesteps":         (819_200, 4_915_200, 491_520, 3_276_800, 1_638_400, 9_175_040, 13_107_200),
+    "timesteps":         (819_200, 4_915_200, 491_520, 6_553_600, 1_638_400, 9_175_040, 13_107_200),
     "n_envs":            (512,     512,       512,     512,       512,       512,       512),
     "n_steps":           (8,       16,        8,       8,         32,        32,        32),
-    "lin_learning_rate": (2e-3,    5e-3,      5e-3,    2e-3,      5e-4,      6e-3,      3e-3),
+    "lin_learning_rate": (2e-3,    5e-3,      5e-3,    0.01,      5e-4,      6e-3,      3e-3),
     "gamma":             (0.99,    0.95,      0.99,    0.998,     0.9995,    0.998,     0.99),
-    "gae_lambda":        (0.95,    0.8,       0.95,    0.86,      0.99,      0.96,      0.97),
-    "ent_coef":          (0.003,   0.003,     0.003,   0.005,     0.003,     None,      0.005),
+    "gae_lambda":        (0.95,    0.8,       0.95,    0.92,      0.99,      0.96,      0.97),
+    "ent_coef":          (0.003,   0.003,     0.003,   _RISING,   0.003,     None,      0.005),
     "lin_ent_coef":      (None,    None,      None,    None,      None,      0.03,      None),
-    "vf_coef":           (1.0,     1.0,       1.0,     1.1,       0.5,       2.0,       2.0),
+    "vf_coef":           (1.0,     1.0,       1.0,     2.0,       0.5,       2.0,       2.0),
     "log_std_init":      (None,    0.5,       None,    None,      0.4,       None,      0.0),
 }
 # fmt: on
@@ -223,7 +223,12 @@ _OFF_POLICY = {
     },
     "acer": {
         **dict.fromkeys(("CartPole-v1", "Acrobot-v1"), Preset(204_800, _SMALL_ACER)),
-        "MountainCar-v0": Preset(409_600, {**_SMALL_ACER, "n_steps": 32, "ent_coef": 0.05}),
+        # With Adam, the trust region or more replay, some seeds settle on a slow route.
+        "MountainCar-v0": Preset(819_200, {
+            **_SMALL_ACER, "n_envs": 16, "n_steps": 8, "replay_ratio": 0.5, "trust_region": None,
+            "use_rms_prop": True, "learning_rate": "lin_0.002", "max_grad_norm": 0.5,
+            "gamma": 0.998, "ent_coef": "lin_0.02_0.04",
+        }),
         "LunarLander-v3": Preset(1_638_400, {
             **_ACER, "n_steps": 32, "learning_rate": "lin_0.005", "reward_scale": 0.05,
             "ent_coef": 0.003, "report_steps": 10_240,
@@ -279,7 +284,7 @@ _PPO_ON_HOPPER = _on_mujoco(
 _PPO_ON_MUJOCO = _PPO_ON_HOPPER | _on_mujoco(
     999_424,
     HalfCheetah={**_LOCOMOTION_PPO, "gamma": 0.98},
-    Walker2d=_LOCOMOTION_PPO,
+    Walker2d={**_LOCOMOTION_PPO, "gamma": 0.995, "gae_lambda": 0.9, "log_std_init": -0.4},
     Ant={**_LOCOMOTION_PPO, "learning_rate": "lin_0.0004", "log_std_init": -1.3},
 )
 _TRPO_ON_MUJOCO = _on_mujoco(
