@@ -283,7 +283,11 @@ _PPO_ON_HOPPER = _on_mujoco(
 )
 _PPO_ON_MUJOCO = _PPO_ON_HOPPER | _on_mujoco(
     999_424,
-    HalfCheetah={**_LOCOMOTION_PPO, "gamma": 0.98},
+    # With the default 64-64 tanh networks, about half the seeds stay under 5,000.
+    HalfCheetah={
+        **_LOCOMOTION_PPO, "net_arch": (128, 128), "activation": "relu", "gamma": 0.98,
+        "learning_rate": "lin_0.0004", "ent_coef": "lin_0.004",
+    },
     Walker2d={**_LOCOMOTION_PPO, "gamma": 0.995, "gae_lambda": 0.9, "log_std_init": -0.4},
     Ant={**_LOCOMOTION_PPO, "learning_rate": "lin_0.0004", "log_std_init": -1.3},
 )
