@@ -11,6 +11,8 @@ class Preset:
 
     timesteps: int
     settings: Mapping[str, Any]
+    fallback: "Preset | None" = None
+    """A less sensitive preset, for users who change the rollout's size or the rewards' units."""
 
 
 Table = Mapping[str, tuple[float | str | None, ...]]
@@ -24,7 +26,7 @@ _IDS = (
     "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0",
     "LunarLander-v3", "LunarLanderContinuous-v3",
 )
-# On the lander, only PPO's variants use this table. PPO itself has `_PPO_ON_LANDER`.
+# The lander's column is the fallback of `_PPO_ON_LANDER`.
 _PPO: Table = {
     "timesteps":         (51_200,  204_800, 204_800, 409_600, 204_800, 491_520,   983_040),
     "n_envs":            (32,      32,      64,      32,      32,      32,        32),
@@ -244,6 +246,7 @@ _SIMPLE_SPREAD = Preset(307_200, {
     "gamma": 0.9, "gae_lambda": 0.8, "ent_coef": 0.01, "net_arch": [128, 128],
     "activation": "relu", "normalize_obs": True, "normalize_value": True,
 })
+_PPO_PRESETS = _presets(_PPO, **_NORMALIZED)
 _PPO_ON_LANDER = Preset(450_560, {
     **_NORMALIZED, "n_envs": 128, "n_steps": 32, "batch_size": 128, "n_epochs": 2,
     "learning_rate": "lin_0.004", "gamma": 0.996, "gae_lambda": 0.955, "ent_coef": "lin_0.012",
@@ -251,7 +254,7 @@ _PPO_ON_LANDER = Preset(450_560, {
     # Without these two, about one seed in eight scores under 240. The cost of each step discourages
     # hovering, and the clip keeps the final reward of 100 or -100 from dominating a minibatch.
     "reward_shift": -0.08, "reward_clip": 40.0,
-})
+}, fallback=_PPO_PRESETS["LunarLander-v3"])
 
 
 def _on_mujoco(timesteps: int, **tasks: Mapping[str, Any]) -> dict[str, Preset]:
@@ -336,10 +339,7 @@ _DQN_ON_ATARI = {"atari": Preset(10_000_000, {
 })}
 # The keys are algorithms, or variants of PPO.
 PRESETS = {
-    "ppo": {
-        **_presets(_PPO, **_NORMALIZED), "LunarLander-v3": _PPO_ON_LANDER, **_PPO_ON_PYTHON_ENVS,
-        **_PPO_ON_ATARI,
-    },
+    "ppo": _PPO_PRESETS | {"LunarLander-v3": _PPO_ON_LANDER} | _PPO_ON_PYTHON_ENVS | _PPO_ON_ATARI,
     "kl_penalty": _presets(_KL_PENALTY, **_NORMALIZED),
     # The proximal policy lags by 8 gradient steps, not by a whole update, so the range is narrower.
     "ewma": _presets(_PPO, **_NORMALIZED, clip_range=0.05),

@@ -22,12 +22,16 @@ _RULE_OUT_GPU_PRESET = (
     "batch_episodes",
     "total_episodes",
 )
+_CALL_FOR_FALLBACK = ("n_envs", "n_steps", "reward_scale", "env_wrapper")
 
 
 def _look_up(tables: Tables, algo: str, env_id: str, given: Mapping[str, Any]) -> Preset:
     env_id = "CartPole-v1" if env_id == "CartPole-v0" else env_id
     variant = given.get("variant", "") if algo == "ppo" else ""
-    return tables.get(variant if variant in PRESETS else algo, {}).get(env_id, NO_PRESET)
+    preset = tables.get(variant if variant in PRESETS else algo, {}).get(env_id, NO_PRESET)
+    if preset.fallback and any(given.get(name) for name in _CALL_FOR_FALLBACK):
+        return preset.fallback
+    return preset
 
 
 def suits_gpu_preset(algo: str, env_id: str, given: Mapping[str, Any], ranks: int) -> bool:
@@ -97,9 +101,6 @@ def find_preset(
         without_preset = PPOSettings(**{"n_envs": settings["n_envs"], **given})
         if without_preset.separate_critic:  # It does not learn between the actor's epochs.
             del settings["recompute_advantage"]
-    if "reward_shift" in settings and (given.get("env_wrapper") or "reward_scale" in given):
-        # The preset's shift and clip are in the units of the environment's own rewards.
-        del settings["reward_shift"], settings["reward_clip"]
     if given.get("variant") == "kl_penalty":
         settings.pop("clip_range", None)
     if given.get("batch_episodes") is not None:

@@ -95,14 +95,16 @@ def test_a_preset_has_an_instance_for_each_worker_process(workers, envs):
 
 
 @pytest.mark.parametrize(
-    ("given", "is_shaped"),
+    ("given", "steps_and_shift"),
     [
-        ({}, True),
-        ({"normalize_reward": True}, True),
-        ({"reward_scale": 10}, False),
-        ({"env_wrapper": "gymnasium.wrappers.NormalizeReward"}, False),
+        ({}, (32, -0.08)),
+        ({"normalize_reward": True}, (32, -0.08)),
+        ({"n_envs": 16}, (128, None)),
+        ({"n_steps": 1024}, (128, None)),
+        ({"reward_scale": 10}, (128, None)),
+        ({"env_wrapper": "gymnasium.wrappers.NormalizeReward"}, (128, None)),
     ],
 )
-def test_a_preset_does_not_shift_or_clip_rewards_in_other_units(given, is_shaped):
+def test_other_rollouts_or_rewards_get_the_landers_fallback_preset(given, steps_and_shift):
     settings = find_preset("ppo", "LunarLander-v3", parse_for("ppo", given)).settings
-    assert ("reward_shift" in settings, "reward_clip" in settings) == (is_shaped, is_shaped)
+    assert (settings["n_steps"], settings.get("reward_shift")) == steps_and_shift
