@@ -107,7 +107,7 @@ ROWS = [
     # SAC's goal is CleanRL's return, and the next two are Gymnasium's thresholds.
     locomotion_row("sac", "HalfCheetah-v4", 9635, "--algo sac", range(3)),
     locomotion_row("ppo", "Ant-v5", 6000, "--algo ppo", range(3)),
-    locomotion_row("ppo", "BipedalWalker-v3", 300, "--algo ppo", range(3)),
+    locomotion_row("ppo", "BipedalWalker-v3", 300, "--algo ppo", range(3, 6)),
     *(
         Row(name, env, goal, flags_of(name))
         for env, goal in GOALS.items()

@@ -315,9 +315,10 @@ _SAC_ON_MUJOCO = _on_mujoco(
 )
 _PPO_ON_PYTHON_ENVS = {
     **_PPO_ON_MUJOCO,
+    # With narrower noise, the walker often settles on a slow shuffle.
     "BipedalWalker-v3": Preset(999_424, {
-        **_LOCOMOTION_PPO, "n_envs": 8, "n_steps": 256, "learning_rate": "lin_0.0008",
-        "reward_clip": 10.0,
+        **_LOCOMOTION_PPO, "n_envs": 8, "gae_lambda": 0.95, "log_std_init": -0.1,
+        "ent_coef": "lin_0.004", "reward_clip": 10.0,
     }),
     **dict.fromkeys(("Taxi-v3", "Taxi-v4"), _TAXI),
     **dict.fromkeys(("mpe/simple_spread-v4", "mpe2:mpe/simple_spread-v4"), _SIMPLE_SPREAD),
