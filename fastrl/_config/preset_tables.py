@@ -57,19 +57,19 @@ _PPG: Table = {
     "n_policy_updates":  (4,       8,       8,       8,       8,       8,         8),
 }
 # With less entropy late in training, A2C settles on a slow route up MountainCar's hill.
-_RISING = "lin_0.05_0.12"
+_RISING = "lin_0.08_0.16"
 _A2C: Table = {
-    "timesteps":           (204_800, 1_638_400, 409_600, 819_200, 409_600, 1_966_080, 4_915_200),
-    "n_envs":              (32,      32,        32,      16,      32,      32,        32),
-    "n_steps":             (16,      16,        8,       8,       64,      16,        64),
-    "lin_learning_rate":   (2e-3,    2e-3,      2e-3,    4e-3,    1e-3,    3e-3,      3e-3),
-    "gamma":               (0.998,   0.97,      0.996,   0.998,   0.998,   0.998,     0.995),
-    "gae_lambda":          (0.97,    0.8,       0.96,    0.92,    0.96,    0.96,      0.98),
-    "ent_coef":            (0.003,   0.003,     0.005,   _RISING, 0.003,   0.015,     None),
-    "lin_ent_coef":        (None,    None,      None,    None,    None,    None,      0.02),
-    "vf_coef":             (1.3,     1.1,       1.2,     2.0,     0.5,     2.0,       2.0),
-    "log_std_init":        (None,    None,      None,    None,    None,    None,      -0.3),
-    "normalize_advantage": (True,    False,     True,    True,    True,    True,      True),
+    "timesteps":           (204_800, 1_638_400, 409_600, 1_228_800, 409_600, 1_966_080, 4_915_200),
+    "n_envs":              (32,      32,        32,      16,        32,      32,        32),
+    "n_steps":             (16,      16,        8,       8,         64,      16,        64),
+    "lin_learning_rate":   (2e-3,    2e-3,      2e-3,    4e-3,      1e-3,    3e-3,      3e-3),
+    "gamma":               (0.998,   0.97,      0.996,   0.998,     0.998,   0.998,     0.995),
+    "gae_lambda":          (0.97,    0.8,       0.96,    0.95,      0.96,    0.96,      0.98),
+    "ent_coef":            (0.003,   0.003,     0.005,   _RISING,   0.003,   0.015,     None),
+    "lin_ent_coef":        (None,    None,      None,    None,      None,    None,      0.02),
+    "vf_coef":             (1.3,     1.1,       1.2,     2.0,       0.5,     2.0,       2.0),
+    "log_std_init":        (None,    None,      None,    None,      None,    None,      -0.3),
+    "normalize_advantage":  (True,    False,     True,    True,      True,    True,      True),
 }
 _TRPO: Table = {
     "timesteps":         (102_400, 409_600, 204_800, 409_600, 409_600, 1_474_560, 1_474_560),
@@ -101,15 +101,15 @@ _PPO_ON_GPU: Table = {
     "log_std_init":      (None,    0.5,     None,    None,      0.5,     None,      0.0),
 }
 _A2C_ON_GPU: Table = {
-    "timesteps":         (819_200, 4_915_200, 491_520, 6_553_600, 1_638_400, 9_175_040, 13_107_200),
+    "timesteps":         (819_200, 4_915_200, 491_520, 3_276_800, 1_638_400, 9_175_040, 13_107_200),
     "n_envs":            (512,     512,       512,     512,       512,       512,       512),
     "n_steps":           (8,       16,        8,       8,         32,        32,        32),
-    "lin_learning_rate": (2e-3,    5e-3,      5e-3,    0.01,      5e-4,      6e-3,      3e-3),
+    "lin_learning_rate": (2e-3,    5e-3,      5e-3,    2e-3,      5e-4,      6e-3,      3e-3),
     "gamma":             (0.99,    0.95,      0.99,    0.998,     0.9995,    0.998,     0.99),
-    "gae_lambda":        (0.95,    0.8,       0.95,    0.92,      0.99,      0.96,      0.97),
-    "ent_coef":          (0.003,   0.003,     0.003,   _RISING,   0.003,     None,      0.005),
+    "gae_lambda":        (0.95,    0.8,       0.95,    0.86,      0.99,      0.96,      0.97),
+    "ent_coef":          (0.003,   0.003,     0.003,   0.005,     0.003,     None,      0.005),
     "lin_ent_coef":      (None,    None,      None,    None,      None,      0.03,      None),
-    "vf_coef":           (1.0,     1.0,       1.0,     2.0,       0.5,       2.0,       2.0),
+    "vf_coef":           (1.0,     1.0,       1.0,     1.1,       0.5,       2.0,       2.0),
     "log_std_init":      (None,    0.5,       None,    None,      0.4,       None,      0.0),
 }
 # fmt: on
