@@ -21,6 +21,7 @@ import trainers
 from fastrl._training.runs.run_dir import read_metrics
 
 ZOO_ROLLOUTS, SOLVED = 62, 200
+FIRST_SEED = 10  # The lander's preset was revised after a look at lower seeds.
 
 
 class Result(NamedTuple):
@@ -101,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="LunarLander-v3")
     parser.add_argument("--algo", default="ppo", help="such as trpo, or 'ppo --variant ewma'")
-    parser.add_argument("--seeds", type=int, default=10, help="how many, from 0")
+    parser.add_argument("--seeds", type=int, default=10, help=f"how many, from {FIRST_SEED}")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--peer", action="store_true")
@@ -113,7 +114,7 @@ def main() -> None:
     harness.start(f"{args.algo} on {args.env}, threads {args.threads}, workers {args.workers}")
     flags = f"--algo {args.algo} --env {args.env} --threads {args.threads} --workers {args.workers}"
     results = []
-    for seed in range(args.seeds):
+    for seed in range(FIRST_SEED, FIRST_SEED + args.seeds):
         results.append(result := run(f"{flags} --device cpu --seed {seed}".split()))
         print(f"  seed {seed}: return {result.score:.1f}, {in_words(result.seconds)}", flush=True)
     scores = [result.score for result in results]

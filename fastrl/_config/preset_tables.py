@@ -247,12 +247,12 @@ _SIMPLE_SPREAD = Preset(307_200, {
     "activation": "relu", "normalize_obs": True, "normalize_value": True,
 })
 _PPO_PRESETS = _presets(_PPO, **_NORMALIZED)
-_PPO_ON_LANDER = Preset(450_560, {
+_PPO_ON_LANDER = Preset(540_672, {
     **_NORMALIZED, "n_envs": 128, "n_steps": 32, "batch_size": 128, "n_epochs": 2,
     "learning_rate": "lin_0.004", "gamma": 0.996, "gae_lambda": 0.955, "ent_coef": "lin_0.012",
     "clip_range": 0.24, "vf_coef": 4.0, "max_grad_norm": 0.6,
-    # Without these two, about one seed in eight scores under 240. The cost of each step discourages
-    # hovering, and the clip keeps the final reward of 100 or -100 from dominating a minibatch.
+    # These two make a bad seed rarer. The cost of each step discourages hovering, and the clip
+    # keeps the final reward of 100 or -100 from dominating a minibatch.
     "reward_shift": -0.08, "reward_clip": 40.0,
 }, fallback=_PPO_PRESETS["LunarLander-v3"])
 
