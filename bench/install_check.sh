@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the committed tree in each way that a user might, each into a clean environment outside
-# the checkout, and lands the lunar lander there. It takes about ten minutes on two cores.
+# the checkout, and lands the lunar lander there. It takes 10 to 15 minutes on two cores.
 #
 # No environment gets an MPI library, and each says whether it finds one of the machine's.
 # $TORCH is installed first; the default is the release that the checks use.
