@@ -1,7 +1,7 @@
 """The presets' values. docs/benchmarks.md says where they are from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -11,7 +11,7 @@ class Preset:
 
     timesteps: int
     settings: Mapping[str, Any]
-    fallback: "Preset | None" = None
+    fallback: "Preset | None" = field(default=None, compare=False)
     """A less sensitive preset, for users who change the rollout's size or the rewards' units."""
 
 

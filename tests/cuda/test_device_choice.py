@@ -76,7 +76,8 @@ def test_the_gpu_preset_is_taken_where_it_pays_and_can_learn(
     choice = choose_preset(algo, LANDER, {"device": "cuda"} | given, 1)
     wanted = GPU_PRESETS[algo] if is_for_gpu else PRESETS[given.get("variant", algo)]
     assert choice.is_for_gpu == is_for_gpu
-    assert choice.preset.settings["n_envs"] == wanted[LANDER].settings["n_envs"]
+    preset = wanted[LANDER].fallback if "n_envs" in given else wanted[LANDER]
+    assert choice.preset.settings["n_envs"] == preset.settings["n_envs"]
 
 
 def test_without_a_gpu_the_command_takes_the_cpus_preset():

@@ -61,7 +61,7 @@ def test_workers_launches_the_main_job_and_a_resume_launches_them_again():
     (retired,) = job.stderr.splitlines()
     assert "retired" in retired and job.stdout.count("evaluation on gymnasium") == 1
     config = read_config(Path("run/config.toml"))
-    assert (config["workers"], config["n_envs"], config["batch_size"]) == (2, 16, 128)
+    assert (config["workers"], config["n_envs"], config["batch_size"]) == (2, 64, 64)
     job = launch(mpich(), command("--resume run --total-timesteps 12288"))
     assert job.returncode == 0 and "restart" not in job.stderr
     assert [row["timesteps"] for row in read_rows("run")] == [4096, 8192, 12288]

@@ -13,7 +13,7 @@ CHANGES = [
         {"learning_rate": "lin_0.01", "weight_decay": 0.1, "gamma": 0.8, "gae_lambda": 0.5}
         | {"ent_coef": 0.1, "vf_coef": 0.1, "clip_range": 1e-3, "clip_range_vf": 1e-3}
         | {"normalize_advantage": False, "batch_size": 20, "n_epochs": 3, "max_grad_norm": 0.01}
-        | {"value_target": "reward_to_go"},
+        | {"value_target": "reward_to_go", "recompute_advantage": True},
     ),
     ("ppo", {"env": "MountainCarContinuous-v0", "learning_rate": 3.0}, {"bounds_loss_coef": 1.0}),
     ("ppo", _BOX, {"target_kl": 1e-7, "desired_kl": 1e-5}),
