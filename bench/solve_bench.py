@@ -21,7 +21,7 @@ import trainers
 from fastrl._training.runs.run_dir import read_metrics
 
 ZOO_ROLLOUTS, SOLVED = 62, 200
-FIRST_SEED = 10  # The lander's preset was revised after a look at lower seeds.
+FIRST_SEED = 10  # Seeds 0 to 9 took part in tuning the lander's preset.
 
 
 class Result(NamedTuple):

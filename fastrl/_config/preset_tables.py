@@ -56,7 +56,8 @@ _PPG: Table = {
     "clip_range":        (0.1,     0.24,    0.2,     0.22,    0.2,     0.25,      0.22),
     "n_policy_updates":  (4,       8,       8,       8,       8,       8,         8),
 }
-# With less entropy late in training, A2C settles on a slow route up MountainCar's hill.
+# This entropy bonus rises during training. With less, A2C often settles on a slow route up
+# MountainCar's hill.
 _RISING = "lin_0.08_0.16"
 _A2C: Table = {
     "timesteps":           (204_800, 1_638_400, 409_600, 1_228_800, 409_600, 1_966_080, 4_915_200),
@@ -69,7 +70,7 @@ _A2C: Table = {
     "lin_ent_coef":        (None,    None,      None,    None,      None,    None,      0.02),
     "vf_coef":             (1.3,     1.1,       1.2,     2.0,       0.5,     2.0,       2.0),
     "log_std_init":        (None,    None,      None,    None,      None,    None,      -0.3),
-    "normalize_advantage":  (True,    False,     True,    True,      True,    True,      True),
+    "normalize_advantage": (True,    False,     True,    True,      True,    True,      True),
 }
 _TRPO: Table = {
     "timesteps":         (102_400, 409_600, 204_800, 409_600, 409_600, 1_474_560, 1_474_560),
@@ -225,7 +226,7 @@ _OFF_POLICY = {
     },
     "acer": {
         **dict.fromkeys(("CartPole-v1", "Acrobot-v1"), Preset(204_800, _SMALL_ACER)),
-        # With Adam, the trust region or more replay, some seeds settle on a slow route.
+        # With Adam or the trust region, some seeds settle on a slow route.
         "MountainCar-v0": Preset(819_200, {
             **_SMALL_ACER, "n_envs": 16, "n_steps": 8, "replay_ratio": 0.5, "trust_region": None,
             "use_rms_prop": True, "learning_rate": "lin_0.002", "max_grad_norm": 0.5,
@@ -315,7 +316,7 @@ _SAC_ON_MUJOCO = _on_mujoco(
 )
 _PPO_ON_PYTHON_ENVS = {
     **_PPO_ON_MUJOCO,
-    # With narrower noise, the walker often settles on a slow shuffle.
+    # With narrower noise, the walker often settles on a slow gait.
     "BipedalWalker-v3": Preset(999_424, {
         **_LOCOMOTION_PPO, "n_envs": 8, "gae_lambda": 0.95, "log_std_init": -0.1,
         "ent_coef": "lin_0.004", "reward_clip": 10.0,

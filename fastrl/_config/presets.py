@@ -22,14 +22,14 @@ _RULE_OUT_GPU_PRESET = (
     "batch_episodes",
     "total_episodes",
 )
-_CALL_FOR_FALLBACK = ("n_envs", "n_steps", "reward_scale", "env_wrapper")
+_ROLLOUT_AND_REWARD_SETTINGS = ("n_envs", "n_steps", "reward_scale", "env_wrapper")
 
 
 def _look_up(tables: Tables, algo: str, env_id: str, given: Mapping[str, Any]) -> Preset:
     env_id = "CartPole-v1" if env_id == "CartPole-v0" else env_id
     variant = given.get("variant", "") if algo == "ppo" else ""
     preset = tables.get(variant if variant in PRESETS else algo, {}).get(env_id, NO_PRESET)
-    if preset.fallback and any(given.get(name) for name in _CALL_FOR_FALLBACK):
+    if preset.fallback and any(given.get(name) for name in _ROLLOUT_AND_REWARD_SETTINGS):
         return preset.fallback
     return preset
 
